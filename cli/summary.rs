@@ -83,6 +83,7 @@ mod tests {
                 commit: Some("a".repeat(40).parse().unwrap()),
                 side_branches: Vec::new(),
                 held: Some("it holds KEY".to_owned()),
+                warnings: Vec::new(),
             },
             submitted_at: now,
             started_at: Some(now),

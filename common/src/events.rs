@@ -1,7 +1,7 @@
 //! Events about jobs, nodes and containers: their topics, their JSON, and how to tell of one in a line.
 
 use crate::ids::JobId;
-use crate::job::Job;
+use crate::job::{Job, Warning};
 use crate::text::shorten;
 use crate::wire::{self, Invalid};
 use crate::{json, require};
@@ -76,6 +76,7 @@ impl From<&Job> for JobStatus {
             posture: job.posture.map(|posture| posture.to_string()),
             result_commit: job.work.commit.as_ref().map(ToString::to_string),
             submitter: job.submitter.to_string(),
+            warnings: Warning::into_wire(job.warnings()),
         }
     }
 }
@@ -94,14 +95,20 @@ pub fn sentence(status: &Status) -> String {
         part.as_ref().map_or(String::new(), |part| format!("{word}{part}"))
     };
     match status {
-        Status::Job(JobStatus { id, state, node, reason, submitter, .. }) => {
+        Status::Job(JobStatus { id, state, node, reason, submitter, warnings, .. }) => {
             let verb = match state.as_str() {
                 "succeeded" | "failed" => state.clone(),
                 "timed_out" => "timed out".to_owned(),
                 "cancelled" => "was cancelled".to_owned(),
                 _ => format!("is {state}"),
             };
-            format!("job {id} of {submitter} {verb}{}{}", after(" on ", node), after(": ", reason))
+            let mut text =
+                format!("job {id} of {submitter} {verb}{}{}", after(" on ", node), after(": ", reason));
+            for warning in warnings {
+                text += "; warning: ";
+                text += &warning.message;
+            }
+            text
         }
         Status::Node(node) => format!("node {} is {}{}", node.name, node.state, after(": ", &node.reason)),
         Status::Container(ContainerStatus { name, state, job, node, person, .. }) => {
@@ -117,6 +124,7 @@ pub fn to_json(event: &Event) -> Value {
             "id": job.id,
             "state": job.state,
             "reason": job.reason,
+            "warnings": Warning::from_wire(job.warnings.clone()),
             "exit_code": job.exit_code,
             "attempt": job.attempt,
             "node": job.node,

@@ -2,6 +2,7 @@
 
 use crate::agent::events::Format;
 use crate::ids::CommitId;
+use crate::job::Warning;
 use crate::require;
 use crate::step::Place;
 use crate::text::shorten;
@@ -24,6 +25,9 @@ pub struct Progress {
     pub parks: u32,
     /// Set while it is parked.
     pub parked_until: Option<Timestamp>,
+    /// What its steps have shown.
+    #[serde(default)]
+    pub warnings: Vec<Warning>,
 }
 
 /// One start of a step. An agent runs again after a rate limit and for each fix, and so do setup steps and checks
@@ -61,7 +65,7 @@ impl Progress {
 }
 
 impl From<Progress> for proto::Progress {
-    fn from(Progress { runs, summary, parks, parked_until }: Progress) -> Self {
+    fn from(Progress { runs, summary, parks, parked_until, warnings }: Progress) -> Self {
         let run = |run: Run| proto::Run {
             step: run.step as u32,
             round: run.round,
@@ -73,7 +77,8 @@ impl From<Progress> for proto::Progress {
             usage: Some((&run.usage).into()),
         };
         let parked_until = parked_until.map(Timestamp::as_millisecond);
-        Self { runs: runs.into_iter().map(run).collect(), summary, parks, parked_until }
+        let warnings = Warning::into_wire(warnings);
+        Self { runs: runs.into_iter().map(run).collect(), summary, parks, parked_until, warnings }
     }
 }
 
@@ -81,7 +86,7 @@ impl TryFrom<proto::Progress> for Progress {
     type Error = Invalid;
 
     fn try_from(
-        proto::Progress { runs, summary, parks, parked_until }: proto::Progress,
+        proto::Progress { runs, summary, parks, parked_until, warnings }: proto::Progress,
     ) -> Result<Self, Invalid> {
         require!(runs.len() <= MOST_RUNS, "the attempt has run too many steps");
         let run = |run: proto::Run| {
@@ -100,6 +105,7 @@ impl TryFrom<proto::Progress> for Progress {
             runs: runs.into_iter().map(run).collect::<Result<_, Invalid>>()?,
             summary: summary.map(|summary| shorten(&summary, LONGEST_SUMMARY)),
             parks,
+            warnings: Warning::from_wire(warnings),
             parked_until: parked_until.map(wire::timestamp).transpose()?,
         })
     }

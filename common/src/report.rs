@@ -1,6 +1,7 @@
 //! How an attempt ended, as its node tells the hub.
 
 use crate::ids::{AttemptId, CommitId};
+use crate::job::Warning;
 use crate::wire::{self, Invalid};
 use crate::{require, text};
 use muster_proto::v1 as proto;
@@ -65,6 +66,9 @@ pub struct Work {
     pub side_branches: Vec<SideBranch>,
     /// Why it must not be published, if it must not.
     pub held: Option<String>,
+    /// What collecting it found. A final report carries them to the hub, and a checkpoint does not.
+    #[serde(default)]
+    pub warnings: Vec<Warning>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -96,6 +100,7 @@ impl Work {
             Ok(SideBranch { name, commit: commit.try_into()? })
         };
         Ok(Self {
+            warnings: Vec::new(),
             held: held.map(|why| text::shorten(&why, 2000)),
             commit: wire::parse_optional(commit)?,
             side_branches: side_branches.into_iter().map(side_branch).collect::<Result<_, Invalid>>()?,
@@ -126,7 +131,8 @@ pub struct Report {
 }
 
 impl From<Report> for proto::Report {
-    fn from(Report { attempt, exit, work }: Report) -> Self {
+    fn from(Report { attempt, exit, mut work }: Report) -> Self {
+        let warnings = Warning::into_wire(std::mem::take(&mut work.warnings));
         let (result_commit, side_branches, held) = work.into_wire();
         Self {
             attempt: Some((&attempt).into()),
@@ -136,6 +142,7 @@ impl From<Report> for proto::Report {
             result_commit,
             side_branches,
             held,
+            warnings,
             ..Self::default()
         }
     }
@@ -153,7 +160,10 @@ impl TryFrom<proto::Report> for Report {
                 code: report.exit_code,
                 reason: report.reason.map(|reason| text::shorten(&reason, 2000)),
             },
-            work: Work::from_wire(report.result_commit, report.side_branches, report.held)?,
+            work: Work {
+                warnings: Warning::from_wire(report.warnings),
+                ..Work::from_wire(report.result_commit, report.side_branches, report.held)?
+            },
         })
     }
 }

@@ -30,6 +30,7 @@ impl Job {
             "id": self.id,
             "state": self.state,
             "reason": self.reason,
+            "warnings": self.warnings(),
             "exit_code": self.exit_code,
             "attempt": self.attempt,
             "node": self.node,

@@ -3,8 +3,10 @@
 mod json;
 mod steps;
 pub mod summary;
+mod warnings;
 
 pub use steps::Check;
+pub use warnings::{MAX_WARNINGS, Warning, WarningKind};
 
 use crate::checkpoint::Checkpoint;
 use crate::ids::{CommitId, JobId, Name};
@@ -161,6 +163,7 @@ impl Job {
             && self.reason.is_none()
             && self.work.is_empty()
             && self.new_tip().is_none()
+            && !self.work.warnings.iter().any(|warning| warning.kind == WarningKind::WorkLeftBehind)
     }
 
     /// What to say of a finished job whose branch has no commit: why, and where its work may be.
@@ -213,8 +216,10 @@ impl From<Job> for proto::Job {
     fn from(mut job: Job) -> Self {
         // Everyone who is logged in can read a job, and people do put keys in --env.
         job.spec.env.values_mut().for_each(String::clear);
+        let warnings = Warning::into_wire(job.warnings());
         let (result_commit, side_branches, held) = job.work.into_wire();
         Self {
+            warnings,
             id: job.id.into(),
             state: job.state.to_string(),
             reason: job.reason.as_deref().map(crate::git::without_error_codes),
@@ -264,7 +269,11 @@ impl TryFrom<proto::Job> for Job {
             attempt: job.attempt,
             node: wire::parse_optional(job.node)?,
             posture: job.posture.map(|posture| wire::word(&posture, "posture")).transpose()?,
-            work: Work::from_wire(job.result_commit, job.side_branches, job.held)?,
+            work: Work {
+                // These include the warnings of its steps, which `Job::warnings` does not repeat.
+                warnings: Warning::from_wire(job.warnings),
+                ..Work::from_wire(job.result_commit, job.side_branches, job.held)?
+            },
             spec_sha256: job.spec_sha256,
             submitted_at: wire::timestamp(job.submitted_at)?,
             started_at: job.started_at.map(wire::timestamp).transpose()?,

@@ -78,6 +78,7 @@ fn collect(worktree: &Worktree, at: Timestamp, has_history: bool) -> Result<Coll
         commit: (result != base || worktree.base_is_work).then(|| result.into()),
         side_branches,
         held: None,
+        warnings: Vec::new(),
     };
     if !work.is_empty() {
         // The job's commits may point into a submodule that it has since removed.

@@ -43,6 +43,9 @@ const PUBLICATION: Kind = object! { "Publication";
     changed_tests: TEXTS, retry_at: ANY_TIME,
 };
 
+/// `kind` is open, since a newer node may send one that this hub does not know.
+const WARNING: Kind = object!("Warning"; kind: Text, message: Text);
+
 pub(super) const JOB_STATE: Kind = Word(JobState::VARIANTS);
 
 pub(super) const JOB: Kind = object! { "Job";
@@ -58,7 +61,7 @@ pub(super) const JOB: Kind = object! { "Job";
     },
     isolation: Text, image: ANY_TEXT, priority: Integer, allow: TEXTS, secrets: TEXTS, spec_sha256: Text,
     retry_of: ANY_TEXT, after: ANY_TEXT, group: ANY_TEXT, paused_until: ANY_TIME, submitted_at: Time,
-    started_at: ANY_TIME, finished_at: ANY_TIME,
+    started_at: ANY_TIME, finished_at: ANY_TIME, warnings: List(&WARNING),
 };
 
 pub(super) const LOG_ENTRY: Kind = Named(
@@ -117,7 +120,7 @@ pub(super) const EVENT: Kind = object! { "Event";
     data: OneOf(&[
         object! { "JobStatus";
             id: Text, state: JOB_STATE, reason: ANY_TEXT, exit_code: ANY_INTEGER, attempt: Integer, node: ANY_TEXT,
-            posture: ANY_TEXT, result_commit: ANY_TEXT, submitter: Text,
+            posture: ANY_TEXT, result_commit: ANY_TEXT, submitter: Text, warnings: List(&WARNING),
         },
         object!("NodeStatus"; name: Text, state: NODE_STATE, reason: ANY_TEXT, posture: ANY_TEXT),
         CONTAINER,
