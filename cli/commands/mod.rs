@@ -21,6 +21,7 @@ mod hub;
 mod init;
 mod jobs;
 mod login;
+mod logout;
 mod logs;
 mod manual;
 mod node;
@@ -33,6 +34,7 @@ mod pull;
 mod receipt;
 mod repo;
 mod retry;
+mod rm;
 mod run;
 mod schedule;
 mod secret;
@@ -90,6 +92,7 @@ pub(crate) enum Command {
     Compare(compare::Args),
     Wait(wait::Args),
     Cancel(cancel::Args),
+    Rm(rm::Args),
     Retry(retry::Args),
     Continue(continue_job::Args),
     #[command(subcommand)]
@@ -127,6 +130,7 @@ pub(crate) enum Command {
     #[command(subcommand)]
     Token(token::Command),
     Login(login::Args),
+    Logout(logout::Args),
     #[command(subcommand)]
     User(user::Command),
     #[command(subcommand)]
@@ -186,6 +190,8 @@ impl Command {
             Self::Hub(command) => command.run(context).await,
             Self::Token(command) => command.run(context).await,
             Self::Login(args) => args.run(context).await,
+            Self::Logout(args) => args.run(context).await,
+            Self::Rm(args) => args.run(context).await,
             Self::User(command) => command.run(context).await,
             Self::Completions(args) => args.run(),
             Self::Manual(args) => args.run(),

@@ -11,6 +11,7 @@ use muster_common::ids::{self, BranchName, Name, SecretName};
 use muster_common::json;
 use muster_common::require;
 use muster_common::text::quoted;
+use muster_proto::v1::RemoveRepositoryRequest;
 use muster_proto::v1::open_request::Identity;
 use muster_proto::v1::{ListRepositoriesRequest, OpenRequest, Repository, SetRepositoryRequest};
 use std::path::Path;
@@ -32,6 +33,15 @@ pub(crate) enum Command {
   muster repo list")]
     List,
     Set(Box<Set>),
+    /// Erase a repository from the hub and the nodes, with all of its jobs
+    ///
+    /// This cannot be undone. It is for admins, and for the only user of a repository that no admin has added.
+    #[command(after_help = "Examples:
+  muster repo rm 9xq2")]
+    Rm {
+        /// A path, a URL, or the start of an id from `muster repo list`
+        repo: String,
+    },
 }
 
 /// Set a repository's users and defaults, adding it if need be (admins only)
@@ -134,6 +144,21 @@ impl Command {
                 SetRepositoryRequest { id: open(&client, repo.as_deref()).await?, ..Default::default() }
             }
             Self::Set(set) => set.request(&client).await?,
+            Self::Rm { repo } => {
+                let id = resolve(&client, Some(&repo)).await?;
+                let removal = client
+                    .policy()
+                    .remove_repository(RemoveRepositoryRequest { id: id.clone() })
+                    .await?
+                    .into_inner();
+                if !context.json {
+                    output::say(&format!(
+                        "removed repository {id}, with {}",
+                        muster_common::text::count(removal.jobs.len(), "job")
+                    ));
+                }
+                return super::rm::report(&context, &removal);
+            }
             Self::List => {
                 let repositories = list(&client).await?;
                 if context.json {
@@ -200,13 +225,16 @@ impl Set {
             request != SetRepositoryRequest::default(),
             "nothing to set; `muster repo set --help` lists what can be"
         );
-        let id = match self.repo.as_deref() {
-            Some(prefix) if ids::is_id_prefix(prefix) && !Path::new(prefix).exists() => {
-                find(client, prefix).await?
-            }
-            place => open(client, place).await?,
-        };
-        Ok(SetRepositoryRequest { id, ..request })
+        Ok(SetRepositoryRequest { id: resolve(client, self.repo.as_deref()).await?, ..request })
+    }
+}
+
+async fn resolve(client: &Client, repo: Option<&str>) -> Result<String> {
+    match repo {
+        Some(prefix) if ids::is_id_prefix(prefix) && !Path::new(prefix).exists() => {
+            find(client, prefix).await
+        }
+        place => open(client, place).await,
     }
 }
 

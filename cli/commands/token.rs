@@ -40,6 +40,9 @@ pub(crate) enum Command {
         /// linux_landlock, linux_host or macos_host
         #[arg(long, value_parser = |text: &str| wire::word::<Posture>(text, "posture"))]
         posture: Option<Posture>,
+        /// Let its holder read the jobs of every repository, and not only of those that list them
+        #[arg(long)]
+        all_repositories: bool,
     },
     /// List the tokens that can still be used
     #[command(after_help = "Examples:
@@ -73,13 +76,14 @@ impl Command {
     pub(super) async fn run(self, context: Context) -> Result<u8> {
         let mut access = Client::connect(&context.home)?.access();
         match self {
-            Self::Create { role, name, ttl, uses, posture } => {
+            Self::Create { role, name, ttl, uses, posture, all_repositories } => {
                 let request = CreateTokenRequest {
                     role: role.to_string(),
                     name: name.map(String::from),
                     ttl_ms: ttl.as_millis() as u64,
                     uses,
                     posture: posture.map(|posture| posture.to_string()),
+                    all_repositories,
                 };
                 let created = access.create_token(request).await?.into_inner();
                 let json = json::new_token(&created);

@@ -245,13 +245,8 @@ async fn enrol_node(home: &Home, client: &Client) -> Result<Identity> {
         }
         return Ok(identity);
     }
-    let request = CreateTokenRequest {
-        role: Role::Node.to_string(),
-        name: None,
-        ttl_ms: 60_000,
-        uses: 1,
-        posture: None,
-    };
+    let request =
+        CreateTokenRequest { role: Role::Node.to_string(), ttl_ms: 60_000, uses: 1, ..Default::default() };
     let token: Token = client.access().create_token(request).await?.into_inner().text.parse()?;
     Identity::join(
         home,

@@ -15,7 +15,7 @@ pub(crate) enum Command {
     #[command(after_help = "Examples:
   muster user list")]
     List,
-    /// End all of a person's logins and tokens, and cancel their jobs
+    /// End all of a person's logins, tokens and grants, and cancel their jobs
     #[command(after_help = "Examples:
   muster user revoke ci")]
     Revoke { name: Name },
@@ -44,10 +44,11 @@ impl Command {
                     user.role.clone(),
                     state(user).to_owned(),
                     output::or_dash(since(user).map(output::moment)),
+                    if user.all_repositories || user.role == "admin" { "all" } else { "theirs" }.to_owned(),
                 ]
             };
             output::listing(
-                "NAME ROLE STATE SINCE",
+                "NAME ROLE STATE SINCE REPOSITORIES",
                 users.iter().map(row).collect(),
                 "nobody has logged in",
             )?;

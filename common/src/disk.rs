@@ -2,7 +2,8 @@
 
 use bytesize::ByteSize;
 use muster_proto::v1::Pile;
-use std::path::Path;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
 
 /// What a user other than root may still write in that folder. Unlimited if the system does not say.
 pub fn free_bytes(folder: &Path) -> u64 {
@@ -40,5 +41,36 @@ pub fn pile_up(piles: &mut Vec<Pile>, kind: &str, bytes: u64) {
     match piles.iter_mut().find(|pile| pile.kind == kind) {
         Some(pile) => (pile.count, pile.bytes) = (pile.count + 1, pile.bytes.saturating_add(bytes)),
         None => piles.push(Pile { kind: kind.to_owned(), count: 1, bytes }),
+    }
+}
+
+/// A file that takes up room, so that a daemon can still record a cancel or a removal when its disk has filled.
+pub struct Reserve(PathBuf);
+
+impl Reserve {
+    const SIZE: u64 = 8 << 20;
+
+    pub fn in_folder(folder: &Path) -> Self {
+        Self(folder.join("reserve"))
+    }
+
+    fn free_bytes(&self) -> u64 {
+        self.0.parent().map_or(0, free_bytes)
+    }
+
+    /// Returns whether it has made room.
+    pub fn release_if_full(&self) -> bool {
+        self.free_bytes() < Self::SIZE / 2 && std::fs::remove_file(&self.0).is_ok()
+    }
+
+    /// Gives the room up on a full disk, and takes it back once there is plenty.
+    pub fn adjust(&self) {
+        if !self.release_if_full() && !self.0.exists() && self.free_bytes() > 4 * Self::SIZE {
+            let allocate =
+                |file| rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, Self::SIZE);
+            // A daemon works without a reserve, on a file system that cannot allocate one.
+            let _ =
+                std::fs::File::options().write(true).create_new(true).mode(0o600).open(&self.0).map(allocate);
+        }
     }
 }

@@ -13,6 +13,7 @@ use strum::VariantNames;
 pub const CONTAINER_VERSION: u32 = 1;
 pub const LONGEST_REASON: usize = 500;
 const MOST_PORTS: usize = 32;
+const REMOVED: &str = "removed";
 
 crate::words! {
     pub enum Topic {
@@ -25,6 +26,7 @@ crate::words! {
         #[serde(rename = "containers.status")]
         #[strum(serialize = "containers.status")]
         Containers,
+#[serde(rename = "jobs.removed")] #[strum(serialize = "jobs.removed")] RemovedJobs,
     }
 }
 
@@ -45,6 +47,7 @@ impl Topic {
     pub fn of(status: &Status) -> Self {
         match status {
             Status::Job(_) => Self::Jobs,
+            Status::JobRemoved(_) => Self::RemovedJobs,
             Status::Node(_) => Self::Nodes,
             Status::Container(_) => Self::Containers,
         }
@@ -59,6 +62,7 @@ impl Topic {
             Self::Jobs => crate::job::JobState::VARIANTS,
             Self::Nodes => crate::node::NodeState::VARIANTS,
             Self::Containers => ContainerState::VARIANTS,
+            Self::RemovedJobs => &[REMOVED],
         }
     }
 }
@@ -84,6 +88,7 @@ impl From<&Job> for JobStatus {
 pub fn state(status: &Status) -> &str {
     match status {
         Status::Job(job) => &job.state,
+        Status::JobRemoved(_) => REMOVED,
         Status::Node(node) => &node.state,
         Status::Container(container) => &container.state,
     }
@@ -110,6 +115,7 @@ pub fn sentence(status: &Status) -> String {
             }
             text
         }
+        Status::JobRemoved(job) => format!("job {} of {} was removed", job.id, job.submitter),
         Status::Node(node) => format!("node {} is {}{}", node.name, node.state, after(": ", &node.reason)),
         Status::Container(ContainerStatus { name, state, job, node, person, .. }) => {
             let whose = [after(" of job ", job), after(" of ", person), after(" on ", node)].concat();
@@ -136,6 +142,7 @@ pub fn to_json(event: &Event) -> Value {
             json!({"name": node.name, "state": node.state, "reason": node.reason, "posture": node.posture})
         }
         Status::Container(container) => container_json(container),
+        Status::JobRemoved(job) => json!({"id": job.id, "submitter": job.submitter}),
     });
     json!({"id": event.id, "at": json::time(event.at), "topic": event.status.as_ref().map(Topic::of), "data": data})
 }

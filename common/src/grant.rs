@@ -60,6 +60,9 @@ pub struct GrantedSecret {
     pub setup_only: bool,
     /// Only for the confined agent steps whose key it is.
     pub agent_only: bool,
+    /// Of an agent's key: the hosts that it is bound to, unless it was stored with hosts of its own.
+    #[serde(default)]
+    pub maker_hosts: Vec<Rule>,
 }
 
 /// Has no `Debug`, so that it cannot end up in a log.
@@ -105,12 +108,14 @@ pub fn subscription_refusal(name: &SecretName) -> Invalid {
 
 impl From<Grant> for proto::Grant {
     fn from(grant: Grant) -> Self {
-        let secret = |GrantedSecret { name, on_node, setup_only, agent_only }| proto::GrantedSecret {
-            name: name.into(),
-            on_node,
-            setup_only,
-            agent_only,
-        };
+        let secret =
+            |GrantedSecret { name, on_node, setup_only, agent_only, maker_hosts }| proto::GrantedSecret {
+                maker_hosts: wire::strings(maker_hosts),
+                name: name.into(),
+                on_node,
+                setup_only,
+                agent_only,
+            };
         let agent = |agent: GrantedAgent| proto::GrantedAgent {
             step: agent.step as u32,
             definition: serde_json::json!(agent.definition).to_string(),
@@ -132,8 +137,9 @@ impl From<Grant> for proto::Grant {
 impl TryFrom<proto::Grant> for Grant {
     type Error = Invalid;
     fn try_from(grant: proto::Grant) -> Result<Self, Invalid> {
-        let secret = |proto::GrantedSecret { name, on_node, setup_only, agent_only }| {
-            Ok(GrantedSecret { name: name.try_into()?, on_node, setup_only, agent_only })
+        let secret = |proto::GrantedSecret { name, on_node, setup_only, agent_only, maker_hosts }| {
+            let maker_hosts = wire::parse_all(&maker_hosts)?;
+            Ok(GrantedSecret { name: name.try_into()?, on_node, setup_only, agent_only, maker_hosts })
         };
         let agent = |agent: proto::GrantedAgent| {
             Ok(GrantedAgent {

@@ -36,6 +36,7 @@ pub mod report;
 pub mod role;
 pub mod sealing;
 pub mod self_check;
+pub mod sensitive;
 pub mod settings;
 pub mod shell;
 pub mod spec;
@@ -44,6 +45,7 @@ pub mod text;
 pub mod timetable;
 pub mod token;
 pub mod usage;
+pub mod user_text;
 pub mod wire;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

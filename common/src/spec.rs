@@ -23,7 +23,7 @@ pub const MOST_FIXES: u32 = 20;
 const LEAST_MILLICPUS: u64 = 10;
 /// Room for the supervisor and a small program.
 const LEAST_MEMORY: u64 = 16 * 1000 * 1000;
-const LONGEST_TIMEOUT_MS: u64 = 366 * 24 * 3600 * 1000;
+pub const LONGEST_TIMEOUT_MS: u64 = 366 * 24 * 3600 * 1000;
 const LONGEST_HOLD_MS: u64 = 3600 * 1000;
 
 pub type Labels = BTreeMap<String, String>;
@@ -99,6 +99,11 @@ impl Source {
     /// The commit that the first job starts from. Setup steps run on it, for follow-ups too.
     pub fn base(&self) -> &CommitId {
         self.snapshot.as_ref().map_or(&self.commit, |snapshot| &snapshot.commit)
+    }
+
+    /// Whether the two differ at most in whose name commits are made.
+    pub fn is_same_tree(&self, other: &Self) -> bool {
+        *self == Self { author: self.author.clone(), ..other.clone() }
     }
 }
 

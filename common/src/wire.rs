@@ -57,9 +57,16 @@ pub(crate) fn check_word(word: &str, known: &[&str], what: &str) -> Result<(), I
     if known.contains(&word) { Ok(()) } else { Err(unknown_word(word, known, what)) }
 }
 
+/// No longer word is near a known one, and measuring that would take long.
+pub(crate) const LONGEST_WORD: usize = 64;
+
 pub(crate) fn unknown_word(word: &str, known: &[&str], what: &str) -> Invalid {
     let typed = word.to_lowercase().replace('-', "_");
-    let nearest = known.iter().map(|known| (strsim::damerau_levenshtein(known, &typed), known)).min();
+    let nearest = known
+        .iter()
+        .filter(|_| typed.len() <= LONGEST_WORD)
+        .map(|known| (strsim::damerau_levenshtein(known, &typed), known))
+        .min();
     Invalid(match nearest.filter(|(distance, known)| *distance <= 1 + known.len() / 6) {
         Some((_, known)) => format!("{} is no {what}; did you mean `{known}`?", quoted(word)),
         None => format!("{} is no {what}; use one of {}", quoted(word), known.join(", ")),

@@ -2,6 +2,7 @@
 //! Internal to Muster: not an API for other programs.
 #![doc(hidden)]
 
+mod access;
 mod attestation;
 mod authority;
 mod backup;

@@ -6,6 +6,7 @@
 use crate::Hub;
 use crate::blobs::Key;
 use crate::fleet::JobRecord;
+use crate::store::Scope;
 use crate::store::{Store, StoreResult};
 use jiff::Timestamp;
 use muster_common::disk::pile_up;
@@ -32,6 +33,11 @@ impl Retention {
     pub(crate) async fn hold(&self) -> RwLockReadGuard<'_, ()> {
         self.freeing.read().await
     }
+
+    /// No job is stored while this lives.
+    pub(crate) async fn exclude_new_jobs(&self) -> tokio::sync::RwLockWriteGuard<'_, ()> {
+        self.freeing.write().await
+    }
 }
 
 /// Fails if the blob has been freed.
@@ -43,7 +49,7 @@ pub(crate) async fn check_kept(store: &Store, key: &Key, what: &str) -> Result<(
 }
 
 /// The blobs that the job's result is read from, or that it starts from, each with its kind.
-fn blobs_of(record: &JobRecord) -> Vec<(Key, &'static str)> {
+pub(crate) fn blobs_of(record: &JobRecord) -> Vec<(Key, &'static str)> {
     let job = &record.job;
     let snapshot = job.spec.source.iter().flat_map(|source| &source.snapshot);
     let results = record.result_packs.iter().chain(job.inherited.iter().map(|inherited| &inherited.pack));
@@ -122,14 +128,14 @@ impl Sweeper<'_> {
     async fn run(&mut self) -> StoreResult<()> {
         let newest = self.visit_jobs_after(0).await?;
         self.free_blobs(newest).await?;
-        if self.dry_run { Ok(()) } else { self.remove_discarded().await }
+        if self.dry_run { Ok(()) } else { remove_discarded(self.hub).await.map(drop) }
     }
 
     /// Returns the newest job's sequence.
     async fn visit_jobs_after(&mut self, sequence: i64) -> StoreResult<i64> {
         let (store, mut before, mut newest) = (&self.hub.store, i64::MAX, sequence);
         loop {
-            let mut page = store.jobs_before(before, &[], None).await?;
+            let mut page = store.jobs_before(&Scope::All, before, &[], None).await?;
             page.retain(|record| record.sequence > sequence);
             let (Some(first), Some(last)) = (page.first(), page.last()) else { return Ok(newest) };
             (newest, before) = (newest.max(first.sequence), last.sequence);
@@ -213,20 +219,19 @@ impl Sweeper<'_> {
         self.report.freed = piles;
         Ok(())
     }
-
-    /// The rows go first and the blobs later, so a crash in between leaves no row without its blob.
-    async fn remove_discarded(&self) -> StoreResult<()> {
-        let Hub { store, blobs, .. } = self.hub;
-        loop {
-            let keys = store.discarded_blobs().await?;
-            if keys.is_empty() || !blobs.remove_unless_held(&keys).await? {
-                return Ok(());
-            }
-            store.forget_discarded(&keys).await?;
-        }
-    }
 }
 
 fn has_ended_before(record: &JobRecord, moment: Timestamp) -> bool {
     !record.is_active() && record.job.finished_at.is_some_and(|at| at < moment)
+}
+
+/// Deletes the files that the database has let go of. Returns false if a backup holds them for now.
+pub(crate) async fn remove_discarded(Hub { store, blobs, .. }: &Hub) -> StoreResult<bool> {
+    loop {
+        let keys = store.discarded_blobs().await?;
+        if keys.is_empty() || !blobs.remove_unless_held(&keys).await? {
+            return Ok(keys.is_empty());
+        }
+        store.forget_discarded(&keys).await?;
+    }
 }

@@ -2,7 +2,9 @@
 
 use crate::fleet::JobRecord;
 use crate::scheduler::SecretNeeds;
+use crate::store::Plan;
 use crate::store::{Principal, SecretRow, Store, StoreError, StoreResult};
+use base64::prelude::*;
 use jiff::Timestamp;
 use muster_common::egress::Rule;
 use muster_common::grant::Secret;
@@ -10,6 +12,7 @@ use muster_common::ids::{Name, SecretName};
 use muster_common::posture::AllowHost;
 use muster_common::role::Role;
 use muster_common::sealing::SealingKey;
+use muster_common::spec::JobSpec;
 use muster_common::wire;
 use muster_proto::v1::SecretValue;
 use std::collections::BTreeSet;
@@ -101,5 +104,58 @@ impl Secrets {
             values.push(SecretValue { name: name.to_string(), value, hosts: wire::strings(row.hosts) });
         }
         Ok(values)
+    }
+}
+
+const VARIABLES: &str = "variables of a job";
+
+/// The values that jobs are given with `--env`, which the hub stores only encrypted.
+impl Secrets {
+    pub(crate) fn seal_variables(&self, spec: &JobSpec) -> StoreResult<Option<String>> {
+        if spec.env.is_empty() {
+            return Ok(None);
+        }
+        let sealed = self.master_key.seal(VARIABLES, &serde_json::to_vec(&spec.env)?);
+        Ok(Some(BASE64_STANDARD.encode(sealed.map_err(StoreError::failed)?)))
+    }
+
+    pub(crate) fn with_variables(&self, spec: &JobSpec, sealed: Option<&String>) -> StoreResult<JobSpec> {
+        let Some(sealed) = sealed else { return Ok(spec.clone()) };
+        let plain =
+            BASE64_STANDARD.decode(sealed).ok().and_then(|sealed| self.master_key.unseal(VARIABLES, &sealed));
+        let plain = plain.ok_or_else(|| StoreError::failed("a job's variables cannot be decrypted"))?;
+        Ok(JobSpec { env: serde_json::from_slice(&plain)?, ..spec.clone() })
+    }
+
+    /// Moves the values out of a schedule's jobs.
+    pub(crate) fn seal_plan(&self, plan: &mut Plan) -> StoreResult<()> {
+        plan.sealed_env =
+            plan.specs.iter().map(|spec| self.seal_variables(spec)).collect::<Result<_, _>>()?;
+        plan.specs.iter_mut().flat_map(|spec| spec.env.values_mut()).for_each(String::clear);
+        Ok(())
+    }
+
+    /// Finishes the migration of a database in which the values were plain text.
+    pub(crate) async fn seal_old_variables(&self) -> StoreResult<()> {
+        let mut has_changed = false;
+        while let records = self.store.unsealed_jobs().await?
+            && !records.is_empty()
+        {
+            let mut sealed = Vec::new();
+            for mut record in records {
+                record.sealed_env = self.seal_variables(&record.job.spec)?;
+                record.job.spec.env.values_mut().for_each(String::clear);
+                sealed.push(record);
+            }
+            self.store.save_sealed_jobs(&sealed).await?;
+            has_changed = true;
+        }
+        for mut row in self.store.schedules().await?.into_iter().filter(|row| row.plan.sealed_env.is_empty())
+        {
+            self.seal_plan(&mut row.plan)?;
+            self.store.save_plan(&row).await?;
+            has_changed = true;
+        }
+        if has_changed { self.store.purge(u64::MAX).await } else { Ok(()) }
     }
 }

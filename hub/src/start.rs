@@ -138,6 +138,9 @@ impl Start<'_> {
         tokio::spawn(retention::keep_sweeping(hub.clone()));
         tokio::select! {
             ended = services::serve(hub.clone(), tls::accept(listener, hub.clone())?) => ended,
+            // Exiting gives up the lease, so that another hub or the service manager takes over.
+            () = hub.fleet.stopped() => anyhow::bail!("the scheduler has failed, so the hub stops; its log has the cause"),
+            () = hub.store.stopped() => anyhow::bail!("the database's writer has failed, so the hub stops; its log has the cause"),
             never = events::keep_books(&hub) => match never {},
             never = webhooks::run(hub.clone()) => match never {},
             never = publishing::run(hub.clone()) => match never {},
@@ -162,6 +165,9 @@ impl Start<'_> {
             blobs.clone(),
             settings.max_repository_size,
         )?;
+        let secrets = secrets::Secrets::new(store.clone(), master_key.clone());
+        secrets.seal_old_variables().await?;
+        muster_common::disk::Reserve::in_folder(&folder).adjust();
         let fleet = fleet::Dispatcher::start(store.clone(), blobs.clone(), shared_settings.clone()).await?;
         let logs = logs::Logs::new(store.clone(), blobs.clone(), fleet.watchers.clone());
         if settings.database.is_some() {
@@ -194,7 +200,7 @@ impl Start<'_> {
             revocations: watch::Sender::default(),
             roster: watch::Sender::new(roster),
             schedules: services::Timekeeping::default(),
-            secrets: secrets::Secrets::new(store.clone(), master_key.clone()),
+            secrets,
             shells: services::Shells::default(),
             settings: shared_settings,
             store,

@@ -8,6 +8,12 @@ use serde::{Deserialize, Serialize};
 pub(crate) struct Limits {
     pub cost: Option<(Money, Prices)>,
     pub tokens: Option<u64>,
+    /// Of the models that have no price. Without this, a limit on cost allows none of them.
+    #[serde(default)]
+    pub unpriced_tokens: Option<u64>,
+    /// Nobody asked for these limits, so an agent whose tokens cannot be counted runs all the same.
+    #[serde(default)]
+    pub are_defaults: bool,
 }
 
 /// The limits as one run of an agent meets them.
@@ -34,18 +40,26 @@ impl Budget {
             return Some(format!("it used {tokens} tokens, and its limit is {limit}"));
         }
         let (limit, prices) = self.limits.cost.as_ref()?;
-        match prices.cost(&all) {
-            Some(cost) => (cost >= *limit).then(|| format!("it spent {cost}, and its limit is {limit}")),
-            None => {
-                let (model, _) =
-                    all.models().find(|(model, used)| used.total() > 0 && prices.price(model).is_none())?;
-                Some(format!(
-                    "the model {} has no price, so its limit of {limit} cannot be held; add one under [prices] in \
-                     the hub's muster.toml, or use --max-tokens",
-                    quoted(model)
-                ))
+        let (mut cost, mut unpriced) = (Money(0), 0);
+        for (model, used) in all.models().filter(|(_, used)| used.total() > 0) {
+            match (prices.cost(&Usage::of(Some(model), used)), self.limits.unpriced_tokens) {
+                (Some(more), _) => cost = cost + more,
+                (None, Some(_)) => unpriced += used.total(),
+                (None, None) => {
+                    return Some(format!(
+                        "the model {} has no price, so its limit of {limit} cannot be held; add one under [prices] in \
+                 the hub's muster.toml, or use --max-tokens",
+                        quoted(model)
+                    ));
+                }
             }
         }
+        if let Some(limit) = self.limits.unpriced_tokens.filter(|limit| unpriced >= *limit) {
+            return Some(format!(
+                "it used {unpriced} tokens of a model with no price, and its limit is {limit}"
+            ));
+        }
+        (cost >= *limit).then(|| format!("it spent {cost}, and its limit is {limit}"))
     }
 }
 
@@ -69,7 +83,11 @@ mod tests {
     fn earlier_runs_count_and_an_unpriced_model_ends_a_cost_limit() {
         let prices = Prices::read(&serde_json::json!({"dear": {"input": 0, "output": 1000}})).unwrap();
         let budget = Budget {
-            limits: Limits { cost: Some((Money(1_000_000), prices)), tokens: Some(5000) },
+            limits: Limits {
+                cost: Some((Money(1_000_000), prices)),
+                tokens: Some(5000),
+                ..Limits::default()
+            },
             spent: output(Some("dear"), 600),
             model: Some("dear".to_owned()),
         };

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use muster_common::files::StateFile;
 use muster_common::ids::{CommitId, RepositoryId, random_id};
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeSet;
+
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -28,7 +28,8 @@ pub(crate) struct Label {
     pub key: Key,
     pub commit: CommitId,
     /// Digests of the steps that filled it.
-    pub steps: BTreeSet<String>,
+    #[serde(default)]
+    pub submitter: Option<muster_common::ids::Name>,
     pub bytes: u64,
     pub saved_at: Timestamp,
 }
@@ -113,6 +114,12 @@ impl Caches {
     }
 
     /// For a file worker to fill.
+    pub(crate) fn forget(&self, repository: &RepositoryId) {
+        let mut list = self.list();
+        let theirs = list.extract_if(.., |saved| saved.label.key.repository == *repository);
+        theirs.for_each(|saved| saved.shelf.is_kept.store(false, Ordering::Relaxed));
+    }
+
     pub(crate) fn empty_shelf(&self, user: User) -> Result<Shelf> {
         let shelf = self.shelf(self.folders.caches.join(random_id()));
         [&shelf.folder, &shelf.content()].into_iter().try_for_each(|folder| folders::create_open(folder))?;

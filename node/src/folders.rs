@@ -26,7 +26,7 @@ pub(crate) struct Folders {
     pub caches: PathBuf,
     /// Copies of this program, for sandboxes to mount.
     pub runtimes: PathBuf,
-    /// Work that could not be delivered. Muster never deletes it.
+    /// Work that could not be delivered. Only `muster rm` deletes it.
     pub kept: PathBuf,
     /// Emptied at each start.
     pub scratch: PathBuf,

@@ -23,6 +23,7 @@ mod identity;
 mod idle;
 mod link;
 mod mask;
+mod removal;
 mod remove;
 mod secrets;
 mod shell;

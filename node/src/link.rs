@@ -42,6 +42,7 @@ async fn converse(node: &Arc<Node>, attempts: &Arc<Attempts>, backoff: &mut Back
         offered: Some(node.offered.into()),
         repositories: wire::strings(node.mirrors.repositories()),
         attempts: attempts.held().iter().map(Into::into).collect(),
+        kept_jobs: wire::strings(crate::removal::kept_jobs(node)),
         secrets: node.secrets.list().into_iter().map(Into::into).collect(),
     };
     let (outgoing, queue) = mpsc::channel(64);
@@ -85,10 +86,11 @@ async fn converse(node: &Arc<Node>, attempts: &Arc<Attempts>, backoff: &mut Back
             Some(hub_message::Message::Shell(request)) => {
                 tokio::spawn(crate::shell::attach(node.clone(), request));
             }
-            Some(hub_message::Message::Sweep(proto::SweepOrder { ticket, request })) => {
+            Some(hub_message::Message::Sweep(order)) => {
                 let (node, outgoing) = (node.clone(), outgoing.clone());
                 timers.spawn(async move {
-                    let sweep = Some(crate::upkeep::sweep(&node, request.unwrap_or_default()).await);
+                    let ticket = order.ticket.clone();
+                    let sweep = Some(crate::upkeep::sweep(&node, order).await);
                     let _ = outgoing.send(Message::Swept(proto::Swept { ticket, sweep })).await;
                 });
             }

@@ -4,6 +4,7 @@ use crate::{Node, folders, spares};
 use anyhow::Result;
 use muster_common::disk::{self, pile_up};
 use muster_common::ids::RepositoryId;
+use muster_proto::v1::SweepOrder;
 use muster_proto::v1::{Sweep, SweepRequest};
 use std::path::Path;
 use std::sync::Arc;
@@ -38,6 +39,7 @@ pub(crate) async fn keep_watch(node: &Arc<Node>) {
     let (mut swept_at, mut was_low) = (None::<Instant>, false);
     loop {
         let is_low = node.is_low_on_disk();
+        disk::Reserve::in_folder(&node.folders.root).adjust();
         node.drop_spares(if is_low {
             Duration::ZERO
         } else {
@@ -60,9 +62,16 @@ pub(crate) async fn keep_watch(node: &Arc<Node>) {
 }
 
 /// For `muster gc`, which also tells of the work that stays.
-pub(crate) async fn sweep(node: &Arc<Node>, request: SweepRequest) -> Sweep {
+pub(crate) async fn sweep(node: &Arc<Node>, order: SweepOrder) -> Sweep {
+    let request = order.request.unwrap_or_default();
     if !request.dry_run {
         node.drop_spares(Duration::ZERO);
+    }
+    if !order.removed_jobs.is_empty() || !order.removed_repositories.is_empty() {
+        return in_background(node, move |node| {
+            crate::removal::erase(node, &order).map(|()| Sweep::default())
+        })
+        .await;
     }
     in_background(node, move |node| {
         let mut sweep = free(node, request)?;
@@ -115,7 +124,7 @@ fn free(node: &Node, SweepRequest { dry_run, older_than_ms }: SweepRequest) -> R
 }
 
 /// Whether any job's record names the repository, wherever in it. A kept tree with no record may borrow from any.
-fn may_be_borrowed(node: &Node, repository: &RepositoryId) -> Result<bool> {
+pub(crate) fn may_be_borrowed(node: &Node, repository: &RepositoryId) -> Result<bool> {
     let names_it = |folder: &Path| {
         let record = std::fs::read_to_string(folder.join(crate::attempts::RECORD)).ok()?;
         serde_json::from_str::<serde::de::IgnoredAny>(&record).ok()?;

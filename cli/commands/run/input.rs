@@ -2,7 +2,7 @@
 
 use crate::output;
 use muster_common::git::url;
-use muster_common::job_file::{LARGEST_FILE, Options, plain_text};
+use muster_common::job_file::{LARGEST_FILE, Options};
 use muster_common::text::{one_line, shorten};
 use muster_common::wire::Invalid;
 use std::io::{self, IsTerminal, Read};
@@ -19,7 +19,7 @@ pub(crate) fn prompt(words: &[String], may_have_agent: bool) -> Result<Option<St
             one_line(&shorten(&output::command_line(&[words.join(" ")]), 80)),
         ))),
         [dash] if dash == STANDARD_INPUT => {
-            plain_text("the prompt", &standard_input("the prompt")?).map(Some)
+            muster_common::user_text::plain("the prompt", &standard_input("the prompt")?).map(Some)
         }
         [prompt] => Ok(Some(prompt.clone())),
         _ => Err(Invalid("the prompt must be one argument; put it in quotes".to_owned())),

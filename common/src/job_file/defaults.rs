@@ -52,6 +52,10 @@ impl RepositoryDefaults {
         Ok(Self(options))
     }
 
+    pub fn checks(&self) -> &[crate::spec::Step] {
+        &self.0.checks
+    }
+
     /// The job that runs these setup steps and checks, and nothing else. It has no source yet.
     pub fn trial(&self, secrets: &[SecretName]) -> JobSpec {
         let mut spec = JobSpec { steps: self.0.checks.clone(), no_defaults: true, ..JobSpec::default() };
@@ -74,19 +78,13 @@ impl RepositoryDefaults {
         }
         note("labels", add_missing(&mut spec.labels, defaults.labels.iter()));
         note("timeout", fill(&mut spec.timeout_ms, defaults.timeout.map(milliseconds)));
-        if spec.caches.is_empty() {
-            spec.caches = defaults.caches.clone();
-            note("caches", !defaults.caches.is_empty());
-        }
-        if !spec.has(StepKind::Setup) {
-            spec.steps.splice(..0, defaults.setup.clone());
-            note("setup", !defaults.setup.is_empty());
+        note("caches", put_first(&mut spec.caches, 0, &defaults.caches));
+        note("setup", put_first(&mut spec.steps, 0, &defaults.setup));
+        if spec.has(StepKind::Agent) || spec.has(StepKind::Check) || spec.publish.is_some() {
+            let first_check = spec.steps.partition_point(|step| step.kind != StepKind::Check);
+            note("checks", put_first(&mut spec.steps, first_check, &defaults.checks));
         }
         if spec.has(StepKind::Agent) {
-            if !spec.has(StepKind::Check) {
-                spec.steps.extend(defaults.checks.clone());
-                note("checks", !defaults.checks.is_empty());
-            }
             let fixes = defaults.fix.filter(|_| spec.has(StepKind::Check));
             note("fix", fill(&mut spec.fix, fixes));
             note("max_cost", fill(&mut spec.max_cost, defaults.max_cost));
@@ -122,6 +120,14 @@ impl RepositoryDefaults {
 fn fill<T>(field: &mut Option<T>, default: Option<T>) -> bool {
     let is_used = field.is_none() && default.is_some();
     *field = field.take().or(default);
+    is_used
+}
+
+/// Inserts at `place` the defaults that the list lacks.
+fn put_first<T: Clone + PartialEq>(list: &mut Vec<T>, place: usize, defaults: &[T]) -> bool {
+    let missing: Vec<_> = defaults.iter().filter(|default| !list.contains(default)).cloned().collect();
+    let is_used = !missing.is_empty();
+    list.splice(place..place, missing);
     is_used
 }
 

@@ -11,16 +11,6 @@ use toml_edit::{ImDocument, Item, TableLike, Value};
 /// No job's spec is larger.
 pub const LARGEST_FILE: usize = 1024 * 1024;
 
-/// The text without a byte-order mark, and with LF for CRLF.
-pub fn plain_text(name: &str, bytes: &[u8]) -> Result<String, Invalid> {
-    require!(bytes.len() <= LARGEST_FILE, "{name} is larger than 1 MiB");
-    let text = str::from_utf8(bytes).map_err(|error| {
-        let line = bytes[..error.valid_up_to()].split(|byte| *byte == b'\n').count();
-        Invalid(format!("{name}:{line}: this is not UTF-8 text; save it as UTF-8"))
-    })?;
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
-}
-
 pub(super) struct Document {
     name: String,
     toml: ImDocument<String>,
@@ -52,7 +42,7 @@ fn line_at(text: &str, offset: usize) -> usize {
 impl Document {
     pub(super) fn parse(name: &str, bytes: &[u8]) -> Result<Self, Invalid> {
         let name = one_line(name);
-        let text = plain_text(&name, bytes)?;
+        let text = crate::user_text::plain(&name, bytes)?;
         match ImDocument::parse(text.clone()) {
             Ok(toml) => Ok(Self { name, toml }),
             Err(error) => Err(syntax_error(&name, &text, &error)),

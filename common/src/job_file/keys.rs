@@ -82,7 +82,10 @@ impl Options {
             .filter(|named| named.key == "agent")
         {
             for name in names.items() {
-                self.agents_at.entry(name.one(any_text)?).or_insert(name.place());
+                // Finding a place reads the file up to it, so this is done for no more names than a job can have.
+                if self.agents_at.len() <= MOST_VARIANTS as usize + 64 {
+                    self.agents_at.entry(name.one(any_text)?).or_insert_with(|| name.place());
+                }
             }
         }
         self.written_at.insert(entry.key.to_owned(), entry.place());

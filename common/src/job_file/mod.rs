@@ -10,7 +10,7 @@ mod steps;
 mod tests;
 
 pub use defaults::{DEFAULTS_FILE, Filled, RepositoryDefaults};
-pub use document::{LARGEST_FILE, plain_text};
+pub use document::LARGEST_FILE;
 pub use keys::KEYS;
 pub use specs::MOST_VARIANTS;
 

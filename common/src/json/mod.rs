@@ -94,6 +94,7 @@ pub fn token(token: &proto::Token) -> Value {
         "uses_left": token.uses_left,
         "expires_at": time(token.expires_at),
         "created_by": token.created_by,
+        "all_repositories": token.all_repositories,
     })
 }
 
@@ -159,9 +160,16 @@ pub fn new_token(created: &proto::CreateTokenResponse) -> Value {
     json
 }
 
+pub fn removal(proto::Removal { jobs, notes }: &proto::Removal) -> Value {
+    json!({"jobs": jobs, "notes": notes})
+}
+
 pub fn user(user: &proto::User) -> Value {
     let state = if user.revoked { "revoked" } else { "active" };
-    json!({"name": user.name, "role": user.role, "state": state, "created_at": time(user.created_at)})
+    json!({
+        "name": user.name, "role": user.role, "state": state, "created_at": time(user.created_at),
+        "all_repositories": user.all_repositories,
+    })
 }
 
 pub fn explanation(proto::Explanation { job, summary, nodes }: &proto::Explanation) -> Value {

@@ -4,7 +4,10 @@ use super::Settings;
 use crate::wire::Invalid;
 use figment::value::{Dict, Value};
 
-const NAMES: [&str; 15] = [
+const NAMES: [&str; 18] = [
+    "agent_max_cost",
+    "agent_max_tokens",
+    "agent_timeout",
     "agents",
     "daily_budget",
     "keep_audit",

@@ -12,6 +12,7 @@ use crate::posture::AllowHost;
 use crate::spec::Labels;
 use crate::text::quoted;
 use crate::usage::{Money, Prices};
+use crate::user_text;
 use crate::wire::Invalid;
 use figment::Figment;
 use figment::providers::{Format, Serialized, Toml};
@@ -93,6 +94,10 @@ settings! {
     agents: Agents = Agents::default(), Agents::read;
     prices: Prices = Prices::default(), Prices::read;
     daily_budget: Option<Money> = None, scalar(values::cost);
+    /// The limits of an agent job that gives none. The tokens are those of models that have no price.
+    agent_max_cost: Option<Money> = Money::from_dollars(10.0), scalar(or_none(values::cost));
+    agent_max_tokens: Option<u64> = Some(20_000_000), scalar(or_none(values::tokens));
+    agent_timeout: Option<Duration> = Some(Duration::from_secs(4 * 3600)), scalar(or_none(values::duration));
     max_agents: Option<u32> = None, scalar(|text| values::whole_number(text, 1..=1_000_000));
 
     executor: ExecutorChoice = ExecutorChoice::Auto, scalar(values::executor);
@@ -147,8 +152,7 @@ impl Settings {
     pub fn load(home: &Home) -> Result<Self, Invalid> {
         let path = home.settings_file();
         let file = files::read_if_present(&path).map_err(|error| Invalid(format!("{error:#}")))?;
-        let text = String::from_utf8(file.unwrap_or_default())
-            .map_err(|_| Invalid(format!("{} is not UTF-8 text; save it as UTF-8", path.display())))?;
+        let text = user_text::plain(&path.display().to_string(), &file.unwrap_or_default())?;
         let variables = std::env::vars_os()
             .map(|(name, value)| (name.to_string_lossy().into_owned(), value.to_string_lossy().into_owned()));
         Self::read(&path.display().to_string(), &text, variables)
@@ -181,7 +185,7 @@ impl Settings {
                 _ => {}
             }
         }
-        let merged: Dict = Figment::from(Toml::string(toml.trim_start_matches('\u{feff}')))
+        let merged: Dict = Figment::from(Toml::string(toml))
             .merge(Serialized::defaults(&overrides))
             .extract()
             .map_err(|error| {
@@ -240,7 +244,10 @@ fn is_other_variable(name: &str) -> bool {
 /// The setting that `name` is, or is a slip of the finger away from.
 fn nearest(name: &str) -> Option<&'static str> {
     let name = name.to_lowercase().replace('-', "_");
-    let distances = NAMES.iter().map(|known| (strsim::damerau_levenshtein(known, &name), *known));
+    let distances = NAMES
+        .iter()
+        .filter(|_| name.len() <= crate::wire::LONGEST_WORD)
+        .map(|known| (strsim::damerau_levenshtein(known, &name), *known));
     distances.min().filter(|(distance, known)| *distance <= 1 + known.len() / 8).map(|(_, known)| known)
 }
 
@@ -262,6 +269,10 @@ fn scalar<T>(parse: impl Fn(&str) -> Result<T, Invalid>) -> impl Fn(&Value) -> R
         Value::Num(..) | Value::Bool(..) => parse(&serde_json::to_string(value).unwrap_or_default()),
         _ => Err(Invalid("give one value, not a list or a table".to_owned())),
     }
+}
+
+fn or_none<T>(parse: impl Fn(&str) -> Result<T, Invalid>) -> impl Fn(&str) -> Result<Option<T>, Invalid> {
+    move |text| if text.eq_ignore_ascii_case("none") { Ok(None) } else { parse(text).map(Some) }
 }
 
 /// Reads an array, or text with commas between the items.

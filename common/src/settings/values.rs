@@ -34,7 +34,13 @@ pub fn slots(text: &str) -> Result<u32, Invalid> {
 }
 
 pub fn duration(text: &str) -> Result<Duration, Invalid> {
-    humantime::parse_duration(text)
+    // To the parser a capital M is months, and people who type it mean minutes as often.
+    require!(
+        !text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M"),
+        "{} could mean minutes or months; write `m` for minutes, or `months`",
+        quoted(text)
+    );
+    humantime::parse_duration(&text.to_lowercase())
         .ok()
         .filter(|duration| !duration.is_zero() && *duration <= LONGEST_DURATION)
         .ok_or_else(|| Invalid(format!("{} is no duration; give a unit, as in 30s, 10m or 2h", quoted(text))))

@@ -87,6 +87,11 @@ impl Dispatcher {
         Ok(Self { events, held, watchers })
     }
 
+    /// Returns if the task that owns the fleet has ended, which only a panic makes it do.
+    pub(crate) async fn stopped(&self) {
+        self.events.closed().await
+    }
+
     /// Applies an event to the fleet, and returns its answer once what it changed is on disk.
     pub(crate) async fn apply<T: Send + 'static>(
         &self,

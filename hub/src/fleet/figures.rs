@@ -26,7 +26,6 @@ pub(crate) struct Figures {
     pub slots: u64,
     pub slots_used: u64,
     pub oldest_queued: f64,
-    pub spent_today: Money,
     pub timings: Timings,
 }
 
@@ -71,7 +70,6 @@ impl Fleet {
                 .map(|record| record.job.submitted_at)
                 .min()
                 .map_or(0.0, |at| seconds(at, now)),
-            spent_today: self.spent_today(now),
             timings: self.timings.clone(),
         }
     }

@@ -1,6 +1,7 @@
 //! Everything that can happen to a job.
 
 use super::{Custody, Fleet, JobRecord};
+use crate::policy::DefaultLimits;
 use crate::scheduler::{AgentNeeds, Placement, SecretNeeds, Waiting};
 use jiff::Timestamp;
 use muster_common::egress::Rule;
@@ -31,6 +32,9 @@ pub(crate) struct Submission {
     pub merged: Option<Snapshot>,
     /// Accept it even if no node could take it.
     pub queue: bool,
+    pub sealed_env: Option<String>,
+    pub request_sha256: Option<String>,
+    pub default_limits: DefaultLimits,
 }
 
 impl Fleet {
@@ -44,7 +48,7 @@ impl Fleet {
         if let Some(same) = self.jobs.get(&submission.id).or(self.changed_jobs.get(&submission.id)) {
             return Ok(same.job.clone());
         }
-        self.check_queue_length()?;
+        self.check_room_in_queue(&submission.submitter)?;
         let record = self.record_for(submission, earlier, now)?;
         self.last_sequence += 1;
         self.enqueue(&record);
@@ -74,6 +78,9 @@ impl Fleet {
             resumes,
             merged,
             queue,
+            sealed_env,
+            request_sha256,
+            default_limits,
         } = submission;
         let job = Job {
             branch_of,
@@ -122,7 +129,13 @@ impl Fleet {
             leases: Default::default(),
             has_merges: false,
             is_yielding: false,
+            sealed_env,
+            request_sha256,
+            default_limits,
         };
+        if record.sealed_env.is_some() {
+            record.job.spec.env.values_mut().for_each(String::clear);
+        }
         if let Some(earlier) = earlier.filter(|earlier| earlier.job.state.has_ended()) {
             record.inherit(earlier)?;
         }
@@ -134,16 +147,6 @@ impl Fleet {
             return Err(refusal);
         }
         Ok(record)
-    }
-
-    fn check_queue_length(&self) -> Result<(), String> {
-        let most = self.settings.max_queued_jobs as usize;
-        if self.jobs.len() >= most + self.held_jobs {
-            return Err(format!(
-                "the queue is full, at the hub's `max_queued_jobs` of {most}; wait, cancel some jobs, or raise that"
-            ));
-        }
-        Ok(())
     }
 
     /// A running job ends when its node has stopped it and sent its work.
@@ -236,6 +239,7 @@ impl Fleet {
             let result = &mut record.job.work;
             (result.commit, result.held) = (work.commit, work.held.or(result.held.take()));
             result.side_branches.extend(work.side_branches);
+            result.warnings = work.warnings;
             conclude(&mut record, exit, now);
         }
         self.keep(record);
@@ -412,12 +416,12 @@ impl Fleet {
     fn track(&mut self, record: Arc<JobRecord>) {
         let id = record.job.id.clone();
         if let Some(before) = self.jobs.remove(&id) {
-            self.held_jobs -= usize::from(before.holder().is_some());
+            self.queue.remove(&before);
             if let Some(until) = before.wakes_at() {
                 self.parked.remove(&(until, id.clone()));
             }
         }
-        self.held_jobs += usize::from(record.holder().is_some());
+        self.queue.add(&record);
         self.parked.extend(record.wakes_at().map(|until| (until, id.clone())));
         let is_agent = record.has_a_slot() && record.job.spec.has(StepKind::Agent);
         let is_halted = record.spending.halt.is_some();

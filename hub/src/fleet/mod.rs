@@ -14,6 +14,7 @@ mod news;
 mod nodes;
 mod owners;
 mod parking;
+mod queue;
 mod records;
 mod restored;
 mod self_checks;
@@ -100,8 +101,7 @@ pub(crate) struct Fleet {
     /// Of the running agents, those that have been halted, and those that are at work and have not.
     halted_agents: BTreeSet<JobId>,
     working_agents: BTreeSet<JobId>,
-    /// How many of the jobs a node holds.
-    held_jobs: usize,
+    queue: queue::QueueSizes,
     /// Who waits for each job, and for those that have just ended.
     followers: HashMap<JobId, Vec<JobId>>,
     endings: Vec<(Arc<JobRecord>, Vec<JobId>)>,
@@ -136,7 +136,7 @@ impl Fleet {
             parked: BTreeSet::new(),
             halted_agents: BTreeSet::new(),
             working_agents: BTreeSet::new(),
-            held_jobs: 0,
+            queue: Default::default(),
             followers: HashMap::new(),
             endings: Vec::new(),
             spent: BTreeMap::new(),

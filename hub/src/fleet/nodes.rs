@@ -107,7 +107,9 @@ impl Fleet {
                 node.vetted = true;
                 node.record.attested_at = Some(now);
                 node.record.quarantine = verdict.as_ref().err().cloned();
-                node.record.attested = verdict.ok();
+                if let Some(before) = std::mem::replace(&mut node.record.attested, verdict.ok()) {
+                    node.record.last_allow_host = wire::strings(before.allow_host.entries());
+                }
             });
         }
     }
@@ -169,6 +171,20 @@ impl Fleet {
     /// `None` unless the node's attestation stands.
     pub(crate) fn allow_host(&self, name: &Name) -> Option<AllowHost> {
         Some(self.nodes.get(name)?.record.attested.as_ref()?.allow_host.clone())
+    }
+
+    /// A node that gives this person a right by name, and the list that does so.
+    pub(crate) fn node_that_lists(&self, person: &Name) -> Option<(Name, &'static str)> {
+        self.nodes.iter().filter(|(_, node)| !node.record.revoked).find_map(|(name, Node { record, .. })| {
+            let allow_host = record.attested.as_ref().map_or_else(
+                || record.last_allow_host.clone(),
+                |attested| wire::strings(attested.allow_host.entries()),
+            );
+            if allow_host.contains(&person.to_string()) {
+                return Some((name.clone(), "its `allow_host`"));
+            }
+            record.secrets.iter().any(|secret| secret.owner == *person).then(|| (name.clone(), "its secrets"))
+        })
     }
 
     pub(crate) fn node_names(&self) -> Vec<Name> {

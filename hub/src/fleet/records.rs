@@ -4,6 +4,7 @@ use super::checkpoints::Checkpoints;
 use super::leases::Leases;
 use super::spending::Spending;
 use crate::attestation::Attested;
+use crate::policy::DefaultLimits;
 use crate::scheduler::{AgentNeeds, Needs, SecretNeeds};
 use jiff::Timestamp;
 use muster_common::egress::Rule;
@@ -67,6 +68,14 @@ pub(crate) struct JobRecord {
     /// Whether its node has paused it for the machine's owner.
     #[serde(default)]
     pub is_yielding: bool,
+    /// The values of `job.spec.env`, which has only the names.
+    #[serde(default)]
+    pub sealed_env: Option<String>,
+    /// Of the request that made it, to tell a repeat from another request with the same key.
+    #[serde(default)]
+    pub request_sha256: Option<String>,
+    #[serde(default)]
+    pub default_limits: DefaultLimits,
 }
 
 impl JobRecord {
@@ -133,4 +142,7 @@ pub(crate) struct NodeRecord {
     pub attested: Option<Attested>,
     pub quarantine: Option<String>,
     pub attested_at: Option<Timestamp>,
+    /// Its `allow_host` while it is quarantined, since that holds again afterwards.
+    #[serde(default)]
+    pub last_allow_host: Vec<String>,
 }

@@ -36,6 +36,9 @@ impl Fleet {
             resumes: None,
             merged: None,
             queue: true,
+            sealed_env: None,
+            request_sha256: None,
+            default_limits: Default::default(),
         };
         let record = self.record_for(submission, None, now)?;
         self.last_sequence += 1;

@@ -179,7 +179,8 @@ impl Granting<'_> {
     fn plan_unconfined(&self, task: &Task<'_>) -> Plan {
         let is_variable = |stored: &&Stored| {
             let is_unbound = stored.on_hub.as_ref().is_none_or(|(row, _)| row.hosts.is_empty());
-            (stored.is_named || task.endpoint.is_none())
+            (task.endpoint.is_none()
+                || (stored.is_named && self.hub.settings.agents.maker_hosts(stored.name.as_str()).is_empty()))
                 && self
                     .granted(&stored.name)
                     .is_some_and(|secret| !secret.setup_only && (secret.on_node || is_unbound))
@@ -241,13 +242,19 @@ impl Granting<'_> {
                 ));
             }
             // A mistyped or untrusted endpoint must not be handed a provider's key.
-            if task
-                .endpoint
-                .as_ref()
-                .is_some_and(|endpoint| !endpoint.rule().names_private_address() && !stored.is_named)
+            // The hub does not know the hosts of a key on a node. The node sends it to no other.
+            let is_up_to_the_node = users.is_none() && stored.is_named;
+            if task.endpoint.is_some()
+                && !is_up_to_the_node
+                && !overlap(&self.hub.settings.agents.maker_hosts(name.as_str()), &hosts)
             {
+                let place = if users.is_none() {
+                    format!(" --on-node, and add --secret {name}")
+                } else {
+                    String::new()
+                };
                 return Err(format!(
-                    "{name} is not known to be for {listed}; to send it there, add --secret {name}"
+                    "{name} is not for {listed}; to send it there, store it with: muster secret set {name} --host {listed}{place}"
                 ));
             }
             Ok(Chosen { name: name.clone(), hosts: hosts.clone(), users: users.cloned(), is_bound: false })
@@ -288,6 +295,13 @@ impl Granting<'_> {
             Some(users) => needs.trust_only(users),
             None => drop(needs.on_node.insert(name.clone())),
         }
-        self.grant.secrets.push(GrantedSecret { name, on_node, setup_only: false, agent_only: true });
+        let maker_hosts = self.hub.settings.agents.maker_hosts(name.as_str());
+        self.grant.secrets.push(GrantedSecret {
+            name,
+            on_node,
+            setup_only: false,
+            agent_only: true,
+            maker_hosts,
+        });
     }
 }

@@ -3,6 +3,8 @@
 mod agents;
 mod limits;
 
+pub(crate) use limits::DefaultLimits;
+
 use crate::Hub;
 use crate::scheduler::{AgentNeeds, SecretNeeds};
 use crate::store::{Principal, SecretRow};
@@ -15,6 +17,7 @@ use muster_common::spec::{JobSpec, StepKind};
 use muster_common::wire;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use tonic::Status;
 
 pub(crate) struct EgressPolicy {
@@ -88,6 +91,8 @@ struct Granting<'a> {
     policy: EgressPolicy,
     grant: Grant,
     needs: SecretNeeds,
+    /// The keys of those of the job's agents that talk to their makers.
+    agent_keys: BTreeSet<String>,
 }
 
 /// What the job itself asks for, it gets or is refused. A default that it cannot have is left out, with a warning.
@@ -116,8 +121,13 @@ pub(crate) async fn grant(
         ceiling: policy.ceiling_rules().filter(|_| holds),
         ..Grant::default()
     };
+    let agents = spec
+        .tasks()
+        .filter(|(_, task)| task.endpoint.is_none())
+        .flat_map(|(_, task)| hub.settings.agents.get(&task.name));
+    let agent_keys = agents.flat_map(|agent| agent.keys).map(|key| key.name).collect();
     let mut granting =
-        Granting { hub, submitter, is_unconfined, policy, grant, needs: SecretNeeds::default() };
+        Granting { hub, submitter, is_unconfined, policy, grant, needs: SecretNeeds::default(), agent_keys };
     let mut phases = vec![(false, defaults.allow, defaults.secrets)];
     if spec.steps.iter().any(|step| step.kind == StepKind::Setup) {
         phases.push((true, defaults.setup_allow, defaults.setup_secrets));
@@ -178,12 +188,22 @@ impl Granting<'_> {
         if self.granted(name).is_some() {
             return Ok(Ok(()));
         }
-        let (person, granted) = (&self.submitter.name, |on_node| GrantedSecret {
+        let (person, maker_hosts) =
+            (&self.submitter.name, self.hub.settings.agents.maker_hosts(name.as_str()));
+        let granted = |on_node| GrantedSecret {
             name: name.clone(),
             on_node,
             setup_only,
             agent_only: false,
-        });
+            maker_hosts: maker_hosts.clone(),
+        };
+        // Without a sandbox, an agent's key goes to that agent's own step and to no other.
+        let needs_proxy = !maker_hosts.is_empty() && !self.agent_keys.contains(name.as_str());
+        if needs_proxy && self.is_unconfined {
+            return Ok(Err(format!(
+                "the secret {name} is an agent's key, and only a sandbox can keep it from a command or an endpoint; leave out --isolation host, or store the value under another name"
+            )));
+        }
         let row = self.hub.store.secret(name).await?;
         let users = match &row {
             Some(row) => self.hub.secrets.users_for(row, self.submitter).await?,
@@ -193,6 +213,7 @@ impl Granting<'_> {
             let kept = self.hub.fleet.apply(|fleet, _| fleet.node_secrets()).await?;
             if kept.iter().any(|(_, secret)| secret.owner == *person && secret.name == *name) {
                 self.needs.on_node.insert(name.clone());
+                self.needs.need_proxy |= needs_proxy;
                 self.grant.secrets.push(granted(true));
                 return Ok(Ok(()));
             }
@@ -213,7 +234,7 @@ impl Granting<'_> {
         }
         // Its hosts come with it, unless a rule of the job's says more exactly what to allow there.
         let mut hosts = Vec::new();
-        for host in &row.hosts {
+        for host in if row.hosts.is_empty() && needs_proxy { &maker_hosts } else { &row.hosts } {
             let rules = self.grant.rules.iter().chain(self.grant.setup_rules.iter().filter(|_| setup_only));
             if !rules.into_iter().any(|rule| rule.reaches_all_of(host) || host.reaches_all_of(rule)) {
                 match self.policy.pick(&Selector::Rule(host.clone()), true) {
@@ -227,7 +248,7 @@ impl Granting<'_> {
             }
         }
         self.rules(setup_only).extend(hosts);
-        self.needs.need_proxy |= !row.hosts.is_empty();
+        self.needs.need_proxy |= needs_proxy || !row.hosts.is_empty();
         self.needs.trust_only(users);
         self.grant.secrets.push(granted(false));
         Ok(Ok(()))

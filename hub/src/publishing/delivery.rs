@@ -7,6 +7,7 @@ use super::paths::Paths;
 use super::requests::{check_has_no_secret, check_start};
 use super::{description, holds};
 use crate::Hub;
+use crate::access::Action;
 use crate::fleet::JobRecord;
 use crate::forge::{Fault, NewPull, Outcome, Pull, PullState};
 use crate::repositories::JobObjects;
@@ -56,7 +57,7 @@ pub(super) async fn deliver(
     let repository = wire::required(hub.store.repository(&source.repository).await?, "repository")?;
     let person = hub.store.person(&publication.requested_by).await?;
     require!(
-        person.is_some_and(|person| !person.revoked && person.may_use(&repository)),
+        person.is_some_and(|person| !person.revoked && person.may(Action::UseRepository, &repository)),
         "{} may no longer use the repository",
         publication.requested_by
     );

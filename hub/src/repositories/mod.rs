@@ -199,6 +199,14 @@ impl Repositories {
         Ok((Cache { objects, newest }, updating))
     }
 
+    pub(crate) async fn remove_cache(&self, id: &RepositoryId) -> Result<(), StoreError> {
+        let (_updating, folder) = (self.updating.lock(id).await, self.cache.join(id.as_str()));
+        if folder.exists() {
+            tokio::fs::remove_dir_all(folder).await?;
+        }
+        Ok(())
+    }
+
     fn scratch(&self) -> Result<TempDir, StoreError> {
         Ok(TempDir::new_in(&self.scratch)?)
     }

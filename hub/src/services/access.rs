@@ -1,6 +1,7 @@
 //! Tokens and people, for admins.
 
 use super::{Answer, Services, to_completion};
+use crate::access::Action;
 use crate::store::{StoreError, TokenRow};
 use jiff::{SignedDuration, Timestamp};
 use muster_common::ids::{Name, random_id};
@@ -23,7 +24,25 @@ impl From<TokenRow> for proto::Token {
             expires_at: token.expires_at.as_millisecond(),
             created_by: token.created_by.into(),
             posture: token.posture.map(|posture| posture.to_string()),
+            all_repositories: token.all_repositories,
         }
+    }
+}
+
+impl Services {
+    /// The hub cannot take a name off a node's own lists, so a revoked name that is still there must not be given again.
+    pub(super) async fn check_name_is_free(&self, name: &Name) -> Result<(), Status> {
+        if !self.store.person(name).await?.is_some_and(|person| person.revoked) {
+            return Ok(());
+        }
+        let listed = name.clone();
+        let Some((node, list)) = self.fleet.apply(move |fleet, _| fleet.node_that_lists(&listed)).await?
+        else {
+            return Ok(());
+        };
+        Err(Status::failed_precondition(format!(
+            "{name} was revoked, and node {node} still has that name in {list}, so a new {name} would get that right; take it off there and restart the node, or choose another name"
+        )))
     }
 }
 
@@ -33,12 +52,16 @@ impl Access for Services {
         &self,
         request: Request<proto::CreateTokenRequest>,
     ) -> Answer<proto::CreateTokenResponse> {
-        self.audited("token.create", Role::Admin, request, |caller, request| async move {
+        self.audited(Action::CreateToken, request, |caller, request| async move {
             let role: Role = wire::word(&request.role, "role")?;
             let name: Option<Name> = wire::parse_optional(request.name)?;
             require!((1..=LONGEST_TTL_MS).contains(&request.ttl_ms), "--ttl must be between 1ms and 366days");
             let posture = request.posture.map(|posture| wire::word(&posture, "posture")).transpose()?;
             require!(posture.is_none() || role == Role::Node, "--posture is for tokens with --role node");
+            require!(
+                !request.all_repositories || role != Role::Node,
+                "--all-repositories is for people, not nodes"
+            );
             require!(request.uses > 0, "--uses must be at least 1");
             require!(
                 role != Role::Node || name.is_none() || request.uses == 1,
@@ -53,6 +76,9 @@ impl Access for Services {
                     person.role
                 )));
             }
+            if let Some(name) = name.as_ref().filter(|_| role != Role::Node) {
+                self.check_name_is_free(name).await?;
+            }
             let secret = keys::random_secret().map_err(StoreError::failed)?;
             let expires_at = Timestamp::now() + SignedDuration::from_millis(request.ttl_ms as i64);
             let row = TokenRow {
@@ -63,6 +89,7 @@ impl Access for Services {
                 expires_at,
                 created_by: caller.name.clone(),
                 posture,
+                all_repositories: request.all_repositories,
             };
             self.store.add_token(&row, &keys::sha256_hex(&secret)).await?;
             let token =
@@ -76,7 +103,7 @@ impl Access for Services {
         &self,
         request: Request<proto::ListTokensRequest>,
     ) -> Answer<proto::ListTokensResponse> {
-        self.admit(request, Role::Admin).await?;
+        self.admit(request, Action::ReadAdministration).await?;
         let tokens = self.store.usable_tokens(Timestamp::now()).await?.into_iter().map(Into::into).collect();
         Ok(Response::new(proto::ListTokensResponse { tokens }))
     }
@@ -85,7 +112,7 @@ impl Access for Services {
         &self,
         request: Request<proto::RevokeTokenRequest>,
     ) -> Answer<proto::RevokeTokenResponse> {
-        self.audited("token.revoke", Role::Admin, request, |_, proto::RevokeTokenRequest { id }| async move {
+        self.audited(Action::RevokeToken, request, |_, proto::RevokeTokenRequest { id }| async move {
             let mut tokens = self.store.usable_tokens(Timestamp::now()).await?;
             tokens.retain(|token| !id.is_empty() && token.id.starts_with(&id));
             let [token] = &tokens[..] else {
@@ -104,21 +131,35 @@ impl Access for Services {
         &self,
         request: Request<proto::ListUsersRequest>,
     ) -> Answer<proto::ListUsersResponse> {
-        self.admit(request, Role::Admin).await?;
+        self.admit(request, Action::ReadAdministration).await?;
         let users = self.store.people().await?.into_iter().map(|person| proto::User {
             name: person.name.into(),
             role: person.role.to_string(),
             revoked: person.revoked,
             created_at: person.created_at,
+            all_repositories: person.all_repositories,
         });
         Ok(Response::new(proto::ListUsersResponse { users: users.collect() }))
+    }
+
+    async fn log_out(&self, request: Request<proto::LogOutRequest>) -> Answer<proto::LogOutResponse> {
+        self.audited(Action::LogOut, request, |caller, _| async move {
+            let hub = self.clone();
+            to_completion(async move {
+                hub.store.remove_key(&caller.name, &caller.key.sha256).await?;
+                hub.revocations.send_replace(());
+                Ok(Response::new(proto::LogOutResponse {}))
+            })
+            .await
+        })
+        .await
     }
 
     async fn revoke_user(
         &self,
         request: Request<proto::RevokeUserRequest>,
     ) -> Answer<proto::RevokeUserResponse> {
-        self.audited("user.revoke", Role::Admin, request, |caller, request| async move {
+        self.audited(Action::RevokeUser, request, |caller, request| async move {
             let name: Name = request.name.try_into()?;
             if self.store.person(&name).await?.is_none() {
                 return Err(Status::not_found(format!(

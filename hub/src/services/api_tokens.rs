@@ -2,6 +2,8 @@
 
 use super::access::LONGEST_TTL_MS;
 use super::{Answer, Services, Visitor, to_completion};
+use crate::access::Action;
+use crate::access::{Resource, authorize};
 use crate::store::{Principal, StoreError};
 use jiff::Timestamp;
 use muster_common::audit::Via;
@@ -43,7 +45,9 @@ impl Services {
         let token = self.working_api_token(sha256).await?.ok_or_else(unknown)?;
         let owner = self.store.person(&token.owner.try_into()?).await?.filter(|owner| !owner.revoked);
         let owner = owner.ok_or_else(unknown)?;
-        Ok(Principal { role: owner.role.min(wire::word(&token.role, "role")?), ..owner })
+        // An admin's token with a lesser role still reads what the admin reads.
+        let all_repositories = token.all_repositories || owner.all_repositories || owner.is_admin();
+        Ok(Principal { role: owner.role.min(wire::word(&token.role, "role")?), all_repositories, ..owner })
     }
 
     pub(crate) async fn person_behind(&self, visitor: &Visitor) -> Result<Principal, Status> {
@@ -62,10 +66,10 @@ impl ApiTokens for Services {
         &self,
         request: Request<proto::CreateApiTokenRequest>,
     ) -> Answer<proto::CreateApiTokenResponse> {
-        self.audited("api_token.create", Role::Viewer, request, |caller, request| async move {
+        self.audited(Action::CreateApiToken, request, |caller, request| async move {
             let (name, role): (Name, Role) = (request.name.try_into()?, wire::word(&request.role, "role")?);
             require!(role != Role::Node, "an API token is for a viewer, a submitter or an admin");
-            caller.require(role)?;
+            authorize(&caller, Action::CreateApiToken, Resource::Role(role))?;
             require!((1..=LONGEST_TTL_MS).contains(&request.ttl_ms), "--ttl must be between 1ms and 366days");
             let now = Timestamp::now();
             require!(
@@ -81,6 +85,7 @@ impl ApiTokens for Services {
                 role: role.to_string(),
                 created_at: now.as_millisecond(),
                 expires_at: now.as_millisecond() + request.ttl_ms as i64,
+                all_repositories: false,
             };
             self.store.add_api_token(&token, &keys::sha256_hex(text.as_bytes())).await?;
             Ok(Response::new(proto::CreateApiTokenResponse { token: Some(token), text }))
@@ -92,18 +97,17 @@ impl ApiTokens for Services {
         &self,
         request: Request<proto::ListApiTokensRequest>,
     ) -> Answer<proto::ListApiTokensResponse> {
-        let (caller, _) = self.admit(request, Role::Viewer).await?;
+        let (caller, _) = self.admit(request, Action::ListApiTokens).await?;
         Ok(Response::new(proto::ListApiTokensResponse { tokens: self.api_tokens_for(&caller).await? }))
     }
 
     async fn revoke(&self, request: Request<proto::RevokeApiTokenRequest>) -> Answer<ApiToken> {
         // A lesser token must not end its owner's others.
-        let needed = if request.extensions().get::<Visitor>().is_some_and(|visitor| visitor.via == Via::Api) {
-            Role::Admin
-        } else {
-            Role::Viewer
+        let action = match request.extensions().get::<Visitor>().map(|visitor| visitor.via) {
+            Some(Via::Api) => Action::RevokeAnyApiToken,
+            _ => Action::RevokeOwnApiToken,
         };
-        self.audited("api_token.revoke", needed, request, |caller, request| async move {
+        self.audited(action, request, |caller, request| async move {
             let mut tokens = self.api_tokens_for(&caller).await?;
             tokens.retain(|token| !request.id.is_empty() && token.id.starts_with(&request.id));
             let [token] = <[ApiToken; 1]>::try_from(tokens).map_err(|found| {

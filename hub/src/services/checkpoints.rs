@@ -124,7 +124,7 @@ impl Services {
         let asked = self.fleet.apply(move |fleet, _| fleet.ask_for_checkpoint(&wanted)).await?;
         let deadline = tokio::time::Instant::now() + PATIENCE;
         loop {
-            let record = self.find_job(id.as_str()).await?;
+            let record = self.stored_job(&id).await?;
             let warning = match (record.holder(), asked) {
                 (None, _) => None,
                 (Some(node), None) => Some(format!("node {node} is offline")),

@@ -1,10 +1,10 @@
 //! Sign-in links for the web console, and the tunnel that reaches it from other machines.
 
 use super::{Answer, Items, Services, address_of};
+use crate::access::Action;
 use crate::store::StoreError;
 use crate::web;
 use muster_common::git::transfer;
-use muster_common::role::Role;
 use muster_proto::v1::{CreateLinkRequest, SignInLink, TunnelBytes, console_server::Console};
 use tokio::io::AsyncWriteExt;
 use tokio_stream::StreamExt;
@@ -18,9 +18,11 @@ impl Console for Services {
 
     async fn create_link(&self, request: Request<CreateLinkRequest>) -> Answer<SignInLink> {
         let caller_is_local = address_of(&request)?.to_canonical().is_loopback();
-        self.audited("user.sign_in_link", Role::Viewer, request, |caller, request| async move {
+        self.audited(Action::OpenConsole, request, |caller, request| async move {
             let page = match request.job {
-                Some(prefix) => format!("/jobs/{}", self.find_job(&prefix).await?.job.id),
+                Some(prefix) => {
+                    format!("/jobs/{}", self.job_for(&caller, Action::ReadJob, &prefix).await?.job.id)
+                }
                 None => "/".to_owned(),
             };
             let (path, expires_at) = web::new_link(self, &caller.key.sha256, &page).await?;
@@ -37,7 +39,7 @@ impl Console for Services {
 
     async fn tunnel(&self, request: Request<Streaming<TunnelBytes>>) -> Answer<Items<TunnelBytes>> {
         let address = address_of(&request)?;
-        let (caller, mut incoming) = self.admit(request, Role::Viewer).await?;
+        let (caller, mut incoming) = self.admit(request, Action::OpenConsole).await?;
         let (ours, theirs) = tokio::io::duplex(TUNNEL_BUFFER);
         let (reader, mut writer) = tokio::io::split(ours);
         tokio::spawn(web::serve_tunnel(self.0.clone(), theirs, address));

@@ -1,6 +1,7 @@
 //! The job that `muster continue` asks for.
 
 use super::{Caller, Services};
+use crate::access::Action;
 use crate::fleet::JobRecord;
 use crate::publishing::Plan;
 use muster_common::require;
@@ -14,7 +15,7 @@ impl Services {
         caller: &Caller,
         mut request: ContinueRequest,
     ) -> Result<JobSpec, Status> {
-        let earlier = self.own_job(caller, &request.id).await?;
+        let earlier = self.job_for(caller, Action::ContinueJob, &request.id).await?;
         let (id, with_agent) = (&earlier.job.id, self.latest_with_agent(&earlier).await?);
         let mut spec = JobSpec {
             after: Some(id.clone()),
@@ -22,10 +23,10 @@ impl Services {
             group: None,
             publish: self.last_publish_request(&earlier).await?,
             revision: None,
-            ..with_agent.as_ref().unwrap_or(&earlier).job.spec.clone()
+            ..self.spec_to_reuse(caller, with_agent.as_ref().unwrap_or(&earlier))?
         };
         if request.from_pr || request.update {
-            let (record, repository) = self.own_result(caller, id.as_str()).await?;
+            let (record, repository) = self.result_for(caller, Action::ContinueJob, id.as_str()).await?;
             let Plan { revision, mut tasks, why_idle, publish } =
                 self.plan_revision(&repository, record, request.from_pr, request.update, caller).await?;
             tasks.extend(Some(request.prompt).filter(|prompt| !prompt.trim().is_empty()));

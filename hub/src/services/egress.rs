@@ -1,6 +1,7 @@
 //! What a job has tried to reach, and letting it reach more while it runs.
 
 use super::{Caller, Services};
+use crate::access::Action;
 use crate::fleet::JobRecord;
 use muster_common::egress::Rule;
 use muster_common::job::JobState;
@@ -36,7 +37,7 @@ impl Services {
     }
 
     pub(super) async fn allow(&self, caller: &Caller, request: AllowEgressRequest) -> Result<Egress, Status> {
-        let record = self.own_job(caller, &request.id).await?;
+        let record = self.job_for(caller, Action::AllowEgress, &request.id).await?;
         self.egress(&record).await?;
         let rules = self
             .store
@@ -61,7 +62,7 @@ impl Services {
         }
         let deadline = tokio::time::Instant::now() + PATIENCE;
         loop {
-            let record = self.find_job(id.as_str()).await?;
+            let record = self.stored_job(&id).await?;
             let egress = self.egress(&record).await?;
             let is_settled = egress.in_effect || record.job.state != JobState::Running;
             if is_settled || tokio::time::timeout_at(deadline, watcher.changed()).await.is_err() {

@@ -66,13 +66,10 @@ impl Services {
         let register = async |name: Name| {
             let issued =
                 self.authority.issue(&request.signing_request, &name, token.role).map_err(unusable)?;
-            let newcomer = Principal {
-                name: name.clone(),
-                role: token.role,
-                revoked: false,
-                created_at: now.as_millisecond(),
-                posture: token.posture,
-            };
+            if token.role != Role::Node {
+                self.check_name_is_free(&name).await?;
+            }
+            let newcomer = Principal::new(name.clone(), token.role);
             let action = if token.role == Role::Node { "node.join" } else { "user.login" };
             let subject = Subject::named(&name).with("token", Some(&token.id));
             let entry = self.entry(&newcomer, Via::Grpc.into(), action, subject).await;

@@ -1,7 +1,11 @@
 //! Reading events, and taking reports about containers.
 
 use super::{Answer, Items, Services, to_completion};
+use crate::access::Action;
+use crate::access::{Resource, scope};
 use crate::events::{Read, Subscription};
+use crate::store::{Principal, Scope};
+use crate::tls::PeerKey;
 use muster_common::events::{self, ContainerKind, ContainerState, Topic};
 use muster_common::ids::Name;
 use muster_common::role::Role;
@@ -47,7 +51,40 @@ fn apply_report(
 }
 
 impl Services {
-    /// A revoked node stops its jobs, and can no longer say so.
+    async fn may_see(&self, reader: &Principal, status: &event::Status) -> Result<bool, Status> {
+        let job = match status {
+            _ if scope(reader) == Scope::All => return Ok(true),
+            event::Status::Job(job) => &job.id,
+            event::Status::JobRemoved(job) => &job.id,
+            event::Status::Container(ContainerStatus { job: Some(job), .. }) => job,
+            // A container whose job is not known yet may already show the job's image.
+            event::Status::Container(container) => {
+                return Ok(container.person.as_deref() == Some(reader.name.as_str()));
+            }
+            event::Status::Node(_) => return Ok(true),
+        };
+        let id = job.parse()?;
+        Ok(self
+            .store
+            .ownership(&id)
+            .await?
+            .is_some_and(|whose| reader.may(Action::ReadJob, Resource::Job(&id, whose))))
+    }
+
+    /// The reader's rights are read afresh, since their first job in a repository may have added one.
+    async fn visible_part(&self, key: &PeerKey, page: EventPage) -> Result<EventPage, Status> {
+        let (reader, mut events) = (self.holder_of(key).await?, Vec::new());
+        for event in page.events {
+            if let Some(status) = &event.status
+                && self.may_see(&reader, status).await?
+            {
+                events.push(event);
+            }
+        }
+        Ok(EventPage { events, ..page })
+    }
+
+    /// Nobody will report a node's containers again once it is revoked.
     pub(super) async fn forget_containers(&self, node: &Name) -> Answer<proto::ReportContainersResponse> {
         self.take_containers((node, Role::Node), Vec::new(), true).await
     }
@@ -91,7 +128,7 @@ impl Events for Services {
     type ReadStream = Items<EventPage>;
 
     async fn read(&self, request: Request<proto::ReadEventsRequest>) -> Answer<Items<EventPage>> {
-        let (caller, request) = self.admit(request, Role::Viewer).await?;
+        let (caller, request) = self.admit(request, Action::ReadJob).await?;
         require!(request.after.is_none() || request.last.is_none(), "give `after` or `last`, and not both");
         let (topics, newest) = (Topic::parse_all(&request.topics)?, self.store.newest_event().await?);
         let start = request.after.unwrap_or(newest.saturating_sub(request.last.unwrap_or(newest)));
@@ -110,13 +147,14 @@ impl Events for Services {
                 Read::End => break EventPage { events: Vec::new(), cursor: subscription.cursor },
             }
         };
+        let (services, key) = (self.clone(), caller.key.clone());
         self.streamed(
             caller,
             async_stream::try_stream! {
-                yield first;
+                yield services.visible_part(&key, first).await?;
                 while request.follow || subscription.cursor < newest {
                     match subscription.read().await? {
-                        Read::Page(page) => yield page,
+                        Read::Page(page) => yield services.visible_part(&key, page).await?,
                         Read::Gap(count) => Err(freed(subscription.cursor - count, subscription.cursor))?,
                         Read::End => subscription.wait().await,
                     }
@@ -129,9 +167,14 @@ impl Events for Services {
         &self,
         request: Request<proto::ListContainersRequest>,
     ) -> Answer<proto::ListContainersResponse> {
-        let (_, request) = self.admit(request, Role::Viewer).await?;
+        let (caller, request) = self.admit(request, Action::ReadJob).await?;
         let node: Option<Name> = wire::parse_optional(request.node)?;
-        let containers = self.store.containers(node.as_ref().map(|name| ("node", name))).await?;
+        let mut containers = Vec::new();
+        for container in self.store.containers(node.as_ref().map(|name| ("node", name))).await? {
+            if self.may_see(&caller, &event::Status::Container(container.clone())).await? {
+                containers.push(container);
+            }
+        }
         Ok(Response::new(proto::ListContainersResponse { containers }))
     }
 
@@ -139,7 +182,7 @@ impl Events for Services {
         &self,
         request: Request<proto::ReportContainersRequest>,
     ) -> Answer<proto::ReportContainersResponse> {
-        let (node, report) = self.admit(request, Role::Node).await?;
+        let (node, report) = self.admit(request, Action::RunAttempts).await?;
         self.take_containers((&node.name, node.role), report.containers, report.complete).await
     }
 
@@ -147,7 +190,7 @@ impl Events for Services {
         &self,
         request: Request<ContainerStatus>,
     ) -> Answer<proto::ReportContainersResponse> {
-        let (person, workbench) = self.admit(request, Role::Submitter).await?;
+        let (person, workbench) = self.admit(request, Action::ReportWorkbench).await?;
         self.take_containers((&person.name, person.role), vec![workbench], false).await
     }
 }

@@ -5,7 +5,8 @@
 
 use super::Services;
 use super::audit::Subject;
-use super::submit::Intent;
+use crate::access::{Action, Resource, authorize};
+
 use crate::store::{Plan, Principal, ScheduleRow, StoreError, StoreResult};
 use jiff::Timestamp;
 use muster_common::audit::Via;
@@ -151,20 +152,29 @@ impl Services {
         let owner = self.store.person(&row.owner).await?.filter(|owner| !owner.revoked);
         let mut owner = owner.ok_or_else(|| Status::unauthenticated("its owner was revoked"))?;
         owner.role = row.plan.role.map_or(owner.role, |role| role.min(owner.role));
-        owner.require(Role::Submitter)?;
+        authorize(&owner, Action::SubmitJob, Resource::Hub)?;
         let specs = self.fresh_specs(&owner, &row.plan).await?;
-        let _submitting = self.schedules.submitting.lock(&row.name).await;
-        if self.store.schedule(&row.name).await?.is_none_or(|now| now.id != row.id || now.next_at.is_none()) {
-            return Ok(());
-        }
         let group = ids.first().filter(|_| ids.len() > 1).map(|first| first.as_str().parse()).transpose()?;
         for (id, spec) in ids.iter().zip(specs) {
-            if self.store.job(id).await?.is_none() {
+            if self.store.ownership(id).await?.is_none() {
                 let spec = JobSpec { group: group.clone(), ..spec };
+                let prepared = self.prepare_job(&owner, id.clone(), spec, row.plan.queue, None).await;
+                // Once `schedule rm` has answered, the schedule submits nothing more.
+                let _submitting = self.schedules.submitting.lock(&row.name).await;
+                if self
+                    .store
+                    .schedule(&row.name)
+                    .await?
+                    .is_none_or(|now| now.id != row.id || now.next_at.is_none())
+                {
+                    return Ok(());
+                }
                 let subject = Subject::named(id).with("schedule", Some(&row.name));
-                let entry = self.entry(&owner, Via::Schedule.into(), "job.submit", subject).await;
-                let made = self.make_job(&owner, id.clone(), spec, row.plan.queue, None, Intent::Run);
-                self.recorded(entry, async { made.await.map(|_| tonic::Response::new(())) }).await?;
+                let entry = self.entry(&owner, Via::Schedule.into(), Action::SubmitJob.name(), subject).await;
+                self.recorded(entry, async {
+                    self.store_job(prepared?).await.map(|_| tonic::Response::new(()))
+                })
+                .await?;
             }
         }
         Ok(())
@@ -172,12 +182,18 @@ impl Services {
 
     /// The plan's jobs, on the commit that its remote or its target branch has now.
     pub(super) async fn fresh_specs(&self, owner: &Principal, plan: &Plan) -> Result<Vec<JobSpec>, Status> {
-        let mut specs = plan.specs.clone();
+        let specs = plan
+            .specs
+            .iter()
+            .zip(&plan.sealed_env)
+            .map(|(spec, sealed)| self.secrets.with_variables(spec, sealed.as_ref()));
+        let mut specs = specs.collect::<StoreResult<Vec<_>>>()?;
         for spec in specs.iter_mut().filter(|_| plan.from_target) {
-            let Some((source, publish)) = spec.source.as_mut().zip(spec.publish.as_ref()) else { continue };
+            let Some(source) = &mut spec.source else { continue };
+            let base = spec.publish.as_ref().and_then(|publish| publish.base.as_ref());
             let repository = self.usable_repository(owner, source.repository.as_str()).await?;
             let destination = self.destination(&repository).await?;
-            let (_, tip) = destination.fetch_start(self, publish.base.as_ref(), &source.omit, owner).await?;
+            let (_, tip) = destination.fetch_start(self, base, &source.omit, owner).await?;
             (source.commit, source.snapshot) = (tip, None);
         }
         let Some(remote) = &plan.remote else { return Ok(specs) };

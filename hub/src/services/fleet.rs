@@ -1,6 +1,8 @@
 //! Looking at nodes, and managing them.
 
 use super::{Answer, Items, Services, to_completion};
+use crate::access::Action;
+use crate::access::{Resource, authorize, scope};
 use crate::store::StoreError;
 use muster_common::doctor::Topic;
 use muster_common::ids::Name;
@@ -52,7 +54,7 @@ impl fleet_server::Fleet for Services {
         &self,
         request: Request<proto::GetStatusRequest>,
     ) -> Answer<proto::GetStatusResponse> {
-        let (caller, _) = self.admit(request, Role::Viewer).await?;
+        let (caller, _) = self.admit(request, Action::ReadFleet).await?;
         let count_nodes = self.fleet.apply(|fleet, _| {
             let mut counts = BTreeMap::new();
             fleet.node_states().for_each(|state| *counts.entry(state.to_string()).or_default() += 1);
@@ -66,12 +68,12 @@ impl fleet_server::Fleet for Services {
             caller_role: caller.role.to_string(),
             nodes_by_state: count_nodes.await?,
             version_drift: self.fleet.apply(|fleet, _| fleet.version_drift()).await?,
-            jobs_by_state: self.store.job_counts().await?,
+            jobs_by_state: self.store.job_counts(&scope(&caller)).await?,
         }))
     }
 
     async fn list_nodes(&self, request: Request<proto::ListNodesRequest>) -> Answer<Items<Node>> {
-        let (caller, _) = self.admit(request, Role::Viewer).await?;
+        let (caller, _) = self.admit(request, Action::ReadFleet).await?;
         let nodes: Vec<Node> = self
             .fleet
             .apply(|fleet, _| {
@@ -83,18 +85,14 @@ impl fleet_server::Fleet for Services {
 
     async fn get_node(&self, request: Request<NodeRequest>) -> Answer<Node> {
         let (caller, request) = self.identify(request).await?;
-        if caller.role != Role::Node || caller.name.as_str() != request.name {
-            caller.require(Role::Viewer)?;
-        }
+        authorize(&caller, Action::ReadFleet, Resource::Node(&request.name))?;
         self.node(&request.name.try_into()?).await.map(Response::new)
     }
 
     async fn diagnose(&self, request: Request<NodeRequest>) -> Answer<proto::Diagnosis> {
         let (caller, request) = self.identify(request).await?;
-        let is_itself = caller.role == Role::Node && caller.name.as_str() == request.name;
-        if !is_itself {
-            caller.require(Role::Submitter)?;
-        }
+        authorize(&caller, Action::DiagnoseNode, Resource::Node(&request.name))?;
+        let is_itself = caller.role == Role::Node;
         let name: Name = request.name.try_into()?;
         let node = self.node(&name).await?;
         let mut diagnosis = self.doctors.ask(&name).await?;
@@ -110,11 +108,11 @@ impl fleet_server::Fleet for Services {
     }
 
     async fn drain_node(&self, request: Request<NodeRequest>) -> Answer<Node> {
-        self.audited("node.drain", Role::Admin, request, |_, request| self.set_draining(request, true)).await
+        self.audited(Action::DrainNode, request, |_, request| self.set_draining(request, true)).await
     }
 
     async fn move_jobs(&self, request: Request<NodeRequest>) -> Answer<proto::MoveJobsResponse> {
-        self.audited("node.move_jobs", Role::Admin, request, |_, request| async move {
+        self.audited(Action::MoveJobs, request, |_, request| async move {
             let node = self.set_draining(request, true).await?.into_inner();
             let name: Name = node.name.clone().try_into()?;
             let mut answer = proto::MoveJobsResponse { node: Some(node), ..Default::default() };
@@ -130,12 +128,11 @@ impl fleet_server::Fleet for Services {
     }
 
     async fn resume_node(&self, request: Request<NodeRequest>) -> Answer<Node> {
-        self.audited("node.resume", Role::Admin, request, |_, request| self.set_draining(request, false))
-            .await
+        self.audited(Action::ResumeNode, request, |_, request| self.set_draining(request, false)).await
     }
 
     async fn revoke_node(&self, request: Request<NodeRequest>) -> Answer<Node> {
-        self.audited("node.revoke", Role::Admin, request, |caller, request| async move {
+        self.audited(Action::RevokeNode, request, |caller, request| async move {
             let (services, name): (_, Name) = (self.clone(), request.name.try_into()?);
             self.node(&name).await?;
             to_completion(async move {
@@ -151,7 +148,7 @@ impl fleet_server::Fleet for Services {
         &self,
         request: Request<proto::CheckSelfRequest>,
     ) -> Answer<proto::CheckSelfResponse> {
-        self.audited("node.check", Role::Node, request, |caller, request| {
+        self.audited(Action::CheckNode, request, |caller, request| {
             let services = self.clone();
             to_completion(
                 async move { services.run_self_check(&caller, &request.tools).await.map(Response::new) },
@@ -161,7 +158,7 @@ impl fleet_server::Fleet for Services {
     }
 
     async fn leave(&self, request: Request<proto::LeaveRequest>) -> Answer<proto::LeaveResponse> {
-        self.audited("node.leave", Role::Node, request, |caller, request| {
+        self.audited(Action::LeaveFleet, request, |caller, request| {
             let (services, name) = (self.clone(), caller.name.clone());
             to_completion(async move { services.let_leave(name, request.force).await.map(Response::new) })
         })

@@ -1,11 +1,15 @@
 //! Submitting a job that starts from another's result, or goes on with its conversation.
 
 use super::Services;
+use super::submit::Retry;
+use crate::access::Action;
 use crate::fleet::{JobRecord, Submission};
 use crate::store::Principal;
 use muster_common::job::{Job, JobState};
 use muster_common::require;
 use muster_common::spec::JobSpec;
+use muster_common::spec::{GitIdentity, Source};
+use muster_proto::v1::RetryRequest;
 use tonic::Status;
 
 impl Services {
@@ -16,22 +20,58 @@ impl Services {
         spec: &mut JobSpec,
     ) -> Result<Option<JobRecord>, Status> {
         let Some(id) = &spec.after else { return Ok(None) };
-        let earlier = match spec.stays_on_branch() {
-            true => self.own_job(caller, id.as_str()).await?,
-            false => self.find_job(id.as_str()).await?,
-        };
+        let action = if spec.stays_on_branch() { Action::ContinueJob } else { Action::ReadJob };
+        let earlier = self.job_for(caller, action, id.as_str()).await?;
         require!(
-            spec.source.is_none() || spec.source == earlier.job.spec.source,
+            spec.source.as_ref().is_none_or(|source| earlier
+                .job
+                .spec
+                .source
+                .as_ref()
+                .is_some_and(|same| source.is_same_tree(same))),
             "a job that follows {id} has that job's repository and commit, and can name no other"
         );
-        spec.source.clone_from(&earlier.job.spec.source);
+        if spec.source.is_none() {
+            spec.source = source_for(caller, &earlier.job);
+        }
         Ok(Some(earlier))
     }
 
+    /// What a job that retries or continues this one starts from. A teammate gets nothing that is the submitter's own.
+    pub(super) fn spec_to_reuse(&self, caller: &Principal, record: &JobRecord) -> Result<JobSpec, Status> {
+        let spec = self.secrets.with_variables(&record.job.spec, record.sealed_env.as_ref())?;
+        let mut spec = JobSpec { source: source_for(caller, &record.job), ..spec };
+        record.default_limits.remove_from(&mut spec);
+        if !caller.may(Action::ReuseVariables, &record.job) {
+            (spec.env, spec.hold_ms) = Default::default();
+        }
+        Ok(spec)
+    }
+
+    pub(super) async fn retry_of(
+        &self,
+        caller: &Principal,
+        request: &RetryRequest,
+    ) -> Result<(JobSpec, Option<Retry>), Status> {
+        let record = self.job_for(caller, Action::RetryJob, &request.id).await?;
+        self.check_retry(&record).await?;
+        let (job, publish) = (&record.job, self.last_publish_request(&record).await?);
+        if !job.state.has_ended() {
+            let (id, state) = (&job.id, job.state);
+            return Err(Status::failed_precondition(format!(
+                "job {id} is still {state}; wait for it or cancel it first"
+            )));
+        }
+        let spec = JobSpec { hold_ms: None, publish, ..self.spec_to_reuse(caller, &record)? };
+        let may_read_work = job.why_held().is_none() || caller.may(Action::ReadHeldResult, job);
+        let from_checkpoint = job.state == JobState::Lost && !request.afresh && may_read_work;
+        Ok((spec, Some(Retry { of: record.into(), from_checkpoint })))
+    }
+
     /// Once a job has ended, whatever it left can be followed. A retry must not slip through that way.
-    pub(super) async fn check_retry(&self, record: &JobRecord) -> Result<(), Status> {
+    async fn check_retry(&self, record: &JobRecord) -> Result<(), Status> {
         let Some(awaited) = record.awaited() else { return Ok(()) };
-        let Job { id, state, .. } = self.find_job(awaited.as_str()).await?.job;
+        let Job { id, state, .. } = self.stored_job(awaited).await?.job;
         if state.has_ended() && state != JobState::Succeeded {
             return Err(Status::failed_precondition(format!(
                 "job {} waited for job {id}, which did not succeed; `muster retry {id}` runs that again, and \
@@ -70,7 +110,7 @@ impl Services {
             });
             match submitted.await? {
                 Some(outcome) => return Ok(outcome),
-                None => earlier = self.find_job(id.as_str()).await?,
+                None => earlier = self.stored_job(&id).await?,
             }
         }
     }
@@ -107,4 +147,14 @@ fn check_agent(submission: &Submission, earlier: &JobRecord) -> Result<(), Statu
         ))),
         _ => Err(Status::failed_precondition(format!("only the last agent of job {id} can continue it"))),
     }
+}
+
+/// The job's source, with commits in the name of whoever asks.
+fn source_for(caller: &Principal, job: &Job) -> Option<Source> {
+    let source = job.spec.source.clone()?;
+    Some(if caller.name == job.submitter {
+        source
+    } else {
+        Source { author: GitIdentity::of(&caller.name), ..source }
+    })
 }

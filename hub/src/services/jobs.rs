@@ -1,9 +1,14 @@
 //! Submitting jobs, and reading their state, logs and results.
 
-use super::submit::Retry;
+use super::submit::RequestKey;
+use crate::access::{authorize, no_such_job, scope};
+use crate::store::Scope;
+
 use super::{Answer, Caller, Items, Services, late, pack_chunks, parts};
+use crate::access::Action;
 use crate::fleet::{Custody, JobRecord};
 use crate::store::Principal;
+use muster_common::ids::JobId;
 use muster_common::ids::{self, AttemptId, CommitId, PackId};
 use muster_common::job::JobState;
 
@@ -15,18 +20,24 @@ use muster_proto::v1::{self as proto, Job, JobRequest, jobs_server::Jobs};
 use tonic::{Request, Response, Status};
 
 impl Services {
-    pub(super) async fn find_job(&self, prefix: &str) -> Result<JobRecord, Status> {
-        let mut found =
-            if ids::is_id_prefix(prefix) { self.store.jobs_starting_with(prefix).await? } else { Vec::new() };
+    pub(super) async fn find_job(&self, scope: &Scope, prefix: &str) -> Result<JobRecord, Status> {
+        let mut found = if ids::is_id_prefix(prefix) {
+            self.store.jobs_starting_with(scope, prefix).await?
+        } else {
+            Vec::new()
+        };
         if found.len() > 1 {
             let ids = wire::strings(found.iter().map(|record| &record.job.id)).join(", ");
             return Err(Status::failed_precondition(format!(
                 "several jobs start with `{prefix}` ({ids}); give more of the id"
             )));
         }
-        found.pop().ok_or_else(|| {
-            Status::not_found(format!("no job has the id {}; `muster jobs` lists them", quoted(prefix)))
-        })
+        found.pop().ok_or_else(|| no_such_job(prefix))
+    }
+
+    /// The job as it is now, for a caller whose right to it has been checked.
+    pub(super) async fn stored_job(&self, id: &JobId) -> Result<JobRecord, Status> {
+        self.store.job(id).await?.ok_or_else(|| no_such_job(id.as_str()))
     }
 
     /// A result that is held has a secret in it.
@@ -35,23 +46,21 @@ impl Services {
         caller: &Caller,
         prefix: &str,
     ) -> Result<JobRecord, Status> {
-        let record = self.find_job(prefix).await?;
+        let record = self.job_for(caller, Action::ReadJob, prefix).await?;
         if record.job.why_held().is_some() {
-            let record = self.own_job(caller, record.job.id.as_str()).await?;
-            caller.require(Role::Submitter).map(|()| record)
-        } else {
-            Ok(record)
+            authorize(caller, Action::ReadHeldResult, &record.job)?;
         }
+        Ok(record)
     }
 
-    pub(super) async fn own_job(&self, caller: &Principal, prefix: &str) -> Result<JobRecord, Status> {
-        let record = self.find_job(prefix).await?;
-        let muster_common::job::Job { id, submitter, .. } = &record.job;
-        if *submitter != caller.name && !caller.is_admin() {
-            return Err(Status::permission_denied(format!(
-                "job {id} is {submitter}'s; only they or an admin may do this"
-            )));
-        }
+    pub(super) async fn job_for(
+        &self,
+        caller: &Principal,
+        action: Action,
+        prefix: &str,
+    ) -> Result<JobRecord, Status> {
+        let record = self.find_job(&scope(caller), prefix).await?;
+        authorize(caller, action, &record.job)?;
         Ok(record)
     }
 }
@@ -73,76 +82,77 @@ impl Jobs for Services {
     type ReadResultLfsStream = Items<proto::LfsChunk>;
 
     async fn submit(&self, request: Request<proto::SubmitRequest>) -> Answer<Job> {
-        self.audited("job.submit", Role::Submitter, request, |caller, request| async move {
-            let mut spec = wire::required(request.spec, "spec")?;
-            require!(spec.revision.is_none(), "only the hub sets `revision`; Continue asks for one");
-            if let Some(prefix) = &spec.after {
-                spec.after = Some(self.find_job(prefix).await?.job.id.into());
-            }
-            self.accept(caller, spec.try_into()?, &request.request_key, request.queue, None).await
+        self.audited(Action::SubmitJob, request, |caller, request| async move {
+            let key = RequestKey::new(&caller, &request.request_key, &request);
+            let spec = async {
+                let mut spec = wire::required(request.spec, "spec")?;
+                require!(spec.revision.is_none(), "only the hub sets `revision`; Continue asks for one");
+                if let Some(prefix) = &spec.after {
+                    spec.after = Some(self.job_for(&caller, Action::ReadJob, prefix).await?.job.id.into());
+                }
+                Ok((spec.try_into()?, None))
+            };
+            self.accept(&caller, key, request.queue, spec).await
         })
         .await
     }
 
     async fn retry(&self, request: Request<proto::RetryRequest>) -> Answer<Job> {
-        self.audited("job.retry", Role::Submitter, request, |caller, request| async move {
-            let record = self.own_job(&caller, &request.id).await?;
-            self.check_retry(&record).await?;
-            let (job, publish) = (&record.job, self.last_publish_request(&record).await?);
-            if !job.state.has_ended() {
-                let (id, state) = (&job.id, job.state);
-                return Err(Status::failed_precondition(format!(
-                    "job {id} is still {state}; wait for it or cancel it first"
-                )));
-            }
-            // Nobody is there to answer a retry's questions.
-            let spec = muster_common::spec::JobSpec { hold_ms: None, publish, ..job.spec.clone() };
-            let from_checkpoint = job.state == JobState::Lost && !request.afresh;
-            let retry = Retry { of: record.into(), from_checkpoint };
-            self.accept(caller, spec, &request.request_key, request.queue, Some(retry)).await
+        self.audited(Action::RetryJob, request, |caller, request| async move {
+            let key = RequestKey::new(&caller, &request.request_key, &request);
+            self.accept(&caller, key, request.queue, self.retry_of(&caller, &request)).await
         })
         .await
     }
 
     async fn r#continue(&self, request: Request<proto::ContinueRequest>) -> Answer<Job> {
-        self.audited("job.continue", Role::Submitter, request, |caller, request| async move {
-            let (key, queue) = (request.request_key.clone(), request.queue);
-            let spec = self.continuation(&caller, request).await?;
-            self.accept(caller, spec, &key, queue, None).await
+        self.audited(Action::ContinueJob, request, |caller, request| async move {
+            let (key, queue) = (RequestKey::new(&caller, &request.request_key, &request), request.queue);
+            let spec = async { Ok((Box::pin(self.continuation(&caller, request)).await?, None)) };
+            self.accept(&caller, key, queue, spec).await
         })
         .await
     }
 
     async fn cancel(&self, request: Request<JobRequest>) -> Answer<Job> {
-        self.audited("job.cancel", Role::Submitter, request, |caller, request| async move {
-            let id = self.own_job(&caller, &request.id).await?.job.id;
+        self.audited(Action::CancelJob, request, |caller, request| async move {
+            let id = self.job_for(&caller, Action::CancelJob, &request.id).await?.job.id;
             let cancelled = id.clone();
             self.fleet.apply(move |fleet, now| fleet.cancel(&cancelled, &caller.name, now)).await?;
-            Ok(Response::new(self.find_job(id.as_str()).await?.job.into()))
+            Ok(Response::new(self.stored_job(&id).await?.job.into()))
+        })
+        .await
+    }
+
+    async fn remove(&self, request: Request<JobRequest>) -> Answer<proto::Removal> {
+        self.audited(Action::RemoveJob, request, |caller, request| async move {
+            let (services, id) =
+                (self.clone(), self.job_for(&caller, Action::RemoveJob, &request.id).await?.job.id);
+            super::to_completion(async move { services.remove_job(&id).await.map(Response::new) }).await
         })
         .await
     }
 
     async fn get(&self, request: Request<JobRequest>) -> Answer<Job> {
-        let (_, request) = self.admit(request, Role::Viewer).await?;
-        Ok(Response::new(self.find_job(&request.id).await?.job.into()))
+        let (caller, request) = self.admit(request, Action::ReadJob).await?;
+        Ok(Response::new(self.job_for(&caller, Action::ReadJob, &request.id).await?.job.into()))
     }
 
     async fn list(&self, request: Request<proto::ListJobsRequest>) -> Answer<Items<Job>> {
-        let (caller, request) = self.admit(request, Role::Viewer).await?;
+        let (caller, request) = self.admit(request, Action::ReadJob).await?;
         let states = request.states.iter().map(|state| wire::word::<JobState>(state, "job state"));
         let mut states = states.collect::<Result<Vec<_>, _>>()?;
         states.sort();
         states.dedup();
         let start = match &request.before {
-            Some(prefix) => self.find_job(prefix).await?.sequence,
+            Some(prefix) => self.job_for(&caller, Action::ReadJob, prefix).await?.sequence,
             None => i64::MAX,
         };
-        let store = self.store.clone();
+        let (store, scope) = (self.store.clone(), scope(&caller));
         self.streamed(caller, async_stream::try_stream! {
             let (mut before, mut left) = (start, request.limit.map_or(usize::MAX, |limit| limit as usize));
             while left > 0 {
-                let page = store.jobs_before(before, &states, request.group.as_deref()).await?;
+                let page = store.jobs_before(&scope, before, &states, request.group.as_deref()).await?;
                 let Some(oldest) = page.last() else { break };
                 before = oldest.sequence;
                 for record in page.into_iter().take(left) {
@@ -154,15 +164,16 @@ impl Jobs for Services {
     }
 
     async fn watch(&self, request: Request<JobRequest>) -> Answer<Items<Job>> {
-        let (caller, request) = self.admit(request, Role::Viewer).await?;
-        let (services, id) = (self.clone(), self.find_job(&request.id).await?.job.id);
+        let (caller, request) = self.admit(request, Action::ReadJob).await?;
+        let (services, id) =
+            (self.clone(), self.job_for(&caller, Action::ReadJob, &request.id).await?.job.id);
         self.streamed(
             caller,
             async_stream::try_stream! {
                 let mut watcher = services.fleet.watchers.watch(&id);
                 let mut sent = None;
                 loop {
-                    let job = services.find_job(id.as_str()).await?.job;
+                    let job = services.stored_job(&id).await?.job;
                     let is_over = job.state.has_ended() && !job.is_publishing();
                     if sent.as_ref() != Some(&job) {
                         yield sent.insert(job).clone().into();
@@ -177,20 +188,20 @@ impl Jobs for Services {
     }
 
     async fn get_egress(&self, request: Request<JobRequest>) -> Answer<proto::Egress> {
-        let (_, request) = self.admit(request, Role::Viewer).await?;
-        self.egress(&self.find_job(&request.id).await?).await.map(Response::new)
+        let (caller, request) = self.admit(request, Action::ReadJob).await?;
+        self.egress(&self.job_for(&caller, Action::ReadJob, &request.id).await?).await.map(Response::new)
     }
 
     async fn allow_egress(&self, request: Request<proto::AllowEgressRequest>) -> Answer<proto::Egress> {
-        self.audited("job.allow_egress", Role::Submitter, request, |caller, request| async move {
+        self.audited(Action::AllowEgress, request, |caller, request| async move {
             self.allow(&caller, request).await.map(Response::new)
         })
         .await
     }
 
     async fn get_receipt(&self, request: Request<JobRequest>) -> Answer<proto::Receipt> {
-        let (_, request) = self.admit(request, Role::Viewer).await?;
-        let record = self.find_job(&request.id).await?;
+        let (caller, request) = self.admit(request, Action::ReadJob).await?;
+        let record = self.job_for(&caller, Action::ReadJob, &request.id).await?;
         let (id, state) = (&record.job.id, record.job.state);
         let why_none =
             match self.store.receipt(&record.attempt()).await?.filter(|_| record.custody == Custody::Settled)
@@ -204,25 +215,26 @@ impl Jobs for Services {
     }
 
     async fn get_usage(&self, request: Request<proto::GetUsageRequest>) -> Answer<proto::UsageReport> {
-        let (caller, request) = self.admit(request, Role::Viewer).await?;
+        let (caller, request) = self.admit(request, Action::ReadJob).await?;
         self.usage(&caller, request).await.map(Response::new)
     }
 
     async fn explain(&self, request: Request<JobRequest>) -> Answer<proto::Explanation> {
-        let (_, request) = self.admit(request, Role::Viewer).await?;
-        let record = self.find_job(&request.id).await?;
+        let (caller, request) = self.admit(request, Action::ReadJob).await?;
+        let record = self.job_for(&caller, Action::ReadJob, &request.id).await?;
         Ok(Response::new(self.fleet.apply(move |fleet, now| fleet.explain(&record, now)).await?))
     }
 
     async fn read_log(&self, request: Request<proto::ReadLogRequest>) -> Answer<Items<proto::LogChunk>> {
-        let (caller, request) = self.admit(request, Role::Viewer).await?;
-        let (services, id) = (self.clone(), self.find_job(&request.id).await?.job.id);
+        let (caller, request) = self.admit(request, Action::ReadJob).await?;
+        let (services, id) =
+            (self.clone(), self.job_for(&caller, Action::ReadJob, &request.id).await?.job.id);
         self.streamed(caller, async_stream::try_stream! {
             let mut watcher = services.fleet.watchers.watch(&id);
             let (mut attempt, mut offset) = (AttemptId { job: id, number: request.attempt.max(1) }, request.offset);
             loop {
                 // Read before the log, since a node sends all of a log before it reports the end.
-                let record = services.find_job(attempt.job.as_str()).await?;
+                let record = services.stored_job(&attempt.job).await?;
                 let job = &record.job;
                 while let Some(chunk) = services.logs.read(&attempt, offset).await? {
                     offset = chunk.next_offset;
@@ -246,12 +258,14 @@ impl Jobs for Services {
     }
 
     async fn take_checkpoint(&self, request: Request<JobRequest>) -> Answer<proto::TakeCheckpointResponse> {
-        let (_, request) = self.admit(request, Role::Viewer).await?;
-        self.fresh_checkpoint(self.find_job(&request.id).await?.job.id).await.map(Response::new)
+        let (caller, request) = self.admit(request, Action::ReadJob).await?;
+        self.fresh_checkpoint(self.job_for(&caller, Action::ReadJob, &request.id).await?.job.id)
+            .await
+            .map(Response::new)
     }
 
     async fn read_diff(&self, request: Request<proto::ReadDiffRequest>) -> Answer<Items<proto::DiffChunk>> {
-        let (caller, request) = self.admit(request, Role::Viewer).await?;
+        let (caller, request) = self.admit(request, Action::ReadJob).await?;
         loop {
             let record = self.job_with_readable_result(&caller, &request.id).await?;
             let job = &record.job;
@@ -268,15 +282,14 @@ impl Jobs for Services {
                         .streamed(caller, objects.diff(base.clone(), result.clone(), request.format()));
                 }
                 // A newer checkpoint has replaced this one.
-                Err(_)
-                    if self.find_job(job.id.as_str()).await?.checkpoints.pack != record.checkpoints.pack => {}
+                Err(_) if self.stored_job(&job.id).await?.checkpoints.pack != record.checkpoints.pack => {}
                 Err(error) => return Err(error),
             }
         }
     }
 
     async fn list_result_parts(&self, request: Request<JobRequest>) -> Answer<Items<proto::Part>> {
-        let (caller, request) = self.admit(request, Role::Viewer).await?;
+        let (caller, request) = self.admit(request, Action::ReadJob).await?;
         let record = self.job_with_readable_result(&caller, &request.id).await?;
         self.list_parts(caller, record).await
     }
@@ -285,7 +298,7 @@ impl Jobs for Services {
         &self,
         request: Request<proto::ReadResultLfsRequest>,
     ) -> Answer<Items<proto::LfsChunk>> {
-        let (caller, request) = self.admit(request, Role::Viewer).await?;
+        let (caller, request) = self.admit(request, Action::ReadJob).await?;
         let record = self.job_with_readable_result(&caller, &request.id).await?;
         self.read_lfs(caller, record, parts::lfs_ids(&request.objects)?).await
     }
@@ -294,7 +307,7 @@ impl Jobs for Services {
         &self,
         request: Request<proto::ReadResultRequest>,
     ) -> Answer<Items<proto::PackChunk>> {
-        let (caller, request) = self.admit(request, Role::Viewer).await?;
+        let (caller, request) = self.admit(request, Action::ReadJob).await?;
         let record = self.job_with_readable_result(&caller, &request.id).await?;
         let source = record.job.finished_source().map_err(Status::failed_precondition)?;
         let have: Vec<CommitId> = wire::parse_all(&request.have)?;

@@ -7,7 +7,7 @@ use crate::fleet::{Custody, Desired, Greeting, JobRecord, Session};
 use crate::store::StoreError;
 use muster_common::grant::NodeSecret;
 use muster_common::ids::AttemptId;
-use muster_common::settings::Settings;
+
 use muster_common::wire::{self, Invalid};
 use muster_common::{LINK_PROTOCOL, keys, require, spec, text};
 use muster_proto::v1::{self as proto, HubMessage, NodeMessage, hub_message, node_message};
@@ -52,6 +52,7 @@ impl Link {
             return Err(Status::invalid_argument("the first message must be a Hello"));
         };
         let name = self.node.name.clone();
+        let removed = self.hub.removed_among(&hello).await?;
         let greeting = greeting(hello)?;
         for attempt in &greeting.attempts {
             Box::pin(self.adopt_if_restored(attempt)).await?;
@@ -60,6 +61,9 @@ impl Link {
         let (session, updates) =
             connected.ok_or_else(|| Status::unauthenticated("this node is not enrolled"))?;
         tracing::info!(node = %name, "connected");
+        if removed != proto::SweepOrder::default() {
+            self.send(hub_message::Message::Sweep(removed)).await?;
+        }
         let ended = self.converse(session, incoming, updates).await;
         tracing::info!(node = %name, "disconnected");
         self.hub.fleet.apply(move |fleet, now| fleet.disconnect(&name, session, now)).await?;
@@ -173,7 +177,7 @@ impl Link {
     async fn tell(&mut self, desired: &Desired) -> Result<(), Status> {
         let attempts = desired.jobs.iter().map(|record| {
             let is_new = record.custody == Custody::Assigned && !self.sent.contains(&record.attempt());
-            proto::DesiredAttempt {
+            Ok(proto::DesiredAttempt {
                 attempt: Some((&record.attempt()).into()),
                 cancel: record.cancelled_by.is_some(),
                 parks_over: record.parks_over(),
@@ -182,10 +186,13 @@ impl Link {
                 halt: record.spending.halt.clone(),
                 declined_rules: wire::strings(&record.declined_rules),
                 added_rules: wire::strings(&record.added_rules),
-                assignment: is_new.then(|| assignment(record, &self.hub.settings)),
-            }
+                assignment: is_new.then(|| assignment(record, &self.hub)).transpose()?,
+            })
         });
-        let message = proto::Desired { generation: desired.generation, attempts: attempts.collect() };
+        let message = proto::Desired {
+            generation: desired.generation,
+            attempts: attempts.collect::<Result<_, Status>>()?,
+        };
         self.sent = desired.jobs.iter().map(|record| record.attempt()).collect();
         self.send(hub_message::Message::Desired(message)).await
     }
@@ -196,14 +203,15 @@ impl Link {
     }
 }
 
-fn assignment(record: &JobRecord, settings: &Settings) -> proto::Assignment {
-    let mut grant = record.grant.clone();
+fn assignment(record: &JobRecord, hub: &Services) -> Result<proto::Assignment, Status> {
+    let (mut grant, settings) = (record.grant.clone(), &hub.settings);
+    let limits_are_defaults = record.default_limits.spending && settings.daily_budget.is_none();
     if let Some(left) = record.spending.max_cost.filter(|left| Some(*left) != record.job.spec.max_cost) {
         let why = if record.spending.is_held_to_the_day { "the hub's daily budget" } else { "--max-cost" };
         grant.warnings.push(format!("{left} is left of {why}, and the job stops if it spends that"));
     }
-    proto::Assignment {
-        spec: Some(record.job.spec.clone().into()),
+    Ok(proto::Assignment {
+        spec: Some(hub.secrets.with_variables(&record.job.spec, record.sealed_env.as_ref())?.into()),
         posture: record.job.posture.map(|posture| posture.to_string()).unwrap_or_default(),
         submitter: record.job.submitter.to_string(),
         submitter_is_admin: record.submitter_is_admin,
@@ -218,7 +226,9 @@ fn assignment(record: &JobRecord, settings: &Settings) -> proto::Assignment {
         max_tokens: record.spending.max_tokens,
         prices: record.spending.max_cost.map(|_| serde_json::json!(settings.prices).to_string()),
         max_log_size: Some(settings.max_log_size),
-    }
+        limits_are_defaults,
+        max_unpriced_tokens: limits_are_defaults.then(|| settings.agent_max_tokens.unwrap_or(u64::MAX)),
+    })
 }
 
 fn greeting(hello: proto::Hello) -> Result<Greeting, Invalid> {

@@ -1,4 +1,4 @@
-//! The gRPC services. Every method starts by finding out who calls, and whether their role allows the call.
+//! The gRPC services. Every method starts by finding out who calls, and asks `authorize` about the call.
 
 mod access;
 mod api_tokens;
@@ -24,6 +24,7 @@ mod node_link;
 mod parts;
 mod policy;
 mod publishing;
+mod removal;
 mod reports;
 mod repositories;
 mod review;
@@ -44,6 +45,7 @@ pub(crate) use shell::Shells;
 pub(crate) use upkeep::Sweepers;
 
 use crate::Hub;
+use crate::access::{Action, Resource, authorize};
 use crate::store::{Principal, StoreError};
 use crate::tls::{Connections, Peer, PeerKey};
 use muster_common::connect::{PING_INTERVAL, PING_TIMEOUT};
@@ -165,31 +167,15 @@ impl std::ops::Deref for Caller {
     }
 }
 
-impl Principal {
-    fn require(&self, needed: Role) -> Result<(), Status> {
-        let Principal { name, role, .. } = self;
-        if role.includes(needed) {
-            return Ok(());
-        }
-        Err(Status::permission_denied(format!(
-            "this needs the {needed} role, and {name} has the {role} role; an admin can make a token for another"
-        )))
-    }
-
-    pub(crate) fn is_admin(&self) -> bool {
-        self.role == Role::Admin
-    }
-}
-
 fn address_of<T>(request: &Request<T>) -> Result<std::net::IpAddr, Status> {
     let peer = request.extensions().get::<Peer>();
     peer.map(|peer| peer.address).ok_or_else(|| Status::internal("the call came from no address"))
 }
 
 impl Services {
-    async fn admit<T>(&self, request: Request<T>, needed: Role) -> Result<(Caller, T), Status> {
+    async fn admit<T>(&self, request: Request<T>, action: Action) -> Result<(Caller, T), Status> {
         let (caller, content) = self.identify(request).await?;
-        caller.require(needed).map(|()| (caller, content))
+        authorize(&caller, action, Resource::Hub).map(|()| (caller, content))
     }
 
     /// Every method but enrolment's gets at its request through this.
@@ -223,7 +209,15 @@ impl Services {
             .ok_or_else(|| Status::unauthenticated("this key has been revoked; ask an admin for a new token"))
     }
 
-    /// Answers with a stream, which breaks off the moment that its reader is revoked.
+    /// Fails once the caller has lost a right. A client that asks again then gets what it may still have.
+    async fn check_rights_kept(&self, caller: &Caller) -> Result<(), Status> {
+        match self.holder_of(&caller.key).await?.has_rights_of(caller) {
+            true => Ok(()),
+            false => Err(Status::unavailable("your rights have changed; ask again")),
+        }
+    }
+
+    /// Answers with a stream, which breaks off the moment that its reader loses a right.
     fn streamed<T: Send + 'static>(
         &self,
         mut caller: Caller,
@@ -238,7 +232,7 @@ impl Services {
                     item = items.next() => Some(item),
                 };
                 match next {
-                    None => drop(services.holder_of(&caller.key).await?),
+                    None => services.check_rights_kept(&caller).await?,
                     Some(Some(item)) => yield item?,
                     Some(None) => break,
                 }

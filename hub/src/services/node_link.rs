@@ -1,9 +1,9 @@
 //! The calls that a node makes about its attempts.
 
 use super::{Answer, Items, Services, link, pack_chunks, parts, reports, to_completion};
+use crate::access::Action;
 use crate::fleet::{Custody, JobRecord, Late};
 use muster_common::ids::{AttemptId, Name};
-use muster_common::role::Role;
 use muster_common::wire;
 use muster_proto::v1::{self as proto, node_link_server::NodeLink};
 use std::sync::Arc;
@@ -67,7 +67,7 @@ impl NodeLink for Services {
         &self,
         request: Request<proto::ReportProgressRequest>,
     ) -> Answer<proto::ReportProgressResponse> {
-        let (node, mut request) = self.admit(request, Role::Node).await?;
+        let (node, mut request) = self.admit(request, Action::RunAttempts).await?;
         let attempt: AttemptId = wire::required(request.attempt.take(), "attempt")?.try_into()?;
         let progress = reports::progress(request)?;
         let (name, reported, usage) = (node.name.clone(), attempt.clone(), progress.usage());
@@ -79,7 +79,7 @@ impl NodeLink for Services {
     }
 
     async fn renew_lease(&self, request: Request<proto::Attempt>) -> Answer<proto::RenewLeaseResponse> {
-        let (node, attempt) = self.admit(request, Role::Node).await?;
+        let (node, attempt) = self.admit(request, Action::RunAttempts).await?;
         let attempt: AttemptId = attempt.try_into()?;
         let (name, renewed) = (node.name.clone(), attempt.clone());
         if !self.fleet.apply(move |fleet, now| fleet.renew_lease(&name, &renewed, now)).await? {
@@ -92,7 +92,7 @@ impl NodeLink for Services {
         &self,
         request: Request<Streaming<proto::PutCheckpointRequest>>,
     ) -> Answer<proto::PutCheckpointResponse> {
-        let (node, messages) = self.admit(request, Role::Node).await?;
+        let (node, messages) = self.admit(request, Action::RunAttempts).await?;
         self.keep_checkpoint(node.name.clone(), messages).await?;
         Ok(Response::new(proto::PutCheckpointResponse {}))
     }
@@ -101,7 +101,7 @@ impl NodeLink for Services {
         &self,
         request: Request<Streaming<proto::ConversationChunk>>,
     ) -> Answer<proto::PutConversationResponse> {
-        let (node, chunks) = self.admit(request, Role::Node).await?;
+        let (node, chunks) = self.admit(request, Action::RunAttempts).await?;
         self.keep_conversation(&node.name, chunks).await?;
         Ok(Response::new(proto::PutConversationResponse {}))
     }
@@ -110,7 +110,7 @@ impl NodeLink for Services {
         &self,
         request: Request<proto::Attempt>,
     ) -> Answer<Items<proto::ConversationChunk>> {
-        let (node, attempt) = self.admit(request, Role::Node).await?;
+        let (node, attempt) = self.admit(request, Action::RunAttempts).await?;
         let chunks = self.continued_conversation(&node.name, &attempt.try_into()?).await?;
         self.streamed(node, chunks)
     }
@@ -119,7 +119,7 @@ impl NodeLink for Services {
         &self,
         request: Request<Streaming<proto::NodeMessage>>,
     ) -> Answer<Items<proto::HubMessage>> {
-        let (node, incoming) = self.admit(request, Role::Node).await?;
+        let (node, incoming) = self.admit(request, Action::RunAttempts).await?;
         Ok(Response::new(Box::pin(link::open(self.clone(), node, incoming))))
     }
 
@@ -127,7 +127,7 @@ impl NodeLink for Services {
         &self,
         request: Request<proto::FetchSourceRequest>,
     ) -> Answer<Items<proto::PackChunk>> {
-        let (node, request) = self.admit(request, Role::Node).await?;
+        let (node, request) = self.admit(request, Action::RunAttempts).await?;
         let record = self.held(&node.name, &wire::required(request.attempt, "attempt")?.try_into()?).await?;
         let (Some(source), Some(manifest)) = (&record.job.spec.source, &record.manifest) else {
             return Err(Status::failed_precondition("the job has no repository"));
@@ -155,13 +155,13 @@ impl NodeLink for Services {
     }
 
     async fn fetch_lfs(&self, request: Request<proto::LfsRequest>) -> Answer<Items<proto::LfsChunk>> {
-        let (node, request) = self.admit(request, Role::Node).await?;
+        let (node, request) = self.admit(request, Action::RunAttempts).await?;
         let repository = self.held_repository(&node.name, request.attempt).await?;
         self.streamed(node, self.repositories.lfs_chunks(repository, parts::lfs_ids(&request.objects)?))
     }
 
     async fn find_lfs(&self, request: Request<proto::LfsRequest>) -> Answer<proto::FindLfsResponse> {
-        let (node, request) = self.admit(request, Role::Node).await?;
+        let (node, request) = self.admit(request, Action::RunAttempts).await?;
         let (repository, mut objects) =
             (self.held_repository(&node.name, request.attempt).await?, Vec::new());
         for object in parts::lfs_ids(&request.objects)? {
@@ -176,7 +176,7 @@ impl NodeLink for Services {
         &self,
         request: Request<Streaming<proto::PutLfsRequest>>,
     ) -> Answer<proto::PushLfsResponse> {
-        let (node, mut messages) = self.admit(request, Role::Node).await?;
+        let (node, mut messages) = self.admit(request, Action::RunAttempts).await?;
         let first = messages.message().await?.unwrap_or_default();
         let repository = self.held_repository(&node.name, first.attempt).await?;
         let chunks = messages.map(|message| Ok(message?.chunk.unwrap_or_default()));
@@ -188,7 +188,7 @@ impl NodeLink for Services {
         &self,
         request: Request<proto::AppendLogRequest>,
     ) -> Answer<proto::AppendLogResponse> {
-        let (node, request) = self.admit(request, Role::Node).await?;
+        let (node, request) = self.admit(request, Action::RunAttempts).await?;
         let attempt = wire::required(request.attempt, "attempt")?.try_into()?;
         self.owed(&node.name, &attempt).await?;
         let (services, frames) = (self.clone(), reports::frames(request.frames)?);
@@ -201,7 +201,7 @@ impl NodeLink for Services {
     }
 
     async fn fetch_secrets(&self, request: Request<proto::Attempt>) -> Answer<proto::FetchSecretsResponse> {
-        let (node, attempt) = self.admit(request, Role::Node).await?;
+        let (node, attempt) = self.admit(request, Action::RunAttempts).await?;
         let record = self.held(&node.name, &attempt.try_into()?).await?;
         let allow_host = self.fleet.apply(move |fleet, _| fleet.allow_host(&node.name)).await?;
         let allow_host =
@@ -215,7 +215,7 @@ impl NodeLink for Services {
         &self,
         request: Request<proto::ReportEgressRequest>,
     ) -> Answer<proto::ReportEgressResponse> {
-        let (node, mut request) = self.admit(request, Role::Node).await?;
+        let (node, mut request) = self.admit(request, Action::RunAttempts).await?;
         let attempt = wire::required(request.attempt.take(), "attempt")?.try_into()?;
         self.owed(&node.name, &attempt).await?;
         self.store.set_egress(&attempt, &reports::egress(request)?).await?;
@@ -227,7 +227,7 @@ impl NodeLink for Services {
         &self,
         request: Request<proto::AnnounceSecretsRequest>,
     ) -> Answer<proto::AnnounceSecretsResponse> {
-        let (node, request) = self.admit(request, Role::Node).await?;
+        let (node, request) = self.admit(request, Action::RunAttempts).await?;
         let secrets = link::node_secrets(request.secrets)?;
         self.fleet.apply(move |fleet, _| fleet.set_secrets(&node.name, secrets)).await?;
         Ok(Response::new(proto::AnnounceSecretsResponse {}))
@@ -237,7 +237,7 @@ impl NodeLink for Services {
         &self,
         request: Request<Streaming<proto::FinishRequest>>,
     ) -> Answer<proto::FinishResponse> {
-        let (node, messages) = self.admit(request, Role::Node).await?;
+        let (node, messages) = self.admit(request, Action::RunAttempts).await?;
         self.take_report(&node, messages).await?;
         Ok(Response::new(proto::FinishResponse {}))
     }

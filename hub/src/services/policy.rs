@@ -1,6 +1,7 @@
 //! Host groups, the ceiling, secrets and repositories' defaults.
 
 use super::{Answer, Services};
+use crate::access::Action;
 use crate::publishing::Rules;
 use crate::store::{RepositoryRow, SecretRow};
 use muster_common::egress::Selector;
@@ -9,7 +10,6 @@ use muster_common::grant::{Secret, subscription_refusal};
 use muster_common::ids::{Name, SecretName};
 use muster_common::publish::PublishMode;
 use muster_common::require;
-use muster_common::role::Role;
 use muster_common::wire::{self, Invalid};
 use muster_proto::v1::{self as proto, Words, policy_server::Policy};
 use std::str::FromStr;
@@ -86,12 +86,12 @@ impl Services {
 #[tonic::async_trait]
 impl Policy for Services {
     async fn get_policy(&self, request: Request<proto::GetPolicyRequest>) -> Answer<proto::EgressPolicy> {
-        self.admit(request, Role::Viewer).await?;
+        self.admit(request, Action::ReadFleet).await?;
         self.policy().await
     }
 
     async fn set_group(&self, request: Request<proto::SetGroupRequest>) -> Answer<proto::EgressPolicy> {
-        self.audited("policy.set_group", Role::Admin, request, |_, request| async move {
+        self.audited(Action::SetGroup, request, |_, request| async move {
             let (name, rules): (Name, Vec<_>) = (request.name.try_into()?, list(&request.rules)?);
             if rules.is_empty() {
                 self.store
@@ -107,7 +107,7 @@ impl Policy for Services {
     }
 
     async fn set_ceiling(&self, request: Request<proto::SetCeilingRequest>) -> Answer<proto::EgressPolicy> {
-        self.audited("policy.set_ceiling", Role::Admin, request, |_, request| async move {
+        self.audited(Action::SetCeiling, request, |_, request| async move {
             let ceiling: Option<Vec<Selector>> =
                 request.ceiling.map(|ceiling| list(&ceiling.words)).transpose()?;
             let policy = self.store.egress_policy().await?;
@@ -123,7 +123,7 @@ impl Policy for Services {
     }
 
     async fn set_secret(&self, request: Request<proto::SetSecretRequest>) -> Answer<proto::Secret> {
-        self.audited("secret.set", Role::Admin, request, |caller, request| async move {
+        self.audited(Action::SetSecret, request, |caller, request| async move {
         let name: SecretName = request.name.try_into()?;
         if self.settings.agents.is_subscription_key(name.as_str()) {
             return Err(subscription_refusal(&name).into());
@@ -151,7 +151,7 @@ impl Policy for Services {
         &self,
         request: Request<proto::ListSecretsRequest>,
     ) -> Answer<proto::ListSecretsResponse> {
-        self.admit(request, Role::Viewer).await?;
+        self.admit(request, Action::ReadFleet).await?;
         let on_nodes =
             self.fleet.apply(|fleet, _| fleet.node_secrets()).await?.into_iter().map(|(node, secret)| {
                 proto::Secret {
@@ -170,7 +170,7 @@ impl Policy for Services {
         &self,
         request: Request<proto::RemoveSecretRequest>,
     ) -> Answer<proto::RemoveSecretResponse> {
-        self.audited("secret.remove", Role::Admin, request, |_, request| async move {
+        self.audited(Action::RemoveSecret, request, |_, request| async move {
             self.store.remove_secret(&request.name.try_into()?).await?;
             Ok(Response::new(proto::RemoveSecretResponse {}))
         })
@@ -181,20 +181,38 @@ impl Policy for Services {
         &self,
         request: Request<proto::ListRepositoriesRequest>,
     ) -> Answer<proto::ListRepositoriesResponse> {
-        let (caller, _) = self.admit(request, Role::Viewer).await?;
+        let (caller, _) = self.admit(request, Action::ReadFleet).await?;
         let mut repositories = Vec::new();
         for id in self.store.repository_ids().await? {
-            repositories
-                .extend(self.store.repository(&id).await?.filter(|row| caller.may_use(row)).map(Into::into));
+            repositories.extend(
+                self.store
+                    .repository(&id)
+                    .await?
+                    .filter(|row| caller.may(Action::ReadRepository, row))
+                    .map(Into::into),
+            );
         }
         Ok(Response::new(proto::ListRepositoriesResponse { repositories }))
+    }
+
+    async fn remove_repository(
+        &self,
+        request: Request<proto::RemoveRepositoryRequest>,
+    ) -> Answer<proto::Removal> {
+        self.audited(Action::RemoveRepository, request, |caller, request| async move {
+            let (services, row) =
+                (self.clone(), self.repository_for(&caller, Action::RemoveRepository, &request.id).await?);
+            super::to_completion(async move { services.erase_repository(&row).await.map(Response::new) })
+                .await
+        })
+        .await
     }
 
     async fn set_repository(
         &self,
         request: Request<proto::SetRepositoryRequest>,
     ) -> Answer<proto::Repository> {
-        self.audited("repository.set", Role::Admin, request, |caller, request| async move {
+        self.audited(Action::SetRepository, request, |caller, request| async move {
             let row = self.usable_repository(&caller, &request.id).await?;
             let (policy, mut defaults) =
                 (self.store.egress_policy().await?, row.defaults.unwrap_or_default());
@@ -231,6 +249,7 @@ impl Policy for Services {
             // The admin stays on the list, or their own jobs would start a separate repository without these defaults.
             let users = [replaced(row.users, request.users)?, vec![caller.name.clone()]].concat();
             self.store.set_repository(&row.id, &defaults, &users).await?;
+            self.revocations.send_replace(());
             Ok(Response::new(self.usable_repository(&caller, row.id.as_str()).await?.into()))
         })
         .await

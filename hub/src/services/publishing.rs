@@ -1,11 +1,11 @@
 //! Forges, and publishing finished jobs.
 
 use super::{Answer, Caller, Services};
+use crate::access::Action;
 use crate::fleet::JobRecord;
 use crate::forge::{ForgeUrl, Token};
 use crate::publishing::Wish;
 use crate::store::{ForgeRow, RepositoryRow};
-use muster_common::role::Role;
 use muster_common::wire;
 use muster_proto::v1::{self as proto, publishing_server::Publishing};
 use tonic::{Request, Response, Status};
@@ -18,12 +18,13 @@ impl From<ForgeRow> for proto::Forge {
 
 impl Services {
     /// A finished job of the caller's, in a repository that they may still use.
-    pub(super) async fn own_result(
+    pub(super) async fn result_for(
         &self,
         caller: &Caller,
+        action: Action,
         prefix: &str,
     ) -> Result<(JobRecord, RepositoryRow), Status> {
-        let record = self.own_job(caller, prefix).await?;
+        let record = self.job_for(caller, action, prefix).await?;
         let source = record.job.finished_source().map_err(Status::failed_precondition)?;
         let repository = self.usable_repository(caller, source.repository.as_str()).await?;
         Ok((record, repository))
@@ -33,7 +34,7 @@ impl Services {
 #[tonic::async_trait]
 impl Publishing for Services {
     async fn add_forge(&self, request: Request<proto::AddForgeRequest>) -> Answer<proto::AddForgeResponse> {
-        self.audited("forge.add", Role::Admin, request, |caller, request| async move {
+        self.audited(Action::AddForge, request, |caller, request| async move {
             let url: ForgeUrl = request.url.parse()?;
             let (kind, token) = (wire::word(&request.kind, "kind of forge")?, Token::new(request.token)?);
             let (row, warnings) = self.forges.add(url, kind, token, &caller.name).await?;
@@ -47,7 +48,7 @@ impl Publishing for Services {
         &self,
         request: Request<proto::ListForgesRequest>,
     ) -> Answer<proto::ListForgesResponse> {
-        self.admit(request, Role::Admin).await?;
+        self.admit(request, Action::ReadAdministration).await?;
         let forges = self.store.forges().await?.into_iter().map(Into::into).collect();
         Ok(Response::new(proto::ListForgesResponse { forges }))
     }
@@ -56,7 +57,7 @@ impl Publishing for Services {
         &self,
         request: Request<proto::RemoveForgeRequest>,
     ) -> Answer<proto::RemoveForgeResponse> {
-        self.audited("forge.remove", Role::Admin, request, |caller, request| async move {
+        self.audited(Action::RemoveForge, request, |caller, request| async move {
             let url = request.url.parse()?;
             self.store.remove_forge(&url).await?;
             tracing::info!(forge = %url, by = %caller.name, "removed");
@@ -69,7 +70,7 @@ impl Publishing for Services {
         &self,
         request: Request<proto::FetchTargetRequest>,
     ) -> Answer<proto::FetchTargetResponse> {
-        let (caller, request) = self.admit(request, Role::Submitter).await?;
+        let (caller, request) = self.admit(request, Action::UseRepository).await?;
         let repository = self.usable_repository(&caller, &request.repository).await?;
         self.check_room_for_new_work()?;
         let asked = wire::parse_optional(request.branch)?;
@@ -80,24 +81,24 @@ impl Publishing for Services {
     }
 
     async fn publish(&self, request: Request<proto::PublishRequest>) -> Answer<proto::Job> {
-        self.audited("job.publish", Role::Submitter, request, |caller, request| async move {
-            let (record, repository) = self.own_result(&caller, &request.id).await?;
+        self.audited(Action::PublishJob, request, |caller, request| async move {
+            let (record, repository) = self.result_for(&caller, Action::PublishJob, &request.id).await?;
             let wish = Wish {
                 mode: request.mode.map(|mode| wire::word(&mode, "way to publish")).transpose()?,
                 base: wire::parse_optional(request.base)?,
                 allow_unpushed: request.allow_unpushed,
             };
             self.request_publication(&repository, &record, wish, &caller.name).await?;
-            Ok(Response::new(self.find_job(record.job.id.as_str()).await?.job.into()))
+            Ok(Response::new(self.stored_job(&record.job.id).await?.job.into()))
         })
         .await
     }
 
     async fn approve(&self, request: Request<proto::ApproveRequest>) -> Answer<proto::Job> {
-        self.audited("job.approve", Role::Submitter, request, |caller, request| async move {
-            let (record, _) = self.own_result(&caller, &request.id).await?;
+        self.audited(Action::ApproveJob, request, |caller, request| async move {
+            let (record, _) = self.result_for(&caller, Action::ApproveJob, &request.id).await?;
             self.approve_publication(&record.job, request.commit.as_deref(), &caller.name).await?;
-            Ok(Response::new(self.find_job(record.job.id.as_str()).await?.job.into()))
+            Ok(Response::new(self.stored_job(&record.job.id).await?.job.into()))
         })
         .await
     }

@@ -2,6 +2,8 @@
 
 use super::sizes::Limit;
 use super::{Answer, Items, Services, to_completion};
+use crate::access::Action;
+use crate::access::{authorize, no_such_repository};
 use crate::repositories::Missing;
 use crate::store::{Principal, RepositoryRow};
 use muster_common::git::export::MOST_COMMITS_IN_A_QUESTION;
@@ -20,7 +22,11 @@ impl Services {
         caller: &Principal,
         repository: &RepositoryId,
     ) -> Result<bool, Status> {
-        Ok(self.store.repository(repository).await?.is_some_and(|row| caller.may_use(&row)))
+        Ok(self
+            .store
+            .repository(repository)
+            .await?
+            .is_some_and(|row| caller.may(Action::ReadRepository, &row)))
     }
 
     pub(super) async fn usable_repository(
@@ -28,19 +34,17 @@ impl Services {
         caller: &Principal,
         id: &str,
     ) -> Result<RepositoryRow, Status> {
-        let row = self.store.repository(&id.parse()?).await?.filter(|row| caller.may_use(row));
-        row.ok_or_else(|| {
-            Status::permission_denied(format!(
-                "{} may use no repository {id}; see `muster repo list`",
-                caller.name
-            ))
-        })
+        self.repository_for(caller, Action::UseRepository, id).await
     }
-}
 
-impl Principal {
-    pub(crate) fn may_use(&self, repository: &RepositoryRow) -> bool {
-        self.role == Role::Admin || repository.users.contains(&self.name)
+    pub(super) async fn repository_for(
+        &self,
+        caller: &Principal,
+        action: Action,
+        id: &str,
+    ) -> Result<RepositoryRow, Status> {
+        let row = self.store.repository(&id.parse()?).await?.ok_or_else(|| no_such_repository(caller, id))?;
+        authorize(caller, action, &row).map(|()| row)
     }
 }
 
@@ -49,7 +53,7 @@ impl Repositories for Services {
     type FindMissingStream = Items<proto::Part>;
 
     async fn open(&self, request: Request<proto::OpenRequest>) -> Answer<proto::OpenResponse> {
-        let (caller, request) = self.admit(request, Role::Submitter).await?;
+        let (caller, request) = self.admit(request, Action::UseRepository).await?;
         let origin = match wire::required(request.identity, "identity")? {
             Identity::RootCommit(commit) => format!("root:{}", CommitId::try_from(commit)?),
             Identity::RemoteUrl(url) => {
@@ -72,7 +76,7 @@ impl Repositories for Services {
         &self,
         request: Request<proto::FindCommitsRequest>,
     ) -> Answer<proto::FindCommitsResponse> {
-        let (caller, request) = self.admit(request, Role::Submitter).await?;
+        let (caller, request) = self.admit(request, Action::UseRepository).await?;
         let repository = self.usable_repository(&caller, &request.repository).await?.id;
         require!(request.commits.len() <= MOST_COMMITS_IN_A_QUESTION, "too many commits in one question");
         let found = self.repositories.find_commits(&repository, wire::parse_all(&request.commits)?).await?;
@@ -83,7 +87,7 @@ impl Repositories for Services {
         &self,
         request: Request<Streaming<proto::PushPackRequest>>,
     ) -> Answer<proto::PushPackResponse> {
-        let (caller, mut messages) = self.admit(request, Role::Submitter).await?;
+        let (caller, mut messages) = self.admit(request, Action::UseRepository).await?;
         let first = messages.message().await?.unwrap_or_default();
         let header = wire::required(first.header, "header")?;
         let repository = self.usable_repository(&caller, &header.repository).await?.id;
@@ -107,7 +111,7 @@ impl Repositories for Services {
     }
 
     async fn find_missing(&self, request: Request<proto::FindMissingRequest>) -> Answer<Items<proto::Part>> {
-        let (caller, request) = self.admit(request, Role::Submitter).await?;
+        let (caller, request) = self.admit(request, Action::UseRepository).await?;
         self.check_room_for_new_work()?;
         let repository = self.usable_repository(&caller, &request.repository).await?.id;
         let (commit, omit): (CommitId, _) = (request.commit.try_into()?, spec::omitted_paths(&request.omit)?);
@@ -121,7 +125,7 @@ impl Repositories for Services {
         &self,
         request: Request<Streaming<proto::PushLfsRequest>>,
     ) -> Answer<proto::PushLfsResponse> {
-        let (caller, mut messages) = self.admit(request, Role::Submitter).await?;
+        let (caller, mut messages) = self.admit(request, Action::UseRepository).await?;
         let first = messages.message().await?.unwrap_or_default();
         let repository = self.usable_repository(&caller, &first.repository).await?.id;
         let chunks = messages.map(|message| Ok(message?.chunk.unwrap_or_default()));
@@ -134,7 +138,7 @@ impl Repositories for Services {
         &self,
         request: Request<proto::FetchRemoteRequest>,
     ) -> Answer<proto::FetchRemoteResponse> {
-        self.audited("repository.fetch", Role::Submitter, request, |caller, request| async move {
+        self.audited(Action::FetchRepository, request, |caller, request| async move {
             self.check_room_for_new_work()?;
             let (repository, commit) = self
                 .repositories

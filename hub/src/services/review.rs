@@ -2,8 +2,8 @@
 
 use super::jobs::readable_packs;
 use super::{Services, to_completion};
+use crate::access::Action;
 use crate::repositories::Review;
-use muster_common::role::Role;
 use muster_proto::v1::JobRequest;
 use std::sync::Arc;
 use tonic::{Request, Status};
@@ -11,7 +11,7 @@ use tonic::{Request, Status};
 impl Services {
     /// `None` if the job has no commit. The work goes on if the caller stops waiting, and is kept for the next.
     pub(crate) async fn review(&self, request: Request<JobRequest>) -> Result<Option<Arc<Review>>, Status> {
-        let (caller, request) = self.admit(request, Role::Viewer).await?;
+        let (caller, request) = self.admit(request, Action::ReadJob).await?;
         let services = self.clone();
         to_completion(async move {
             loop {
@@ -29,7 +29,7 @@ impl Services {
                 match services.reviews.get_or_make((job.id.clone(), result.clone()), make).await {
                     // A newer checkpoint has replaced this one.
                     Err(_)
-                        if services.find_job(&request.id).await?.checkpoints.pack
+                        if services.stored_job(&job.id).await?.checkpoints.pack
                             != record.checkpoints.pack => {}
                     made => return made.map(Some),
                 }

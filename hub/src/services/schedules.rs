@@ -1,7 +1,9 @@
 //! Adding, listing and removing schedules.
 
-use super::submit::Intent;
+use crate::access::{authorize, no_such_schedule};
+
 use super::{Answer, Services};
+use crate::access::Action;
 use crate::store::{History, Plan, Principal, Remote, ScheduleRow};
 use jiff::Timestamp;
 use muster_common::git::url;
@@ -15,12 +17,8 @@ use tonic::{Request, Response, Status};
 
 const MOST_SPECS: usize = 32;
 
-fn is_for(person: &Principal, row: &ScheduleRow) -> bool {
-    person.is_admin() || row.owner == person.name
-}
-
 fn describe(row: ScheduleRow, reader: &Principal) -> proto::Schedule {
-    let may_read_error = is_for(reader, &row);
+    let may_read_error = reader.may(Action::ReadScheduleError, &row);
     let ScheduleRow { name, owner, plan, history, next_at, .. } = row;
     let last_error = match history.last_error {
         _ if next_at.is_none() => Some(format!("it has stopped, because {owner} was revoked")),
@@ -56,8 +54,8 @@ fn plan(request: proto::AddScheduleRequest, role: Role) -> Result<Plan, Status> 
     let specs: Vec<JobSpec> = wire::convert_all(specs)?;
     for spec in &specs {
         require!(
-            !from_target || (spec.publish.is_some() && remote_url.is_none()),
-            "only a schedule that publishes, and has no remote, starts from a target branch"
+            !from_target || (spec.source.is_some() && remote_url.is_none()),
+            "only a schedule that has a source, and no remote, starts from a target branch"
         );
         require!(spec.after.is_none(), "a schedule cannot follow a job; take `after` out of the file");
         require!(
@@ -71,18 +69,19 @@ fn plan(request: proto::AddScheduleRequest, role: Role) -> Result<Plan, Status> 
          own credentials"
     );
     let remote = remote_url.map(|url| Remote { url, reference: remote_ref });
-    Ok(Plan { cron, time_zone, specs, queue, remote, from_target, role: Some(role) })
+    Ok(Plan { cron, time_zone, specs, queue, remote, from_target, role: Some(role), sealed_env: Vec::new() })
 }
 
 #[tonic::async_trait]
 impl Schedules for Services {
     async fn add(&self, request: Request<proto::AddScheduleRequest>) -> Answer<proto::Schedule> {
-        self.audited("schedule.add", Role::Submitter, request, |caller, request| async move {
-            let (name, plan): (Name, _) = (request.name.parse()?, plan(request, caller.role)?);
+        self.audited(Action::AddSchedule, request, |caller, request| async move {
+            let (name, mut plan): (Name, _) = (request.name.parse()?, plan(request, caller.role)?);
+            self.secrets.seal_plan(&mut plan)?;
             let timetable = Timetable::new(&plan.cron, &plan.time_zone)?;
             for spec in self.fresh_specs(&caller, &plan).await? {
                 let id = JobId::for_request(&caller.name, &ids::random_id());
-                self.make_job(&caller, id, spec, plan.queue, None, Intent::Check).await?;
+                self.check_job(self.prepare_job(&caller, id, spec, plan.queue, None).await?).await?;
             }
             let (first, owner) = (timetable.first_after(Timestamp::now())?, caller.name.clone());
             let row = ScheduleRow {
@@ -105,8 +104,10 @@ impl Schedules for Services {
         &self,
         request: Request<proto::ListSchedulesRequest>,
     ) -> Answer<proto::ListSchedulesResponse> {
-        let (caller, _) = self.admit(request, Role::Viewer).await?;
-        let schedules = self.store.schedules().await?.into_iter().map(|row| describe(row, &caller)).collect();
+        let (caller, _) = self.admit(request, Action::ReadSchedule).await?;
+        let rows =
+            self.store.schedules().await?.into_iter().filter(|row| caller.may(Action::ReadSchedule, row));
+        let schedules = rows.map(|row| describe(row, &caller)).collect();
         Ok(Response::new(proto::ListSchedulesResponse { schedules }))
     }
 
@@ -114,18 +115,11 @@ impl Schedules for Services {
         &self,
         request: Request<proto::RemoveScheduleRequest>,
     ) -> Answer<proto::RemoveScheduleResponse> {
-        self.audited("schedule.remove", Role::Submitter, request, |caller, request| async move {
+        self.audited(Action::RemoveSchedule, request, |caller, request| async move {
             let name: Name = request.name.try_into()?;
             let _submitting = self.schedules.submitting.lock(&name).await;
-            let row = self.store.schedule(&name).await?.ok_or_else(|| {
-                Status::not_found(format!("no schedule is named {name}; `muster schedule list` shows them"))
-            })?;
-            if !is_for(&caller, &row) {
-                let owner = row.owner;
-                return Err(Status::permission_denied(format!(
-                    "{name} is {owner}'s; only they or an admin may remove it"
-                )));
-            }
+            let row = self.store.schedule(&name).await?.ok_or_else(|| no_such_schedule(name.as_str()))?;
+            authorize(&caller, Action::RemoveSchedule, &row)?;
             self.store.remove_schedule(&row.id).await?;
             tracing::info!(schedule = %name, by = %caller.name, "removed");
             Ok(Response::new(proto::RemoveScheduleResponse {}))

@@ -46,7 +46,7 @@ impl Services {
     async fn off_its_node(&self, id: &JobId) -> Result<Job, Status> {
         let mut watcher = self.fleet.watchers.watch(id);
         loop {
-            let job = self.find_job(id.as_str()).await?.job;
+            let job = self.stored_job(id).await?.job;
             if job.state.has_ended() || job.state == JobState::Queued {
                 return Ok(job);
             }

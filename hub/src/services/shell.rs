@@ -3,11 +3,11 @@
 use super::audit::Subject;
 use super::switchboard::{Switchboard, silent};
 use super::{Answer, Caller, Items, Services};
+use crate::access::Action;
 use crate::fleet::Custody;
 use muster_common::ids::{self, JobId, Name};
 use muster_common::job::{Job, JobState};
 use muster_common::node::NodeState;
-use muster_common::role::Role;
 use muster_common::shell::QUEUE;
 use muster_proto::v1::{
     ShellInput, ShellOutput, ShellRequest, hub_message, shell_input, shell_output, shell_server::Shell,
@@ -39,18 +39,19 @@ impl Shell for Services {
     type AttachStream = Items<ShellInput>;
 
     async fn open(&self, request: Request<Streaming<ShellInput>>) -> Answer<Items<ShellOutput>> {
-        let (caller, mut incoming) = self.admit(request, Role::Submitter).await?;
+        let (caller, mut incoming) = self.admit(request, Action::OpenShell).await?;
         let Some(shell_input::Message::Open(open)) =
             incoming.message().await?.and_then(|first| first.message)
         else {
             return Err(Status::invalid_argument("the first message must say which shell to open"));
         };
-        let entry = self.entry(&caller, caller.via.into(), "job.shell", Subject::job(&open.job)).await;
+        let entry =
+            self.entry(&caller, caller.via.into(), Action::OpenShell.name(), Subject::job(&open.job)).await;
         self.recorded(entry, self.connect_shell(caller, open, incoming)).await
     }
 
     async fn attach(&self, request: Request<Streaming<ShellOutput>>) -> Answer<Items<ShellInput>> {
-        let (caller, mut incoming) = self.admit(request, Role::Node).await?;
+        let (caller, mut incoming) = self.admit(request, Action::RunAttempts).await?;
         let Some(shell_output::Message::Ticket(ticket)) =
             incoming.message().await?.and_then(|first| first.message)
         else {
@@ -71,7 +72,8 @@ impl Services {
         mut open: muster_proto::v1::OpenShell,
         incoming: Streaming<ShellInput>,
     ) -> Answer<Items<ShellOutput>> {
-        let job = self.once_accepted(&self.own_job(&caller, &open.job).await?.job.id).await?;
+        let job =
+            self.once_accepted(&self.job_for(&caller, Action::OpenShell, &open.job).await?.job.id).await?;
         let name = node_with_worktree(&job).map_err(Status::failed_precondition)?;
         self.check_host_access(&caller, name).await?;
         open.job = job.id.to_string();
@@ -94,7 +96,7 @@ impl Services {
     async fn once_accepted(&self, id: &JobId) -> Result<Job, Status> {
         let mut watcher = self.fleet.watchers.watch(id);
         loop {
-            let record = self.find_job(id.as_str()).await?;
+            let record = self.stored_job(id).await?;
             let (Custody::Assigned, JobState::Running, Some(node)) =
                 (record.custody, record.job.state, &record.job.node)
             else {

@@ -3,6 +3,8 @@
 use super::audit::Change;
 use super::switchboard::Switchboard;
 use super::{Answer, Items, Services, to_completion};
+use crate::access::Action;
+use crate::access::{Resource, authorize};
 use crate::blobs::Key;
 use crate::fleet::JobRecord;
 use crate::retention::{self, check_kept};
@@ -25,7 +27,11 @@ impl Services {
         let silent =
             || Sweep { failure: Some("it is offline, or did not answer".to_owned()), ..Sweep::default() };
         let ticket = random_id();
-        let order = Message::Sweep(proto::SweepOrder { ticket: ticket.clone(), request: Some(request) });
+        let order = Message::Sweep(proto::SweepOrder {
+            ticket: ticket.clone(),
+            request: Some(request),
+            ..Default::default()
+        });
         let sweep = self.sweepers.ask(&node, ticket, order, NODE_DEADLINE).await.unwrap_or_else(silent);
         Sweep { node: Some(node.into()), ..sweep }
     }
@@ -66,9 +72,10 @@ impl Upkeep for Services {
 
     async fn collect_garbage(&self, request: Request<SweepRequest>) -> Answer<Items<Sweep>> {
         let (caller, request) = self.identify(request).await?;
-        let entry = self.entry(&caller, caller.via.into(), "hub.gc", request.subject(&caller.name)).await;
-        if caller.role != Role::Node
-            && let Err(denial) = caller.require(Role::Admin)
+        let entry = self
+            .entry(&caller, caller.via.into(), Action::CollectGarbage.name(), request.subject(&caller.name))
+            .await;
+        if let Err(denial) = authorize(&caller, Action::CollectGarbage, Resource::Node(caller.name.as_str()))
         {
             return Err(self.denied(entry, denial));
         }
@@ -102,10 +109,10 @@ impl Upkeep for Services {
         &self,
         request: Request<proto::MarkPulledRequest>,
     ) -> Answer<proto::MarkPulledResponse> {
-        self.audited("job.pull", Role::Viewer, request, |caller, request| async move {
-            let job = self.find_job(&request.id).await?.job;
+        self.audited(Action::PullJob, request, |caller, request| async move {
+            let job = self.job_for(&caller, Action::PullJob, &request.id).await?.job;
             let has_all = wire::strings(job.work.tips()).iter().all(|tip| request.commits.contains(tip));
-            if has_all && (caller.is_admin() || caller.name == job.submitter) {
+            if has_all && caller.may(Action::ReleaseResult, &job) {
                 self.store.mark_collected(&job.id, &job.work, Timestamp::now()).await?;
             }
             Ok(Response::new(proto::MarkPulledResponse {}))

@@ -1,7 +1,9 @@
 //! Sums of what jobs have used.
 
 use super::{Caller, Services};
+use crate::access::{Action, scope};
 use crate::store::SpendingRow;
+use crate::store::{Principal, Scope};
 use jiff::civil::Date;
 use muster_common::ids::JobId;
 use muster_common::text::quoted;
@@ -76,10 +78,17 @@ impl Services {
         let day = |text: &str| {
             text.parse().map_err(|_| Invalid(format!("{} is no day; write YYYY-MM-DD", quoted(text))))
         };
-        let rows = self.store.spending_since(request.since.as_deref().map_or(Ok(Date::ZERO), day)?).await?;
+        let rows = self
+            .store
+            .spending_since(&scope(caller), request.since.as_deref().map_or(Ok(Date::ZERO), day)?)
+            .await?;
         let mut origins = BTreeMap::new();
         for id in rows.iter().filter_map(|row| row.repository.as_ref()).collect::<BTreeSet<_>>() {
-            let visible = self.store.repository(id).await?.filter(|repository| caller.may_use(repository));
+            let visible = self
+                .store
+                .repository(id)
+                .await?
+                .filter(|repository| caller.may(Action::ReadRepository, repository));
             origins.extend(visible.map(|repository| (id.to_string(), repository.origin)));
         }
         Ok(UsageReport {
@@ -87,7 +96,17 @@ impl Services {
             total: sums(&rows, &[]).pop(),
             origins,
             daily_budget: self.settings.daily_budget.map(|budget| budget.0),
-            spent_today: self.fleet.apply(|fleet, now| fleet.spent_today(now)).await?.0,
+            spent_today: self.spent_today(caller).await?.0,
         })
+    }
+
+    /// The fleet's spending where a daily budget makes it everybody's concern, and otherwise what the person may read.
+    pub(crate) async fn spent_today(&self, person: &Principal) -> Result<Money, Status> {
+        let scope = scope(person);
+        if scope == Scope::All || self.settings.daily_budget.is_some() {
+            return Ok(self.fleet.apply(|fleet, now| fleet.spent_today(now)).await?);
+        }
+        let rows = self.store.spending_since(&scope, crate::fleet::day_of(jiff::Timestamp::now())).await?;
+        Ok(Money(rows.iter().filter_map(|row| row.booking.cost).map(|cost| cost.0).sum()))
     }
 }

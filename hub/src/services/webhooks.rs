@@ -1,12 +1,12 @@
 //! Adding, listing, testing and removing webhooks.
 
 use super::{Answer, Services, to_completion};
+use crate::access::Action;
 use crate::store::{WebhookPlan, WebhookProgress, WebhookRow};
 use crate::webhooks::{self, Message};
 use jiff::Timestamp;
 use muster_common::events::{Topic, WebhookFormat};
 use muster_common::ids::{Name, random_id};
-use muster_common::role::Role;
 use muster_common::text::quoted;
 use muster_common::wire::Invalid;
 use muster_common::{require, wire};
@@ -15,7 +15,7 @@ use std::collections::BTreeSet;
 use tonic::{Request, Response, Status};
 
 const MOST_WEBHOOKS: usize = 32;
-const EVERY_TOPIC: [Topic; 3] = [Topic::Jobs, Topic::Nodes, Topic::Containers];
+const EVERY_TOPIC: [Topic; 4] = [Topic::Jobs, Topic::RemovedJobs, Topic::Nodes, Topic::Containers];
 /// What people want to hear of in a chat.
 const NEWSWORTHY: [&str; 6] = ["succeeded", "failed", "timed_out", "lost", "quarantined", "offline"];
 
@@ -61,7 +61,7 @@ impl Services {
 #[tonic::async_trait]
 impl Webhooks for Services {
     async fn add(&self, request: Request<proto::AddWebhookRequest>) -> Answer<proto::AddWebhookResponse> {
-        self.audited("webhook.add", Role::Admin, request, |caller, request| async move {
+        self.audited(Action::AddWebhook, request, |caller, request| async move {
             let (name, url) = (request.name.try_into()?, webhooks::parse_url(&request.url)?);
             let format = wire::word(&request.format, "format of a webhook")?;
             let topics: BTreeSet<_> = Topic::parse_all(&request.topics)?.into_iter().collect();
@@ -93,13 +93,13 @@ impl Webhooks for Services {
         &self,
         request: Request<proto::ListWebhooksRequest>,
     ) -> Answer<proto::ListWebhooksResponse> {
-        self.admit(request, Role::Admin).await?;
+        self.admit(request, Action::ReadAdministration).await?;
         let webhooks = self.store.webhooks().await?.into_iter().map(Into::into).collect();
         Ok(Response::new(proto::ListWebhooksResponse { webhooks }))
     }
 
     async fn remove(&self, request: Request<proto::WebhookRequest>) -> Answer<Webhook> {
-        self.audited("webhook.remove", Role::Admin, request, |_, request| async move {
+        self.audited(Action::RemoveWebhook, request, |_, request| async move {
             let (hub, row) = (self.clone(), self.webhook(request.name).await?);
             to_completion(async move {
                 hub.store.remove_webhook(&row.id).await?;
@@ -112,7 +112,7 @@ impl Webhooks for Services {
     }
 
     async fn test(&self, request: Request<proto::WebhookRequest>) -> Answer<Webhook> {
-        self.audited("webhook.test", Role::Admin, request, |caller, request| async move {
+        self.audited(Action::TestWebhook, request, |caller, request| async move {
             let row = self.webhook(request.name).await?;
             let sent = webhooks::send(self, &row, &Message::test(&row, &caller.name)).await;
             sent.map_err(|failure| Status::failed_precondition(failure.why))?;

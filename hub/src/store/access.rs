@@ -1,11 +1,14 @@
 //! Rows about who may call: the authority, tokens, people, nodes and their keys.
 
 use super::engine::{Row, Statement, Value, sql};
-use super::{Store, StoreResult};
+use super::{Store, StoreError, StoreResult};
 use jiff::Timestamp;
-use muster_common::ids::Name;
+use muster_common::ids::{Name, RepositoryId};
 use muster_common::posture::Posture;
 use muster_common::role::Role;
+use muster_common::wire;
+use std::collections::BTreeSet;
+use std::sync::Arc;
 
 /// A person or a node.
 #[derive(Debug, Clone)]
@@ -16,6 +19,28 @@ pub(crate) struct Principal {
     pub created_at: i64,
     /// The only posture that a node may have, if its token demanded one.
     pub posture: Option<Posture>,
+    /// Whether they read every job.
+    pub all_repositories: bool,
+    /// Jobs that were submitted under this name before then are somebody else's.
+    pub owns_since: i64,
+    /// Those that list them.
+    pub repositories: Arc<BTreeSet<RepositoryId>>,
+}
+
+impl Principal {
+    /// One who has been granted nothing but the role.
+    pub(crate) fn new(name: Name, role: Role) -> Self {
+        Self {
+            name,
+            role,
+            revoked: false,
+            created_at: 0,
+            posture: None,
+            all_repositories: false,
+            owns_since: 0,
+            repositories: Arc::default(),
+        }
+    }
 }
 
 pub(crate) struct TokenRow {
@@ -25,6 +50,7 @@ pub(crate) struct TokenRow {
     pub uses_left: u32,
     pub expires_at: Timestamp,
     pub created_by: Name,
+    pub all_repositories: bool,
     pub posture: Option<Posture>,
 }
 
@@ -32,12 +58,21 @@ fn kind(role: Role) -> &'static str {
     if role == Role::Node { "node" } else { "person" }
 }
 
+/// Selects rows for [`principal`].
+const PRINCIPALS: &str = "SELECT principals.*, (SELECT string_agg(repository, ' ') FROM repository_users
+    WHERE person = principals.name AND principals.kind = 'person') AS repositories FROM principals";
+
 fn principal(row: &Row) -> StoreResult<Principal> {
+    let listed =
+        wire::strings(row.get::<Option<String>>("repositories")?.unwrap_or_default().split_whitespace());
     Ok(Principal {
         name: row.parsed("name")?,
         role: row.parsed("role")?,
         revoked: row.get("revoked")?,
         created_at: row.get("created_at")?,
+        all_repositories: row.get("all_repositories")?,
+        owns_since: row.get("owns_since")?,
+        repositories: Arc::new(wire::parse_all(&listed).map_err(StoreError::failed)?.into_iter().collect()),
         posture: row.optional("posture")?,
     })
 }
@@ -51,6 +86,7 @@ fn token(row: &Row) -> StoreResult<TokenRow> {
         uses_left: row.number("uses_left")?,
         expires_at: super::timestamp(row.get("expires_at")?)?,
         created_by: row.parsed("created_by")?,
+        all_repositories: row.get("all_repositories")?,
     })
 }
 
@@ -75,8 +111,8 @@ impl Store {
 
     pub(crate) async fn add_token(&self, token: &TokenRow, secret_sha256: &str) -> StoreResult<()> {
         let insert = sql(
-            "INSERT INTO tokens (id, secret_sha256, role, name, uses_left, expires_at, created_by, posture)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8)",
+            "INSERT INTO tokens (id, secret_sha256, role, name, uses_left, expires_at, created_by, posture, all_repositories)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)",
         )
         .text(&token.id)
         .text(secret_sha256)
@@ -85,7 +121,7 @@ impl Store {
         .integer(token.uses_left)
         .integer(token.expires_at.as_millisecond())
         .text(&token.created_by)
-        .optional_text(token.posture);
+        .optional_text(token.posture).value(Value::Boolean(token.all_repositories));
         self.writer.write(vec![insert]).await
     }
 
@@ -119,17 +155,26 @@ impl Store {
                 .text(id)
                 .or_conflict("the token has been used already; ask an admin for a new one")
         });
+        let leave_old_jobs =
+            sql("UPDATE principals SET owns_since = (SELECT COALESCE(MAX(submitted_at), 0) + 1 FROM
+                 (SELECT submitted_at FROM job_summaries WHERE submitter = $2
+                  UNION ALL SELECT submitted_at FROM removed_jobs WHERE submitter = $2) AS earlier)
+             WHERE kind = $1 AND name = $2 AND revoked")
+            .text(kind(role))
+            .text(name);
         // A person may log in from several machines. A node has one key.
         let register = sql(
-            "INSERT INTO principals (kind, name, role, revoked, created_at, posture) VALUES ($1, $2, $3, FALSE, $4, $5)
-             ON CONFLICT (kind, name) DO UPDATE SET role = excluded.role, revoked = FALSE, posture = excluded.posture
+            "INSERT INTO principals (kind, name, role, revoked, created_at, posture, all_repositories)
+             VALUES ($1, $2, $3, FALSE, $4, $5, $6)
+             ON CONFLICT (kind, name) DO UPDATE SET role = excluded.role, revoked = FALSE, posture = excluded.posture,
+                 all_repositories = principals.all_repositories OR excluded.all_repositories
              WHERE principals.revoked OR (principals.kind = 'person' AND principals.role = excluded.role)",
         )
         .text(kind(role))
         .text(name)
         .text(role)
         .integer(now.as_millisecond())
-        .optional_text(token.and_then(|token| token.posture))
+        .optional_text(token.and_then(|token| token.posture)).value(Value::Boolean(token.is_some_and(|token| token.all_repositories)))
         .or_conflict(match role {
             Role::Node => format!(
                 "a node is named {name} already; choose another --name, or `muster node revoke {name}`"
@@ -144,54 +189,77 @@ impl Store {
                 .or_conflict("that key is enrolled already");
         let forget_namesake =
             (role == Role::Node).then(|| sql("DELETE FROM nodes WHERE name = $1").text(name));
-        self.writer.write(spend.into_iter().chain([register, add_key]).chain(forget_namesake).collect()).await
+        let statements = spend.into_iter().chain([leave_old_jobs, register, add_key]).chain(forget_namesake);
+        self.change_rights(Some(name), statements.collect()).await
     }
 
     pub(crate) async fn key_holder(&self, key_sha256: &str) -> StoreResult<Option<Principal>> {
         let query =
-            "SELECT principals.* FROM public_keys JOIN principals USING (kind, name) WHERE sha256 = $1";
-        let read = async { self.readers.one(sql(query).text(key_sha256), principal).await };
+            || sql(PRINCIPALS).then("JOIN public_keys USING (kind, name) WHERE sha256 = ?").text(key_sha256);
+        let read = async { self.readers.one(query(), principal).await };
         self.key_holders.get_or_read(key_sha256, read).await
     }
 
     pub(crate) async fn person(&self, name: &Name) -> StoreResult<Option<Principal>> {
         self.readers
-            .one(sql("SELECT * FROM principals WHERE kind = 'person' AND name = $1").text(name), principal)
+            .one(sql(PRINCIPALS).then("WHERE kind = 'person' AND name = ?").text(name), principal)
             .await
     }
 
     pub(crate) async fn people(&self) -> StoreResult<Vec<Principal>> {
-        self.readers.all(sql("SELECT * FROM principals WHERE kind = 'person' ORDER BY name"), principal).await
+        self.readers.all(sql(PRINCIPALS).then("WHERE kind = 'person' ORDER BY name"), principal).await
     }
 
-    /// Ends every login and schedule of the person, and every token that they made or that is made out to them.
+    /// Ends one login, and the console sessions that came from it.
+    pub(crate) async fn remove_key(&self, name: &Name, key_sha256: &str) -> StoreResult<()> {
+        self.change_rights(
+            Some(name),
+            vec![sql("DELETE FROM public_keys WHERE sha256 = $1").text(key_sha256)],
+        )
+        .await
+    }
+
+    /// Ends every login, grant and schedule of the person, and every token that they made or that is made out to them.
     pub(crate) async fn revoke_person(&self, name: &Name) -> StoreResult<()> {
-        let revoke = sql("UPDATE principals SET revoked = TRUE WHERE kind = 'person' AND name = $1
+        let revoke = sql("UPDATE principals SET revoked = TRUE, all_repositories = FALSE WHERE kind = 'person' AND name = $1
              AND EXISTS (SELECT 1 FROM principals WHERE role = 'admin' AND NOT revoked AND name <> $1)")
         .text(name)
         .or_conflict(format!("{name} is the only admin; log in another admin first"));
         let tokens =
             sql("DELETE FROM tokens WHERE created_by = $1 OR (name = $1 AND role <> 'node')").text(name);
-        let statements = vec![
+        let mut statements = vec![
             revoke,
             forget_keys("person", name),
             tokens,
             super::integrations::forget_api_tokens(name),
             super::schedules::stop_all_of(name),
+            sql("DELETE FROM repository_users WHERE person = $1").text(name),
         ];
-        self.revoke(name, statements).await
+        statements.extend(self.take_off_secrets(name).await?);
+        self.change_rights(Some(name), statements).await
     }
 
     pub(crate) async fn revoke_node(&self, name: &Name) -> StoreResult<()> {
         let revoke = sql("UPDATE principals SET revoked = TRUE WHERE kind = 'node' AND name = $1").text(name);
         let tokens = sql("DELETE FROM tokens WHERE name = $1 AND role = 'node'").text(name);
-        self.revoke(name, vec![revoke, forget_keys("node", name), tokens]).await
+        self.change_rights(Some(name), vec![revoke, forget_keys("node", name), tokens]).await
     }
 
-    /// The caller must see this through, or the keys would go on working.
-    async fn revoke(&self, name: &Name, statements: Vec<Statement>) -> StoreResult<()> {
-        let written = self.writer.write(statements).await;
-        self.key_holders.forget(name);
-        written
+    /// Writes a change to what somebody may do, or with `None` to what any person may.
+    pub(super) async fn change_rights(
+        &self,
+        of: Option<&Name>,
+        statements: Vec<Statement>,
+    ) -> StoreResult<()> {
+        let (store, of) = (self.clone(), of.cloned());
+        // In a task of its own, since a caller that hangs up would otherwise leave the old rights in the cache.
+        let changed = tokio::spawn(async move {
+            let written = store.writer.write(statements).await;
+            store
+                .key_holders
+                .forget(|holder| of.as_ref().map_or(holder.role != Role::Node, |name| holder.name == *name));
+            written
+        });
+        changed.await.map_err(StoreError::failed)?
     }
 }

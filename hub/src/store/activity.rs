@@ -1,7 +1,7 @@
 //! How many jobs came, started and ended in each stretch of time. Every figure is read from an index alone.
 
 use super::engine::{Row, sql};
-use super::{Store, StoreResult};
+use super::{Scope, Store, StoreResult};
 use jiff::Timestamp;
 
 /// The jobs that passed one point of their lives during a stretch.
@@ -23,14 +23,16 @@ pub(crate) struct Stretch {
     pub cost: i64,
 }
 
-const STRETCH: &str = "SELECT * FROM
-    (SELECT COUNT(*), CAST(COALESCE(SUM($2 - submitted_at), 0) AS BIGINT) FROM job_summaries
-        WHERE submitted_at >= $1 AND submitted_at < $2) AS submitted,
-    (SELECT COUNT(*), CAST(COALESCE(SUM($2 - dequeued_at), 0) AS BIGINT) FROM job_summaries
-        WHERE dequeued_at >= $1 AND dequeued_at < $2) AS dequeued,
-    (SELECT COUNT(*), CAST(COALESCE(SUM($2 - finished_at), 0) AS BIGINT), COUNT(*) FILTER (WHERE state = 'succeeded'),
-            COUNT(*) FILTER (WHERE state = 'cancelled'), CAST(COALESCE(SUM(cost), 0) AS BIGINT) FROM job_summaries
-        WHERE finished_at >= $1 AND finished_at < $2) AS finished";
+/// What is summed, and over which point of a job's life.
+const POINTS: [(&str, &str); 3] = [
+    ("submitted_at", ""),
+    ("dequeued_at", ""),
+    (
+        "finished_at",
+        ", COUNT(*) FILTER (WHERE state = 'succeeded'), COUNT(*) FILTER (WHERE state = 'cancelled'),
+         CAST(COALESCE(SUM(cost), 0) AS BIGINT)",
+    ),
+];
 
 fn stretch(row: &Row) -> StoreResult<Stretch> {
     let passing = |at: usize| StoreResult::Ok(Passing { jobs: row.get(at)?, early_by: row.get(at + 1)? });
@@ -46,20 +48,32 @@ fn stretch(row: &Row) -> StoreResult<Stretch> {
 
 impl Store {
     /// Between two times in milliseconds.
-    pub(crate) async fn stretch(&self, from: i64, to: i64) -> StoreResult<Stretch> {
-        self.readers.total(sql(STRETCH).integer(from).integer(to), stretch).await
+    pub(crate) async fn stretch(&self, scope: &Scope, from: i64, to: i64) -> StoreResult<Stretch> {
+        let mut query = sql("SELECT * FROM").integer(from).integer(to);
+        for (index, (point, more)) in POINTS.into_iter().enumerate() {
+            query = query.then(format!(
+        "{} (SELECT COUNT(*), CAST(COALESCE(SUM($2 - {point}), 0) AS BIGINT) {more} FROM job_summaries
+                 WHERE {point} >= $1 AND {point} < $2",
+        if index == 0 { "" } else { "," }
+    ));
+            query = scope.limit_by(query, "submitter").then(format!(") AS {point}"));
+        }
+        self.readers.total(query, stretch).await
     }
 
     /// How many jobs are queued, and how many are running or paused.
-    pub(crate) async fn unfinished_counts(&self) -> StoreResult<(i64, i64)> {
-        let query = sql("SELECT (SELECT COUNT(*) FROM jobs WHERE state = 'queued'),
-                    (SELECT COUNT(*) FROM jobs WHERE state IN ('running', 'paused'))");
+    pub(crate) async fn unfinished_counts(&self, scope: &Scope) -> StoreResult<(i64, i64)> {
+        let query =
+            sql("SELECT COUNT(*) FILTER (WHERE state = 'queued'), COUNT(*) FILTER (WHERE state <> 'queued')
+             FROM jobs WHERE state IN ('queued', 'running', 'paused')");
+        let query = scope.limit(query, "jobs");
         self.readers.total(query, |row| Ok((row.get(0)?, row.get(1)?))).await
     }
 
-    pub(crate) async fn first_submission(&self) -> StoreResult<Option<Timestamp>> {
-        let first: Option<i64> =
-            self.readers.total(sql("SELECT MIN(submitted_at) FROM job_summaries"), |row| row.get(0)).await?;
+    pub(crate) async fn first_submission(&self, scope: &Scope) -> StoreResult<Option<Timestamp>> {
+        let query =
+            scope.limit_by(sql("SELECT MIN(submitted_at) FROM job_summaries WHERE TRUE"), "submitter");
+        let first: Option<i64> = self.readers.total(query, |row| row.get(0)).await?;
         Ok(first.and_then(|at| Timestamp::from_millisecond(at).ok()))
     }
 }

@@ -1,11 +1,12 @@
 //! Rows of events, and of the containers that some of them are about.
 
 use super::engine::{Statement, Value, sql};
-use super::{Store, StoreError, StoreResult};
+use super::{Ownership, Store, StoreError, StoreResult};
 use jiff::Timestamp;
-use muster_common::ids::Name;
+use muster_common::ids::{JobId, Name};
 use muster_proto::v1::{ContainerStatus, Event, EventPage, ListContainersResponse, event::Status};
 use prost::Message;
+use std::collections::HashSet;
 use tokio::sync::watch;
 
 /// One row, however many events there are. The database numbers them, so a write that fails leaves no gap.
@@ -52,6 +53,40 @@ impl Store {
             }
         }
         Ok(found)
+    }
+
+    /// The statements that take these jobs' own words out of their events, which keep their numbers.
+    pub(super) async fn blank_events_of(&self, jobs: &[(JobId, Ownership)]) -> StoreResult<Vec<Statement>> {
+        let ids: HashSet<&str> = jobs.iter().map(|(id, _)| id.as_str()).collect();
+        let since = jobs.iter().map(|(_, ownership)| ownership.since).min().unwrap_or(i64::MAX);
+        let (mut statements, mut after) = (Vec::new(), 0);
+        loop {
+            let query = sql(
+                "SELECT last_id, page FROM events WHERE last_id > $1 AND at >= $2 ORDER BY last_id LIMIT 1000",
+            );
+            let rows: Vec<(i64, Vec<u8>)> = self
+                .readers
+                .all(query.integer(after).integer(since), |row| Ok((row.get(0)?, row.get(1)?)))
+                .await?;
+            if rows.is_empty() {
+                return Ok(statements);
+            }
+            for (last_id, bytes) in rows {
+                let mut page: EventPage = decode(&bytes)?;
+                for event in &mut page.events {
+                    if let Some(Status::Job(job)) = &mut event.status
+                        && ids.contains(job.id.as_str())
+                    {
+                        (job.reason, job.warnings) = (None, Vec::new());
+                    }
+                }
+                if page.encoded_len() != bytes.len() {
+                    let update = sql("UPDATE events SET page = $2 WHERE last_id = $1").integer(last_id);
+                    statements.push(update.value(Value::Bytes(Some(page.encode_to_vec()))));
+                }
+                after = last_id;
+            }
+        }
     }
 
     /// Only from the old end, so that what stays has no gap whatever the clock has done.

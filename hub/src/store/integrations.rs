@@ -48,6 +48,7 @@ fn api_token(row: &Row) -> StoreResult<ApiToken> {
         role: row.get("role")?,
         created_at: row.get("created_at")?,
         expires_at: row.get("expires_at")?,
+        all_repositories: row.get("all_repositories")?,
     })
 }
 

@@ -1,13 +1,16 @@
 //! Rows that hold the fleet's state: jobs and nodes.
 
 use super::engine::{Row, Value, sql};
-use super::{LastRows, Store, StoreResult, publishing, spending};
+use super::{LastRows, Scope, Store, StoreResult, publishing, spending};
 use crate::fleet::{JobRecord, NodeRecord, Saved, day_of};
 use jiff::Timestamp;
 use muster_common::ids::{JobId, Name};
 use muster_common::job::JobState;
 use std::collections::BTreeMap;
 use std::sync::Arc;
+
+/// A page of jobs ends early at this size, since a slow reader keeps its page in memory.
+const MAX_PAGE_BYTES: usize = 256 * 1024;
 
 pub(super) fn whole_job(row: &Row) -> StoreResult<JobRecord> {
     let mut record: JobRecord = row.json(0)?;
@@ -24,7 +27,7 @@ impl Store {
     pub(crate) async fn load_fleet(&self) -> StoreResult<Saved> {
         let nodes =
             "SELECT name, revoked, record FROM principals LEFT JOIN nodes USING (name) WHERE kind = 'node'";
-        let spending = self.spending_since(day_of(Timestamp::now())).await?;
+        let spending = self.spending_since(&Scope::All, day_of(Timestamp::now())).await?;
         Ok(Saved {
             nodes: self.readers.all(sql(nodes), node).await?,
             jobs: self.readers.all(sql("SELECT record FROM jobs WHERE active"), |row| row.json(0)).await?,
@@ -83,6 +86,29 @@ impl Store {
         Ok(())
     }
 
+    /// Some of the jobs whose variables an earlier release stored as plain text.
+    pub(crate) async fn unsealed_jobs(&self) -> StoreResult<Vec<JobRecord>> {
+        let query = sql("SELECT record FROM unsealed_jobs JOIN jobs USING (id) LIMIT 1000");
+        self.readers.all_within(query, 16 * MAX_PAGE_BYTES, |row| row.json(0)).await
+    }
+
+    pub(crate) async fn save_sealed_jobs(&self, records: &[JobRecord]) -> StoreResult<()> {
+        let mut statements = Vec::new();
+        for record in records {
+            let update = sql("UPDATE jobs SET record = $2 WHERE id = $1").text(&record.job.id);
+            statements.push(update.text(serde_json::to_string(record)?));
+            statements.push(sql("DELETE FROM unsealed_jobs WHERE id = $1").text(&record.job.id));
+        }
+        self.writer.write(statements).await
+    }
+
+    /// The other jobs whose record holds this text, which must have no wildcard of SQL in it.
+    pub(crate) async fn jobs_mentioning(&self, text: &str, except: &JobId) -> StoreResult<Vec<JobId>> {
+        let query =
+            sql("SELECT id FROM jobs WHERE record LIKE $1 AND id <> $2 ORDER BY sequence DESC LIMIT 20");
+        self.readers.all(query.text(format!("%{text}%")).text(except), |row| row.parsed(0)).await
+    }
+
     pub(crate) async fn job(&self, id: &JobId) -> StoreResult<Option<JobRecord>> {
         self.readers
             .one(sql("SELECT record, publication FROM whole_jobs WHERE id = $1").text(id), whole_job)
@@ -90,10 +116,14 @@ impl Store {
     }
 
     /// The first few jobs whose ids start with `prefix`.
-    pub(crate) async fn jobs_starting_with(&self, prefix: &str) -> StoreResult<Vec<JobRecord>> {
-        let query =
-            sql("SELECT record, publication FROM whole_jobs WHERE id >= $1 AND id < $2 ORDER BY id LIMIT 4");
-        self.readers.by_key(query.text(prefix).text(format!("{prefix}~")), whole_job).await
+    pub(crate) async fn jobs_starting_with(
+        &self,
+        scope: &Scope,
+        prefix: &str,
+    ) -> StoreResult<Vec<JobRecord>> {
+        let query = sql("SELECT record, publication FROM whole_jobs WHERE id >= $1 AND id < $2");
+        let query = scope.limit(query.text(prefix).text(format!("{prefix}~")), "whole_jobs");
+        self.readers.by_key(query.then("ORDER BY id LIMIT 4"), whole_job).await
     }
 
     /// Oldest first. `first` itself is never among them.
@@ -110,6 +140,7 @@ impl Store {
     /// One page of jobs, newest first. No states means every state.
     pub(crate) async fn jobs_before(
         &self,
+        scope: &Scope,
         sequence: i64,
         states: &[JobState],
         group: Option<&str>,
@@ -123,11 +154,13 @@ impl Store {
             // An expression keeps the planner on the index of sequences, which spares it a sort for every page.
             query = query.then("AND state || '' IN").then_list(states);
         }
-        self.readers.all(query.then("ORDER BY sequence DESC LIMIT 200"), whole_job).await
+        let query = scope.limit(query, "whole_jobs").then("ORDER BY sequence DESC LIMIT 200");
+        self.readers.all_within(query, MAX_PAGE_BYTES, whole_job).await
     }
 
-    pub(crate) async fn job_counts(&self) -> StoreResult<BTreeMap<String, u64>> {
-        let query = sql("SELECT state, COUNT(*) FROM jobs GROUP BY state");
+    pub(crate) async fn job_counts(&self, scope: &Scope) -> StoreResult<BTreeMap<String, u64>> {
+        let query =
+            scope.limit(sql("SELECT state, COUNT(*) FROM jobs WHERE TRUE"), "jobs").then("GROUP BY state");
         Ok(self.readers.all(query, |row| Ok((row.get(0)?, row.number(1)?))).await?.into_iter().collect())
     }
 }

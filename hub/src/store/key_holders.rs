@@ -1,7 +1,7 @@
 //! Remembers who holds each key that has called, so that a call needs no read of the database.
 
 use super::{Principal, StoreResult};
-use muster_common::ids::Name;
+
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -40,10 +40,10 @@ impl KeyHolders {
         Ok(holder)
     }
 
-    /// Must follow every write that takes a key from its holder, or changes their role.
-    pub(super) fn forget(&self, name: &Name) {
+    /// Must follow every write that takes a key from its holder, or changes their rights.
+    pub(super) fn forget(&self, is_changed: impl Fn(&Principal) -> bool) {
         let mut known = self.lock();
-        known.holders.retain(|_, holder| holder.name != *name);
+        known.holders.retain(|_, holder| !is_changed(holder));
         known.revocations += 1;
     }
 }
@@ -51,27 +51,20 @@ impl KeyHolders {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use muster_common::ids::Name;
     use muster_common::role::Role;
 
     #[tokio::test]
     async fn a_holder_is_remembered_unless_revoked_after_or_during_the_read() {
         let (holders, name) = (KeyHolders::default(), Name::from_hint("ops"));
-        let holder = || {
-            Ok(Some(Principal {
-                name: name.clone(),
-                role: Role::Admin,
-                revoked: false,
-                created_at: 0,
-                posture: None,
-            }))
-        };
+        let holder = || Ok(Some(Principal::new(name.clone(), Role::Admin)));
         let is_remembered = async || holders.get_or_read("key", async { Ok(None) }).await.unwrap().is_some();
         holders.get_or_read("key", async { holder() }).await.unwrap();
         assert!(is_remembered().await);
-        holders.forget(&name);
+        holders.forget(|holder| holder.name == name);
         assert!(!is_remembered().await);
         let overtaken = async {
-            holders.forget(&name);
+            holders.forget(|holder| holder.name == name);
             holder()
         };
         holders.get_or_read("key", overtaken).await.unwrap();

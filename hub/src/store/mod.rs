@@ -12,8 +12,10 @@ mod key_holders;
 mod leadership;
 mod logs;
 mod outcomes;
+mod ownership;
 mod policy;
 mod publishing;
+mod removal;
 mod repositories;
 mod retention;
 mod schedules;
@@ -33,6 +35,7 @@ pub(crate) use integrations::{WebhookPlan, WebhookProgress, WebhookRow};
 pub(crate) use leadership::{Candidate, Tenure};
 pub(crate) use logs::ChunkContent;
 pub(crate) use outcomes::{EgressRow, LastRows};
+pub(crate) use ownership::{Ownership, Scope};
 pub(crate) use policy::SecretRow;
 pub(crate) use publishing::{ForgeRow, PublicationRow};
 pub(crate) use repositories::{RepositoryRow, SharedPack};
@@ -115,6 +118,11 @@ impl Store {
         let store = Self::new(Readers::Sqlite(database.into()), writer, None);
         store.count_audit_entries().await?;
         Ok(store)
+    }
+
+    /// Returns if nothing can be written any more.
+    pub(crate) async fn stopped(&self) {
+        self.writer.stopped().await
     }
 
     fn on_postgres(database: &Postgres, tenure: Option<Arc<Tenure>>) -> Self {

@@ -1,6 +1,6 @@
 //! Rows of policy: host groups, the ceiling and secrets.
 
-use super::engine::{Row, Value, sql};
+use super::engine::{Row, Statement, Value, sql};
 use super::{Store, StoreResult};
 use crate::policy::EgressPolicy;
 use muster_common::egress::{Rule, Selector};
@@ -72,6 +72,22 @@ impl Store {
         .text(serde_json::to_string(&secret.users)?)
         .integer(secret.updated_at);
         self.writer.write(vec![sql("DELETE FROM secrets WHERE name = $1").text(&secret.name), insert]).await
+    }
+
+    /// The statements that take a person off the list of every secret.
+    pub(super) async fn take_off_secrets(&self, person: &Name) -> StoreResult<Vec<Statement>> {
+        let mut statements = Vec::new();
+        for mut secret in self.secrets().await?.into_iter().filter(|secret| secret.users.contains(person)) {
+            secret.users.retain(|user| user != person);
+            let update = sql("UPDATE secrets SET users = $1 WHERE name = $2 AND updated_at = $3");
+            let update = update
+                .text(serde_json::to_string(&secret.users)?)
+                .text(&secret.name)
+                .integer(secret.updated_at);
+            statements
+                .push(update.or_conflict(format!("the secret {} has just changed; try again", secret.name)));
+        }
+        Ok(statements)
     }
 
     pub(crate) async fn remove_secret(&self, name: &SecretName) -> StoreResult<()> {

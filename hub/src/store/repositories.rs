@@ -22,6 +22,8 @@ pub(crate) struct RepositoryRow {
     pub users: Vec<Name>,
 }
 
+const REMOVED: &str = "the repository has been removed";
+
 fn shared_pack(row: &Row) -> StoreResult<SharedPack> {
     Ok(SharedPack { id: row.parsed("id")?, position: row.get("position")?, shallow: row.json("shallow")? })
 }
@@ -46,7 +48,7 @@ impl Store {
         let repository = sql("INSERT INTO repositories (id, origin) VALUES ($1, $2)").text(id).text(origin);
         let user =
             sql("INSERT INTO repository_users (repository, person) VALUES ($1, $2)").text(id).text(person);
-        self.writer.write(vec![repository, user]).await
+        self.change_rights(Some(person), vec![repository, user]).await
     }
 
     pub(crate) async fn repository(&self, id: &RepositoryId) -> StoreResult<Option<RepositoryRow>> {
@@ -77,13 +79,14 @@ impl Store {
         let mut statements = vec![
             sql("UPDATE repositories SET defaults = $2 WHERE id = $1")
                 .text(id)
-                .text(serde_json::to_string(defaults)?),
+                .text(serde_json::to_string(defaults)?)
+                .or_conflict(REMOVED),
             sql("DELETE FROM repository_users WHERE repository = $1").text(id),
         ];
         let insert =
             "INSERT INTO repository_users (repository, person) VALUES ($1, $2) ON CONFLICT DO NOTHING";
         statements.extend(users.iter().map(|person| sql(insert).text(id).text(person)));
-        self.writer.write(statements).await
+        self.change_rights(None, statements).await
     }
 
     pub(crate) async fn newest_shared_pack(
@@ -112,13 +115,12 @@ impl Store {
         repository: &RepositoryId,
         pack: &SharedPack,
     ) -> StoreResult<()> {
-        let insert =
-            sql("INSERT INTO shared_packs (id, repository, position, shallow) VALUES ($1, $2, $3, $4)
-             ON CONFLICT DO NOTHING")
-            .text(&pack.id)
-            .text(repository)
-            .integer(pack.position)
-            .text(serde_json::to_string(&pack.shallow)?);
+        let insert = sql("INSERT INTO shared_packs (id, repository, position, shallow)
+             SELECT $1, id, $3, $4 FROM repositories WHERE id = $2 ON CONFLICT DO NOTHING")
+        .text(&pack.id)
+        .text(repository)
+        .integer(pack.position)
+        .text(serde_json::to_string(&pack.shallow)?);
         self.writer
             .write(vec![insert.or_conflict("another push to this repository came first; try again")])
             .await
@@ -131,11 +133,10 @@ impl Store {
         needs: &PackId,
         snapshot_commit: Option<&CommitId>,
     ) -> StoreResult<()> {
-        let insert =
-            sql("INSERT INTO private_packs (id, repository, needs, snapshot_commit) VALUES ($1, $2, $3, $4)");
-        self.writer
-            .write(vec![insert.text(id).text(repository).text(needs).optional_text(snapshot_commit)])
-            .await
+        let insert = sql("INSERT INTO private_packs (id, repository, needs, snapshot_commit)
+             SELECT $1, id, $3, $4 FROM repositories WHERE id = $2");
+        let insert = insert.text(id).text(repository).text(needs).optional_text(snapshot_commit);
+        self.writer.write(vec![insert.or_conflict(REMOVED)]).await
     }
 
     pub(crate) async fn lfs_blob(
@@ -153,9 +154,8 @@ impl Store {
         object: &LfsId,
         blob: &str,
     ) -> StoreResult<()> {
-        let insert = sql(
-            "INSERT INTO lfs_objects (repository, sha256, blob) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING",
-        );
+        let insert = sql("INSERT INTO lfs_objects (repository, sha256, blob)
+             SELECT id, $2, $3 FROM repositories WHERE id = $1 ON CONFLICT DO NOTHING");
         self.writer.write(vec![insert.text(repository).text(object).text(blob)]).await
     }
 

@@ -16,7 +16,21 @@ fn log_of(job: &JobId) -> String {
     format!("log of {job}")
 }
 
-fn note_freed(name: &str, now: Timestamp) -> Statement {
+/// Deletes a job's log, and leaves its blobs to be removed.
+pub(super) fn discard_log(job: &JobId) -> [Statement; 2] {
+    let discard = "INSERT INTO discarded_blobs (blob)
+        SELECT blob FROM log_chunks WHERE job = $1 AND blob IS NOT NULL ON CONFLICT DO NOTHING";
+    [sql(discard).text(job), sql("DELETE FROM log_chunks WHERE job = $1").text(job)]
+}
+
+pub(super) fn discard_blob(Key(key): &Key, now: Timestamp) -> [Statement; 2] {
+    [
+        sql("INSERT INTO discarded_blobs (blob) VALUES ($1) ON CONFLICT DO NOTHING").text(key),
+        note_freed(key, now),
+    ]
+}
+
+pub(super) fn note_freed(name: &str, now: Timestamp) -> Statement {
     sql("INSERT INTO freed (name, at) VALUES ($1, $2) ON CONFLICT DO NOTHING")
         .text(name)
         .integer(now.as_millisecond())
@@ -44,7 +58,7 @@ impl Store {
         self.freed_at(&log_of(job)).await
     }
 
-    async fn freed_at(&self, name: &str) -> StoreResult<Option<Timestamp>> {
+    pub(super) async fn freed_at(&self, name: &str) -> StoreResult<Option<Timestamp>> {
         self.readers
             .one(sql("SELECT at FROM freed WHERE name = $1").text(name), |row| timestamp(row.get(0)?))
             .await
@@ -57,21 +71,12 @@ impl Store {
     }
 
     pub(crate) async fn free_logs(&self, jobs: &[JobId], now: Timestamp) -> StoreResult<()> {
-        let free = |job| {
-            let discard = "INSERT INTO discarded_blobs (blob)
-                 SELECT blob FROM log_chunks WHERE job = $1 AND blob IS NOT NULL ON CONFLICT DO NOTHING";
-            let delete = "DELETE FROM log_chunks WHERE job = $1";
-            [sql(discard).text(job), sql(delete).text(job), note_freed(&log_of(job), now)]
-        };
+        let free = |job| discard_log(job).into_iter().chain([note_freed(&log_of(job), now)]);
         self.writer.write(jobs.iter().flat_map(free).collect()).await
     }
 
     pub(crate) async fn free_blobs(&self, keys: &[Key], now: Timestamp) -> StoreResult<()> {
-        let free = |Key(key): &Key| {
-            let discard = sql("INSERT INTO discarded_blobs (blob) VALUES ($1) ON CONFLICT DO NOTHING");
-            [discard.text(key), note_freed(key, now)]
-        };
-        self.writer.write(keys.iter().flat_map(free).collect()).await
+        self.writer.write(keys.iter().flat_map(|key| discard_blob(key, now)).collect()).await
     }
 
     /// One page of the blobs that wait to be removed.

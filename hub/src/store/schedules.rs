@@ -32,6 +32,9 @@ pub(crate) struct Plan {
     /// That of whoever added it, which is less than its owner's if that was an API token.
     #[serde(default)]
     pub role: Option<muster_common::role::Role>,
+    /// For each of `specs`, the values of its variables.
+    #[serde(default)]
+    pub sealed_env: Vec<Option<String>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -121,6 +124,11 @@ impl Store {
         self.writer.write(vec![update]).await?;
         row.next_at = Some(next);
         Ok(())
+    }
+
+    pub(crate) async fn save_plan(&self, row: &ScheduleRow) -> StoreResult<()> {
+        let update = sql("UPDATE schedules SET plan = $2 WHERE id = $1").text(&row.id);
+        self.writer.write(vec![update.text(serde_json::to_string(&row.plan)?)]).await
     }
 
     pub(crate) async fn stop_schedules_of(&self, owner: &Name) -> StoreResult<()> {

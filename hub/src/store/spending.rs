@@ -1,7 +1,7 @@
 //! Rows of what jobs have used. Each repeats a booking in a job's record, so that it can be found by its day.
 
 use super::engine::{Row, Statement, sql};
-use super::{Store, StoreResult};
+use super::{Scope, Store, StoreResult};
 use crate::fleet::{Booking, JobRecord};
 use jiff::civil::Date;
 use muster_common::ids::{JobId, Name, RepositoryId};
@@ -15,21 +15,23 @@ pub(crate) struct SpendingRow {
 
 pub(super) fn upserts(JobRecord { job, spending, .. }: &JobRecord) -> StoreResult<Vec<Statement>> {
     let upsert = |(number, booking): (u32, &Booking)| {
-        Ok(sql("INSERT INTO spending (job, number, day, person, repository, booking) VALUES ($1, $2, $3, $4, $5, $6)
+        Ok(sql("INSERT INTO spending (job, number, day, person, repository, booking, submitted_at)
+             VALUES ($1, $2, $3, $4, $5, $6, $7)
              ON CONFLICT (job, number) DO UPDATE SET booking = excluded.booking")
         .text(&job.id)
         .integer(number)
         .text(booking.day)
         .text(&job.submitter)
         .optional_text(job.spec.source.as_ref().map(|source| &source.repository))
-        .text(serde_json::to_string(booking)?))
+        .text(serde_json::to_string(booking)?)
+        .integer(job.submitted_at.as_millisecond()))
     };
     (0..).zip(&spending.bookings).map(upsert).collect()
 }
 
 impl Store {
-    pub(crate) async fn spending_since(&self, day: Date) -> StoreResult<Vec<SpendingRow>> {
-        let query = sql("SELECT * FROM spending WHERE day >= $1").text(day);
+    pub(crate) async fn spending_since(&self, scope: &Scope, day: Date) -> StoreResult<Vec<SpendingRow>> {
+        let query = scope.limit_by(sql("SELECT * FROM spending WHERE day >= $1").text(day), "person");
         let spending = |row: &Row| {
             Ok(SpendingRow {
                 job: row.parsed("job")?,

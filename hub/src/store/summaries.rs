@@ -2,7 +2,7 @@
 
 use super::engine::{Statement, Value, sql};
 use super::jobs::whole_job;
-use super::{Store, StoreResult};
+use super::{Scope, Store, StoreResult};
 use crate::fleet::JobRecord;
 use jiff::Timestamp;
 use muster_common::job::JobState;
@@ -19,6 +19,7 @@ pub(crate) struct JobFilter {
     pub states: Vec<JobState>,
     pub node: Option<String>,
     pub submitter: Option<String>,
+    pub repository: Option<String>,
     /// Each must start the job's id, or be in what it runs.
     pub words: Vec<String>,
     /// Only results that nobody has pulled or published.
@@ -100,6 +101,7 @@ impl Store {
 
     pub(crate) async fn search_jobs(
         &self,
+        scope: &Scope,
         filter: &JobFilter,
         cursor: Cursor,
         limit: usize,
@@ -113,7 +115,9 @@ impl Store {
         if !filter.states.is_empty() {
             query = query.then("AND state IN").then_list(&filter.states);
         }
-        for (column, value) in [("node", &filter.node), ("submitter", &filter.submitter)] {
+        for (column, value) in
+            [("node", &filter.node), ("submitter", &filter.submitter), ("repository", &filter.repository)]
+        {
             if let Some(value) = value {
                 query = query.then(format!("AND {column} = ?")).text(value);
             }
@@ -129,12 +133,14 @@ impl Store {
         if filter.is_held {
             query = query.then(format!("AND id IN (SELECT job FROM publications WHERE {HELD})"));
         }
-        self.fetch_jobs(query.then(format!("ORDER BY sequence {order}")), limit).await
+        self.fetch_jobs(scope.limit_by(query, "submitter").then(format!("ORDER BY sequence {order}")), limit)
+            .await
     }
 
     /// Those that ended last.
     pub(crate) async fn jobs_ended_since(
         &self,
+        scope: &Scope,
         which: Ended,
         since: Timestamp,
         limit: usize,
@@ -144,39 +150,41 @@ impl Store {
             Ended::Badly => FAILED,
             Ended::Unreviewed => UNREVIEWED,
         };
-        let select = format!(
-            "SELECT sequence FROM job_summaries WHERE {condition} AND finished_at >= $1 ORDER BY finished_at DESC"
-        );
-        self.fetch_jobs(jobs_among(&select).integer(since.as_millisecond()), limit).await
+        let select = format!("SELECT sequence FROM job_summaries WHERE {condition} AND finished_at >= $1");
+        let query = scope.limit_by(jobs_among(&select).integer(since.as_millisecond()), "submitter");
+        self.fetch_jobs(query.then("ORDER BY finished_at DESC"), limit).await
     }
 
     /// Running or paused.
-    pub(crate) async fn jobs_under_way(&self, limit: usize) -> StoreResult<Vec<JobRecord>> {
-        self.fetch_jobs(jobs_among("SELECT sequence FROM jobs WHERE state IN ('running', 'paused')"), limit)
-            .await
+    pub(crate) async fn jobs_under_way(&self, scope: &Scope, limit: usize) -> StoreResult<Vec<JobRecord>> {
+        let query = jobs_among("SELECT sequence FROM jobs WHERE state IN ('running', 'paused')");
+        self.fetch_jobs(scope.limit(query, "jobs"), limit).await
     }
 
     /// Those whose publication waits for approval.
-    pub(crate) async fn held_jobs(&self, limit: usize) -> StoreResult<Vec<JobRecord>> {
-        let select = format!(
-            "SELECT sequence FROM publications CROSS JOIN jobs WHERE id = job AND {HELD} ORDER BY sequence DESC"
-        );
-        self.fetch_jobs(jobs_among(&select), limit).await
+    pub(crate) async fn held_jobs(&self, scope: &Scope, limit: usize) -> StoreResult<Vec<JobRecord>> {
+        let query = jobs_among(&format!(
+            "SELECT sequence FROM publications CROSS JOIN jobs WHERE id = job AND {HELD}"
+        ));
+        self.fetch_jobs(scope.limit(query, "jobs").then("ORDER BY sequence DESC"), limit).await
     }
 
     /// Jobs under way that have been denied something, the newest of them.
-    pub(crate) async fn jobs_with_denials(&self, limit: usize) -> StoreResult<Vec<JobRecord>> {
+    pub(crate) async fn jobs_with_denials(&self, scope: &Scope, limit: usize) -> StoreResult<Vec<JobRecord>> {
         let select = r#"SELECT sequence FROM jobs WHERE state IN ('running', 'paused') AND EXISTS
-                        (SELECT 1 FROM egress WHERE job = jobs.id AND contacts LIKE '%"verdict":"denied"%')
-                        ORDER BY sequence DESC"#;
-        self.fetch_jobs(jobs_among(select), limit).await
+            (SELECT 1 FROM egress WHERE job = jobs.id AND contacts LIKE '%"verdict":"denied"%')"#;
+        self.fetch_jobs(scope.limit(jobs_among(select), "jobs").then("ORDER BY sequence DESC"), limit).await
     }
 
     /// The last job of each repository that has had one lately.
-    pub(crate) async fn last_jobs_of_repositories(&self, limit: usize) -> StoreResult<Vec<JobRecord>> {
+    pub(crate) async fn last_jobs_of_repositories(
+        &self,
+        scope: &Scope,
+        limit: usize,
+    ) -> StoreResult<Vec<JobRecord>> {
         let select = "SELECT MAX(sequence) FROM job_summaries
-                      WHERE repository IS NOT NULL AND sequence > (SELECT MAX(sequence) - 10000 FROM job_summaries)
-                      GROUP BY repository ORDER BY 1 DESC";
-        self.fetch_jobs(jobs_among(select), limit).await
+            WHERE repository IS NOT NULL AND sequence > (SELECT MAX(sequence) - 10000 FROM job_summaries)";
+        let query = scope.limit_by(jobs_among(select), "submitter");
+        self.fetch_jobs(query.then("GROUP BY repository ORDER BY 1 DESC"), limit).await
     }
 }

@@ -36,6 +36,7 @@ fn filter(query: &Form) -> Result<JobFilter, Problem> {
         states: states.map(|state| wire::word::<JobState>(state, "job state")).collect::<Result<_, _>>()?,
         node: query.owned("node"),
         submitter: query.owned("by"),
+        repository: None,
         words: words.map(|word| word.chars().take(240).collect()).collect(),
         is_unreviewed: query.has("review") && query.raw("review") != "held",
         is_held: query.raw("review") == "held",
@@ -51,7 +52,8 @@ pub(super) async fn list(session: Session, query: Form) -> Page {
         Some(sequence) => Cursor::After(sequence),
         None => Cursor::Before(query.number("before").unwrap_or(i64::MAX)),
     };
-    let mut jobs = session.hub.store.search_jobs(&filter(&query)?, cursor, PAGE + 1).await?;
+    let mut jobs =
+        session.hub.store.search_jobs(&session.scope(), &filter(&query)?, cursor, PAGE + 1).await?;
     let has_more = jobs.len() > PAGE;
     let (has_newer, has_older) = match cursor {
         Cursor::Before(sequence) => (sequence != i64::MAX, has_more),

@@ -4,7 +4,9 @@ use super::problem::{Page, Problem};
 use super::view::layout;
 use super::{Origin, guard};
 use crate::Hub;
+use crate::access::{self, Action};
 use crate::services::{Services, Via, Visitor};
+use crate::store::{Principal, Scope};
 use crate::store::{StoreError, StoreResult};
 use axum::extract::{Extension, FromRequestParts, Path, Request, State};
 use axum::http::{HeaderMap, Method, StatusCode, header, request::Parts};
@@ -23,13 +25,25 @@ const SESSION_LIFETIME: SignedDuration = SignedDuration::from_hours(7 * 24);
 #[derive(Clone)]
 pub(super) struct Session {
     pub hub: Services,
-    pub name: Name,
-    pub role: Role,
+    person: Principal,
     visitor: Visitor,
     secret_sha256: String,
 }
 
+impl std::ops::Deref for Session {
+    type Target = Principal;
+
+    fn deref(&self) -> &Principal {
+        &self.person
+    }
+}
+
 impl Session {
+    /// The jobs that this person may read.
+    pub(super) fn scope(&self) -> Scope {
+        access::scope(self)
+    }
+
     /// A request to one of the hub's services, in this person's name.
     pub(super) fn ask<T>(&self, message: T) -> tonic::Request<T> {
         self.visitor.request(message)
@@ -43,10 +57,6 @@ impl Session {
     pub(super) fn require(&self, role: Role) -> Result<(), Problem> {
         let why = || format!("This needs the {role} role, and {} has the {} role.", self.name, self.role);
         self.is(role).then_some(()).ok_or_else(|| Problem::new(StatusCode::FORBIDDEN, why()))
-    }
-
-    pub(super) fn may_change(&self, job: &Job) -> bool {
-        self.is(Role::Admin) || (self.is(Role::Submitter) && job.submitter == self.name)
     }
 
     /// False once it has expired, or the person has signed out or been revoked.
@@ -160,7 +170,7 @@ async fn find(hub: Services, headers: &HeaderMap) -> Result<Session, Problem> {
     hub.throttles.request(&key)?;
     let visitor = Visitor::new(key, Via::Console);
     let person = hub.person_behind(&visitor).await?;
-    Ok(Session { hub, name: person.name, role: person.role, visitor, secret_sha256 })
+    Ok(Session { hub, person, visitor, secret_sha256 })
 }
 
 /// Stands before every page and action.

@@ -12,20 +12,34 @@ use muster_common::log::LogStream;
 use muster_common::spec::Source;
 use muster_common::step::{Place, StepKind};
 use serde_json::json;
-use std::collections::BTreeSet;
 
 impl Attempt {
-    fn cache_key(&self, source: &Source, platform: &Platform) -> Key {
+    fn cache_key(&self, source: &Source, platform: &Platform, kinds: &[StepKind]) -> Key {
         let record = &self.record;
+        let steps: Vec<_> = record.spec.steps.iter().filter(|step| kinds.contains(&step.kind)).collect();
         let kind = json!([
             Place::of(record.posture),
             platform.image_digest,
             record.user,
             record.spec.caches,
             record.spec.env,
-            source.omit
+            source.omit,
+            steps
         ]);
         Key { repository: source.repository.clone(), kind: sha256_hex(kind.to_string().as_bytes()) }
+    }
+
+    /// The same steps do something else on another commit. Somebody else's must be one that this job builds on anyway.
+    async fn may_trust(&self, label: &Label, source: &Source) -> Result<bool> {
+        if label.submitter.as_ref() == Some(&self.record.submitter) || label.commit == source.commit {
+            return Ok(true);
+        }
+        let (mirror, ours, theirs) =
+            (self.node.mirrors.objects(&source.repository), source.commit.oid(), label.commit.oid());
+        crate::blocking(move || {
+            Ok(muster_common::git::objects::view(&[&mirror])?.graph_descendant_of(ours, theirs) == Ok(true))
+        })
+        .await
     }
 
     fn warm(&self, sandbox: &Sandbox) -> Warm {
@@ -43,7 +57,15 @@ impl Attempt {
 
     pub(super) async fn restore_caches(&self, sandbox: &Sandbox, platform: &Platform) -> Result<()> {
         let Some((tree, source)) = self.cached_tree(sandbox) else { return Ok(()) };
-        let saved = self.node.caches.find(&self.cache_key(source, platform));
+        let keys = [&[StepKind::Setup, StepKind::Check][..], &[StepKind::Setup]]
+            .map(|kinds| self.cache_key(source, platform, kinds));
+        let mut saved = None;
+        for found in keys.iter().filter_map(|key| self.node.caches.find(key)) {
+            if self.may_trust(&found.label, source).await? {
+                saved = Some(found);
+                break;
+            }
+        }
         self.write_log(LogStream::Progress, "copying the caches");
         let warnings =
             tree.restore(self.warm(sandbox), saved.as_ref().map(|saved| saved.shelf.content())).await?;
@@ -75,13 +97,8 @@ impl Attempt {
         if source.snapshot.is_some() || is_mixed || !self.door.shells()?.is_empty() {
             return Ok(());
         }
-        let key = self.cache_key(source, &self.prepared()?.platform);
-        let steps: BTreeSet<_> =
-            ran.iter().map(|step| sha256_hex(json!(step.command).to_string().as_bytes())).collect();
-        if caches
-            .find(&key)
-            .is_some_and(|saved| saved.label.commit == source.commit && saved.label.steps.is_superset(&steps))
-        {
+        let key = self.cache_key(source, &self.prepared()?.platform, kinds);
+        if caches.find(&key).is_some_and(|saved| saved.label.commit == source.commit) {
             return Ok(());
         }
         self.write_log(LogStream::Progress, "saving the caches");
@@ -92,7 +109,13 @@ impl Attempt {
         if !self.door.shells()?.is_empty() {
             return Ok(());
         }
-        let label = Label { key, commit: source.commit.clone(), steps, bytes, saved_at: Timestamp::now() };
+        let label = Label {
+            key,
+            commit: source.commit.clone(),
+            submitter: Some(record.submitter.clone()),
+            bytes,
+            saved_at: Timestamp::now(),
+        };
         caches.keep(Saved { label, shelf }).await?;
         self.note(&format!("caches: saved {}", ByteSize(bytes)));
         Ok(())

@@ -27,9 +27,13 @@ impl Attempt {
         let (is_setup, is_confined) = (step.kind == StepKind::Setup, place.posture.is_confined());
         let agent = step.agent.as_ref().map(|_| self.granted(plan.mark.step)).transpose()?;
         let mut secrets = self.secrets()?.to_vec();
-        if let Some(GrantedAgent { key: Some(key), key_hosts, .. }) = agent.filter(|_| is_confined) {
-            let unbound = secrets.iter_mut().filter(|secret| secret.name == *key && secret.hosts.is_empty());
-            unbound.for_each(|secret| secret.hosts = key_hosts.clone());
+        for granted in record.grant.secrets.iter().filter(|_| is_confined) {
+            let of_agent =
+                agent.filter(|agent| agent.key.as_ref() == Some(&granted.name)).map(|agent| &agent.key_hosts);
+            let hosts = of_agent.filter(|_| granted.maker_hosts.is_empty()).unwrap_or(&granted.maker_hosts);
+            let unbound =
+                secrets.iter_mut().filter(|secret| secret.name == granted.name && secret.hosts.is_empty());
+            unbound.for_each(|secret| secret.hosts.clone_from(hosts));
         }
         start.masks = Patterns::for_log(&secrets);
         let values = secrets.iter().map(|secret| secret.value.clone()).collect();
@@ -51,7 +55,9 @@ impl Attempt {
         let is_for_step = |granted: &GrantedSecret| {
             let is_its_key =
                 is_confined && agent.is_some_and(|agent| agent.key.as_ref() == Some(&granted.name));
-            let is_stray = withheld.iter().any(|name| name == granted.name.as_str());
+            let is_for_an_agent_alone = !is_confined && !granted.maker_hosts.is_empty();
+            let is_stray = withheld.iter().any(|name| name == granted.name.as_str())
+                || (is_for_an_agent_alone && chosen != Some(&granted.name));
             is_its_key || (!granted.agent_only && !is_stray && (is_setup || !granted.setup_only))
         };
         // Only a proxy can stand between a step and a secret that is bound to a host.
@@ -146,7 +152,9 @@ impl Attempt {
             model: task.model.clone(),
         };
         ensure!(
-            !budget.is_limited() || granted.is_counted_live(is_confined, endpoint),
+            !budget.is_limited()
+                || budget.limits.are_defaults
+                || granted.is_counted_live(is_confined, endpoint),
             "the tokens of {} cannot be counted here, so its limit cannot be held",
             agent.name
         );

@@ -43,7 +43,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use tokio::sync::{mpsc, watch};
 
 /// A file in a sandbox's folder that says that a job may have run there.
-const USED_MARK: &str = "used";
+pub(crate) const USED_MARK: &str = "used";
 
 /// What the hub wants of an attempt, beyond its assignment.
 #[derive(Default, PartialEq)]
@@ -74,7 +74,7 @@ impl Attempts {
         let folders = node.folders.clone();
         let mut records = Vec::new();
         for folder in folders::entries(&folders.attempts)? {
-            match Record::load(&folder.join(record::FILE)) {
+            match Record::open(&folder.join(record::FILE), &node.secrets.key) {
                 Ok(Some(record)) => records.push(record),
                 Ok(None) => folders.discard(&folder),
                 Err(error) => set_aside(&folders.kept, &folder, &format!("{error:#}")),

@@ -90,7 +90,7 @@ impl Attempt {
     }
 
     pub(super) async fn search_for_secrets(&self, worktree: &Worktree, mut work: Work) -> Result<Work> {
-        if work.is_empty() || self.record.grant.secrets.is_empty() {
+        if work.is_empty() {
             return Ok(work);
         }
         let found = match async { worktree.find_secrets(&work, self.secrets()?).await }.await {

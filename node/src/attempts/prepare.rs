@@ -113,8 +113,27 @@ impl Attempt {
         let has_host_steps =
             record.posture.is_confined() && record.spec.steps.iter().any(|step| step.on_host);
         let exception = if has_host_steps { "; its host steps run unconfined" } else { "" };
+        let limits = [
+            record.limits.cost.as_ref().map(|(cost, _)| cost.to_string()),
+            record.limits.tokens.map(|tokens| format!("{tokens} tokens")),
+            record.spec.timeout_ms.map(|timeout| {
+                humantime::format_duration(std::time::Duration::from_millis(timeout)).to_string()
+            }),
+        ];
+        let mut limits = limits
+            .into_iter()
+            .flatten()
+            .filter(|_| !record.grant.agents.is_empty())
+            .collect::<Vec<_>>()
+            .join(" or ");
+        if let Some(tokens) =
+            record.limits.unpriced_tokens.filter(|tokens| *tokens < u64::MAX && record.limits.cost.is_some())
+        {
+            limits += &format!(", or {tokens} tokens of a model with no price");
+        }
+        let limits = if limits.is_empty() { limits } else { format!("; it stops at {limits}") };
         format!(
-            "job {}{again} runs on {} {confinement} [{}]{exception}",
+            "job {}{again} runs on {} {confinement} [{}]{exception}{limits}",
             record.attempt.job, self.node.identity.credentials.name, record.posture
         )
     }

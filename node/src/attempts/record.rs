@@ -3,6 +3,7 @@
 use crate::budget::Limits;
 use crate::confine::User;
 use crate::executor::Platform;
+use anyhow::Context;
 use muster_common::attestation::Probes;
 use muster_common::checkpoint::Resumption;
 use muster_common::files::StateFile;
@@ -10,6 +11,7 @@ use muster_common::grant::Grant;
 use muster_common::ids::{AttemptId, CommitId, JobId, Name, SandboxId};
 use muster_common::posture::Posture;
 use muster_common::receipt::Setting;
+use muster_common::sealing::SealingKey;
 use muster_common::spec::{JobSpec, SourceManifest};
 use muster_common::usage::Money;
 use muster_common::wire::{self, Invalid};
@@ -46,13 +48,40 @@ pub(super) struct Record {
     pub lease: Option<Duration>,
     #[serde(default)]
     pub resumption: Option<Resumption>,
+    /// In the file, this holds the values of `spec.env`.
+    #[serde(default)]
+    sealed_env: Option<String>,
 }
 
 impl StateFile for Record {
     const FORMAT: u32 = 1;
 }
 
+const VARIABLES: &str = "variables of a job";
+
 impl Record {
+    /// As it is written to the disk.
+    pub(super) fn sealed(&self, key: &SealingKey) -> anyhow::Result<Self> {
+        let mut record = self.clone();
+        if let env = std::mem::take(&mut record.spec.env)
+            && !env.is_empty()
+        {
+            record.sealed_env = Some(hex::encode(key.seal(VARIABLES, &serde_json::to_vec(&env)?)?));
+        }
+        Ok(record)
+    }
+
+    pub(super) fn open(file: &std::path::Path, key: &SealingKey) -> anyhow::Result<Option<Self>> {
+        let Some(mut record) = Self::load(file)? else { return Ok(None) };
+        if let Some(sealed) = record.sealed_env.take() {
+            let plain = key
+                .unseal(VARIABLES, &hex::decode(sealed)?)
+                .context("the job's variables cannot be decrypted")?;
+            record.spec.env = serde_json::from_slice(&plain)?;
+        }
+        Ok(Some(record))
+    }
+
     /// The commit that the job's work starts from.
     pub(super) fn base(&self) -> Option<&CommitId> {
         self.inherited.as_ref().or(self.spec.source.as_ref().map(|source| source.base()))
@@ -87,7 +116,13 @@ impl Record {
             None => None,
         };
         Ok(Self {
-            limits: Limits { cost, tokens: assignment.max_tokens },
+            limits: Limits {
+                cost,
+                tokens: assignment.max_tokens,
+                unpriced_tokens: assignment.max_unpriced_tokens,
+                are_defaults: assignment.limits_are_defaults,
+            },
+            sealed_env: None,
             max_log_size: assignment.max_log_size,
             inherited: wire::parse_optional(assignment.inherited.map(|inherited| inherited.commit))?,
             held: assignment.held,

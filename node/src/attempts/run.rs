@@ -81,7 +81,7 @@ impl Attempt {
 
     pub(super) fn save(&self) -> Result<()> {
         files::create_private_folder(&self.folder)?;
-        self.record.save_unsynced(&self.folder.join(record::FILE))
+        self.record.sealed(&self.node.secrets.key)?.save_unsynced(&self.folder.join(record::FILE))
     }
 
     /// Returns once the record would outlast a power cut. Preparing the job need not wait for that.

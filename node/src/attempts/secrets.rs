@@ -6,6 +6,7 @@ use crate::mask::Patterns;
 use anyhow::{Context, Result, ensure};
 use muster_common::files;
 use muster_common::grant::{NodeSecret, Secret};
+use muster_common::sensitive;
 use std::path::PathBuf;
 
 pub(super) const FILE: &str = "secrets";
@@ -56,13 +57,26 @@ impl Attempt {
 
     /// All of them, those for setup steps too. Only after [`Self::fetch_secrets`], by this daemon or an earlier one.
     pub(super) fn secrets(&self) -> Result<&[Secret]> {
-        if self.secrets.get().is_none() && !self.record.grant.secrets.is_empty() {
-            let plain = self.node.secrets.key.unseal(&self.purpose(), &std::fs::read(self.secrets_file())?);
-            let _ = self
-                .secrets
-                .set(serde_json::from_slice(&plain.context("the job's secrets cannot be decrypted")?)?);
+        if let Some(secrets) = self.secrets.get() {
+            return Ok(secrets);
         }
-        Ok(self.secrets.get().map_or(&[], Vec::as_slice))
+        let mut secrets = Vec::new();
+        if !self.record.grant.secrets.is_empty() {
+            let plain = self.node.secrets.key.unseal(&self.purpose(), &std::fs::read(self.secrets_file())?);
+            secrets = serde_json::from_slice(&plain.context("the job's secrets cannot be decrypted")?)?;
+        }
+        // These are masked and searched for as secrets are. They reach the job as the variables that they are.
+        for (name, value) in
+            self.record.spec.env.iter().filter(|(name, value)| sensitive::is_credential_variable(name, value))
+        {
+            let value = sensitive::password_in_url(value).unwrap_or(value).to_owned();
+            secrets.push(Secret {
+                name: name.parse().or_else(|_| "VARIABLE".parse())?,
+                value,
+                hosts: Vec::new(),
+            });
+        }
+        Ok(self.secrets.get_or_init(|| secrets))
     }
 
     /// For Muster's own words, which may quote a name that the job chose.

@@ -52,6 +52,12 @@ impl Agents {
         self.subscription_keys().any(|key| key == name)
     }
 
+    /// Where any agent sends a key of this name. It is empty for a secret that is no agent's key.
+    pub fn maker_hosts(&self, name: &str) -> Vec<Rule> {
+        let hosts = self.all().flat_map(|agent| agent.key(name).map_or(&[][..], |key| agent.hosts_of(key)));
+        hosts.cloned().collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+    }
+
     pub fn subscription_keys(&self) -> impl Iterator<Item = &str> {
         let keys = BUILT_IN.values().chain(self.configured.values()).flat_map(|agent| &agent.keys);
         keys.filter(|key| key.is_subscription).map(|key| key.name.as_str())

@@ -39,7 +39,10 @@ impl World {
     }
 
     pub(super) fn check_books(&self) {
-        assert_eq!(self.fleet.held_jobs, self.saved_jobs.values().filter_map(JobRecord::holder).count());
+        assert_eq!(
+            self.fleet.queue.jobs(),
+            self.fleet.jobs.values().filter(|record| record.job.state == JobState::Queued).count()
+        );
         for node in &self.nodes {
             let held = self.saved_jobs.values().filter(|record| record.holder() == Some(&node.name));
             let held = held.filter(|record| record.job.progress.parked_until.is_none());

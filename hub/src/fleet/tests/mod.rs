@@ -176,6 +176,9 @@ fn submission(id: JobId, submitter: Name, spec: JobSpec) -> Submission {
     Submission {
         branch_of: id.clone(),
         merged: None,
+        sealed_env: None,
+        request_sha256: None,
+        default_limits: Default::default(),
         id,
         submitter,
         submitter_is_admin: false,

@@ -8,6 +8,9 @@ mod subjects;
 pub(super) use subjects::{Change, Made, Subject};
 
 use super::{Answer, Caller, Services};
+use crate::access::Action;
+use crate::access::scope;
+use crate::access::{Resource, authorize};
 use crate::store::{AuditRow, Principal};
 use jiff::Timestamp;
 use muster_common::audit::{Outcome, Via};
@@ -48,15 +51,14 @@ impl Services {
     /// Takes the place of [`Self::admit`], and records the call.
     pub(super) async fn audited<T: Change, A: Made, W: Future<Output = Answer<A>>>(
         &self,
-        action: &'static str,
-        needed: Role,
+        action: Action,
         request: Request<T>,
         work: impl FnOnce(Caller, T) -> W,
     ) -> Answer<A> {
         let (caller, content) = self.identify(request).await?;
         let origin = Origin { through: caller.via, api_token: caller.key.api_token.clone() };
-        let entry = self.entry(&caller, origin, action, content.subject(&caller.name)).await;
-        match caller.require(needed) {
+        let entry = self.entry(&caller, origin, action.name(), content.subject(&caller.name)).await;
+        match authorize(&caller, action, Resource::Hub) {
             Ok(()) if caller.role == Role::Viewer && !self.throttles.may_add_entry(&caller.name) => {
                 Err(Status::resource_exhausted(
                     "a viewer has made too many such calls; wait a minute, and try again",
@@ -74,12 +76,12 @@ impl Services {
         action: &'static str,
         Subject { mut target, detail, is_start_of_job_id }: Subject,
     ) -> Entry {
-        if is_start_of_job_id && let Ok(record) = self.find_job(&target).await {
+        if is_start_of_job_id && let Ok(record) = self.find_job(&scope(actor), &target).await {
             target = record.job.id.into();
         }
         let writing = match action {
             "job.submit" | "job.retry" | "job.continue" => Writing::WithTheJob,
-            "hub.gc" => Writing::IfPossible,
+            "hub.gc" | "job.cancel" | "job.remove" | "repository.remove" => Writing::IfPossible,
             _ => Writing::First,
         };
         let row = AuditRow {
@@ -134,7 +136,7 @@ pub(super) struct Entry {
 #[tonic::async_trait]
 impl Audit for Services {
     async fn list(&self, request: Request<proto::ListAuditRequest>) -> Answer<proto::ListAuditResponse> {
-        let (_, filter) = self.admit(request, Role::Admin).await?;
+        let (_, filter) = self.admit(request, Action::ReadAdministration).await?;
         let limit = filter.limit.unwrap_or(USUAL_PAGE);
         require!((1..=LARGEST_PAGE).contains(&limit), "a page has 1 to {LARGEST_PAGE} entries");
         filter.outcome.as_deref().map(|outcome| wire::word::<Outcome>(outcome, "outcome")).transpose()?;

@@ -104,10 +104,12 @@ changes! {
     LeaveRequest: |it, by| Subject::named(by).with("force", it.force.then_some(true));
     CreateTokenRequest: |it, _| {
         Subject::default().with("role", word(&it.role)).with("name", word(it.name())).with("uses", Some(it.uses))
+            .with("all_repositories", it.all_repositories.then_some(true))
     };
     RevokeTokenRequest: |it, _| Subject::named(id(&it.id).unwrap_or_default());
     RevokeUserRequest: |it, _| Subject::valid::<Name>(&it.name);
     CreateLinkRequest: |_, by| Subject::named(by);
+    LogOutRequest: |_, by| Subject::named(by);
     CreateApiTokenRequest: |it, _| Subject::default().with("role", word(&it.role)).with("name", word(&it.name));
     RevokeApiTokenRequest: |it, _| Subject::named(id(&it.id).unwrap_or_default());
     SetGroupRequest: |it, _| {
@@ -133,6 +135,7 @@ changes! {
             .with("fork", it.fork.as_ref())
             .with("base", it.base.as_ref())
     };
+    RemoveRepositoryRequest: |it, _| Subject::valid::<RepositoryId>(&it.id);
     FetchRemoteRequest: |it, _| Subject::named(url::canonical(&it.url).unwrap_or_default());
     AddForgeRequest: |it, _| Subject::valid::<ForgeUrl>(&it.url).with("kind", word(&it.kind));
     RemoveForgeRequest: |it, _| Subject::valid::<ForgeUrl>(&it.url);
@@ -189,6 +192,6 @@ macro_rules! named_by_the_request {
 
 named_by_the_request! {
     AddForgeResponse, AddWebhookResponse, CheckSelfResponse, Egress, EgressPolicy, FetchRemoteResponse,
-    LeaveResponse, MarkPulledResponse, MoveJobsResponse, Node, RemoveForgeResponse, RemoveScheduleResponse,
+    LeaveResponse, LogOutResponse, MarkPulledResponse, MoveJobsResponse, Node, Removal, RemoveForgeResponse, RemoveScheduleResponse,
     RemoveSecretResponse, Repository, RevokeTokenResponse, RevokeUserResponse, Schedule, Secret, SignInLink, Webhook
 }

@@ -77,6 +77,14 @@ impl Row<'_> {
     }
 }
 
+/// Counts a row against [`Statement::max_bytes`], and returns whether there was any room left for it.
+fn has_room_for(row: &Row, room: &mut Option<usize>) -> StoreResult<bool> {
+    let Some(left) = room else { return Ok(true) };
+    let had_room = *left > 0;
+    *left = left.saturating_sub(row.text(0)?.map_or(0, str::len));
+    Ok(had_room)
+}
+
 fn present<T>(found: Option<T>) -> StoreResult<T> {
     found.ok_or_else(|| StoreError::failed("a value is missing in the database"))
 }
@@ -91,6 +99,16 @@ impl Readers {
             Self::Sqlite(database) => database.scan(query, read).await,
             Self::Postgres(database) => database.read(query, read).await,
         }
+    }
+
+    /// As [`Self::all`], but it ends once the text in the first column has passed that many bytes.
+    pub(super) async fn all_within<T: Send + 'static>(
+        &self,
+        query: Statement,
+        max_bytes: usize,
+        read: fn(&Row) -> StoreResult<T>,
+    ) -> StoreResult<Vec<T>> {
+        self.all(Statement { max_bytes: Some(max_bytes), ..query }, read).await
     }
 
     /// For a few rows that are found by their key. With SQLite that takes microseconds, and handing it to another

@@ -16,7 +16,10 @@ use tokio_postgres::types::{IsNull, ToSql, Type, to_sql_checked};
 use tokio_stream::StreamExt;
 
 /// The table `migrations` has a row for each that the database has had.
-const MIGRATIONS: &[&str] = &[include_str!("../../../migrations/postgres/0001_initial.sql")];
+const MIGRATIONS: &[&str] = &[
+    include_str!("../../../migrations/postgres/0001_initial.sql"),
+    include_str!("../../../migrations/postgres/0002_rights.sql"),
+];
 const MOST_READERS: usize = 8;
 /// A server that is set to answer before its disk has a commit would lose what the hub has acknowledged.
 /// A hub that froze in a transaction would keep its locks, and so the lease, from all others.
@@ -61,9 +64,11 @@ impl Postgres {
     ) -> StoreResult<Vec<T>> {
         let client = self.pool.get().await?;
         let rows = client.query_raw(&prepare(&client, &query).await?, &query.values).await?;
-        let (mut rows, mut found) = (std::pin::pin!(rows), Vec::new());
-        while let Some(row) = rows.next().await {
-            found.push(read(&Row::Postgres(&row?))?);
+        let (mut rows, mut found, mut room) = (std::pin::pin!(rows), Vec::new(), query.max_bytes);
+        while let Some(row) = rows.next().await.transpose()?
+            && super::has_room_for(&Row::Postgres(&row), &mut room)?
+        {
+            found.push(read(&Row::Postgres(&row))?);
         }
         Ok(found)
     }

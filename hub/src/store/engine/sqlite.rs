@@ -3,6 +3,7 @@
 use super::writer::{self, Outcomes, QUEUE, Write};
 use super::{Row, Statement, Value, Writer, sql};
 use crate::store::{StoreError, StoreResult};
+use muster_common::disk::Reserve;
 use rusqlite::{CachedStatement, Connection, OpenFlags};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -14,10 +15,11 @@ const MIGRATIONS: &[&str] = &[
     include_str!("../../../migrations/sqlite/0002_lighter_jobs.sql"),
     include_str!("../../../migrations/sqlite/0003_events.sql"),
     include_str!("../../../migrations/sqlite/0004_console.sql"),
+    include_str!("../../../migrations/sqlite/0005_rights.sql"),
 ];
 /// On macOS a plain fsync stops at the drive's cache. The page cache, in KiB, fills only as the database is used.
 const FOR_WRITING: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;
-    PRAGMA foreign_keys = ON; PRAGMA temp_store = MEMORY; PRAGMA cache_size = -16384";
+    PRAGMA foreign_keys = ON; PRAGMA temp_store = MEMORY; PRAGMA cache_size = -16384; PRAGMA secure_delete = ON";
 /// It is small, since every write empties it.
 const FOR_READING: &str = "PRAGMA cache_size = -256";
 /// More than there are.
@@ -44,13 +46,14 @@ impl Sqlite {
 
         // With a thread of its own, a batch costs one change of thread, and not two a statement.
         let (writer, mut queue) = Writer::new();
+        let reserve = Reserve::in_folder(path.parent().unwrap_or(path));
         std::thread::Builder::new().name("writer".to_owned()).spawn(move || {
             let mut batch = Vec::new();
             while queue.blocking_recv_many(&mut batch, QUEUE) > 0 {
-                let outcomes = commit(&connection, epoch, &batch);
-                // SQLite ends a transaction by itself when the disk is full.
-                if !connection.is_autocommit() {
-                    let _ = execute(&connection, &sql("ROLLBACK"));
+                let mut outcomes = commit_or_roll_back(&connection, epoch, &batch);
+                // A full disk must not block the cancel or the removal that would make room.
+                if outcomes.is_err() && reserve.release_if_full() {
+                    outcomes = commit_or_roll_back(&connection, epoch, &batch);
                 }
                 writer::answer(&mut batch, outcomes);
             }
@@ -72,9 +75,19 @@ impl Sqlite {
     pub(super) fn read<T>(&self, query: &Statement, read: fn(&Row) -> StoreResult<T>) -> StoreResult<Vec<T>> {
         let idle = self.idle().pop();
         let connection = idle.map_or_else(|| self.connect(), Ok)?;
-        let found = bound(&connection, query)?.raw_query().and_then(|row| read(&Row::Sqlite(row))).collect();
+        let found = read_rows(&connection, query, read);
         self.idle().push(connection);
         found
+    }
+
+    /// Leaves no copy of deleted rows in the write-ahead log, nor in a database of up to that size.
+    pub(in crate::store) fn purge(&self, max_bytes: u64) -> StoreResult<()> {
+        let connection = Connection::open(&self.path)?;
+        if self.path.metadata()?.len() <= max_bytes {
+            // This takes as much room again, and the deleted rows have been overwritten in any case.
+            let _ = connection.execute_batch("VACUUM");
+        }
+        Ok(connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?)
     }
 
     fn idle(&self) -> MutexGuard<'_, Vec<Connection>> {
@@ -88,6 +101,21 @@ impl Sqlite {
         connection.execute_batch(FOR_READING)?;
         Ok(connection)
     }
+}
+
+fn read_rows<T>(
+    connection: &Connection,
+    query: &Statement,
+    read: fn(&Row) -> StoreResult<T>,
+) -> StoreResult<Vec<T>> {
+    let (mut prepared, mut found, mut room) = (bound(connection, query)?, Vec::new(), query.max_bytes);
+    let mut rows = prepared.raw_query();
+    while let Some(row) = rows.next()?.map(Row::Sqlite)
+        && super::has_room_for(&row, &mut room)?
+    {
+        found.push(read(&row)?);
+    }
+    Ok(found)
 }
 
 fn migrate(connection: &Connection) -> anyhow::Result<()> {
@@ -122,6 +150,15 @@ fn bound<'a>(connection: &'a Connection, statement: &Statement) -> StoreResult<C
 
 fn current_epoch(connection: &Connection) -> StoreResult<i64> {
     Ok(connection.prepare_cached("SELECT epoch FROM leader")?.query_row([], |row| row.get(0))?)
+}
+
+fn commit_or_roll_back(connection: &Connection, epoch: i64, batch: &[Write]) -> Outcomes {
+    let outcomes = commit(connection, epoch, batch);
+    // SQLite ends a transaction by itself when the disk is full.
+    if !connection.is_autocommit() {
+        let _ = execute(connection, &sql("ROLLBACK"));
+    }
+    outcomes
 }
 
 fn commit(connection: &Connection, epoch: i64, batch: &[Write]) -> Outcomes {

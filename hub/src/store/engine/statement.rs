@@ -14,11 +14,13 @@ pub(in crate::store) struct Statement {
     pub(super) sql: Cow<'static, str>,
     pub(super) values: Vec<Value>,
     pub(super) conflict: Option<String>,
+    /// For a query: how much text to read of its first column before the rest of the rows is left out.
+    pub(super) max_bytes: Option<usize>,
 }
 
 /// Its values are `$1`, `$2` and so on, in the order in which they are added.
 pub(in crate::store) fn sql(sql: impl Into<Cow<'static, str>>) -> Statement {
-    Statement { sql: sql.into(), values: Vec::new(), conflict: None }
+    Statement { sql: sql.into(), values: Vec::new(), conflict: None, max_bytes: None }
 }
 
 impl Statement {

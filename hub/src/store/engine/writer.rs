@@ -23,6 +23,11 @@ impl Writer {
         (Self(sender), queue)
     }
 
+    /// Returns if the task that writes has ended, which only a panic does.
+    pub(in crate::store) async fn stopped(&self) {
+        self.0.closed().await
+    }
+
     /// Applies all the statements or none, and returns once they are on disk.
     pub(in crate::store) async fn write(&self, statements: Vec<Statement>) -> StoreResult<()> {
         let (done, outcome) = oneshot::channel();

@@ -59,6 +59,7 @@ async fn page(session: &Session, form: &Form, created: Option<CreateTokenRespons
                         (form.field("name", "Name").example("their user name").line())
                         (form.field("role", "Role").choice(&ROLES))
                         (form.field("ttl", "The token lasts").example("1h").line())
+                        (form.field("all_repositories", "They read the jobs of every repository").switch())
                         div.send { button.primary { "Make a token" } }
                     }
                 }))
@@ -144,6 +145,7 @@ async fn perform(session: &Session, form: &Form) -> Result<Option<CreateTokenRes
                     .map_or(3_600_000, |ttl| ttl.as_millis() as u64),
                 uses: 1,
                 posture: None,
+                all_repositories: form.has("all_repositories"),
             };
             return Ok(Some(Access::create_token(hub, session.ask(request)).await?.into_inner()));
         }

@@ -32,6 +32,7 @@ const TOKEN: &[Field] = &[
     optional("ttl", Text, "How long it can be used. 1h by default"),
     optional("uses", Within(1, u32::MAX as u64), "1 by default"),
     optional("posture", Word(Posture::VARIANTS), "The only posture that a node which joins with it may have"),
+    optional("all_repositories", Flag, "Its holder reads the jobs of every repository"),
 ];
 const SECRET: &[Field] = &[
     field("value", Text),
@@ -65,6 +66,8 @@ pub(super) fn routes() -> Vec<Route> {
         Route::new(delete("/secrets/{name}"), "remove_secret", Admin, "Remove a secret", done, remove_secret),
         Route::new(get("/repositories"), "list_repositories", Viewer, "List the repositories that you may use",
             Json(List(&shapes::REPOSITORY)), repositories),
+        Route::new(delete("/repositories/{id}"), "remove_repository", Role::Submitter, "Erase a repository with all of its jobs",
+            Json(shapes::REMOVAL), remove_repository),
         Route::new(get("/webhooks"), "list_webhooks", Admin, "List the webhooks, and how their deliveries fare",
             Json(List(&shapes::WEBHOOK)), webhooks),
     ]
@@ -108,6 +111,7 @@ async fn create_token(call: Call) -> Reply {
         ttl_ms: u64::try_from(ttl.as_millis()).unwrap_or(u64::MAX),
         uses: call.number("uses").unwrap_or(1),
         posture: call.optional("posture"),
+        all_repositories: call.flag("all_repositories"),
     };
     reply::json(json::new_token(call.hub.create_token(call.request(request)).await?.get_ref()))
 }
@@ -142,6 +146,11 @@ async fn set_secret(call: Call) -> Reply {
 async fn remove_secret(call: Call) -> Reply {
     call.hub.remove_secret(call.request(proto::RemoveSecretRequest { name: call.text("name") })).await?;
     reply::done()
+}
+
+async fn remove_repository(call: Call) -> Reply {
+    let request = call.request(proto::RemoveRepositoryRequest { id: call.text("id") });
+    reply::json(json::removal(Policy::remove_repository(&call.hub, request).await?.get_ref()))
 }
 
 async fn repositories(call: Call) -> Reply {

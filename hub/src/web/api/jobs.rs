@@ -73,6 +73,7 @@ pub(super) fn routes() -> Vec<Route> {
             Json(shapes::EGRESS), egress),
         Route::new(post("/jobs/{id}/egress"), "allow_egress", Submitter, "Let it reach more", Json(shapes::EGRESS), allow)
             .body(RULES),
+        Route::new((Method::DELETE, "/jobs/{id}"), "remove_job", Submitter, "Erase it", Json(shapes::REMOVAL), remove),
         Route::new(post("/jobs/{id}/cancel"), "cancel_job", Submitter, "Cancel it", job, cancel),
         Route::new(post("/jobs/{id}/retry"), "retry_job", Submitter, "Submit a new job like it", job, retry)
             .body(RETRY).with_key(),
@@ -102,6 +103,10 @@ async fn list(call: Call) -> Reply {
     };
     let jobs = Jobs::list(&call.hub, call.request(request)).await?.into_inner();
     reply::long_array(jobs.map(|job| Ok(vec![to_json(job?)?]))).await
+}
+
+async fn remove(call: Call) -> Reply {
+    reply::json(json::removal(Jobs::remove(&call.hub, call.job()).await?.get_ref()))
 }
 
 async fn show(call: Call) -> Reply {

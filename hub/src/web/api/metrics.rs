@@ -87,7 +87,7 @@ async fn read(hub: Services, request: Parts) -> Reply {
     page.gauge(
         "spent_today_dollars",
         "What agents have cost on this day in UTC.",
-        figures.spent_today.dollars(),
+        hub.spent_today(&hub.person_behind(&visitor).await?).await?.dollars(),
     );
     if let Some(budget) = hub.settings.daily_budget {
         page.gauge("daily_budget_dollars", "The setting daily_budget.", budget.dollars());

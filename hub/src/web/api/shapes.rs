@@ -118,6 +118,7 @@ pub(super) const TOPIC: Kind = Word(Topic::VARIANTS);
 pub(super) const EVENT: Kind = object! { "Event";
     id: Integer, at: Time, topic: TOPIC,
     data: OneOf(&[
+        object!("JobRemoved"; id: Text, submitter: Text),
         object! { "JobStatus";
             id: Text, state: JOB_STATE, reason: ANY_TEXT, exit_code: ANY_INTEGER, attempt: Integer, node: ANY_TEXT,
             posture: ANY_TEXT, result_commit: ANY_TEXT, submitter: Text, warnings: List(&WARNING),
@@ -149,10 +150,14 @@ pub(super) const AUDIT_ENTRY: Kind = object! { "AuditEntry";
     detail: Text, outcome: Text,
 };
 
-pub(super) const USER: Kind = object!("User"; name: Text, role: Text, state: Text, created_at: Time);
+pub(super) const REMOVAL: Kind = object!("Removal"; jobs: TEXTS, notes: TEXTS);
+
+pub(super) const USER: Kind =
+    object!("User"; name: Text, role: Text, state: Text, created_at: Time, all_repositories: Flag);
 
 pub(super) const TOKEN: Kind = object! { "Token";
     id: Text, role: Text, name: ANY_TEXT, posture: ANY_TEXT, uses_left: Integer, expires_at: Time, created_by: Text,
+    all_repositories: Flag,
 };
 
 pub(super) const NEW_TOKEN: Kind = Extended(&TOKEN, &[field("token", Text)]);

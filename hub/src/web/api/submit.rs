@@ -133,23 +133,34 @@ async fn owner(call: &Call) -> Result<Name, Status> {
 }
 
 /// Where the job that was made with this key started. The branch may have moved since, and a repeat must not.
-async fn earlier_source(call: &Call) -> Result<Option<proto::Source>, Status> {
+async fn earlier_source(
+    call: &Call,
+    options: &Options,
+    start: &Start,
+) -> Result<Option<proto::Source>, Status> {
     if call.request_key.is_empty() {
         return Ok(None);
     }
     let id = JobId::for_request(&owner(call).await?, &call.request_key).into();
     let earlier = call.hub.get(call.request(proto::JobRequest { id })).await.ok();
-    Ok(earlier.and_then(|job| job.into_inner().spec?.source))
+    let Some(source) = earlier.and_then(|job| job.into_inner().spec?.source) else { return Ok(None) };
+    let is_same_repository = match start {
+        Start::Nothing | Start::Commit(..) => false,
+        Start::Target(Place::Id(id)) => id.as_str() == source.repository,
+        Start::Remote { url, .. } | Start::Target(Place::Url(url)) => {
+            let repository = call.hub.store.repository(&source.repository.parse()?).await?;
+            repository.is_some_and(|row| row.origin.strip_prefix("url:") == url::canonical(url).as_deref())
+        }
+    };
+    Ok(is_same_repository.then(|| proto::Source { omit: options.omit.clone(), ..source }))
 }
 
 async fn submit(call: Call) -> Reply {
     let (options, mut spec, start) = read(&call.fields)?;
-    spec.source = source(&call, &options, &start).await?;
-    if let (Some(source), Start::Remote { .. } | Start::Target(_)) = (&mut spec.source, start)
-        && let Some(earlier) = earlier_source(&call).await?.filter(|it| it.repository == source.repository)
-    {
-        source.commit = earlier.commit;
-    }
+    spec.source = match earlier_source(&call, &options, &start).await? {
+        Some(earlier) => Some(earlier),
+        None => source(&call, &options, &start).await?,
+    };
     let request = proto::SubmitRequest {
         spec: Some(spec),
         request_key: call.request_key.clone(),
@@ -167,7 +178,7 @@ async fn add_schedule(call: Call) -> Reply {
     let keys = call.fields.get("job").and_then(Value::as_object).cloned().unwrap_or_default();
     let (options, mut spec, start) = read(&keys)?;
     spec.source = source(&call, &options, &start).await?;
-    let from_target = matches!(start, Start::Target(_)) && options.publish.is_some();
+    let from_target = matches!(start, Start::Target(_));
     let (remote_url, remote_ref) = match start {
         Start::Remote { url, reference } => (Some(url), reference),
         _ => (None, None),
@@ -186,6 +197,7 @@ async fn add_schedule(call: Call) -> Reply {
 }
 
 async fn remove_schedule(call: Call) -> Reply {
-    call.hub.remove(call.request(proto::RemoveScheduleRequest { name: call.text("name") })).await?;
+    Schedules::remove(&call.hub, call.request(proto::RemoveScheduleRequest { name: call.text("name") }))
+        .await?;
     reply::done()
 }

@@ -1,6 +1,7 @@
 //! What a person can do to a job, and the forms for it.
 
 use super::{fetch, first_tab, render};
+use crate::access::Action;
 use crate::web::form::Form;
 use crate::web::problem::{Page, Problem};
 use crate::web::session::Session;
@@ -26,7 +27,7 @@ pub(in crate::web) async fn act(
     let job = fetch(&session, &id).await?;
     match perform(&session, &job, &action, &form).await {
         Ok(page) => Ok(Redirect::to(&page).into_response()),
-        Err(problem) if !session.may_change(&job) => Err(problem),
+        Err(problem) if !session.may(Action::ContinueJob, &job) => Err(problem),
         Err(problem) => {
             let tab = if action == "allow" { "network" } else { first_tab(&job) };
             render(&session, &job, tab, &form.failed(problem), &action).await
@@ -40,6 +41,9 @@ async fn perform(session: &Session, job: &Job, action: &str, form: &Form) -> Res
     let (request_key, queue) = (form.raw("key").to_owned(), form.has("queue"));
     let shown = match action {
         "cancel" => Jobs::cancel(hub, super::request(session, job)).await?,
+        "remove" => {
+            return Ok(Jobs::remove(hub, super::request(session, job)).await.map(|_| "/jobs".to_owned())?);
+        }
         "retry" => {
             Jobs::retry(
                 hub,
@@ -110,17 +114,20 @@ pub(super) fn buttons(session: &Session, job: &Job, typed: &Form, failed_action:
     let has_pull_request = publication.is_some_and(|known| known.url.is_some());
     html! {
         @if job.spec.group.is_some() { a.button href={ "/compare?job=" (job.id) } { (Icon::Columns) "Compare variants" } }
-        @if session.may_change(job) {
-            @if rows::has_agent(job) {
-                (opener("continue", Icon::Spark, "Continue", &|form| continue_form(job, form, has_pull_request)))
-            }
-            @if !job.state.has_ended() {
+        @if rows::has_agent(job) && session.may(Action::ContinueJob, job) {
+            (opener("continue", Icon::Spark, "Continue", &|form| continue_form(job, form, has_pull_request)))
+        }
+        @if !job.state.has_ended() {
+            @if session.may(Action::CancelJob, job) {
                 (confirmed("Cancel job", &format!("{address}/cancel"), "This stops the job. What it has done so far is kept.", &[]))
-            } @else {
-                (opener("retry", Icon::Retry, "Retry", &|form| retry_form(job, form)))
-                @if job.tip().is_some() && job.why_held().is_none() && is_open_to_publish {
-                    (opener("publish", Icon::Branch, "Publish", &publish_form))
-                }
+            }
+        } @else {
+            @if session.may(Action::RetryJob, job) { (opener("retry", Icon::Retry, "Retry", &|form| retry_form(job, form))) }
+            @if job.tip().is_some() && job.why_held().is_none() && is_open_to_publish && session.may(Action::PublishJob, job) {
+                (opener("publish", Icon::Branch, "Publish", &publish_form))
+            }
+            @if session.may(Action::RemoveJob, job) {
+                (confirmed("Remove", &format!("{address}/remove"), "This erases its prompt, log, result and conversation for good.", &[]))
             }
         }
     }

@@ -1,5 +1,6 @@
 //! What a job has tried to reach, and letting it reach more.
 
+use crate::access::Action;
 use crate::web::form::Form;
 use crate::web::problem::Problem;
 use crate::web::session::Session;
@@ -55,7 +56,7 @@ pub(in crate::web) fn open_denials(egress: &Egress) -> Vec<Denial> {
 
 pub(super) fn allow_button(session: &Session, job: &Job, denial: &Denial) -> Markup {
     html! {
-        @if let Some(rule) = denial.rule.as_ref().filter(|_| session.may_change(job) && !job.state.has_ended()) {
+        @if let Some(rule) = denial.rule.as_ref().filter(|_| session.may(Action::AllowEgress, job) && !job.state.has_ended()) {
             form method="post" action={ (rows::address(job)) "/allow" } {
                 (hidden("rule", &rule.to_string()))
                 button.small aria-label={ "Allow " (rule) } { "Allow" }
@@ -88,7 +89,7 @@ pub(super) fn tab(session: &Session, job: &Job, egress: Option<&Egress>, form: &
                 ("Setup steps", view::chips(&egress.setup_rules)),
                 ("Note", (!egress.in_effect).then(|| html! { "Its node has not applied the latest rule yet." })),
             ]))
-            @if session.may_change(job) && !job.state.has_ended() {
+            @if session.may(Action::AllowEgress, job) && !job.state.has_ended() {
                 form.body method="post" action={ (rows::address(job)) "/allow" } {
                     (form.field("rule", "Add a rule").example("api.example.com")
                         .hint("As for `--allow`. It holds until the job ends, and cannot be taken back.").line())

@@ -1,6 +1,7 @@
 //! What somebody who opens a job must know first.
 
 use super::network::{self, Denial};
+use crate::access::Action;
 use crate::web::problem::Problem;
 use crate::web::session::Session;
 use crate::web::view::fields::hidden;
@@ -107,7 +108,7 @@ fn held(session: &Session, job: &Job, publication: &Publication) -> Markup {
     html! {
         strong { "Publishing waits for approval. The forge's CI will run this result." }
         ul { @for hold in &publication.holds { li { (sentence(hold)) } } }
-        @if let Some(commit) = job.tip().filter(|_| session.may_change(job)) {
+        @if let Some(commit) = job.tip().filter(|_| session.may(Action::ApproveJob, job)) {
             form.send method="post" action={ (rows::address(job)) "/approve" } {
                 (hidden("commit", commit.as_str()))
                 button.primary { "Approve " (commit.short()) } (badges::on_hub())

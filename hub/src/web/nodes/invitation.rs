@@ -54,6 +54,7 @@ async fn create(session: &Session, form: &Form) -> Result<CreateTokenResponse, P
         ttl_ms: form.optional("ttl", values::duration)?.map_or(3_600_000, |ttl| ttl.as_millis() as u64),
         uses: form.optional("uses", |text| values::whole_number(text, 1..=1_000_000))?.unwrap_or(1),
         posture: form.owned("posture"),
+        all_repositories: false,
     };
     let created = Access::create_token(&session.hub, session.ask(request)).await;
     Ok(created

@@ -71,7 +71,8 @@ pub(in crate::web) async fn show(session: Session, Path(name): Path<String>) -> 
     let node = Fleet::get_node(hub, session.ask(NodeRequest { name })).await?.into_inner();
     let (name, evidence) = (&node.name, serde_json::from_str::<Evidence>(node.evidence_json()).ok());
     let filter = JobFilter { node: Some(name.clone()), ..JobFilter::default() };
-    let jobs = hub.store.search_jobs(&filter, Cursor::Before(i64::MAX), RECENT_JOBS).await?;
+    let jobs =
+        hub.store.search_jobs(&session.scope(), &filter, Cursor::Before(i64::MAX), RECENT_JOBS).await?;
     let request = session.ask(ListContainersRequest { node: Some(name.clone()) });
     let containers = Events::list_containers(hub, request).await?.into_inner().containers;
     Ok(Frame::new(&session, "/nodes", name).live(live::of_fleet()).around(html! {

@@ -52,7 +52,8 @@ fn remark(text: &str) -> Markup {
 
 async fn denied(session: &Session) -> Result<Vec<Markup>, Problem> {
     let mut items = Vec::new();
-    for JobRecord { job, .. } in session.hub.store.jobs_with_denials(MOST_LOOKED_AT).await? {
+    for JobRecord { job, .. } in session.hub.store.jobs_with_denials(&session.scope(), MOST_LOOKED_AT).await?
+    {
         if items.len() > COUNTED {
             break;
         }
@@ -87,10 +88,13 @@ fn quarantined(nodes: &[Node]) -> Vec<Markup> {
 
 pub(super) async fn section(session: &Session, nodes: &[Node], now: Timestamp) -> Result<Attention, Problem> {
     let store = &session.hub.store;
-    let held = store.held_jobs(COUNTED + 1).await?;
-    let failed = store.jobs_ended_since(Ended::Badly, now - FAILURES_MATTER_FOR, COUNTED + 1).await?;
-    let mut results =
-        store.jobs_ended_since(Ended::Unreviewed, now - RESULTS_MATTER_FOR, COUNTED + 1).await?;
+    let held = store.held_jobs(&session.scope(), COUNTED + 1).await?;
+    let failed = store
+        .jobs_ended_since(&session.scope(), Ended::Badly, now - FAILURES_MATTER_FOR, COUNTED + 1)
+        .await?;
+    let mut results = store
+        .jobs_ended_since(&session.scope(), Ended::Unreviewed, now - RESULTS_MATTER_FOR, COUNTED + 1)
+        .await?;
     results.retain(|result| held.iter().all(|held| held.job.id != result.job.id));
     let denied = denied(session).await?;
 

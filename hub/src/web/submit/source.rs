@@ -30,7 +30,9 @@ pub(super) async fn choices(session: &Session) -> Result<Vec<(String, String)>, 
         Policy::list_repositories(&session.hub, session.ask(proto::ListRepositoriesRequest {})).await?;
     let repositories = listed.into_inner().repositories;
     let mut choices = Vec::new();
-    for JobRecord { job, .. } in session.hub.store.last_jobs_of_repositories(MOST_CHOICES).await? {
+    for JobRecord { job, .. } in
+        session.hub.store.last_jobs_of_repositories(&session.scope(), MOST_CHOICES).await?
+    {
         let Some(source) = &job.spec.source else { continue };
         let Some(usable) = repositories.iter().find(|known| known.id == source.repository.as_str()) else {
             continue;

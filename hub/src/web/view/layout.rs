@@ -54,7 +54,7 @@ impl<'a> Frame<'a> {
     }
 
     pub(in crate::web) fn around(self, content: Markup) -> Response {
-        let Session { name, role, .. } = self.session;
+        let (name, role) = (&self.session.name, self.session.role);
         let sections = || SECTIONS.iter().filter(|(.., needed)| self.session.is(*needed));
         let body = html! {
             a.skip href="#main" { "Skip to the content" }

@@ -1,0 +1,107 @@
+//! Everything that a caller can ask of the hub, with the right that each takes.
+
+use muster_common::role::Role;
+
+/// Who, beside the admins, may act on a job or a schedule. Each circle includes those below it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Circle {
+    /// Also whoever was granted `--all-repositories`.
+    Readers,
+    /// Also the people on its repository's list.
+    Team,
+    Owner,
+}
+
+macro_rules! actions {
+    ($($(#[$meta:meta])* $action:ident: $name:literal, $role:ident, $circle:ident;)+) => {
+        #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+        pub(crate) enum Action {
+            $($(#[$meta])* $action),+
+        }
+
+        impl Action {
+            /// Its name in the audit log.
+            pub(crate) fn name(self) -> &'static str {
+                match self { $(Self::$action => $name),+ }
+            }
+
+            pub(super) fn least_role(self) -> Role {
+                match self { $(Self::$action => Role::$role),+ }
+            }
+
+            pub(super) fn circle(self) -> Circle {
+                match self { $(Self::$action => Circle::$circle),+ }
+            }
+        }
+    };
+}
+
+actions! {
+    ReadJob: "job.read", Viewer, Readers;
+    /// A result in which a secret was found.
+    ReadHeldResult: "job.read_held", Submitter, Owner;
+    PullJob: "job.pull", Viewer, Readers;
+    /// Tell the hub that a result is safe elsewhere, so that it may be freed.
+    ReleaseResult: "job.release", Viewer, Owner;
+    SubmitJob: "job.submit", Submitter, Team;
+    RetryJob: "job.retry", Submitter, Team;
+    ContinueJob: "job.continue", Submitter, Team;
+    /// Have a job's `--env` values in a job that retries or continues it.
+    ReuseVariables: "job.reuse_variables", Submitter, Owner;
+    ApproveJob: "job.approve", Submitter, Team;
+    /// Approve a protected path in one's own work.
+    ApproveAlone: "job.approve_alone", Admin, Owner;
+    PublishJob: "job.publish", Submitter, Owner;
+    CancelJob: "job.cancel", Submitter, Owner;
+    RemoveJob: "job.remove", Submitter, Owner;
+    AllowEgress: "job.allow_egress", Submitter, Owner;
+    OpenShell: "job.shell", Submitter, Owner;
+
+    ReadSchedule: "schedule.read", Viewer, Readers;
+    /// An error may quote from the repository.
+    ReadScheduleError: "schedule.read_error", Viewer, Owner;
+    AddSchedule: "schedule.add", Submitter, Owner;
+    RemoveSchedule: "schedule.remove", Submitter, Owner;
+
+    ReadRepository: "repository.read", Viewer, Team;
+    UseRepository: "repository.use", Submitter, Team;
+    FetchRepository: "repository.fetch", Submitter, Team;
+    RemoveRepository: "repository.remove", Submitter, Owner;
+    SetRepository: "repository.set", Admin, Owner;
+
+    /// The nodes, the policy and the names of secrets.
+    ReadFleet: "fleet.read", Viewer, Readers;
+    DiagnoseNode: "node.diagnose", Submitter, Readers;
+    DrainNode: "node.drain", Admin, Owner;
+    MoveJobs: "node.move_jobs", Admin, Owner;
+    ResumeNode: "node.resume", Admin, Owner;
+    RevokeNode: "node.revoke", Admin, Owner;
+    CollectGarbage: "hub.gc", Admin, Owner;
+    ReportWorkbench: "workbench.report", Submitter, Owner;
+    /// What a node asks about the attempts that it was given.
+    RunAttempts: "node.run", Node, Owner;
+    CheckNode: "node.check", Node, Owner;
+    LeaveFleet: "node.leave", Node, Owner;
+
+    OpenConsole: "user.sign_in_link", Viewer, Owner;
+    LogOut: "user.logout", Viewer, Owner;
+    ListApiTokens: "api_token.list", Viewer, Owner;
+    CreateApiToken: "api_token.create", Viewer, Owner;
+    RevokeOwnApiToken: "api_token.revoke", Viewer, Owner;
+    RevokeAnyApiToken: "api_token.revoke", Admin, Owner;
+
+    /// People, tokens, forges, webhooks and the audit log.
+    ReadAdministration: "hub.read", Admin, Owner;
+    CreateToken: "token.create", Admin, Owner;
+    RevokeToken: "token.revoke", Admin, Owner;
+    RevokeUser: "user.revoke", Admin, Owner;
+    SetGroup: "policy.set_group", Admin, Owner;
+    SetCeiling: "policy.set_ceiling", Admin, Owner;
+    SetSecret: "secret.set", Admin, Owner;
+    RemoveSecret: "secret.remove", Admin, Owner;
+    AddForge: "forge.add", Admin, Owner;
+    RemoveForge: "forge.remove", Admin, Owner;
+    AddWebhook: "webhook.add", Admin, Owner;
+    RemoveWebhook: "webhook.remove", Admin, Owner;
+    TestWebhook: "webhook.test", Admin, Owner;
+}

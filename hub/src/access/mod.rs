@@ -1,0 +1,188 @@
+//! Who may do what. Every read and every change asks [`authorize`], and every list is limited by [`scope`].
+
+mod action;
+
+pub(crate) use action::Action;
+
+use crate::store::{Ownership, Principal, RepositoryRow, ScheduleRow, Scope};
+use action::Circle;
+use muster_common::ids::JobId;
+use muster_common::job::Job;
+use muster_common::role::Role;
+use muster_common::text::quoted;
+use tonic::Status;
+
+pub(crate) enum Resource<'a> {
+    /// Nothing in particular, so only the role counts.
+    Hub,
+    Job(&'a JobId, Ownership),
+    Schedule(&'a ScheduleRow),
+    Repository(&'a RepositoryRow),
+    Node(&'a str),
+    /// A role that the actor hands on.
+    Role(Role),
+}
+
+impl<'a> From<&'a Job> for Resource<'a> {
+    fn from(job: &'a Job) -> Self {
+        Self::Job(&job.id, job.into())
+    }
+}
+
+impl<'a> From<&'a ScheduleRow> for Resource<'a> {
+    fn from(row: &'a ScheduleRow) -> Self {
+        Self::Schedule(row)
+    }
+}
+
+impl<'a> From<&'a RepositoryRow> for Resource<'a> {
+    fn from(row: &'a RepositoryRow) -> Self {
+        Self::Repository(row)
+    }
+}
+
+pub(crate) fn authorize<'a>(
+    actor: &Principal,
+    action: Action,
+    resource: impl Into<Resource<'a>>,
+) -> Result<(), Status> {
+    let (resource, name) = (resource.into(), &actor.name);
+    let is_about_itself =
+        actor.role == Role::Node && matches!(resource, Resource::Node(node) if node == name.as_str());
+    if is_about_itself && matches!(action, Action::ReadFleet | Action::DiagnoseNode | Action::CollectGarbage)
+    {
+        return Ok(());
+    }
+    require_role(actor, action.least_role())?;
+    if actor.is_admin() {
+        return Ok(());
+    }
+    match resource {
+        Resource::Hub | Resource::Node(_) => Ok(()),
+        Resource::Role(role) => require_role(actor, role),
+        Resource::Job(id, ownership) => {
+            require_circle(actor, action, &ownership, &format!("job {id}"), || no_such_job(id.as_str()))
+        }
+        Resource::Schedule(row) => {
+            let name = &row.name;
+            require_circle(actor, action, &row.into(), name.as_str(), || no_such_schedule(name.as_str()))
+        }
+        Resource::Repository(row) if !row.users.contains(name) => {
+            Err(no_such_repository(actor, row.id.as_str()))
+        }
+        Resource::Repository(row)
+            if action.circle() == Circle::Owner && (row.defaults.is_some() || row.users.len() > 1) =>
+        {
+            Err(Status::permission_denied(format!(
+                "an admin has added repository {}; only an admin may do this",
+                row.id
+            )))
+        }
+        Resource::Repository(_) => Ok(()),
+    }
+}
+
+/// The jobs for which [`authorize`] allows [`Action::ReadJob`], as a condition on a query.
+pub(crate) fn scope(actor: &Principal) -> Scope {
+    if actor.is_admin() || actor.all_repositories {
+        Scope::All
+    } else {
+        Scope::Of { person: actor.name.clone(), owns_since: actor.owns_since }
+    }
+}
+
+impl Principal {
+    pub(crate) fn may<'a>(&self, action: Action, resource: impl Into<Resource<'a>>) -> bool {
+        authorize(self, action, resource).is_ok()
+    }
+
+    pub(crate) fn is_admin(&self) -> bool {
+        self.role == Role::Admin
+    }
+
+    /// Whether this still has every right that it had then.
+    pub(crate) fn has_rights_of(&self, earlier: &Self) -> bool {
+        self.role.includes(earlier.role)
+            && (self.is_admin()
+                || (self.all_repositories >= earlier.all_repositories
+                    && self.repositories.is_superset(&earlier.repositories)))
+    }
+}
+
+fn require_role(Principal { name, role, .. }: &Principal, needed: Role) -> Result<(), Status> {
+    if role.includes(needed) {
+        return Ok(());
+    }
+    Err(Status::permission_denied(format!(
+        "this needs the {needed} role, and {name} has the {role} role; an admin can make a token for another"
+    )))
+}
+
+fn require_circle(
+    actor: &Principal,
+    action: Action,
+    Ownership { owner, repository, since }: &Ownership,
+    what: &str,
+    absent: impl FnOnce() -> Status,
+) -> Result<(), Status> {
+    let circle = if *owner == actor.name && *since >= actor.owns_since {
+        Circle::Owner
+    } else if repository.as_ref().is_some_and(|id| actor.repositories.contains(id)) {
+        Circle::Team
+    } else if actor.all_repositories {
+        Circle::Readers
+    } else {
+        // The same answer as for something that does not exist, so that asking reveals nothing.
+        return Err(absent());
+    };
+    if circle >= action.circle() {
+        return Ok(());
+    }
+    let others = if action.circle() == Circle::Team { ", the people on its repository" } else { "" };
+    Err(Status::permission_denied(format!("{what} is {owner}'s; only they{others} or an admin may do this")))
+}
+
+pub(crate) fn no_such_job(prefix: &str) -> Status {
+    Status::not_found(format!("no job has the id {}; `muster jobs` lists them", quoted(prefix)))
+}
+
+pub(crate) fn no_such_schedule(name: &str) -> Status {
+    Status::not_found(format!("no schedule is named {name}; `muster schedule list` shows them"))
+}
+
+pub(crate) fn no_such_repository(actor: &Principal, id: &str) -> Status {
+    Status::permission_denied(format!("{} may use no repository {id}; see `muster repo list`", actor.name))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use muster_common::ids::RepositoryId;
+    use tonic::Code::{self, NotFound, PermissionDenied};
+
+    #[test]
+    fn a_job_is_open_to_its_owner_its_team_and_readers_in_that_order() {
+        let (repository, id) = (RepositoryId::random(), "000000000000".parse().unwrap());
+        let person = |name: &str, role| Principal::new(name.parse().unwrap(), role);
+        let on_it = std::sync::Arc::new([repository.clone()].into());
+        let job = Ownership { owner: "owner".parse().unwrap(), repository: Some(repository), since: 5 };
+        let (ok, denied) = (Code::Ok, PermissionDenied);
+        for (actor, expected) in [
+            (person("owner", Role::Submitter), [ok; 3]),
+            (person("admin", Role::Admin), [ok; 3]),
+            (Principal { repositories: on_it, ..person("team", Role::Submitter) }, [ok, ok, denied]),
+            (Principal { all_repositories: true, ..person("reader", Role::Submitter) }, [ok, denied, denied]),
+            (person("owner", Role::Viewer), [ok, denied, denied]),
+            (person("stranger", Role::Submitter), [NotFound; 3]),
+            (Principal { owns_since: 6, ..person("owner", Role::Submitter) }, [NotFound; 3]),
+            (person("owner", Role::Node), [denied; 3]),
+        ] {
+            let answers = [Action::ReadJob, Action::RetryJob, Action::CancelJob].map(|action| {
+                authorize(&actor, action, Resource::Job(&id, job.clone()))
+                    .err()
+                    .map_or(ok, |refusal| refusal.code())
+            });
+            assert_eq!(answers, expected, "{actor:?}");
+        }
+    }
+}
