@@ -21,18 +21,53 @@ use tonic::transport::Channel;
 pub(crate) struct Client {
     pub login: Credentials,
     channel: Channel,
+    /// Whether `muster down` has stopped the hub, so that there is no restart to wait for.
+    is_hub_stopped: bool,
 }
+
+/// As long as a client waits for one of several hubs to take over.
+const RESTART_PATIENCE: std::time::Duration = std::time::Duration::from_secs(20);
 
 impl Client {
     pub(crate) fn connect(home: &Home) -> Result<Self> {
         let login = Credentials::load(&home.login_file())?.context(
             "no hub is configured; `muster up` starts one here, and `muster login TOKEN` uses another",
         )?;
-        Self::with(login)
+        let is_own = muster_hub::Listening::of(home)
+            .is_some_and(|own| own.local.authority_sha256 == login.hub.authority_sha256);
+        Ok(Self { is_hub_stopped: is_own && crate::daemons::stop_mark(home).exists(), ..Self::with(login)? })
+    }
+
+    /// Tries again while the hub restarts. The call must be safe to repeat.
+    pub(crate) async fn patiently<T, F: Future<Output = Result<T>>>(
+        &self,
+        call: impl Fn() -> F,
+    ) -> Result<T> {
+        let (began, mut backoff) = (std::time::Instant::now(), muster_common::backoff::Backoff::default());
+        loop {
+            let answer = call().await;
+            let passing = answer
+                .as_ref()
+                .err()
+                .and_then(|error| error.downcast_ref())
+                .filter(|status| connect::is_transient(status));
+            let Some(status) = passing.filter(|_| !self.is_hub_stopped && began.elapsed() < RESTART_PATIENCE)
+            else {
+                return answer;
+            };
+            if backoff.is_fresh() {
+                crate::output::say(&format!(
+                    "{}; trying again for {} s",
+                    connect::explain(status),
+                    RESTART_PATIENCE.as_secs()
+                ));
+            }
+            backoff.pause().await;
+        }
     }
 
     pub(crate) fn with(login: Credentials) -> Result<Self> {
-        Ok(Self { channel: connect::authenticated(&login)?, login })
+        Ok(Self { channel: connect::authenticated(&login)?, login, is_hub_stopped: false })
     }
 
     pub(crate) fn access(&self) -> AccessClient<Channel> {

@@ -34,7 +34,8 @@ async fn diff_size(client: &Client, job: &Job) -> Result<Option<DiffSize>> {
     } else if job.work.commit.is_none() {
         return Ok(job.changed_nothing().then(DiffSize::default));
     }
-    let request = ReadDiffRequest { id: job.id.to_string(), format: DiffFormat::Files.into() };
+    let request =
+        ReadDiffRequest { id: job.id.to_string(), format: DiffFormat::Files.into(), unpublished: false };
     let mut chunks = match client.jobs().read_diff(request).await {
         Err(status) if status.code() == tonic::Code::PermissionDenied => return Ok(None),
         chunks => chunks?.into_inner(),

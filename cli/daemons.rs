@@ -53,6 +53,7 @@ pub(crate) fn enter_foreground(context: &Context) -> Result<impl Future<Output =
 pub(crate) struct Started {
     daemon: Daemon,
     child: Child,
+    home: std::path::PathBuf,
     log: File,
     log_start: u64,
     /// The log's length, and since when it has had it.
@@ -74,7 +75,14 @@ impl Started {
         unsafe { command.pre_exec(|| Ok(process::setsid().map(drop)?)) };
         let log_start = log.metadata()?.len();
         let child = command.spawn().with_context(|| format!("cannot start the {daemon}"))?;
-        Ok(Self { daemon, child, log, log_start, heard: (log_start, Instant::now()) })
+        Ok(Self {
+            daemon,
+            child,
+            home: home.path().to_owned(),
+            log,
+            log_start,
+            heard: (log_start, Instant::now()),
+        })
     }
 
     pub(crate) fn pid(&self) -> u32 {
@@ -94,7 +102,14 @@ impl Started {
         if length != self.heard.0 {
             self.heard = (length, Instant::now());
         }
-        if has_died {
+        if has_died && last_line.is_empty() {
+            let free = bytesize::ByteSize(muster_common::disk::free_bytes(&self.home));
+            bail!(
+                "the {} did not start, and could not write why to its log; {free} is free for {}",
+                self.daemon,
+                self.home.display()
+            );
+        } else if has_died {
             bail!(
                 "the {} did not start: {}",
                 self.daemon,
@@ -127,6 +142,11 @@ pub(crate) async fn stop(home: &Home, daemon: Daemon) -> Result<bool> {
         }
     }
     bail!("the {daemon}, process {number}, does not stop")
+}
+
+/// It is there from `muster down` until the hub runs again.
+pub(crate) fn stop_mark(home: &Home) -> std::path::PathBuf {
+    home.path().join("stopped")
 }
 
 /// Held while daemons are being started or stopped, so that two commands do not both try.

@@ -44,7 +44,14 @@ fn run() -> Result<u8> {
     let cli = commands::Cli::parse();
     let home = Home::from_environment()?;
     muster_common::address_book::keep_in(&home);
-    let context = Context { settings: Settings::load(&home)?, home, json: cli.json };
+    let settings = match Settings::load(&home) {
+        Err(fault) if !cli.command.needs_settings() => {
+            output::say(&format!("warning: {fault}"));
+            Settings::default()
+        }
+        settings => settings?,
+    };
+    let context = Context { settings, home, json: cli.json };
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     if cli.command.is_daemon() {
         muster_common::git::objects::ignore_machine_configuration()?;

@@ -75,7 +75,12 @@ pub(crate) fn lines(job: &Job) -> Vec<(&'static str, String)> {
         }
         PublicationState::Held => {
             let holds = publication.holds.iter().map(|hold| ("held", hold.clone()));
-            holds.chain([("publish anyway", format!("muster approve {id}"))]).collect()
+            holds
+                .chain([
+                    ("see all of it", format!("muster diff {id} --unpublished")),
+                    ("publish anyway", format!("muster approve {id}")),
+                ])
+                .collect()
         }
     };
     if !publication.changed_tests.is_empty() {

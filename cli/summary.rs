@@ -35,6 +35,13 @@ pub(crate) fn closing(job: &Job) -> String {
     for (label, value) in lines {
         text.extend(value.map(|value| format!("\n  {label:<16} {value}")));
     }
+    for warning in job
+        .warnings()
+        .iter()
+        .filter(|warning| warning.kind != muster_common::job::WarningKind::ChangedNothing)
+    {
+        text += &format!("\n  {:<16} {}", "warning:", muster_common::text::one_line(&warning.message));
+    }
     text += &publication::indented(job);
     if let sides @ 1.. = job.work.side_branches.len() {
         let too = if job.work.commit.is_some() { " too" } else { "" };

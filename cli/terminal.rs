@@ -39,19 +39,17 @@ pub(crate) fn window_size() -> Option<WindowSize> {
 pub(crate) fn read_hidden(prompt: &str) -> Result<String> {
     let mut bytes = Vec::new();
     // Room for a byte order mark, a line break, and one byte that shows the value to be too long.
-    let mut input = std::io::stdin().lock().take(LARGEST_SECRET as u64 + 6);
+    let mut input = std::io::stdin().lock().take(2 * LARGEST_SECRET as u64 + 8);
     if std::io::stdin().is_terminal() {
         without_echo(prompt, || input.read_until(b'\n', &mut bytes))?;
     } else {
         input.read_to_end(&mut bytes).context("cannot read the value from standard input")?;
     }
-    let bytes = bytes.strip_suffix(b"\r\n").or(bytes.strip_suffix(b"\n")).unwrap_or(&bytes);
-    // Some editors start a file with this, and nobody could see why the key is refused.
-    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-    require!(bytes.len() <= LARGEST_SECRET, "a secret holds at most 64 KiB");
-    let value = std::str::from_utf8(bytes)
-        .map_err(|_| Invalid("a secret must be UTF-8 text; encode it, with base64 for one".to_owned()))?;
-    Ok(value.to_owned())
+    require!(bytes.len() < 2 * LARGEST_SECRET + 8, "a secret holds at most 64 KiB");
+    let text = muster_common::user_text::decode("the value", &bytes).map_err(|_| {
+        Invalid("a secret must be UTF-8 text with no NUL byte; encode it, with base64 for one".to_owned())
+    })?;
+    Ok(text.strip_suffix("\r\n").or(text.strip_suffix('\n')).unwrap_or(&text).to_owned())
 }
 
 fn without_echo(prompt: &str, read: impl FnOnce() -> std::io::Result<usize>) -> Result<usize> {

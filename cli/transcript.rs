@@ -87,6 +87,8 @@ impl Page {
             }
             Event::Edit { path, old, new } => self.edit(path, old, new),
             Event::RateLimit(limit) => self.line(Style::Yellow, "! ", &limit.to_string()),
+            Event::Warning(warning) => self.say(Style::Red, "! ", &warning.message),
+            Event::Streaming | Event::Idle => {}
             Event::Unknown(text) => self.line(Style::Dim, "? ", &shorten(text, 2 * WIDEST_DETAIL)),
         }
     }

@@ -80,7 +80,11 @@ impl Args {
         let interrupts = follow::interrupts()?;
         let spinner =
             (request.from_pr || request.update).then(|| Spinner::new("the hub is asking the forge"));
-        let job = client.jobs().r#continue(request).await?.into_inner().try_into()?;
+        let job = client
+            .patiently(|| async { Ok(client.jobs().r#continue(request.clone()).await?) })
+            .await?
+            .into_inner()
+            .try_into()?;
         drop(spinner);
         follow::submitted(&context, &client, job, self.manner, interrupts).await
     }

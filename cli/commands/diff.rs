@@ -21,6 +21,9 @@ pub(crate) struct Args {
     /// Only the number of changed lines in each file
     #[arg(long)]
     stat: bool,
+    /// For a held result: show each commit that approving would push, with its message
+    #[arg(long, conflicts_with = "stat")]
+    unpublished: bool,
 }
 
 impl Args {
@@ -47,7 +50,12 @@ impl Args {
             output::say(&format!("job {id} is {state}; this is its work as of {at}"));
         }
         job.result_warnings().iter().for_each(|warning| output::say(warning));
-        let request = ReadDiffRequest { id: job.id.to_string(), format: format.into() };
+        muster_common::require!(
+            !(self.unpublished && context.json),
+            "--unpublished prints patches; leave out --json"
+        );
+        let request =
+            ReadDiffRequest { id: job.id.to_string(), format: format.into(), unpublished: self.unpublished };
         let mut chunks = client.jobs().read_diff(request).await?.into_inner();
         let (mut array, mut unprinted, mut is_empty) = (output::JsonArray::default(), Vec::new(), true);
         while let Some(chunk) = chunks.message().await? {
@@ -57,19 +65,16 @@ impl Args {
             }
             if std::io::stdout().is_terminal() {
                 unprinted.extend(chunk.text);
-                let whole_lines =
-                    unprinted.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1);
-                let text: String = String::from_utf8_lossy(unprinted.drain(..whole_lines).as_slice())
-                    .lines()
-                    .map(for_a_terminal)
-                    .collect();
-                output::bytes(text.as_bytes())?;
+                output::bytes(take_whole_lines(&mut unprinted).as_bytes())?;
             } else {
                 output::bytes(&chunk.text)?;
             }
         }
         if context.json {
             array.finish()?;
+        }
+        if self.unpublished {
+            return Ok(0);
         }
         if job.latest_commit().is_none() && !job.state.has_ended() {
             output::say(&format!("job {} is {}, and no change has come from it so far", job.id, job.state));
@@ -92,4 +97,9 @@ fn for_a_terminal(line: &str) -> String {
         }
         _ => format!("{text}\n"),
     }
+}
+
+pub(super) fn take_whole_lines(unprinted: &mut Vec<u8>) -> String {
+    let whole_lines = unprinted.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1);
+    String::from_utf8_lossy(unprinted.drain(..whole_lines).as_slice()).lines().map(for_a_terminal).collect()
 }

@@ -22,6 +22,7 @@ impl Args {
         for daemon in [Daemon::Node, Daemon::Hub] {
             stopped.extend(daemons::stop(home, daemon).await?.then(|| daemon.to_string()));
         }
+        let _ = std::fs::write(daemons::stop_mark(home), "");
         let unfinished = muster_node::unsettled_attempts(home);
         if context.json {
             output::json(&json!({"stopped": stopped, "unfinished_jobs": unfinished}))?;

@@ -67,7 +67,8 @@ impl Command {
         match self {
             Self::Add { url, kind } => {
                 let kind = kind.map_or_else(|| guess_kind(&url, &forges), |kind| Ok(kind.to_string()))?;
-                let token = crate::terminal::read_hidden("Token: ")?.trim().to_owned();
+                let token =
+                    muster_common::grant::clean_value("TOKEN", &crate::terminal::read_hidden("Token: ")?)?;
                 let added = hub.add_forge(AddForgeRequest { url, kind, token }).await?.into_inner();
                 added.warnings.iter().for_each(|warning| output::say(&format!("warning: {warning}")));
                 let forge = wire::required(added.forge, "forge")?;

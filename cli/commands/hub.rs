@@ -95,6 +95,7 @@ impl Serve {
         }
         self.stores.put_over(&mut context.settings)?;
         let (program, stop) = (std::env::current_exe()?, daemons::enter_foreground(&context)?);
+        let _ = std::fs::remove_file(daemons::stop_mark(&context.home));
         match muster_hub::serve(&context.home, &context.settings, stop).await? {
             Ending::Stopped => std::process::exit(0),
             // In the same process, with nothing left of what it knew as the leader.

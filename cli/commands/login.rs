@@ -31,12 +31,12 @@ pub(super) struct TokenArgs {
 
 impl TokenArgs {
     pub(super) fn read(self) -> Result<Token> {
-        let mut text = self.token.into_bytes();
-        if text == b"-" {
-            text.clear();
-            std::io::stdin().take(64 * 1024).read_to_end(&mut text)?;
-        }
-        let token: Token = String::from_utf8_lossy(&text).parse()?;
+        let text = if self.token == "-" {
+            muster_common::user_text::read("the token", std::io::stdin())?
+        } else {
+            self.token
+        };
+        let token: Token = text.parse()?;
         Ok(if self.hub.is_empty() { token } else { Token { addresses: self.hub, ..token } })
     }
 }

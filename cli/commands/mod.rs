@@ -228,3 +228,26 @@ mod tests {
         check_examples(&Cli::command());
     }
 }
+
+impl Command {
+    /// A mistake in the settings must not keep anybody from seeing or stopping what runs.
+    pub(crate) fn needs_settings(&self) -> bool {
+        !matches!(
+            self,
+            Self::Down(_)
+                | Self::Cancel(_)
+                | Self::Rm(_)
+                | Self::Jobs(_)
+                | Self::Show(_)
+                | Self::Logs(_)
+                | Self::Wait(_)
+                | Self::Why(_)
+                | Self::Diff(_)
+                | Self::Pull(_)
+                | Self::Logout(_)
+                | Self::User(_)
+                | Self::Token(_)
+                | Self::ApiToken(_)
+        )
+    }
+}

@@ -36,7 +36,11 @@ impl Args {
             queue: self.queue,
             afresh: self.afresh,
         };
-        let job = client.jobs().retry(request).await?.into_inner().try_into()?;
+        let job = client
+            .patiently(|| async { Ok(client.jobs().retry(request.clone()).await?) })
+            .await?
+            .into_inner()
+            .try_into()?;
         follow::submitted(&context, &client, job, self.manner, interrupts).await
     }
 }

@@ -7,6 +7,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 use muster_common::credentials::Credentials;
 use muster_common::egress::Rule;
 use muster_common::files::StateFile;
+use muster_common::grant;
 use muster_common::grant::{NodeSecret, Secret, subscription_refusal};
 use muster_common::home::Home;
 use muster_common::ids::{Name, SecretName};
@@ -61,6 +62,9 @@ pub(crate) struct Set {
     /// Who may use it, beside the admins. With --on-node, its one owner [default: you, else the node's owner]
     #[arg(long, value_name = "PERSON")]
     user: Vec<Name>,
+    /// Keep the value as it is, with any spaces, quotes or `NAME=` around it. One last line break is dropped
+    #[arg(long)]
+    raw: bool,
     /// Keep it on this machine's node, for its owner's jobs. The hub learns only its name
     #[arg(long)]
     on_node: bool,
@@ -115,11 +119,20 @@ impl Command {
 
 impl Set {
     async fn run(self, context: Context) -> Result<u8> {
-        let Self { name, host, user, on_node } = self;
+        let Self { name, host, user, on_node, raw } = self;
+        let is_for_agents = context.settings.agents.all().any(|agent| agent.key(name.as_str()).is_some());
+        let read = |name: &SecretName| {
+            let value = read_value(name, raw)?;
+            anyhow::Ok(if is_for_agents {
+                grant::check_agent_key(name, &value).map(|()| value)?
+            } else {
+                value
+            })
+        };
         let (gave_hosts, gave_users) = (!host.is_empty(), !user.is_empty());
         let stored = if on_node {
             require!(user.len() <= 1, "a secret on a node has one owner; give --user once");
-            OnNode::open(&context.home, name, user.into_iter().next())?.set(host).await?
+            OnNode::open(&context.home, name, user.into_iter().next())?.set(host, read).await?
         } else {
             let mut policy = Client::connect(&context.home)?.policy();
             if policy
@@ -131,7 +144,7 @@ impl Set {
             {
                 return Err(subscription_refusal(&name).into());
             }
-            let value = Secret::new(name.clone(), read_value(&name)?, &wire::strings(&host))?.value;
+            let value = Secret::new(name.clone(), read(&name)?, &wire::strings(&host))?.value;
             let (hosts, users) = (words_if_any(&host), words_if_any(&user));
             policy.set_secret(SetSecretRequest { name: name.into(), value, hosts, users }).await?.into_inner()
         };
@@ -146,11 +159,12 @@ impl Set {
             }
         }
         let place = stored.node.as_ref().map(|node| format!(" on node {node}")).unwrap_or_default();
-        let is_for_agents = context.settings.agents.all().any(|agent| agent.key(&stored.name).is_some());
+        let makers = context.settings.agents.maker_hosts(&stored.name);
         let reach = match stored.hosts.is_empty() {
-            true if is_for_agents => {
-                "agents in a sandbox get a placeholder, and jobs with --secret a variable".to_owned()
-            }
+            true if !makers.is_empty() => format!(
+                "jobs get a placeholder, and the value goes only to {}",
+                wire::strings(makers).join(", ")
+            ),
             true => "jobs get it as a variable".to_owned(),
             false => {
                 format!("jobs get a placeholder, and the value goes only to {}", stored.hosts.join(", "))
@@ -182,12 +196,16 @@ impl OnNode {
         Ok(Self { identity, store: NodeSecrets::open(home)?, which: NodeSecret { owner, name } })
     }
 
-    async fn set(self, mut hosts: Vec<Rule>) -> Result<proto::Secret> {
+    async fn set(
+        self,
+        mut hosts: Vec<Rule>,
+        read: impl Fn(&SecretName) -> Result<String>,
+    ) -> Result<proto::Secret> {
         if hosts.is_empty() {
             hosts = self.store.get(&self.which)?.map(|old| old.hosts).unwrap_or_default();
         }
         let (name, hosts) = (&self.which.name, wire::strings(hosts));
-        let value = read_value(name)?;
+        let value = read(name)?;
         require!(
             !value.is_empty() || !self.store.list().contains(&self.which),
             "the new value is empty, so {name} is left as it was"
@@ -235,8 +253,9 @@ impl OnNode {
     }
 }
 
-fn read_value(name: &SecretName) -> Result<String> {
+fn read_value(name: &SecretName, raw: bool) -> Result<String> {
     let value = read_hidden(&format!("Value of {name}: "))?;
+    let value = if raw { value } else { grant::clean_value(name.as_str(), &value)? };
     if value.is_empty() {
         output::say("warning: the value is empty; it comes on standard input");
     } else if value.chars().count() < SHORTEST_DISTINCT_VALUE {

@@ -26,11 +26,11 @@ use tonic::Streaming;
 const UNTRUSTED: &str = "warning: the tree is untrusted. The job may have planted git hooks and config, a Makefile, \
     an .envrc or links, and whatever you run from it has your rights here.";
 
-/// Open a shell in a running job's worktree, on its node's host
+/// Open a shell in a running job's worktree
 ///
-/// The shell is never in the job's container or sandbox: it runs unconfined, as the node's user. So it is only for
-/// those whom the node's `allow_host` lists, and the job's receipt records it. What you change in the tree becomes
-/// part of the job's result. Exits with the command's code, or with 125 if Muster refuses or ends the shell.
+/// The shell is confined as the job is, in a sandbox of its own that has the job's tree, home and /tmp, and no network.
+/// The job's receipt records it, and what you change in the tree becomes part of the job's result. Exits with the
+/// command's code, or with 125 if Muster refuses or ends the shell.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   muster shell 7f3k
@@ -39,7 +39,10 @@ const UNTRUSTED: &str = "warning: the tree is untrusted. The job may have plante
 pub(crate) struct Args {
     #[command(flatten)]
     job: JobArg,
-    /// Run this, and not the shell of the node's user
+    /// Run unconfined, as the node's user. This is for those whom the node's `allow_host` lists
+    #[arg(long)]
+    host: bool,
+    /// Run this, and not an interactive shell
     #[arg(last = true)]
     command: Vec<String>,
 }
@@ -82,10 +85,14 @@ impl Args {
             size: terminal::window_size(),
         });
         let (outgoing, queue) = mpsc::channel(QUEUE);
-        let messages =
-            tokio_stream::once(Input::Open(OpenShell { job: self.job.id, command: self.command, terminal }))
-                .chain(ReceiverStream::new(queue))
-                .map(|message| ShellInput { message: Some(message) });
+        let messages = tokio_stream::once(Input::Open(OpenShell {
+            job: self.job.id,
+            command: self.command,
+            terminal,
+            on_host: self.host,
+        }))
+        .chain(ReceiverStream::new(queue))
+        .map(|message| ShellInput { message: Some(message) });
 
         let spinner = Spinner::new("waiting for the job's worktree");
         let mut incoming = client.shell().open(messages).await?.into_inner();
@@ -120,7 +127,13 @@ impl Args {
     }
 }
 
-fn warn(ShellStarted { job, node, user, tree, job_place }: &ShellStarted) -> Result<()> {
+fn warn(ShellStarted { job, node, user, tree, job_place, is_confined }: &ShellStarted) -> Result<()> {
+    if *is_confined {
+        output::say(&one_line(&format!(
+            "this shell is confined as job {job} is, on {node}, with no network. Your edits go into the result, and the receipt records this shell."
+        )));
+        return Ok(());
+    }
     let contrast = match wire::word(job_place, "place")? {
         Place::Container => "not in the job's container, so its tools, paths and network are the host's",
         Place::HostSandbox => "not in the job's sandbox, so it has that user's files, logins and network",

@@ -127,9 +127,16 @@ pub(super) async fn unless_configured(context: &Context, image: Option<String>) 
     } else {
         None
     };
-    if home.login_file().exists() {
+    let is_own = |client: Client| {
+        Listening::of(home).is_some_and(|own| own.local.authority_sha256 == client.login.hub.authority_sha256)
+    };
+    if home.login_file().exists()
+        && !(unfinished_mark(home).exists() && Client::connect(home).is_ok_and(is_own))
+    {
         return Client::connect(home);
     }
+    // Ctrl-C may come between the hub and the node. The next command then does the rest.
+    std::fs::write(unfinished_mark(home), "")?;
     output::say(
         "no hub is configured, so this starts a hub and a node here, as `muster up` does; `muster down` stops them",
     );
@@ -190,6 +197,7 @@ impl Args {
         if let Some(why) = node.reason.as_ref().filter(|_| takes_no_work) {
             output::say(&format!("warning: it takes no new work: {why}"));
         }
+        let _ = std::fs::remove_file(unfinished_mark(home));
         Ok(client)
     }
 
@@ -227,6 +235,10 @@ impl Args {
         }
         Ok(client)
     }
+}
+
+fn unfinished_mark(home: &Home) -> std::path::PathBuf {
+    home.path().join("starting")
 }
 
 async fn get_node(client: &Client, name: &str) -> Result<Node> {

@@ -94,8 +94,7 @@ fn read(path: &Path) -> Result<Vec<u8>> {
         false => std::fs::File::open(path).and_then(|file| file.take(LARGEST_FILE).read_to_end(&mut bytes)),
     };
     read.with_context(|| format!("cannot read {}", path.display()))?;
-    // Some editors and shells start a file with this.
-    Ok(bytes.strip_prefix("\u{feff}".as_bytes()).map(<[u8]>::to_vec).unwrap_or(bytes))
+    Ok(muster_common::user_text::decode(&path.display().to_string(), &bytes)?.into_bytes())
 }
 
 /// A short id is never compared as a prefix: a commit that starts alike is cheap to make.
@@ -132,8 +131,17 @@ fn summarise(receipt: &Receipt, verdict: &str) -> Result<()> {
     let steps = receipt.steps.iter().map(|step| {
         ("step", Some(format!("{} ({}): {}", step.kind, step.ran_in, output::command_line(&step.command))))
     });
-    let shells = (receipt.shells.iter())
-        .map(|shell| ("shell", Some(format!("unconfined, by {} at {:.0}", shell.by, shell.opened_at))));
+    let shells = (receipt.shells.iter()).map(|shell| {
+        (
+            "shell",
+            Some(format!(
+                "{}confined, by {} at {:.0}",
+                if shell.confined { "" } else { "un" },
+                shell.by,
+                shell.opened_at
+            )),
+        )
+    });
     let earlier = receipt.earlier_attempts.iter().map(|earlier| {
         let EarlierAttempt { job, attempt, node, posture, .. } = earlier;
         ("goes on from", Some(format!("job {job}, attempt {attempt}, on {node} ({posture})")))

@@ -63,9 +63,10 @@ fn given_or_read(url: String) -> Result<String> {
     if url != "-" {
         return Ok(url);
     }
-    let mut line = String::new();
-    std::io::stdin().read_line(&mut line).context("cannot read the URL from standard input")?;
-    Ok(line.trim_start_matches('\u{feff}').trim().to_owned())
+    Ok(crate::terminal::read_hidden("URL: ")
+        .context("cannot read the URL from standard input")?
+        .trim()
+        .to_owned())
 }
 
 impl Command {

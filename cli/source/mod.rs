@@ -1,6 +1,7 @@
 //! Pins a job's source to a commit, and gets the hub whatever it lacks of it.
 
 mod parts;
+mod refs;
 
 use crate::checkout::{self, Checkout};
 use crate::client::Client;
@@ -9,8 +10,10 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use muster_common::git::export::{self, Missing, Receiver};
 use muster_common::git::program::Git;
+use muster_common::git::refs::SourceRefs;
 use muster_common::git::{transfer, url};
 use muster_common::ids::{BranchName, CommitId, PackId};
+use muster_common::job_file::DEFAULTS_FILE;
 use muster_common::job_file::Options;
 use muster_common::spec::{Snapshot, Source};
 use muster_common::{require, wire};
@@ -24,6 +27,7 @@ use tokio::task::JoinHandle;
 use tokio_stream::StreamExt;
 
 /// As much of a source as can be settled without a hub.
+#[derive(Clone)]
 pub(crate) enum Located {
     Nothing,
     Remote {
@@ -33,7 +37,9 @@ pub(crate) enum Located {
     Local {
         checkout: Checkout,
         commit: CommitId,
-        dirty: bool,
+        base: Option<BranchName>,
+        /// With `--dirty`, the paths of `--include`.
+        dirty: Option<Vec<String>>,
     },
     /// The target branch, as the repository's forge has it. `head` is that of the checkout, if there is one.
     Target {
@@ -58,6 +64,12 @@ impl Warning {
 }
 
 async fn warn_of_changes(checkout: Checkout) {
+    let status = ["status", "--porcelain", "--ignored", "--", DEFAULTS_FILE];
+    if checkout.top().is_some() && checkout.git.run(&status).await.is_ok_and(|changed| !changed.is_empty()) {
+        output::say(&format!(
+            "warning: {DEFAULTS_FILE} is not committed as it is here, so its limits and checks do not apply; commit it"
+        ));
+    }
     match checkout.has_changes().await {
         Ok(false) => {}
         Ok(true) => output::say(
@@ -70,6 +82,10 @@ async fn warn_of_changes(checkout: Checkout) {
 }
 
 pub(crate) async fn locate(options: &Options) -> Result<(Located, Warning)> {
+    require!(
+        options.dirty || options.include.is_empty(),
+        "--include names files for --dirty to take; add --dirty"
+    );
     if options.no_repo {
         return Ok((Located::Nothing, Warning(None)));
     }
@@ -106,7 +122,15 @@ pub(crate) async fn locate(options: &Options) -> Result<(Located, Warning)> {
             Warning(warning),
         ));
     }
-    Ok((Located::Local { checkout, commit, dirty: options.dirty }, Warning(warning)))
+    Ok((
+        Located::Local {
+            checkout,
+            commit,
+            base: options.base.clone(),
+            dirty: options.dirty.then(|| options.include.clone()),
+        },
+        Warning(warning),
+    ))
 }
 
 impl Located {
@@ -124,6 +148,7 @@ impl Located {
                 Ok(Some(Source {
                     repository: fetched.repository.parse()?,
                     commit: fetched.commit.parse()?,
+                    refs: SourceRefs::from_wire(fetched.refs)?,
                     snapshot: None,
                     author,
                     omit,
@@ -132,8 +157,8 @@ impl Located {
             Self::Target { identity, branch, git, head } => {
                 fetch_target(client, identity, branch, &git, head, omit).await.map(Some)
             }
-            Self::Local { checkout, commit, dirty } => {
-                send_checkout(client, &checkout, commit, dirty, omit).await.map(Some)
+            Self::Local { checkout, commit, base, dirty } => {
+                send_checkout(client, &checkout, commit, base, dirty, omit).await.map(Some)
             }
         }
     }
@@ -166,26 +191,43 @@ async fn fetch_target(
         ));
     }
     let author = checkout::author(git, &client.login.name).await;
-    Ok(Source { repository: repository.parse()?, commit, snapshot: None, author, omit })
+    Ok(Source {
+        repository: repository.parse()?,
+        commit,
+        snapshot: None,
+        author,
+        omit,
+        refs: SourceRefs::from_wire(target.refs)?,
+    })
 }
 
 async fn send_checkout(
     client: &Client,
     checkout: &Checkout,
     commit: CommitId,
-    dirty: bool,
+    base: Option<BranchName>,
+    dirty: Option<Vec<String>>,
     omit: Vec<String>,
 ) -> Result<Source> {
     let (git, spinner) = (&checkout.git, Spinner::new("comparing with the hub"));
-    let (identity, author) =
-        tokio::join!(checkout.identity(&commit), checkout::author(git, &client.login.name));
+    let (identity, author, found) = tokio::join!(
+        checkout.identity(&commit),
+        checkout::author(git, &client.login.name),
+        refs::find(git, &commit, base.as_ref())
+    );
+    let url = match &identity {
+        Ok(Identity::RemoteUrl(url)) => Some(url.clone()),
+        _ => None,
+    };
     let opened = client.repositories().open(OpenRequest { identity: Some(identity?) }).await?.into_inner();
     let receiver = Receiver { is_empty: opened.empty, shallow: wire::parse_all(&opened.shallow)? };
-    let sender = Sender { client, repository: opened.repository, receiver, spinner };
+    let mut sender = Sender { client, repository: opened.repository, receiver, spinner };
     sender.send_commit(git, &commit).await?;
+    sender.receiver.is_empty = false;
+    let refs = sender.send_refs(git, &commit, found?, url).await?;
     let (mut snapshot, mut layers) = (None, Vec::new());
-    if dirty {
-        let taken = crate::snapshot::Snapshot::take(checkout, &commit, &author, &omit).await?;
+    if let Some(include) = &dirty {
+        let taken = crate::snapshot::Snapshot::take(checkout, &commit, &author, &omit, include).await?;
         if let [submodules @ .., top] = &taken.layers[..]
             && top.parent == commit
         {
@@ -199,7 +241,7 @@ async fn send_checkout(
         }
         layers = taken.layers;
     }
-    let source = Source { repository: sender.repository.parse()?, commit, snapshot, author, omit };
+    let source = Source { repository: sender.repository.parse()?, commit, snapshot, author, omit, refs };
     sender.send_parts(checkout, &source, &layers).await?;
     Ok(source)
 }

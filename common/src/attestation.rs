@@ -44,6 +44,11 @@ crate::words! {
     pub enum Outcome { Allowed, Denied }
 }
 
+crate::words! {
+    /// What holds a sandbox to its limits. A supervisor watches memory, and cannot limit CPU.
+    pub enum LimitedBy { Engine, CgroupV2, CgroupV1, Supervisor }
+}
+
 pub type Probes = BTreeMap<Probe, Outcome>;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -68,6 +73,9 @@ pub struct Evidence {
     pub image: Option<String>,
     pub image_digest: Option<String>,
     pub policy_digest: Option<String>,
+    /// Set only if the canary has seen a limit on memory.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub limited_by: Option<LimitedBy>,
     /// Of the programs that the challenge named, those that a job finds in this posture, and those on the host.
     pub programs: BTreeSet<String>,
     pub host_programs: BTreeSet<String>,

@@ -63,9 +63,9 @@ impl Reserve {
         self.free_bytes() < Self::SIZE / 2 && std::fs::remove_file(&self.0).is_ok()
     }
 
-    /// Gives the room up on a full disk, and takes it back once there is plenty.
-    pub fn adjust(&self) {
-        if !self.release_if_full() && !self.0.exists() && self.free_bytes() > 4 * Self::SIZE {
+    /// Takes the room again once there is plenty.
+    pub fn take_back(&self) {
+        if !self.0.exists() && self.free_bytes() > 4 * Self::SIZE {
             let allocate =
                 |file| rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, Self::SIZE);
             // A daemon works without a reserve, on a file system that cannot allocate one.

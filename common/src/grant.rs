@@ -99,6 +99,45 @@ impl Secret {
 }
 
 /// Why the hub does not take such a secret.
+/// A secret as people save it: among blank lines, in quotes, or as a line of a `.env` file.
+pub fn clean_value(name: &str, text: &str) -> Result<String, Invalid> {
+    let is_blank =
+        |character: char| character.is_whitespace() || ['\u{200b}', '\u{feff}'].contains(&character);
+    let text = text.replace("\r\n", "\n");
+    let whole = text.trim_matches(is_blank);
+    if whole.contains('\n') {
+        return Ok(text.trim_start_matches('\n').trim_end_matches(is_blank).to_owned());
+    }
+    let line = whole.strip_prefix("export ").unwrap_or(whole);
+    let value = match line
+        .split_once('=')
+        .map(|(left, value)| (left.trim_matches(is_blank), value.trim_matches(is_blank)))
+    {
+        Some((left, value)) if left.eq_ignore_ascii_case(name) => value,
+        Some((left, value)) => {
+            let is_name = left.len() > 2
+                && left.bytes().all(|byte| byte.is_ascii_uppercase() || byte == b'_')
+                && crate::sensitive::is_credential_name(left);
+            require!(
+                !is_name || value.trim_matches('=').is_empty(),
+                "the value starts with `{left}=`, which is not {name}; give the value alone, or add --raw"
+            );
+            whole
+        }
+        None => whole,
+    };
+    let unquoted = [('"', '"'), ('\'', '\''), ('“', '”'), ('‘', '’')]
+        .into_iter()
+        .find_map(|(open, close)| value.strip_prefix(open)?.strip_suffix(close));
+    Ok(unquoted.unwrap_or(value).trim_matches(is_blank).to_owned())
+}
+
+/// No maker's key has anything else, so it would only be turned down at night.
+pub fn check_agent_key(name: &SecretName, value: &str) -> Result<(), Invalid> {
+    let odd = value.chars().find(|character| !character.is_ascii_graphic() || "\"'".contains(*character));
+    odd.map_or(Ok(()), |odd| Err(Invalid(format!("{name} is an agent's key, and this value holds U+{:04X}, which no key does; give the key alone, on one line", odd as u32))))
+}
+
 pub fn subscription_refusal(name: &SecretName) -> Invalid {
     Invalid(format!(
         "{name} is a person's login to a subscription, which must not reach the hub; \

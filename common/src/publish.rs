@@ -77,6 +77,14 @@ pub struct Publication {
     /// Each as `added PATH`, `modified PATH` or `deleted PATH`.
     pub changed_tests: Vec<String>,
     pub retry_at: Option<Timestamp>,
+    /// What it would have pushed when it was held, each as a short id and a subject. A long list is cut.
+    #[serde(default)]
+    pub commits: Vec<String>,
+    /// These two are for the hub alone: how many commits those were, and the tips that the forge had then.
+    #[serde(default)]
+    pub commit_count: usize,
+    #[serde(default)]
+    pub on_forge: Vec<CommitId>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -99,6 +107,9 @@ impl Publication {
             url: None,
             changed_tests: Vec::new(),
             retry_at: None,
+            commits: Vec::new(),
+            commit_count: 0,
+            on_forge: Vec::new(),
         }
     }
 
@@ -115,6 +126,7 @@ impl Publication {
             "url": self.url,
             "changed_tests": self.changed_tests,
             "retry_at": self.retry_at,
+            "commits": self.commits,
         })
     }
 }
@@ -170,6 +182,7 @@ impl From<Publication> for proto::Publication {
             url: publication.url,
             changed_tests: publication.changed_tests,
             retry_at: publication.retry_at.map(Timestamp::as_millisecond),
+            commits: publication.commits,
         }
     }
 }
@@ -195,6 +208,9 @@ impl TryFrom<proto::Publication> for Publication {
             url: publication.url,
             changed_tests: publication.changed_tests,
             retry_at: publication.retry_at.map(wire::timestamp).transpose()?,
+            commits: publication.commits,
+            commit_count: 0,
+            on_forge: Vec::new(),
         })
     }
 }

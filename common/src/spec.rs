@@ -2,6 +2,7 @@
 
 use crate::cache::{self, CachePath};
 use crate::egress::Selector;
+use crate::git::refs::SourceRefs;
 use crate::ids::{CommitId, JobId, Name, PackId, RepositoryId, SecretName};
 use crate::posture::Isolation;
 use crate::publish::{Publish, Revision};
@@ -73,6 +74,8 @@ pub struct Source {
     /// Paths from the top of the tree, or `.`, at and beneath which submodules stay empty and LFS files pointers.
     #[serde(default)]
     pub omit: Vec<String>,
+    #[serde(default)]
+    pub refs: SourceRefs,
 }
 
 /// A commit in a pack that other jobs do not share: uncommitted changes, or an earlier job's result.
@@ -101,9 +104,9 @@ impl Source {
         self.snapshot.as_ref().map_or(&self.commit, |snapshot| &snapshot.commit)
     }
 
-    /// Whether the two differ at most in whose name commits are made.
+    /// Whether the two give a job the same files.
     pub fn is_same_tree(&self, other: &Self) -> bool {
-        *self == Self { author: self.author.clone(), ..other.clone() }
+        *self == Self { author: self.author.clone(), refs: self.refs.clone(), ..other.clone() }
     }
 }
 
@@ -167,6 +170,11 @@ impl JobSpec {
         for (name, value) in &self.env {
             let fits = !name.is_empty() && !name.contains(['=', '\0']) && !value.contains('\0');
             require!(fits, "{} cannot be an environment variable", quoted(name));
+            require!(
+                name.len() + value.len() + 1 < crate::step::MAX_ARGUMENT_BYTES,
+                "the variable {} is longer than 128 KiB, which no program can be started with; put it in a file",
+                quoted(name)
+            );
         }
         for name in &self.secrets {
             require!(!self.env.contains_key(name.as_str()), "{name} is given with both --env and --secret");
@@ -187,7 +195,7 @@ impl JobSpec {
         let needs_container = self.image.is_some() || self.millicpus.is_some() || self.memory_bytes.is_some();
         require!(
             !(needs_container && self.isolation == Isolation::Host),
-            "--isolation host runs without a container, so it cannot have --image, --cpus or --memory"
+            "--isolation host runs without a sandbox, so it cannot have --image, --cpus or --memory"
         );
         require!(self.millicpus.is_none_or(|cpus| cpus >= LEAST_MILLICPUS), "--cpus must be at least 0.01");
         require!(
@@ -305,6 +313,7 @@ impl From<JobSpec> for proto::JobSpec {
                 snapshot: source.snapshot.map(Into::into),
                 author: Some(proto::GitIdentity { name: source.author.name, email: source.author.email }),
                 omit: source.omit,
+                refs: source.refs.into_wire(),
             }),
             isolation: spec.isolation.to_string(),
             image: spec.image,
@@ -386,6 +395,7 @@ impl TryFrom<proto::Source> for Source {
             snapshot: source.snapshot.map(Snapshot::try_from).transpose()?,
             author: GitIdentity::checked(wire::required(source.author, "author")?)?,
             omit: omitted_paths(&source.omit)?,
+            refs: SourceRefs::from_wire(source.refs)?,
         })
     }
 }

@@ -61,6 +61,9 @@ impl Place {
     }
 }
 
+/// Linux refuses a longer argument or variable.
+pub(crate) const MAX_ARGUMENT_BYTES: usize = 128 * 1024;
+
 impl Step {
     pub fn command(kind: StepKind, command: Vec<String>) -> Self {
         Self { kind, command, agent: None, on_host: false }
@@ -75,6 +78,19 @@ impl Step {
     }
 
     /// How it runs in a job that has this posture.
+    /// A line of a setup step or a check stops at its first failure. A pipe's failure counts too if `sh` or bash can.
+    pub fn command_to_run(&self) -> Vec<String> {
+        const STRICTLY: &str = r#"if (set -o pipefail) 2>/dev/null; then exec sh -e -o pipefail -c -- "$1"
+elif command -v bash >/dev/null; then exec bash --posix -e -o pipefail -c -- "$1" sh
+else exec sh -e -c -- "$1"; fi"#;
+        match (self.kind, &self.command[..]) {
+            (StepKind::Setup | StepKind::Check, [shell, flag, line]) if shell == "sh" && flag == "-c" => {
+                ["sh", "-c", STRICTLY, "sh", line].map(str::to_owned).into()
+            }
+            _ => self.command.clone(),
+        }
+    }
+
     pub fn posture(&self, of_job: Posture) -> Posture {
         if self.on_host { of_job.unconfined() } else { of_job }
     }
@@ -99,6 +115,10 @@ impl Step {
         }
         require!(command.first().is_some_and(|program| !program.is_empty()), "the command is empty");
         require!(!command.iter().any(|word| word.contains('\0')), "the command holds a NUL byte");
+        require!(
+            command.iter().all(|word| word.len() < MAX_ARGUMENT_BYTES),
+            "a word of the command is longer than 128 KiB, which no program can be started with; put it in a file in the repository"
+        );
         Ok(())
     }
 }

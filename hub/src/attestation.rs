@@ -116,6 +116,7 @@ fn capabilities(evidence: &Evidence) -> Result<Capabilities, String> {
     }
     capabilities.extend([Capability::Sandbox, Capability::NetworkIsolation]);
     capabilities.extend(OPTIONAL_PROBES.iter().filter(|(probe, _)| denied(*probe)).map(|(_, shown)| *shown));
+    capabilities.extend(evidence.limited_by.map(|_| Capability::MemoryLimit));
     if evidence.posture == Posture::LinuxDockerLandlock {
         if evidence.engine.is_none() || evidence.image_digest.is_none() {
             return Err("it claims a container and names no engine or no image".to_owned());
@@ -133,6 +134,7 @@ mod tests {
     fn judge(change: impl FnOnce(&mut Evidence)) -> Result<Attested, String> {
         let denials = SANDBOX_PROBES.map(|(probe, _)| (probe, Outcome::Denied));
         let mut evidence = Evidence {
+            limited_by: None,
             programs: Default::default(),
             host_programs: Default::default(),
             format: EVIDENCE_FORMAT,

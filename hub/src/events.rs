@@ -62,7 +62,7 @@ impl Subscription {
 }
 
 /// Writes the audit entries that no other write has taken along, and frees old events and entries.
-pub(crate) async fn keep_books(Hub { store, settings, .. }: &Hub) -> Infallible {
+pub(crate) async fn keep_books(Hub { store, settings, folder, .. }: &Hub) -> Infallible {
     let write = async {
         loop {
             store.audit_queued().await;
@@ -87,7 +87,14 @@ pub(crate) async fn keep_books(Hub { store, settings, .. }: &Hub) -> Infallible 
             }
         }
     };
+    let reserve = async {
+        loop {
+            sleep(Duration::from_secs(10)).await;
+            muster_common::disk::Reserve::in_folder(folder).take_back();
+        }
+    };
     tokio::select! {
+        never = reserve => never,
         never = write => never,
         never = free => never,
     }

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use muster_common::ids::AttemptId;
 use muster_common::log;
 use muster_proto::v1::{LogChunk, LogFrame};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 /// Up to this size a row costs less than a blob.
@@ -14,7 +15,62 @@ const LARGEST_INLINE_CHUNK: usize = 64 * 1024;
 /// How long frames that were sent ahead wait for those before them.
 const PATIENCE: Duration = Duration::from_secs(5);
 
+/// What all readers together may have in one message each. A reader that has stalled keeps its last one in memory.
+const READ_BUDGET: usize = 4 << 20;
+const SMALLEST_READ: usize = 32 << 10;
+const MAX_READS_AT_ONCE: usize = 4;
+
+/// Counts as a reader for as long as it lives.
+pub(crate) struct Reader<'a>(&'a Logs);
+
+impl Drop for Reader<'_> {
+    fn drop(&mut self) {
+        self.0.readers.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+impl Reader<'_> {
+    /// As [`Logs::read`], from any offset that this has returned, and the less the more readers there are.
+    pub(crate) async fn read(&self, attempt: &AttemptId, offset: u64) -> StoreResult<Option<LogChunk>> {
+        let Self(logs) = self;
+        let readers = logs.readers.load(Ordering::Relaxed).max(1);
+        let mut room = (READ_BUDGET / readers / readers).clamp(SMALLEST_READ, 2 * log::LARGEST_CHUNK);
+        let mut position = logs.store.log_chunk_start(attempt, offset).await?;
+        let _turn = logs.reading.acquire().await;
+        let span = (offset - position).saturating_add(room.min(log::LARGEST_CHUNK / 2) as u64);
+        let mut piece = LogChunk { attempt: attempt.number, next_offset: offset, frames: Vec::new() };
+        for (start, length, content) in
+            logs.store.log_chunks(attempt, position, span.try_into().unwrap_or(u32::MAX)).await?
+        {
+            if start + length <= offset {
+                continue;
+            }
+            let bytes = logs.bytes_of(content).await?;
+            position = start;
+            for (stream, data) in log::decode(&bytes) {
+                let data_start = position + log::HEADER as u64;
+                position = data_start + data.len() as u64;
+                if position <= offset {
+                    continue;
+                } else if room == 0 {
+                    return Ok(Some(piece));
+                }
+                let rest = &data[offset.saturating_sub(data_start) as usize..];
+                // A note or a heading is read as a whole.
+                let may_split = matches!(stream, log::LogStream::Stdout | log::LogStream::Stderr);
+                let taken = if may_split { &rest[..rest.len().min(room)] } else { rest };
+                room = room.saturating_sub(taken.len() + size_of::<LogFrame>());
+                piece.next_offset = position - (rest.len() - taken.len()) as u64;
+                piece.frames.push(LogFrame { stream: stream.into(), data: Bytes::copy_from_slice(taken) });
+            }
+        }
+        Ok((piece.next_offset > offset).then_some(piece))
+    }
+}
+
 pub(crate) struct Logs {
+    readers: AtomicUsize,
+    reading: tokio::sync::Semaphore,
     store: Store,
     blobs: Blobs,
     watchers: Watchers,
@@ -22,7 +78,25 @@ pub(crate) struct Logs {
 
 impl Logs {
     pub(crate) fn new(store: Store, blobs: Blobs, watchers: Watchers) -> Self {
-        Self { store, blobs, watchers }
+        Self {
+            readers: AtomicUsize::new(0),
+            reading: tokio::sync::Semaphore::new(MAX_READS_AT_ONCE),
+            store,
+            blobs,
+            watchers,
+        }
+    }
+
+    pub(crate) fn reader(&self) -> Reader<'_> {
+        self.readers.fetch_add(1, Ordering::Relaxed);
+        Reader(self)
+    }
+
+    async fn bytes_of(&self, content: ChunkContent) -> StoreResult<Bytes> {
+        Ok(Bytes::from(match content {
+            ChunkContent::Inline(bytes) => bytes,
+            ChunkContent::Blob(key) => self.blobs.read(&Key(key)).await?,
+        }))
     }
 
     /// Adds frames if they start where the log ends, and returns the log's length either way. With `is_ahead` the log
@@ -96,11 +170,10 @@ impl Logs {
     /// The frames from `offset` on, as many as suit one message. `None` at the end of the log.
     pub(crate) async fn read(&self, attempt: &AttemptId, offset: u64) -> StoreResult<Option<LogChunk>> {
         let mut chunk = LogChunk { attempt: attempt.number, next_offset: offset, frames: Vec::new() };
-        for (start, content) in self.store.log_chunks(attempt, offset, log::LARGEST_CHUNK as u32 / 2).await? {
-            let bytes = Bytes::from(match content {
-                ChunkContent::Inline(bytes) => bytes,
-                ChunkContent::Blob(key) => self.blobs.read(&Key(key)).await?,
-            });
+        for (start, _, content) in
+            self.store.log_chunks(attempt, offset, log::LARGEST_CHUNK as u32 / 2).await?
+        {
+            let bytes = self.bytes_of(content).await?;
             let frame = |(stream, data): (log::LogStream, &[u8])| LogFrame {
                 stream: stream.into(),
                 data: bytes.slice_ref(data),

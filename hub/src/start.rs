@@ -40,6 +40,7 @@ pub async fn serve(home: &Home, settings: &Settings, stop: impl Future<Output = 
 
 async fn serve_locked(home: &Home, settings: &Settings, stop: impl Future<Output = ()>) -> Result<Ending> {
     let (folder, mut stop) = (home.folder(Daemon::Hub), std::pin::pin!(stop));
+    muster_common::disk::Reserve::in_folder(&folder).release_if_full();
     places::check(&folder, settings)?;
     let master_key = MasterKey::of(settings, &folder.join(MASTER_KEY))?;
     let blobs = blobs::Blobs::open(&folder.join(BLOBS), settings.blobs.as_deref())?;
@@ -167,7 +168,7 @@ impl Start<'_> {
         )?;
         let secrets = secrets::Secrets::new(store.clone(), master_key.clone());
         secrets.seal_old_variables().await?;
-        muster_common::disk::Reserve::in_folder(&folder).adjust();
+        muster_common::disk::Reserve::in_folder(&folder).take_back();
         let fleet = fleet::Dispatcher::start(store.clone(), blobs.clone(), shared_settings.clone()).await?;
         let logs = logs::Logs::new(store.clone(), blobs.clone(), fleet.watchers.clone());
         if settings.database.is_some() {

@@ -4,6 +4,7 @@ use muster_common::ids::Name;
 use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
 use std::net::{IpAddr, Ipv6Addr};
+use std::sync::Arc;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use tonic::Status;
@@ -14,6 +15,8 @@ const MOST_FAILED_TOKENS_A_MINUTE: u32 = 20;
 const MOST_RECORDED_DENIALS_A_MINUTE: u32 = 120;
 const MOST_SELF_CHECKS_AT_ONCE: u32 = 20;
 const MOST_CALLERS: usize = 100_000;
+const MAX_HTTP_STREAMS: usize = 256;
+const MAX_GRPC_STREAMS: usize = 1024;
 
 pub(crate) struct Throttles {
     per_second: u32,
@@ -25,6 +28,8 @@ pub(crate) struct Throttles {
     proven_api_tokens: Mutex<HashSet<String>>,
     denials: Throttle<Name>,
     self_checks: Throttle<String>,
+    /// Each open stream holds a clone.
+    streams: Mutex<HashMap<(Name, bool), Arc<()>>>,
 }
 
 impl Throttles {
@@ -39,6 +44,7 @@ impl Throttles {
             proven_api_tokens: Mutex::default(),
             denials: Throttle::new(minute / MOST_RECORDED_DENIALS_A_MINUTE, minute),
             self_checks: Throttle::new(minute, minute * MOST_SELF_CHECKS_AT_ONCE),
+            streams: Mutex::default(),
         }
     }
 
@@ -89,6 +95,19 @@ impl Throttles {
                 "a node may check itself {MOST_SELF_CHECKS_AT_ONCE} times, and then once a minute; wait, and try again"
             ))
         })
+    }
+
+    /// The stream counts for as long as the returned value lives. Over HTTP each takes a whole connection.
+    pub(crate) fn open_stream(&self, person: &Name, is_over_http: bool) -> Result<Arc<()>, Status> {
+        let limit = if is_over_http { MAX_HTTP_STREAMS } else { MAX_GRPC_STREAMS };
+        let mut streams = self.streams.lock().unwrap_or_else(PoisonError::into_inner);
+        let open = streams.entry((person.clone(), is_over_http)).or_default();
+        if Arc::strong_count(open) > limit {
+            return Err(Status::resource_exhausted(format!(
+                "{person} has {limit} streams open, which is the most; close some first"
+            )));
+        }
+        Ok(open.clone())
     }
 
     fn too_fast(&self) -> Status {

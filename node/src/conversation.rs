@@ -38,7 +38,7 @@ struct Parcel {
 pub(crate) struct StateFolder {
     agent: Agent,
     on_host: PathBuf,
-    /// `None` for an unconfined agent, which finds the folder as it always does.
+    /// `None` for an unconfined agent that has its user's own folder.
     pub in_sandbox: Option<PathBuf>,
     working_path: PathBuf,
 }
@@ -63,7 +63,12 @@ impl Sandbox {
 
 impl StateFolder {
     /// `None` if Muster knows of none. `env` is the job's.
-    pub(crate) fn of(agent: &Agent, sandbox: &Sandbox, env: &BTreeMap<String, String>) -> Option<Self> {
+    pub(crate) fn of(
+        agent: &Agent,
+        sandbox: &Sandbox,
+        env: &BTreeMap<String, String>,
+        has_endpoint: bool,
+    ) -> Option<Self> {
         let (on_host, in_sandbox) = if sandbox.posture.is_confined() {
             let (home, seen) = sandbox.home();
             let place = |home: PathBuf| {
@@ -72,6 +77,10 @@ impl StateFolder {
                     .or(agent.state_variable.as_ref().map(|_| home.join(format!(".{}", agent.name))))
             };
             (place(home)?, place(seen))
+        } else if has_endpoint && agent.state_variable.is_some() {
+            // The user's own folder holds their login, which the agent would send to the endpoint.
+            let folder = sandbox.job_folder().join(format!("state-of-{}", agent.name));
+            (folder.clone(), Some(folder))
         } else {
             let variable = |name: &str| {
                 env.get(name).map(PathBuf::from).or_else(|| std::env::var_os(name).map(PathBuf::from))
@@ -131,7 +140,19 @@ impl StateFolder {
 
 pub(crate) fn serve() -> Result<()> {
     file_worker::serve(|(StateFolder { agent, on_host, working_path, .. }, task)| match task {
-        Task::Create => Ok(fs::create_dir_all(on_host).map(|()| Value::Null)?),
+        Task::Create => {
+            fs::create_dir_all(&on_host)?;
+            for (file, text) in agent
+                .state_files
+                .iter()
+                .map(|(path, text)| (on_host.join(path), text))
+                .filter(|(file, _)| !file.exists())
+            {
+                file.parent().map_or(Ok(()), fs::create_dir_all)?;
+                fs::write(file, text)?;
+            }
+            Ok(Value::Null)
+        }
         Task::Unpack(file) => {
             let Parcel { format, thread, files } =
                 serde_json::from_reader(BufReader::new(File::open(file)?))?;

@@ -8,6 +8,9 @@ use anyhow::{Context, Result, bail};
 use muster_common::ids::SandboxId;
 use muster_common::log::LogStream;
 use muster_common::posture::Posture;
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -47,11 +50,69 @@ impl<'a> Errand<'a> {
 
     /// Must not be dropped half way, or a container may stay until the next attestation.
     pub(crate) async fn run(&mut self, helper: &[&str]) -> Result<String> {
-        let spool = Spool::in_folder(&self.sandbox.folder);
-        let supervised = self.supervise(helper, &spool).await;
-        self.node.executors.of(self.sandbox.posture).destroy(&self.sandbox).await;
-        supervised?;
-        let name = helper.first().unwrap_or(&"helper");
+        let launch =
+            Launch { sandbox: &self.sandbox, platform: &self.platform, limits: self.limits, objects: None };
+        let (output, policy) = run_helper(self.node, launch, helper, &BTreeMap::new(), TIMEOUT).await;
+        self.policy = policy;
+        output
+    }
+}
+
+/// What it takes to start another sandbox on a job's files, with the job's confinement and no network.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Neighbour {
+    pub of: Sandbox,
+    pub platform: Platform,
+    pub limits: Limits,
+    pub objects: Option<PathBuf>,
+    pub env: BTreeMap<String, String>,
+}
+
+impl Neighbour {
+    pub(crate) fn launch<'a>(&'a self, sandbox: &'a Sandbox) -> Launch<'a> {
+        Launch { sandbox, platform: &self.platform, limits: self.limits, objects: self.objects.as_deref() }
+    }
+
+    /// Returns the helper's standard output. The helper runs to its end even if this is dropped.
+    pub(crate) async fn run(
+        self,
+        node: Arc<Node>,
+        helper: &'static [&str],
+        timeout: Duration,
+    ) -> Result<String> {
+        tokio::spawn(async move {
+            run_helper(&node, self.launch(&self.of.beside()), helper, &self.env, timeout).await.0
+        })
+        .await?
+    }
+}
+
+async fn run_helper(
+    node: &Node,
+    launch: Launch<'_>,
+    helper: &[&str],
+    env: &BTreeMap<String, String>,
+    timeout: Duration,
+) -> (Result<String>, Option<Policy>) {
+    let (sandbox, name, mut policy) = (launch.sandbox, helper.first().unwrap_or(&"helper"), None);
+    let executor = node.executors.of(sandbox.posture);
+    let output = async {
+        let folder = tempfile::tempdir_in(&node.folders.scratch)?;
+        let spool = Spool::in_folder(folder.path());
+        let command = if sandbox.posture.is_confined() {
+            node.executors.runtime.helper_command(helper)
+        } else {
+            let program = crate::own_program()?.display().to_string();
+            [&program, INTERNAL].iter().chain(helper).map(|word| (*word).to_owned()).collect()
+        };
+        let supervisor = executor.launch(launch).await?;
+        let mut start = sandbox.plan(&supervisor, launch.platform, &node.settings, command)?;
+        start.env.extend(env.clone());
+        (start.timeout, policy) = (Some(Timeout { left: timeout, total: timeout }), start.policy.clone());
+        let running = supervisor.start(start, spool.handles(0)?).await?;
+        tokio::time::timeout(timeout + TIMEOUT, running.wait(std::future::pending(), || ()))
+            .await
+            .context("the supervisor never ended")?;
         match spool.journal(0)?.and_then(|journal| journal.end) {
             Some((exit, _)) if exit.is_success() => {
                 Ok(spool.tail(0, &[LogStream::Stdout], LONGEST_OUTPUT)?)
@@ -63,26 +124,9 @@ impl<'a> Errand<'a> {
             None => bail!("the supervisor died before the {name} had ended"),
         }
     }
-
-    async fn supervise(&mut self, helper: &[&str], spool: &Spool) -> Result<()> {
-        let Self { node, sandbox, platform, limits, .. } = &*self;
-        let command = if sandbox.posture.is_confined() {
-            node.executors.runtime.helper_command(helper)
-        } else {
-            let program = crate::own_program()?.display().to_string();
-            [&program, INTERNAL].iter().chain(helper).map(|word| (*word).to_owned()).collect()
-        };
-        let launch = Launch { sandbox, platform, limits: *limits, objects: None };
-        let supervisor = node.executors.of(sandbox.posture).launch(launch).await?;
-        let mut start = sandbox.plan(&supervisor, platform, &node.settings, command)?;
-        start.timeout = Some(Timeout { left: TIMEOUT, total: TIMEOUT });
-        self.policy = start.policy.clone();
-        let running = supervisor.start(start, spool.handles(0)?).await?;
-        tokio::time::timeout(TIMEOUT * 2, running.wait(std::future::pending(), || ()))
-            .await
-            .map(drop)
-            .context("the supervisor never ended")
-    }
+    .await;
+    executor.destroy(sandbox).await;
+    (output, policy)
 }
 
 impl Drop for Errand<'_> {

@@ -11,6 +11,7 @@ mod confine;
 mod containers;
 mod conversation;
 mod departure;
+mod disk_use;
 mod doctor;
 mod egress;
 mod errand;
@@ -76,6 +77,7 @@ struct Node {
     shortage: watch::Sender<Option<String>>,
     presence: watch::Sender<muster_proto::v1::Presence>,
     lookout: tokio::sync::Mutex<idle::Lookout>,
+    disk_use: disk_use::DiskUse,
 }
 
 impl Node {
@@ -113,6 +115,7 @@ pub async fn serve(home: &Home, mut settings: Settings, stop: impl Future<Output
         shortage: watch::Sender::default(),
         presence: watch::Sender::default(),
         lookout: Default::default(),
+        disk_use: Default::default(),
         identity,
         key,
         settings,
@@ -152,6 +155,10 @@ pub fn run_helper(arguments: &[String]) -> Result<()> {
         ["supervise", "--door", socket] => supervisor::serve_door(socket.as_ref()),
         ["survey"] => doctor::survey::print(),
         ["canary", targets, programs] => attestation::canary::fly(targets, programs),
+        ["free-space"] => disk_use::serve(),
+        ["hoard"] => attestation::canary::hoard(),
+        ["git", "stage"] => worktree::job_git::print_staging(),
+        ["git", "convert"] => worktree::job_git::convert_files(),
         ["conversation"] => conversation::serve(),
         ["proxy"] => egress::proxy::serve(),
         ["shell"] => shell::keeper::serve(),

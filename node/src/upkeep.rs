@@ -39,7 +39,7 @@ pub(crate) async fn keep_watch(node: &Arc<Node>) {
     let (mut swept_at, mut was_low) = (None::<Instant>, false);
     loop {
         let is_low = node.is_low_on_disk();
-        disk::Reserve::in_folder(&node.folders.root).adjust();
+        disk::Reserve::in_folder(&node.folders.root).take_back();
         node.drop_spares(if is_low {
             Duration::ZERO
         } else {

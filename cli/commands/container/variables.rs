@@ -10,10 +10,7 @@ use muster_common::require;
 use muster_common::wire::Invalid;
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
-use std::io::Read;
 use std::path::Path;
-
-const LARGEST_FILE: u64 = 1 << 20;
 
 pub(super) type Variables = BTreeMap<String, String>;
 
@@ -31,13 +28,8 @@ pub(super) fn load(path: &Path) -> Result<Variables> {
 
 pub(super) fn read_env_file(path: &Path) -> Result<Variables, Invalid> {
     let fault = |why: String| Invalid(format!("--env-file {}: {why}", path.display()));
-    let mut bytes = Vec::new();
-    let read = std::fs::File::open(path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes));
-    if read.map_err(|error| fault(error.to_string()))? as u64 > LARGEST_FILE {
-        return Err(fault("it is larger than 1 MiB; is it the right file?".to_owned()));
-    }
-    let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
-    let text = text.ok_or_else(|| fault("it is not UTF-8 text; save it as UTF-8".to_owned()))?;
+    let file = std::fs::File::open(path).map_err(|error| fault(error.to_string()))?;
+    let text = muster_common::user_text::read(&format!("--env-file {}", path.display()), file)?;
     parse(&text).map_err(|Invalid(why)| fault(why))
 }
 

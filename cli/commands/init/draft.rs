@@ -46,7 +46,7 @@ pub(super) fn write(projects: &[Project], image: Image) -> String {
 fn image_lines(projects: &[Project], image: Image) -> String {
     let images: BTreeSet<_> = projects.iter().map(|project| project.toolchain.image()).collect();
     // The makers' images have none of these.
-    let lacks_tool = projects.iter().any(|project| ["uv", "pnpm"].contains(&project.recipe.tool));
+    let lacks_tool = projects.iter().any(|project| ["uv", "pnpm", "yarn"].contains(&project.recipe.tool));
     let fitting = images.first().copied().flatten().filter(|_| images.len() == 1 && !lacks_tool);
     let example = fitting.unwrap_or("example.com/team/tools:1");
     let (why, name, mark) = match (&image, fitting) {

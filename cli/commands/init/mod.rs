@@ -164,7 +164,8 @@ impl Args {
         if self.yes && !is_admin {
             output::say("only an admin can approve hosts, so --yes does nothing; --allow gives this job one");
         }
-        let source = Located::Local { checkout, commit, dirty: false }.send(&client, Vec::new()).await?;
+        let source =
+            Located::Local { checkout, commit, base: None, dirty: None }.send(&client, Vec::new()).await?;
         let id = source.as_ref().context("the job has no source")?.repository.to_string();
         let known =
             if is_admin { hosts::save(&client, &id, &[]).await? } else { repository(&client, &id).await? };

@@ -129,6 +129,9 @@ struct SourceFlags {
     /// Include uncommitted changes and untracked files, but not ignored ones
     #[arg(long)]
     dirty: bool,
+    /// Have --dirty take this file or folder, even if it looks like credentials
+    #[arg(long, value_name = "PATH")]
+    include: Vec<String>,
     /// Leave submodules empty and Git LFS files as pointers, at and beneath this path; `.` for all of them
     #[arg(long, value_name = "PATH", value_parser = muster_common::spec::omitted_path)]
     omit: Vec<String>,
@@ -172,7 +175,7 @@ impl Flags {
     pub(super) fn into_options(self, prompt: Option<String>) -> Result<Options, Invalid> {
         let AgentFlags { agent, model, endpoint, fix, max_cost, max_tokens } = self.agent;
         let Placement { isolation, image, node, label, cpus, memory, priority, queue } = self.placement;
-        let SourceFlags { repo, reference, dirty, omit, no_repo, after } = self.source;
+        let SourceFlags { repo, reference, dirty, include, omit, no_repo, after } = self.source;
         let PublishingFlags { publish, base, allow_unpushed } = self.publishing;
         // Not left to clap, which would repeat a URL that holds a password.
         endpoint.as_deref().map(str::parse::<Endpoint>).transpose()?;
@@ -209,6 +212,7 @@ impl Flags {
             repo,
             r#ref: reference,
             dirty,
+            include,
             omit,
             no_repo,
             after,

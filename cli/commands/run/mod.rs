@@ -36,7 +36,7 @@ use std::path::PathBuf;
   muster run --repo https://example.com/team/app.git --ref v1.2 --label gpu=yes -- ./train.sh"
 )]
 pub(crate) struct Args {
-    /// What the agent should do, or `-` to read that from standard input. Everyone who is logged in can read it
+    /// What the agent should do, or `-` to read that from standard input. The people on its repository can read it
     prompt: Vec<String>,
     /// Read steps and options from this job file, or with `-` from standard input. Flags override it
     #[arg(short, long)]
@@ -80,13 +80,13 @@ async fn settle_source(
 ) -> Result<(Client, source::Warning)> {
     if let Some(prefix) = &options.after {
         let client = Client::connect(&context.home)?;
-        let earlier = client.job(prefix).await?.id;
+        let earlier = client.patiently(|| client.job(prefix)).await?.id;
         specs.iter_mut().for_each(|spec| spec.after = Some(earlier.clone()));
         return Ok((client, source::Warning::default()));
     }
     let (located, warning) = source::locate(options).await?;
     let client = up::unless_configured(context, options.image.clone()).await?;
-    let source = located.send(&client, options.omit.clone()).await?;
+    let source = client.patiently(|| located.clone().send(&client, options.omit.clone())).await?;
     specs.iter_mut().for_each(|spec| spec.source.clone_from(&source));
     Ok((client, warning))
 }

@@ -3,7 +3,6 @@
 use crate::client::Client;
 use crate::{failure, follow, output};
 use anyhow::{Result, anyhow};
-use muster_common::backoff::Backoff;
 use muster_common::connect;
 use muster_common::ids::{self, JobId};
 use muster_common::job::Job;
@@ -11,9 +10,6 @@ use muster_common::job_file::Options;
 use muster_common::spec::JobSpec;
 use muster_common::text::count;
 use muster_proto::v1::SubmitRequest;
-
-/// About ten seconds' worth.
-const SUBMIT_TRIES: u32 = 9;
 
 pub(crate) async fn all(client: &Client, specs: Vec<JobSpec>, options: &Options) -> Result<Vec<Job>> {
     let mut jobs: Vec<Job> = Vec::new();
@@ -36,29 +32,29 @@ pub(crate) async fn all(client: &Client, specs: Vec<JobSpec>, options: &Options)
 
 /// If the connection breaks, the hub may or may not have the job. The request's key makes asking again safe.
 async fn one(client: &Client, request: SubmitRequest, command: &[String]) -> Result<Job> {
-    let mut backoff = Backoff::default();
-    let mut tries = 0;
-    loop {
-        let status = match client.jobs().submit(request.clone()).await {
-            Ok(job) => return Ok(job.into_inner().try_into()?),
-            Err(status) => status,
-        };
-        tries += 1;
-        if status.code() == tonic::Code::FailedPrecondition {
-            let work = match command {
-                [] => "...".to_owned(),
-                command => format!("-- {}", output::command_line(command)),
-            };
-            return Err(anyhow!(status.message().replace("-- COMMAND", &work)));
-        } else if !connect::is_transient(&status)
-            || (tries == 1 && connect::explain(&status).is::<connect::Unreachable>())
-        {
-            return Err(status.into());
-        } else if tries == SUBMIT_TRIES {
-            let id = JobId::for_request(&client.login.name, &request.request_key);
-            return Err(anyhow!(status)
-                .context(format!("the hub may or may not have the job; `muster show {id}` will tell")));
+    let may_have_arrived = std::cell::Cell::new(false);
+    let submit = || async {
+        let answer = client.jobs().submit(request.clone()).await;
+        if answer.as_ref().is_err_and(|status| {
+            connect::is_transient(status) && !connect::explain(status).is::<connect::Unreachable>()
+        }) {
+            may_have_arrived.set(true);
         }
-        backoff.pause().await;
-    }
+        Ok(answer?.into_inner().try_into()?)
+    };
+    client.patiently(submit).await.map_err(|error| match error.downcast_ref::<tonic::Status>() {
+        Some(status) if status.code() == tonic::Code::FailedPrecondition => {
+            let work = if command.is_empty() {
+                "...".to_owned()
+            } else {
+                format!("-- {}", output::command_line(command))
+            };
+            anyhow!(status.message().replace("-- COMMAND", &work))
+        }
+        Some(status) if connect::is_transient(status) && may_have_arrived.get() => {
+            let id = JobId::for_request(&client.login.name, &request.request_key);
+            error.context(format!("the hub may or may not have the job; `muster show {id}` will tell"))
+        }
+        _ => error,
+    })
 }

@@ -39,7 +39,7 @@ impl Agent {
         session: &SessionId,
         working_path: &Path,
     ) -> Result<Conversation> {
-        let mut search = Search { found: Conversation::default(), bytes: 0, entries: 0 };
+        let mut search = Search { found: Conversation::default(), written: Vec::new(), bytes: 0, entries: 0 };
         let folder = match rustix::fs::open(state_folder, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())
         {
             Err(rustix::io::Errno::NOENT) => return Ok(search.found),
@@ -47,20 +47,21 @@ impl Agent {
                 File::from(opened.with_context(|| format!("could not open {}", state_folder.display()))?)
             }
         };
-        // An agent may shorten a long path in its own way, so the other paths' folders come second.
-        for only_here in [true, false] {
-            for pattern in self.patterns(session, working_path) {
-                let names = pattern
-                    .iter()
-                    .map(|part| part.here.as_ref().filter(|_| only_here).unwrap_or(&part.anywhere));
-                search.walk(&folder, "", &names.map(String::as_str).collect::<Vec<_>>()).with_context(
-                    || format!("could not read the conversation in {}", state_folder.display()),
-                )?;
-            }
-            if !search.found.files.is_empty() {
-                break;
-            }
+        let patterns = self.patterns(session, working_path);
+        for pattern in &patterns {
+            let names: Vec<_> = pattern.iter().map(|part| part.anywhere.as_str()).collect();
+            search
+                .walk(&folder, "", &names)
+                .with_context(|| format!("could not read the conversation in {}", state_folder.display()))?;
         }
+        // An agent may name the folder in its own way, and go on in a copy of what it was given.
+        let mut newest = BTreeMap::new();
+        search.written.sort();
+        for (_, path) in &search.written {
+            newest.insert(patterns.iter().find_map(|pattern| relocate(path, pattern)), path);
+        }
+        let newest: std::collections::BTreeSet<_> = newest.into_values().collect();
+        search.found.files.retain(|path, _| newest.contains(path));
         Ok(search.found)
     }
 
@@ -107,6 +108,7 @@ impl Agent {
 
 struct Search {
     found: Conversation,
+    written: Vec<(std::time::SystemTime, String)>,
     bytes: u64,
     entries: usize,
 }
@@ -131,9 +133,9 @@ impl Search {
                 }
                 FileType::RegularFile if rest.is_empty() => {
                     let mut bytes = Vec::new();
-                    open(folder, name, OFlags::NONBLOCK)?
-                        .take(MOST_BYTES + 1 - self.bytes)
-                        .read_to_end(&mut bytes)?;
+                    let file = open(folder, name, OFlags::NONBLOCK)?;
+                    self.written.push((file.metadata()?.modified()?, path.clone()));
+                    file.take(MOST_BYTES + 1 - self.bytes).read_to_end(&mut bytes)?;
                     self.bytes += bytes.len() as u64;
                     ensure!(self.bytes <= MOST_BYTES, "it is larger than {} MiB", MOST_BYTES >> 20);
                     self.found.files.insert(path, bytes);

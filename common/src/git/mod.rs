@@ -9,6 +9,7 @@ pub mod gitmodules;
 pub mod lfs;
 pub mod objects;
 pub mod program;
+pub mod refs;
 pub mod transfer;
 pub mod url;
 

@@ -43,6 +43,17 @@ impl Git {
         self
     }
 
+    /// They go through the environment, so they may be secret. They replace those of an earlier call.
+    pub fn with_settings(self, settings: &[(&str, String)]) -> Self {
+        settings.iter().enumerate().fold(
+            self.with_env("GIT_CONFIG_COUNT", settings.len().to_string()),
+            |git, (index, (key, value))| {
+                git.with_env(&format!("GIT_CONFIG_KEY_{index}"), key)
+                    .with_env(&format!("GIT_CONFIG_VALUE_{index}"), value)
+            },
+        )
+    }
+
     pub fn without_env(mut self, name: impl AsRef<OsStr>) -> Self {
         self.env.push((name.as_ref().to_owned(), None));
         self

@@ -195,7 +195,17 @@ impl Job {
             .iter()
             .filter(|_| is_partial)
             .map(|_| format!("warning: job {} {}", self.id, self.ending()));
-        partial.chain(self.held_warning()).collect()
+        let is_news = |warning: &Warning| {
+            warning.kind != WarningKind::ChangedNothing
+                && !(is_partial
+                    && self.reason.as_ref().is_some_and(|reason| reason.contains(&warning.message)))
+        };
+        let others = self
+            .warnings()
+            .into_iter()
+            .filter(is_news)
+            .map(|warning| format!("warning: {}", crate::text::one_line(&warning.message)));
+        partial.chain(self.held_warning()).chain(others).collect()
     }
 
     pub fn held_warning(&self) -> Option<String> {

@@ -1,6 +1,5 @@
 //! TOML in which every value knows its file, line and key.
 
-use crate::require;
 use crate::settings::invisible_character;
 use crate::text::{one_line, shorten};
 use crate::wire::Invalid;

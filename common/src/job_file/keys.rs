@@ -18,7 +18,7 @@ pub const KEYS: &[&str] = &[
     "caches",
     "steps", "setup", "checks", "command", "agent", "prompt", "model", "endpoint", "variants", "fix", "max_cost",
     "max_tokens", "stall", "timeout", "retries", "env", "allow", "secrets", "isolation", "image", "node", "labels",
-    "cpus", "memory", "priority", "queue", "no_defaults", "repo", "ref", "dirty", "omit", "no_repo", "after",
+    "cpus", "memory", "priority", "queue", "no_defaults", "repo", "ref", "dirty", "include", "omit", "no_repo", "after",
     "publish", "base", "allow_unpushed",
 ];
 
@@ -63,6 +63,7 @@ impl Options {
             "repo" => self.repo = Some(entry.one(some_text)?),
             "ref" => self.r#ref = Some(entry.one(some_text)?),
             "dirty" => self.dirty = entry.one(switch)?,
+            "include" => self.include = entry.list(some_text)?,
             "omit" => self.omit = entry.list(crate::spec::omitted_path)?,
             "no_repo" => self.no_repo = entry.one(switch)?,
             "after" => self.after = Some(entry.one(some_text)?),

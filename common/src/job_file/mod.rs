@@ -64,6 +64,7 @@ pub struct Options {
     pub repo: Option<String>,
     pub r#ref: Option<String>,
     pub dirty: bool,
+    pub include: Vec<String>,
     pub omit: Vec<String>,
     pub no_repo: bool,
     /// A job's id, or the start of one.
@@ -122,7 +123,7 @@ impl Options {
             take!(unset; command);
         }
         if self.no_repo || self.after.is_some() {
-            take!(unset; repo, r#ref, dirty, omit, no_repo, after);
+            take!(unset; repo, r#ref, dirty, include, omit, no_repo, after);
         }
         if self.repo.is_some() || self.r#ref.is_some() || self.dirty {
             take!(unset; no_repo, after);
@@ -147,7 +148,7 @@ impl Options {
         take_if_set!(caches);
         take_if_set!(stall, timeout, retries, allow, secrets, isolation, image, node, cpus, memory, priority);
         take_if_set!(publish, base, allow_unpushed);
-        take_if_set!(queue, no_defaults, repo, r#ref, dirty, omit, no_repo, after);
+        take_if_set!(queue, no_defaults, repo, r#ref, dirty, include, omit, no_repo, after);
         file.env.extend(self.env);
         file.labels.extend(self.labels);
         file

@@ -29,7 +29,7 @@ impl Gate {
                 objections.push(format!("the job ran {how}, and {isolation} isolation is required"));
             }
             let shells = receipt.shells.iter().chain(earlier().flat_map(|attempt| &attempt.account.shells));
-            let people: BTreeSet<_> = shells.map(|shell| &shell.by).collect();
+            let people: BTreeSet<_> = shells.filter(|shell| !shell.confined).map(|shell| &shell.by).collect();
             objections.extend(people.into_iter().map(|person| {
                 format!("{person} had an unconfined shell in the job's tree, and {isolation} isolation is required")
             }));

@@ -125,6 +125,8 @@ pub struct StepRun {
 pub struct ShellUse {
     pub by: Name,
     pub opened_at: Timestamp,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub confined: bool,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -111,6 +111,8 @@ settings! {
     cpus: Option<u64> = None, scalar(values::millicpus);
     memory: Option<u64> = None, scalar(values::size);
     max_processes: u32 = 4096, scalar(|text| values::whole_number(text, 8..=4_000_000));
+    /// Whether the node makes cgroups for its host sandboxes.
+    cgroups: bool = true, scalar(values::switch);
     labels: Labels = Labels::new(), labels;
     allow_host: Option<AllowHost> = None, |value| AllowHost::try_from(list(values::any_text)(value)?);
     toolchains: Vec<PathBuf> = Vec::new(), list(values::path);

@@ -28,6 +28,7 @@ pub struct Meter {
     /// As the provider counts them: see `input_includes_cache`.
     figures: Option<Tokens>,
     input_includes_cache: bool,
+    cached_for_an_hour: u64,
     is_closed: bool,
 }
 
@@ -54,7 +55,7 @@ impl Meter {
         let has_begun = self.model.is_some() || self.figures.is_some();
         let mut usage = if has_begun && !self.is_closed { Usage::unknown() } else { Usage::default() };
         if let Some(tokens) = self.tokens() {
-            usage.count(self.model(), tokens);
+            usage += &Usage::of_request(self.model(), tokens, self.cached_for_an_hour);
         }
         usage
     }
@@ -116,6 +117,8 @@ impl Meter {
         // Each figure in a stream is a total so far.
         self.figures = Some(self.figures.unwrap_or_default().combine(found, u64::max));
         self.is_closed = !is_opening;
+        self.cached_for_an_hour =
+            self.cached_for_an_hour.max(first(&["/cache_creation/ephemeral_1h_input_tokens"]).unwrap_or(0));
     }
 }
 

@@ -5,6 +5,7 @@ mod money;
 mod prices;
 mod rate_limit;
 mod scanner;
+mod tier;
 
 pub use meter::Meter;
 pub use money::Money;
@@ -135,8 +136,10 @@ impl Usage {
 
     /// Gives the tokens of no known model to this one, for agents whose events name none.
     pub fn assuming_model(mut self, model: &str) -> Self {
-        if let Some(tokens) = self.models.remove(UNKNOWN_MODEL) {
-            self.count(Some(model), tokens);
+        let unknown: Vec<_> =
+            self.models.extract_if(.., |key, _| tier::Tier::split(key).0 == UNKNOWN_MODEL).collect();
+        for (key, tokens) in unknown {
+            self.count(Some(&tier::Tier::split(&key).1.key(model)), tokens);
         }
         self
     }

@@ -1,5 +1,6 @@
 //! What each model's tokens cost.
 
+use super::tier::Tier;
 use super::{Money, Tokens, Usage};
 use crate::require;
 use crate::text::quoted;
@@ -11,7 +12,7 @@ use std::collections::BTreeMap;
 const KEYS: [&str; 4] = ["input", "cached_input", "cache_write", "output"];
 
 /// List prices of December 2026 in dollars, in the order of [`KEYS`]: the standard tier, the shortest-lived cache,
-/// and no surcharge for long prompts.
+/// and a short prompt.
 const BUILT_IN: &[(&[&str], [f64; 4])] = &[
     (&["claude-fable-5-2", "claude-mythos-5-2"], [8.0, 0.2, 10.0, 40.0]),
     (&["claude-fable-5-1", "claude-mythos-5-1"], [10.0, 0.25, 12.5, 50.0]),
@@ -25,7 +26,7 @@ const BUILT_IN: &[(&[&str], [f64; 4])] = &[
     (&["claude-sonnet-4-6", "claude-sonnet-4-5", "claude-sonnet-4"], [3.0, 0.3, 3.75, 15.0]),
     (&["claude-haiku-5-5"], [0.1, 0.01, 0.125, 0.5]),
     (&["claude-haiku-4-5"], [1.0, 0.1, 1.25, 5.0]),
-    (&["gpt-6.2-astra"], [8.0, 0.4, 10.0, 40.0]),
+    (&["gpt-6.3-astra", "gpt-6.2-astra"], [8.0, 0.4, 10.0, 40.0]),
     (&["gpt-6.2-sol", "gpt-6.1-sol"], [2.0, 0.1, 2.5, 10.0]),
     (&["gpt-6.1-terra"], [1.0, 0.05, 1.25, 5.0]),
     (&["gpt-6-astra"], [10.0, 1.0, 12.5, 50.0]),
@@ -55,6 +56,18 @@ const BUILT_IN: &[(&[&str], [f64; 4])] = &[
     (&["gemini-2.5-flash-lite"], [0.1, 0.01, 0.1, 0.4]),
 ];
 
+/// Models whose long prompts cost more, from LiteLLM's table: past how many thousand tokens, and how many percent of
+/// the usual price input and output then cost.
+const LONG_PROMPTS: &[(&[&str], Surcharge)] = &[
+    (&["claude-haiku-5-5"], (100, 500, 500)),
+    (&["gemini-2.5-pro", "gemini-3.1-pro"], (200, 200, 150)),
+    (&["gpt-5.4", "gpt-5.5", "gpt-5.6", "gpt-6"], (272, 200, 150)),
+];
+/// A write to the cache that lasts an hour, in percent of one that lasts five minutes.
+const ONE_HOUR_CACHE: u64 = 160;
+
+type Surcharge = (u64, u64, u64);
+
 /// For a million tokens.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Price {
@@ -62,9 +75,28 @@ pub struct Price {
     pub cached_input: Money,
     pub cache_write: Money,
     pub output: Money,
+    /// As in [`LONG_PROMPTS`].
+    #[serde(default)]
+    long_prompts: Option<Surcharge>,
 }
 
 impl Price {
+    fn in_tier(self, tier: Tier) -> Self {
+        let (_, input, output) =
+            self.long_prompts.filter(|(length, ..)| tier.prompt_over >= *length).unwrap_or((0, 100, 100));
+        let scaled = |price: Money, percent: u64| Money(price.0.saturating_mul(percent) / 100);
+        Self {
+            input: scaled(self.input, input),
+            cached_input: scaled(self.cached_input, input),
+            cache_write: scaled(
+                scaled(self.cache_write, input),
+                if tier.is_cached_for_an_hour { ONE_HOUR_CACHE } else { 100 },
+            ),
+            output: scaled(self.output, output),
+            ..self
+        }
+    }
+
     fn of(&self, tokens: Tokens) -> Money {
         let parts = [
             (self.input, tokens.input),
@@ -95,6 +127,7 @@ impl Price {
             cached_input: amount("cached_input", Some(built_in.map_or(input, |price| price.cached_input)))?,
             cache_write: amount("cache_write", Some(built_in.map_or(input, |price| price.cache_write)))?,
             output: amount("output", built_in.map(|price| price.output))?,
+            long_prompts: built_in.and_then(|price| price.long_prompts),
         })
     }
 }
@@ -107,9 +140,22 @@ impl Default for Prices {
         let rows = BUILT_IN.iter().flat_map(|(models, dollars)| {
             let [input, cached_input, cache_write, output] =
                 dollars.map(|dollars| Money((dollars * 1e6).round() as u64));
-            models
-                .iter()
-                .map(move |model| (model.to_string(), Price { input, cached_input, cache_write, output }))
+            models.iter().map(move |model| {
+                let is_small = model.ends_with("-mini") || model.ends_with("-nano");
+                let row = LONG_PROMPTS
+                    .iter()
+                    .find(|(starts, _)| !is_small && starts.iter().any(|start| model.starts_with(start)));
+                (
+                    model.to_string(),
+                    Price {
+                        input,
+                        cached_input,
+                        cache_write,
+                        output,
+                        long_prompts: row.map(|(_, terms)| *terms),
+                    },
+                )
+            })
         });
         Self(rows.collect())
     }
@@ -132,6 +178,7 @@ impl Prices {
 
     /// Looks past a provider's prefix and a date, but never takes one model for its sibling.
     pub fn price(&self, model: &str) -> Option<Price> {
+        let (model, tier) = Tier::split(model);
         let model = model.to_lowercase();
         let bare = model.rsplit('/').next().unwrap_or(&model);
         let bare = bare.split(['@', '[']).next().unwrap_or(bare);
@@ -139,7 +186,10 @@ impl Prices {
         let released = undated.trim_end_matches("-latest").trim_end_matches("-preview");
         // Some services write Anthropic's versions with a dot.
         let dashed = released.replace('.', "-");
-        [&model, bare, undated, released, &dashed].into_iter().find_map(|name| self.0.get(name)).copied()
+        [&model, bare, undated, released, &dashed]
+            .into_iter()
+            .find_map(|name| self.0.get(name))
+            .map(|price| price.in_tier(tier))
     }
 
     /// `None` if nothing was counted, or if a model that was used has no price.

@@ -106,7 +106,7 @@ impl From<Error> for StoreError {
                 Self::Refused(format!("the bucket does not exist ({cause}); make it first"))
             }
             Error::PermissionDenied { .. } | Error::Unauthenticated { .. } => Self::Refused(format!(
-                "the bucket refuses the hub ({cause}); check the AWS_* variables and the key's rights"
+                "the bucket refuses the hub ({cause}); check the AWS_* variables and the key's rights, which must include s3:ListBucket: without it, S3 says this of a missing file too"
             )),
             _ if cause.contains("scheme is not allowed") => Self::Refused(
                 "the bucket's endpoint has no TLS; use https, or set AWS_ALLOW_HTTP=true".to_owned(),

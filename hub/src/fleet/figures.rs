@@ -4,7 +4,6 @@ use super::Fleet;
 use jiff::Timestamp;
 use muster_common::job::{Job, JobState};
 use muster_common::node::NodeState;
-use muster_common::usage::Money;
 
 #[derive(Clone, Default)]
 pub(crate) struct Histogram {

@@ -396,7 +396,13 @@ impl Fleet {
     }
 
     /// Every change to a job ends here.
-    pub(super) fn keep(&mut self, mut record: JobRecord) {
+    pub(super) fn keep(&mut self, record: JobRecord) {
+        self.announce_job(&record);
+        self.keep_unannounced(record);
+    }
+
+    /// For a change that leaves the state as it is. The fleet has forgotten that of a job which has ended.
+    pub(super) fn keep_unannounced(&mut self, mut record: JobRecord) {
         // Other jobs can build on a lost one, which may yet come back and go on.
         if record.job.state == JobState::Lost {
             record.share_blobs();
@@ -404,7 +410,6 @@ impl Fleet {
         self.garbage.extend(
             self.jobs.get(&record.job.id).into_iter().flat_map(|before| record.dropped_since(before)),
         );
-        self.announce_job(&record);
         let (id, record) = (record.job.id.clone(), Arc::new(record));
         if record.job.state.has_ended() {
             self.endings.extend(self.followers.remove(&id).map(|followers| (record.clone(), followers)));

@@ -103,7 +103,7 @@ impl Fleet {
                 set_aside(&mut record, work, pack, attempt);
             }
         }
-        self.keep(record);
+        self.keep_unannounced(record);
         true
     }
 }

@@ -121,6 +121,16 @@ impl Forges {
         self.client.get_or_try_init(async || self.make_client()).await.map_err(StoreError::failed)
     }
 
+    /// What the hub trusts when it fetches for git, whose own setting adds to the rest.
+    pub(crate) fn git_tls(&self) -> anyhow::Result<rustls::ClientConfig> {
+        let of_git =
+            keys::read_extra_ca(&Vec::from_iter(std::env::var_os("GIT_SSL_CAINFO").map(PathBuf::from)))
+                .unwrap_or_default();
+        keys::client_config(
+            [self.extra_roots.clone(), of_git, rustls_native_certs::load_native_certs().certs].concat(),
+        )
+    }
+
     fn make_client(&self) -> anyhow::Result<reqwest::Client> {
         let trusted = [self.extra_roots.clone(), rustls_native_certs::load_native_certs().certs].concat();
         if let Some(file) = &self.roots_file {
@@ -140,17 +150,18 @@ impl Connection {
         format!("{}/{project}.git", self.api.forge)
     }
 
-    fn basic(&self) -> String {
+    pub(crate) fn basic(&self) -> String {
         self.api.token.basic(&self.account)
     }
 
     /// Gives git the token in its environment, and has it follow no redirect.
     pub(crate) fn authorise(&self, git: Git) -> Git {
-        let git = (git.with_env("GIT_ALLOW_PROTOCOL", "https:http").with_env("GIT_CONFIG_COUNT", "2"))
-            .with_env("GIT_CONFIG_KEY_0", "http.followRedirects")
-            .with_env("GIT_CONFIG_VALUE_0", "false")
-            .with_env("GIT_CONFIG_KEY_1", "http.extraHeader")
-            .with_env("GIT_CONFIG_VALUE_1", format!("Authorization: Basic {}", self.basic()));
+        let header = format!("http.{}/.extraHeader", self.api.forge);
+        let settings = [
+            ("http.followRedirects", "false".to_owned()),
+            (&header, format!("Authorization: Basic {}", self.basic())),
+        ];
+        let git = git.with_env("GIT_ALLOW_PROTOCOL", "https:http").with_settings(&settings);
         self.roots_file.iter().fold(git, |git, file| git.with_env("GIT_SSL_CAINFO", file))
     }
 

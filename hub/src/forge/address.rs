@@ -43,7 +43,7 @@ impl fmt::Display for ForgeUrl {
 }
 
 impl ForgeUrl {
-    pub(super) fn without_scheme(&self) -> &str {
+    pub(crate) fn without_scheme(&self) -> &str {
         self.0.split_once("://").map_or("", |(_, rest)| rest)
     }
 

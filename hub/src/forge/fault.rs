@@ -5,6 +5,9 @@ use jiff::Timestamp;
 use muster_common::wire::Invalid;
 use tonic::{Code, Status};
 
+/// Marks a status that came from a passing fault.
+const PASSING: &str = "muster-passing";
+
 pub(crate) type Outcome<T> = Result<T, Fault>;
 
 #[derive(Debug, thiserror::Error)]
@@ -45,15 +48,19 @@ pub(super) fn unless<T>(statuses: &[u16], outcome: Outcome<T>) -> Outcome<Option
 /// Never `unavailable`, which a client would take to be about the hub.
 impl From<Fault> for Status {
     fn from(fault: Fault) -> Self {
-        Self::failed_precondition(fault.to_string())
+        let mut status = Self::failed_precondition(fault.to_string());
+        if matches!(fault, Fault::Passing { .. }) {
+            status.metadata_mut().insert(PASSING, tonic::metadata::MetadataValue::from_static("true"));
+        }
+        status
     }
 }
 
 impl From<Status> for Fault {
     fn from(status: Status) -> Self {
-        match status.code() {
-            Code::Unavailable => Self::passing(status.message()),
-            _ => Self::lasting(status.message()),
+        match status.code() == Code::Unavailable || status.metadata().contains_key(PASSING) {
+            true => Self::passing(status.message()),
+            false => Self::lasting(status.message()),
         }
     }
 }

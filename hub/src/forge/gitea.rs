@@ -125,8 +125,9 @@ impl Forge for Gitea {
     /// The list has no filter by branch. It is newest first.
     async fn pulls(&self, route: &Route, branch: &str, since: Timestamp) -> Outcome<Vec<Pull>> {
         let url = self.url(&route.target.path, "/pulls?state=all&limit=50")?;
-        let pulls = self.0.pages(&url, |page: Vec<PullRequest>| page, |pull| pull.created_at < since).await?;
-        Ok(pulls.into_iter().filter(|pull| pull.is_from(route, branch)).map(Into::into).collect())
+        let is_older = |pull: &Option<PullRequest>| pull.as_ref().is_some_and(|pull| pull.created_at < since);
+        let pulls = self.0.pages(&url, |page: Vec<Option<PullRequest>>| page, is_older).await?;
+        Ok(pulls.into_iter().flatten().filter(|pull| pull.is_from(route, branch)).map(Into::into).collect())
     }
 
     async fn pull(&self, route: &Route, number: u64) -> Outcome<Pull> {
@@ -167,13 +168,13 @@ impl Forge for Gitea {
         Ok(remarks.into_iter().map(Remark::into_thread).chain(conversations(on_lines)).collect())
     }
 
-    async fn failed_statuses(&self, route: &Route, commit: &CommitId) -> Outcome<Vec<FailedStatus>> {
+    async fn failed_statuses(&self, route: &Route, _: u64, commit: &CommitId) -> Outcome<Vec<FailedStatus>> {
         let url = self.url(&route.target.path, &format!("/commits/{commit}/status?limit=50"))?;
         let statuses = self.0.pages(&url, CombinedStatus::statuses, |_| false).await?;
         Ok(statuses.into_iter().filter_map(Status::if_failed).collect())
     }
 
-    async fn can_write(&self, route: &Route, person: &Person) -> Outcome<bool> {
+    async fn can_write(&self, route: &Route, _: u64, person: &Person) -> Outcome<bool> {
         let project = &route.target.path;
         let url = self.url(project, &format!("/collaborators/{}/permission", escaped(&person.login)))?;
         match self.0.get::<Permission>(&url).await {

@@ -21,6 +21,12 @@ const THREADS: &str = "query($owner: String!, $name: String!, $number: Int!, $af
     nodes { isResolved path line originalLine comments(first: 100) { nodes { state body author { __typename login } } } }
   } } }
 }";
+/// An account that cannot push may not ask who can, but a review tells of its author.
+const REVIEWERS: &str = "query($owner: String!, $name: String!, $number: Int!) {
+  repository(owner: $owner, name: $name) { pullRequest(number: $number) { reviews(last: 100) {
+    nodes { authorCanPushToRepository author { __typename login } }
+  } } }
+}";
 const MOST_PAGES_OF_THREADS: usize = 40;
 
 pub(super) struct Github {
@@ -105,10 +111,16 @@ struct CheckRun {
     name: String,
     conclusion: Option<String>,
     html_url: Option<String>,
+    #[serde(default)]
     output: CheckOutput,
 }
 
 #[derive(Deserialize)]
+struct WorkflowRuns {
+    workflow_runs: Vec<CheckRun>,
+}
+
+#[derive(Default, Deserialize)]
 struct CheckOutput {
     title: Option<String>,
     summary: Option<String>,
@@ -125,29 +137,51 @@ impl Github {
         Ok(format!("{}/repos/{owner}/{name}{rest}", self.rest))
     }
 
-    async fn thread_page(&self, route: &Route, number: u64, after: Option<String>) -> Outcome<ThreadPage> {
+    /// The one field of a pull request that the query asks for.
+    async fn query<T: serde::de::DeserializeOwned>(
+        &self,
+        query: &str,
+        field: &str,
+        route: &Route,
+        number: u64,
+        after: Option<String>,
+    ) -> Outcome<T> {
         let (owner, name) = route.target.path.owner_and_name()?;
-        let variables = json!({"owner": owner, "name": name, "number": number, "after": after});
-        let query = json!({"query": THREADS, "variables": variables});
+        let query = json!({"query": query, "variables": {"owner": owner, "name": name, "number": number, "after": after}});
         let Answer::<Value> { content, headers } =
             self.api.call(Method::POST, &self.graphql, Some(query)).await?;
         let error = &content["errors"][0];
-        if error["type"] == "RATE_LIMITED" {
+        if error["type"] == "RATE_LIMITED" || error["type"] == "RATE_LIMIT" {
             self.api.note_limit(&headers);
             return Err(self.api.rate_limited());
         }
         let page = match error["message"].as_str() {
             Some(message) => Err(message.to_owned()),
-            None => ThreadPage::deserialize(&content["data"]["repository"]["pullRequest"]["reviewThreads"])
+            None => T::deserialize(&content["data"]["repository"]["pullRequest"][field])
                 .map_err(|error| error.to_string()),
         };
         page.map_err(|why| {
             Fault::lasting(format!(
-                "{} does not give the review threads: {}",
+                "{} does not give the reviews: {}",
                 self.api.forge,
                 self.api.harmless(&why)
             ))
         })
+    }
+}
+
+impl Github {
+    /// A fine-grained token cannot read check runs, but it can read those of Actions. The newest of each workflow counts.
+    async fn workflow_runs(&self, route: &Route, commit: &CommitId) -> Outcome<Vec<CheckRun>> {
+        let url = self.url(&route.target.path, &format!("/actions/runs?head_sha={commit}&per_page=100"))?;
+        let runs =
+            unless(&[403], self.api.pages(&url, |page: WorkflowRuns| page.workflow_runs, |_| false).await)?;
+        let mut runs = runs.ok_or_else(|| {
+            Fault::lasting("the hub's token cannot read the results of CI; give it the right to read Actions")
+        })?;
+        let mut seen = std::collections::HashSet::new();
+        runs.retain(|run| seen.insert(run.name.clone()));
+        Ok(runs)
     }
 }
 
@@ -177,7 +211,7 @@ impl Forge for Github {
         } else {
             warnings.push(
                 "GitHub does not tell a fine-grained token's rights. It needs to write contents and pull requests, and \
-                 to read commit statuses; the right to push is checked for each repository"
+                 to read commit statuses and Actions; the right to push is checked for each repository"
                     .to_owned(),
             );
         }
@@ -209,6 +243,8 @@ impl Forge for Github {
         let head = shapes::qualified(route, pull.branch)?;
         let mut body =
             json!({"head": head, "base": pull.target, "title": pull.title, "body": pull.description});
+        // GitHub refuses the default of this for a fork that an organisation owns.
+        body["maintainer_can_modify"] = json!(false);
         // The owner alone does not tell a repository from a fork in the same organisation.
         if route.is_via_fork()
             && route.source.path.owner_and_name()?.0 == route.target.path.owner_and_name()?.0
@@ -233,7 +269,8 @@ impl Forge for Github {
         }
         let mut after = None;
         for _ in 0..MOST_PAGES_OF_THREADS {
-            let ThreadPage { page_info, nodes } = self.thread_page(route, number, after).await?;
+            let ThreadPage { page_info, nodes } =
+                self.query(THREADS, "reviewThreads", route, number, after).await?;
             threads.extend(nodes.into_iter().filter(|thread| !thread.is_resolved).map(Thread::from));
             if !page_info.has_next_page {
                 return Ok(threads);
@@ -243,15 +280,17 @@ impl Forge for Github {
         Err(self.api.too_many_pages())
     }
 
-    async fn failed_statuses(&self, route: &Route, commit: &CommitId) -> Outcome<Vec<FailedStatus>> {
+    async fn failed_statuses(&self, route: &Route, _: u64, commit: &CommitId) -> Outcome<Vec<FailedStatus>> {
         let url = |list| self.url(&route.target.path, &format!("/commits/{commit}/{list}?per_page=100"));
         let statuses = self.api.pages(&url("status")?, CombinedStatus::statuses, |_| false).await?;
         let mut failed: Vec<_> = statuses.into_iter().filter_map(Status::if_failed).collect();
         let runs = self.api.pages(&url("check-runs")?, |page: CheckRuns| page.check_runs, |_| false).await;
-        // A fine-grained token may have no way to read these.
-        for CheckRun { name, conclusion, html_url: url, output } in unless(&[403], runs)?.unwrap_or_default()
-        {
-            if matches!(conclusion.as_deref(), Some("failure" | "timed_out")) {
+        let runs = match unless(&[403], runs)? {
+            Some(runs) => runs,
+            None => self.workflow_runs(route, commit).await?,
+        };
+        for CheckRun { name, conclusion, html_url: url, output } in runs {
+            if matches!(conclusion.as_deref(), Some("failure" | "timed_out" | "startup_failure")) {
                 let said: Vec<_> = output.title.into_iter().chain(output.summary).collect();
                 failed.push(FailedStatus { name, description: Some(said.join("\n")), url });
             }
@@ -259,10 +298,25 @@ impl Forge for Github {
         Ok(failed)
     }
 
-    async fn can_write(&self, route: &Route, person: &Person) -> Outcome<bool> {
+    async fn can_write(&self, route: &Route, pull: u64, person: &Person) -> Outcome<bool> {
         let url =
             self.url(&route.target.path, &format!("/collaborators/{}/permission", escaped(&person.login)))?;
-        Ok(unless(&[404], self.api.get::<Permission>(&url).await)?.is_some_and(|found| found.is_write()))
+        match self.api.get::<Permission>(&url).await {
+            Err(fault) if fault.status() == Some(403) => {
+                let reviews: Value = self.query(REVIEWERS, "reviews", route, pull, None).await?;
+                let is_theirs = |review: &&Value| {
+                    review["author"]["__typename"] == "User"
+                        && review["author"]["login"] == person.login.as_str()
+                };
+                Ok(reviews["nodes"]
+                    .as_array()
+                    .into_iter()
+                    .flatten()
+                    .filter(is_theirs)
+                    .any(|review| review["authorCanPushToRepository"] == true))
+            }
+            answer => Ok(unless(&[404], answer)?.is_some_and(|found| found.is_write())),
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! GitLab, whose pull requests are merge requests.
 
+use super::fault::Fault;
 use super::fault::unless;
 use super::http::{Api, escaped};
 use super::{
@@ -48,6 +49,14 @@ struct MergeRequest {
     source_project_id: Option<u64>,
     target_branch: BranchName,
     sha: Option<CommitId>,
+    head_pipeline: Option<Pipeline>,
+}
+
+#[derive(Deserialize)]
+struct Pipeline {
+    id: u64,
+    project_id: u64,
+    sha: CommitId,
 }
 
 impl From<MergeRequest> for Pull {
@@ -199,11 +208,17 @@ impl Forge for Gitlab {
             "title": pull.title,
             "description": pull.description,
         });
-        Ok(self
-            .0
-            .send::<MergeRequest>(Method::POST, &self.merge_requests(&route.source, ""), body)
-            .await?
-            .into())
+        match self.0.send::<MergeRequest>(Method::POST, &self.merge_requests(&route.source, ""), body).await {
+            // GitLab may take most of a minute to learn of a branch that has just been pushed.
+            Err(Fault::Lasting { why, status: Some(400 | 409 | 422) })
+                if (why.contains("source_branch") || why.contains("Source branch"))
+                    && why.contains("not exist")
+                    || why.contains("Resource lock") =>
+            {
+                Err(Fault::Passing { why, not_before: Some(Timestamp::now()) })
+            }
+            opened => Ok(opened?.into()),
+        }
     }
 
     async fn set_description(&self, route: &Route, number: u64, text: &str) -> Outcome<()> {
@@ -217,11 +232,28 @@ impl Forge for Gitlab {
     }
 
     /// A fork's pipeline runs in the fork, unless a member starts it in the target.
-    async fn failed_statuses(&self, route: &Route, commit: &CommitId) -> Outcome<Vec<FailedStatus>> {
+    async fn failed_statuses(
+        &self,
+        route: &Route,
+        pull: u64,
+        commit: &CommitId,
+    ) -> Outcome<Vec<FailedStatus>> {
+        let request: MergeRequest =
+            self.0.get(&self.merge_requests(&route.target, &format!("/{pull}"))).await?;
+        // A commit has the statuses of all its pipelines, and a pipeline of the merged result has another commit.
+        let lists = match request.head_pipeline {
+            Some(Pipeline { id, project_id, sha }) => vec![(project_id, sha, format!("&pipeline_id={id}"))],
+            None => {
+                let projects =
+                    [&route.target].into_iter().chain(route.is_via_fork().then_some(&route.source));
+                projects.map(|project| (project.id, commit.clone(), String::new())).collect()
+            }
+        };
         let mut failed = Vec::new();
-        for project in [&route.target].into_iter().chain(route.is_via_fork().then_some(&route.source)) {
-            let url = self
-                .url(&format!("projects/{}/repository/commits/{commit}/statuses?per_page=100", project.id));
+        for (project, commit, filter) in lists {
+            let url = self.url(&format!(
+                "projects/{project}/repository/commits/{commit}/statuses?per_page=100{filter}"
+            ));
             for status in unless(&[404], self.0.list::<Status>(&url).await)?.unwrap_or_default() {
                 if status.status == "failed" && status.allow_failure != Some(true) {
                     failed.push(FailedStatus {
@@ -235,7 +267,7 @@ impl Forge for Gitlab {
         Ok(failed)
     }
 
-    async fn can_write(&self, route: &Route, person: &Person) -> Outcome<bool> {
+    async fn can_write(&self, route: &Route, _: u64, person: &Person) -> Outcome<bool> {
         let Some(id) = person.id else { return Ok(false) };
         let member =
             self.0.get::<Member>(&self.url(&format!("projects/{}/members/all/{id}", route.target.id))).await;

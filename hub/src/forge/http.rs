@@ -94,7 +94,8 @@ impl Api {
     }
 
     pub(super) async fn list<T: DeserializeOwned>(&self, url: &str) -> Outcome<Vec<T>> {
-        self.pages(url, |page: Vec<T>| page, |_| false).await
+        // Gitea and Forgejo put `null` in place of an item that they cannot load.
+        Ok(self.pages(url, |page: Vec<Option<T>>| page, |_| false).await?.into_iter().flatten().collect())
     }
 
     /// Asks for pages by number, since a link to the next one could lead anywhere. `url` has a query already.
@@ -247,8 +248,13 @@ impl Api {
 /// What the three kinds of forge put in the JSON of an error.
 fn complaint(body: &[u8]) -> String {
     let body: Value = serde_json::from_slice(body).unwrap_or_default();
-    let details = body["errors"].as_array().into_iter().flatten().map(|error| &error["message"]);
-    let parts = [&body["message"], &body["error"], &body["error_description"]].into_iter().chain(details);
+    let detail = |error: &Value| match (error["field"].as_str(), error["code"].as_str()) {
+        (Some(field), Some(code)) if error["message"].is_null() => Value::from(format!("{field}: {code}")),
+        _ if error.is_string() => error.clone(),
+        _ => error["message"].clone(),
+    };
+    let details: Vec<_> = body["errors"].as_array().into_iter().flatten().map(detail).collect();
+    let parts = [&body["message"], &body["error"], &body["error_description"]].into_iter().chain(&details);
     let parts = parts.filter(|part| !part.is_null());
     parts
         .map(|part| part.as_str().map_or_else(|| part.to_string(), str::to_owned))

@@ -37,9 +37,14 @@ pub(crate) trait Forge: Send + Sync {
     async fn threads(&self, route: &Route, number: u64) -> Outcome<Vec<Thread>>;
 
     /// A forge takes statuses only from those who can write, and from its own CI.
-    async fn failed_statuses(&self, route: &Route, commit: &CommitId) -> Outcome<Vec<FailedStatus>>;
+    async fn failed_statuses(
+        &self,
+        route: &Route,
+        pull: u64,
+        commit: &CommitId,
+    ) -> Outcome<Vec<FailedStatus>>;
 
-    async fn can_write(&self, route: &Route, person: &Person) -> Outcome<bool>;
+    async fn can_write(&self, route: &Route, pull: u64, person: &Person) -> Outcome<bool>;
 }
 
 pub(crate) struct Account {

@@ -14,6 +14,7 @@ use crate::repositories::JobObjects;
 use jiff::{SignedDuration, Timestamp};
 use muster_common::ids::{BranchName, CommitId};
 use muster_common::job::JobState;
+use muster_common::job_file::DEFAULTS_FILE;
 use muster_common::publish::{Publication, PublicationState, PublishMode};
 use muster_common::{keys, require, wire};
 
@@ -117,21 +118,38 @@ impl Delivery<'_> {
         let replaced = published.iter().filter(|_| matches!(way, Way::Replace));
         let replaced = replaced.filter_map(|tip| self.branch.pusher_of(tip)).find(|id| !self.lineage.has(id));
         let replacing = replaced.map(|id| format!("it would replace what job {id} has published"));
-        // The branch may have moved since the holds that were approved.
-        let is_approved =
-            self.publication.approval.as_ref().is_some_and(|approval| approval.commit == *result)
-                && replacing.as_ref().is_none_or(|hold| self.publication.holds.contains(hold));
+        let mut holds = holds::of_job(job, result);
+        holds.extend(holds::of_merged_work(self.lineage));
+        holds.extend(holds::of_change(&novelty, &Paths::protected(&self.destination.rules.protected)));
+        holds.extend(holds::of_closed_issues(&novelty, self.lineage));
+        holds.extend(match hub.repositories.defaults_of(source, &hub.settings.agents).await? {
+            Some(Ok(defaults)) => holds::of_skipped_checks(job, defaults.checks()),
+            Some(Err(_)) => vec![format!(
+                "the repository's checks are unknown, because its {DEFAULTS_FILE} cannot be read"
+            )],
+            None => Vec::new(),
+        });
+        let edits = objects
+            .edited_checks(&job.spec, &target_tip, result)
+            .await?
+            .into_iter()
+            .filter(|(path, _)| novelty.touched.contains(path));
+        holds.extend(holds::capped(edits.map(|(_, what)| format!("it {what}")).collect(), 20));
+        // It could bring back an old workflow without changing one.
+        if !objects.reaches(result, &source.commit).await? {
+            holds.push(format!("it does not build on {}, where the job started", source.commit.short()));
+        }
+        holds.extend(replacing);
+        // The forge may have moved since, so an approval counts only if it was given for all of this.
+        let (publication, commits) = (&mut *self.publication, holds::commit_lines(&novelty));
+        let is_approved = publication.approval.as_ref().is_some_and(|approval| approval.commit == *result)
+            && holds.iter().all(|hold| publication.holds.contains(hold))
+            && (publication.on_forge.is_empty() || novelty.commits.len() <= publication.commit_count);
         if !is_approved {
-            let mut holds = holds::of_job(job, result);
-            holds.extend(holds::of_merged_work(self.lineage));
-            holds.extend(holds::of_change(&novelty, &Paths::protected(&self.destination.rules.protected)));
-            // It could bring back an old workflow without changing one.
-            if !objects.reaches(result, &source.commit).await? {
-                holds.push(format!("it does not build on {}, where the job started", source.commit.short()));
-            }
-            holds.extend(replacing);
-            (self.publication.holds, self.publication.approval) = (holds, None);
-            if !self.publication.holds.is_empty() {
+            (publication.holds, publication.approval) = (holds, None);
+            if !publication.holds.is_empty() {
+                (publication.commits, publication.commit_count) = (commits, novelty.commits.len());
+                publication.on_forge = on_forge.into_iter().cloned().collect();
                 return Ok(PublicationState::Held);
             }
         }

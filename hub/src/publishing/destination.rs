@@ -108,11 +108,13 @@ impl Destination {
         asked: Option<&BranchName>,
         omit: &[String],
         caller: &crate::store::Principal,
-    ) -> Outcome<(BranchName, CommitId)> {
-        let (branch, commit) = self.fetch_target(hub, asked).await?;
-        let project = (&self.connection, &self.route.target.path);
-        hub.repositories.fetch_parts_from(&self.repository, project, &commit, omit, caller).await?;
-        Ok((branch, commit))
+    ) -> Outcome<(BranchName, crate::repositories::Fetched)> {
+        let (branch, project) = (self.target_branch(asked)?, (&self.connection, &self.route.target.path));
+        let fetched = hub
+            .repositories
+            .fetch_source_from(&self.repository, project, branch, omit, caller, &hub.forges)
+            .await?;
+        Ok((branch.clone(), fetched.ok_or_else(|| self.no_such_branch(branch))?))
     }
 
     /// The branch that was asked for, or else the default, and where it is now.
@@ -121,15 +123,21 @@ impl Destination {
         hub: &Hub,
         asked: Option<&BranchName>,
     ) -> Outcome<(BranchName, CommitId)> {
+        let (branch, path) = (self.target_branch(asked)?, &self.route.target.path);
+        let commit = hub.repositories.fetch_branch(&self.repository, &self.connection, path, branch).await?;
+        Ok((branch.clone(), commit.ok_or_else(|| self.no_such_branch(branch))?))
+    }
+
+    fn target_branch<'a>(&'a self, asked: Option<&'a BranchName>) -> Outcome<&'a BranchName> {
         let Project { path, default_branch, .. } = &self.route.target;
         let branch = asked.or(self.rules.base.as_ref()).or(default_branch.as_ref());
-        let branch =
-            branch.ok_or_else(|| Fault::lasting(format!("{path} has no default branch; give --base")))?;
-        match hub.repositories.fetch_branch(&self.repository, &self.connection, path, branch).await? {
-            Some(commit) => Ok((branch.clone(), commit)),
-            None => Err(Fault::lasting(format!(
-                "{path} has no branch `{branch}`; push it, or give another with --base"
-            ))),
-        }
+        branch.ok_or_else(|| Fault::lasting(format!("{path} has no default branch; give --base")))
+    }
+
+    fn no_such_branch(&self, branch: &BranchName) -> Fault {
+        Fault::lasting(format!(
+            "{} has no branch `{branch}`; push it, or give another with --base",
+            self.route.target.path
+        ))
     }
 }

@@ -40,7 +40,7 @@ impl Feedback {
                 if let Some(author) =
                     comment.author.as_ref().filter(|author| !can_write.contains_key(*author))
                 {
-                    can_write.insert(author.clone(), forge.can_write(route, author).await?);
+                    can_write.insert(author.clone(), forge.can_write(route, pull.number, author).await?);
                 }
                 match comment.author.filter(|author| can_write.get(author) == Some(&true)) {
                     Some(author) => {
@@ -64,7 +64,9 @@ impl Feedback {
             }
         }
         if let Some(head) = &pull.head {
-            for FailedStatus { name, description, url } in forge.failed_statuses(route, head).await? {
+            for FailedStatus { name, description, url } in
+                forge.failed_statuses(route, pull.number, head).await?
+            {
                 let details: String =
                     [description, url].iter().flatten().map(|detail| indented(detail)).collect();
                 feedback.add(format!("The status {} failed:\n{details}", one_line(&shorten(&name, 200))));

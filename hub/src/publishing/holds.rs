@@ -1,14 +1,49 @@
 //! What a person must approve before a result is published.
 
+use super::closing;
 use super::lineage::Lineage;
 use super::paths::Paths;
 use crate::repositories::Novelty;
 use muster_common::ids::CommitId;
 use muster_common::job::{Job, JobState};
+use muster_common::spec::Step;
 use muster_common::text::{one_line, quoted, shorten};
 
 const MOST_NAMED: usize = 10;
 const MOST_TESTS: usize = 100;
+const MOST_COMMITS: usize = 100;
+const PROTECTED: &str = "it changes what is protected";
+
+/// Whether only an admin, or somebody who had no hand in the work, may approve these.
+pub(super) fn need_a_second_person(holds: &[String]) -> bool {
+    holds.iter().any(|hold| hold.starts_with(PROTECTED))
+}
+
+pub(super) fn of_skipped_checks(job: &Job, of_repository: &[Step]) -> Vec<String> {
+    let skipped = of_repository.iter().filter(|check| !job.spec.steps.contains(check));
+    skipped.map(|check| format!("it has not run the repository's check {}", quoted(&check.name()))).collect()
+}
+
+pub(super) fn of_closed_issues(novelty: &Novelty, lineage: &Lineage) -> Option<String> {
+    let prompts = || lineage.jobs().flat_map(|job| job.spec.tasks()).map(|(_, task)| &task.prompt);
+    let closed: std::collections::BTreeSet<_> =
+        novelty.commits.iter().flat_map(|(_, message)| closing::closed_by(message)).collect();
+    let mut unasked = closed
+        .into_iter()
+        .filter(|issue| !prompts().any(|prompt| closing::is_named_in(prompt, issue)))
+        .peekable();
+    unasked.peek()?;
+    let named = capped(unasked.take(100).map(|issue| quoted(&issue)).collect(), MOST_NAMED);
+    Some(format!("a commit's message would close {}, which the prompt does not name", named.join(", ")))
+}
+
+/// Each as its short id and its subject.
+pub(super) fn commit_lines(novelty: &Novelty) -> Vec<String> {
+    let line = |(id, message): &(CommitId, String)| {
+        format!("{} {}", id.short(), one_line(&shorten(message.lines().next().unwrap_or_default(), 100)))
+    };
+    capped(novelty.commits.iter().map(line).collect(), MOST_COMMITS)
+}
 
 /// What is wrong with how the job went.
 pub(super) fn of_job(job: &Job, result: &CommitId) -> Vec<String> {
@@ -22,6 +57,11 @@ pub(super) fn of_job(job: &Job, result: &CommitId) -> Vec<String> {
             _ => holds.push(format!("the check {name} gave no verdict on this commit")),
         }
     }
+    let open = job
+        .warnings()
+        .into_iter()
+        .filter(|warning| warning.kind == muster_common::job::WarningKind::ConflictOpen);
+    holds.extend(open.map(|warning| warning.message));
     if let Some(ending) = bad_ending(job) {
         holds.insert(0, format!("the job {ending}"));
     }
@@ -48,7 +88,8 @@ fn bad_ending(job: &Job) -> Option<String> {
 pub(super) fn of_change(novelty: &Novelty, protected: &Paths) -> Vec<String> {
     let touched: Vec<_> = novelty.touched.iter().filter(|path| protected.contains(path)).collect();
     let found = [
-        ("it changes what is protected", touched),
+        (PROTECTED, touched),
+        ("it adds a private key or a token", novelty.credentials.keys().collect()),
         ("it has conflict markers", novelty.marked.iter().collect()),
     ];
     let found = found.into_iter().filter(|(_, paths)| !paths.is_empty());

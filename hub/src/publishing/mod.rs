@@ -1,6 +1,7 @@
 //! Gets results to their forge. Each wish to publish is a row, which the publisher works off in the background.
 
 mod branch;
+mod closing;
 mod delivery;
 mod description;
 mod destination;
@@ -15,6 +16,7 @@ mod revision;
 pub(crate) use branch::PublishedBranch;
 pub(crate) use destination::Rules;
 pub(crate) use paths::PathPattern;
+pub(crate) use paths::Paths;
 pub(crate) use publisher::run;
 pub(crate) use requests::Wish;
 pub(crate) use revision::Plan;

@@ -9,11 +9,12 @@ use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::str::FromStr;
 
-/// What the forges' CI runs with the repository's secrets, and what later jobs run.
+/// What the forges' CI runs with the repository's secrets, what later jobs and agents run, and who must review.
 #[rustfmt::skip]
 const PROTECTED: &[&str] = &[
     "/.muster.toml", "/.github/workflows", "/.github/actions", "/.gitea/workflows", "/.gitea/actions",
-    "/.forgejo/workflows", "/.forgejo/actions", "/.gitlab-ci.yml", "/.gitlab/ci", "*.gitlab-ci.yml",
+    "/.forgejo/workflows", "/.forgejo/actions", "/.gitlab-ci.yml", "/.gitlab/ci", "*.gitlab-ci.yml", ".claude", ".codex", ".gemini", ".cursor", ".opencode", "opencode.json*", ".mcp.json",
+    "/.agents", "/.github/hooks", "/.devcontainer", "/.devcontainer.json", "CODEOWNERS",
 ];
 
 #[rustfmt::skip]
@@ -52,7 +53,7 @@ fn parse(line: &str) -> Option<Pattern> {
     gix_ignore::parse(line.as_bytes(), false).next().map(|(pattern, ..)| pattern)
 }
 
-pub(super) struct Paths(Vec<Pattern>, Case);
+pub(crate) struct Paths(Vec<Pattern>, Case);
 
 impl Paths {
     /// Whatever their case, since some file systems ignore it.
@@ -61,12 +62,16 @@ impl Paths {
         Self(lines.filter_map(parse).collect(), Case::Fold)
     }
 
-    pub(super) fn tests() -> Self {
-        Self(TESTS.iter().copied().filter_map(parse).collect(), Case::Sensitive)
+    pub(crate) fn tests() -> Self {
+        Self::of(TESTS.iter().copied())
+    }
+
+    pub(crate) fn of<'a>(lines: impl Iterator<Item = &'a str>) -> Self {
+        Self(lines.filter_map(parse).collect(), Case::Sensitive)
     }
 
     /// The last pattern that matches the file, or a folder above it, decides.
-    pub(super) fn contains(&self, path: &str) -> bool {
+    pub(crate) fn contains(&self, path: &str) -> bool {
         let matches = |pattern: &&Pattern| {
             let folders = path.match_indices('/').map(|(end, _)| (&path[..end], true));
             folders.chain([(path, false)]).any(|(path, is_folder)| {

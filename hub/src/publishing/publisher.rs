@@ -14,7 +14,9 @@ use std::sync::Arc;
 use std::time::Duration;
 use tokio::task::JoinSet;
 
-const MOST_AT_ONCE: usize = 8;
+const MOST_AT_ONCE: usize = 32;
+/// So that a forge that hangs cannot take every place.
+const MOST_OF_A_REPOSITORY: usize = 8;
 /// For rows that another hub wrote.
 const LOOK_AGAIN: Duration = Duration::from_secs(30);
 const AFTER_A_STORAGE_FAILURE: Duration = Duration::from_secs(5);
@@ -26,12 +28,16 @@ pub(crate) async fn run(hub: Arc<Hub>) -> Infallible {
     let (mut tries, mut busy) = (JoinSet::new(), HashMap::new());
     loop {
         let mut pause = LOOK_AGAIN;
-        let next = hub.store.next_publications(2 * MOST_AT_ONCE).await;
+        let next = hub.store.next_publications(16 * MOST_AT_ONCE).await;
         for (job, due) in next.inspect_err(|error| tracing::error!("{error}")).unwrap_or_default() {
             if let Ok(left @ 1..) = u64::try_from(due - Timestamp::now().as_millisecond()) {
                 pause = pause.min(Duration::from_millis(left));
-            } else if busy.len() < MOST_AT_ONCE && !busy.values().any(|other| *other == job) {
-                busy.insert(tries.spawn(try_once(hub.clone(), job.clone())).id(), job);
+            } else if busy.len() < MOST_AT_ONCE && !busy.values().any(|(other, _)| *other == job) {
+                let repository =
+                    hub.store.ownership(&job).await.ok().flatten().and_then(|whose| whose.repository);
+                if busy.values().filter(|(_, other)| *other == repository).count() < MOST_OF_A_REPOSITORY {
+                    busy.insert(tries.spawn(try_once(hub.clone(), job.clone())).id(), (job, repository));
+                }
             }
         }
         tokio::select! {

@@ -2,9 +2,11 @@
 
 use super::lineage::Lineage;
 use crate::Hub;
+use crate::access::{Action, Resource};
 use crate::fleet::JobRecord;
 use crate::forge::{Fault, Outcome};
 use crate::repositories::JobObjects;
+use crate::store::Principal;
 use crate::store::{PublicationRow, RepositoryRow, StoreResult};
 use jiff::Timestamp;
 use muster_common::ids::{BranchName, CommitId, Name};
@@ -112,6 +114,8 @@ impl Hub {
             } else if is_same_target {
                 // Against another target, the same commit is another change.
                 (publication.approval, publication.holds) = (old.approval, old.holds);
+                (publication.commits, publication.commit_count, publication.on_forge) =
+                    (old.commits, old.commit_count, old.on_forge);
             }
             (publication.branch, publication.url, publication.changed_tests) =
                 (old.branch, old.url, old.changed_tests);
@@ -121,7 +125,45 @@ impl Hub {
     }
 
     /// `seen` is the commit that the person means, or the start of it.
-    pub(crate) async fn approve_publication(&self, job: &Job, seen: Option<&str>, by: &Name) -> Outcome<()> {
+    pub(crate) async fn approve_publication(
+        &self,
+        job: &Job,
+        seen: Option<&str>,
+        approver: &Principal,
+    ) -> Result<(), tonic::Status> {
+        let by = &approver.name;
+        let is_held_for_others = job
+            .publication
+            .as_ref()
+            .is_some_and(|publication| super::holds::need_a_second_person(&publication.holds));
+        if is_held_for_others
+            && !approver.may(Action::ApproveAlone, Resource::Hub)
+            && self.had_a_hand_in(job, by).await?
+        {
+            return Err(tonic::Status::permission_denied(format!(
+                "job {} changes a protected path, and you had a hand in it; an admin or somebody else on its repository must approve it",
+                job.id
+            )));
+        }
+        Ok(self.record_approval(job, seen, by).await?)
+    }
+
+    /// Whether they submitted the job, or one whose work it builds on.
+    async fn had_a_hand_in(&self, job: &Job, person: &Name) -> StoreResult<bool> {
+        let mut pending = vec![job.clone()];
+        let mut seen = std::collections::BTreeSet::new();
+        while let Some(Job { submitter, retry_of, spec, .. }) = pending.pop() {
+            if submitter == *person {
+                return Ok(true);
+            }
+            for id in retry_of.into_iter().chain(spec.after).filter(|id| seen.insert(id.clone())) {
+                pending.extend(self.store.job(&id).await?.map(|record| record.job));
+            }
+        }
+        Ok(false)
+    }
+
+    async fn record_approval(&self, job: &Job, seen: Option<&str>, by: &Name) -> Outcome<()> {
         check_has_no_secret(job)?;
         let (id, row) = (&job.id, self.store.publication(&job.id).await?);
         let (Some(mut row), Some(commit)) = (row, job.tip()) else {

@@ -83,7 +83,7 @@ impl Hub {
             // A refusal would leave no way to merge. The job's log names what it lacks.
             if let Err(status) = self
                 .repositories
-                .fetch_parts_from(&repository.id, project, commit, &source.omit, caller)
+                .fetch_parts_from(&repository.id, project, commit, &source.omit, caller, &self.forges)
                 .await
             {
                 tracing::warn!(job = %id, %commit, "{}", status.message());

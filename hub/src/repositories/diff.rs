@@ -27,13 +27,57 @@ impl JobObjects {
         to: CommitId,
         format: DiffFormat,
     ) -> ReceiverStream<Result<DiffChunk, Status>> {
+        self.stream(move |objects, sender| objects.send_diff(&from, &to, format, sender))
+    }
+
+    /// Each commit of `tip` that none of `known` has, oldest first, as `git log --patch` shows it.
+    pub(crate) fn log(
+        self,
+        tip: CommitId,
+        known: Vec<CommitId>,
+    ) -> ReceiverStream<Result<DiffChunk, Status>> {
+        self.stream(move |objects, sender| {
+            let repository = objects.open()?;
+            let mut walk = repository.revwalk()?;
+            walk.set_sorting(git2::Sort::TOPOLOGICAL | git2::Sort::REVERSE)?;
+            walk.push(tip.oid())?;
+            known.iter().try_for_each(|known| walk.hide(known.oid()))?;
+            for commit in walk {
+                let commit = repository.find_commit(commit?)?;
+                let message: String = String::from_utf8_lossy(commit.message_bytes())
+                    .lines()
+                    .map(|line| format!("    {line}\n"))
+                    .collect();
+                send_text(
+                    format!("commit {}\nAuthor: {}\n\n{message}\n", commit.id(), commit.author()).as_bytes(),
+                    sender,
+                )?;
+                let before = commit.parents().next().map(|parent| parent.tree()).transpose()?;
+                let mut options = git2::DiffOptions::new();
+                send_patch(
+                    &repository.diff_tree_to_tree(
+                        before.as_ref(),
+                        Some(&commit.tree()?),
+                        Some(options.max_size(LARGEST_TEXT_FILE)),
+                    )?,
+                    sender,
+                )?;
+            }
+            Ok(())
+        })
+    }
+
+    fn stream(
+        self,
+        send: impl FnOnce(&Self, &Sender) -> anyhow::Result<()> + Send + 'static,
+    ) -> ReceiverStream<Result<DiffChunk, Status>> {
         let (sender, chunks) = mpsc::channel(4);
         tokio::task::spawn_blocking(move || {
             let Ok(_place) = DIFFS.try_acquire() else {
                 let why = format!("the hub is sending {MOST_DIFFS} diffs already; try again later");
                 return drop(sender.blocking_send(Err(Status::resource_exhausted(why))));
             };
-            if let Err(error) = self.send_diff(&from, &to, format, &sender) {
+            if let Err(error) = send(&self, &sender) {
                 let _ = sender.blocking_send(Err(blame(error)));
             }
         });
@@ -48,7 +92,10 @@ impl JobObjects {
         sender: &Sender,
     ) -> anyhow::Result<()> {
         let repository = self.open()?;
-        let diff = compare(&repository, from, to)?;
+        let mut options = git2::DiffOptions::new();
+        // `git apply` takes a binary file only with its content.
+        let diff =
+            compare_with(&repository, from, to, options.show_binary(format == DiffFormat::Unspecified))?;
         match format {
             DiffFormat::Unspecified => send_patch(&diff, sender),
             DiffFormat::Stat => send_text(&diff.stats()?.to_buf(DiffStatsFormat::FULL, STAT_WIDTH)?, sender),
@@ -62,11 +109,19 @@ pub(super) fn compare<'a>(
     from: &CommitId,
     to: &CommitId,
 ) -> anyhow::Result<Diff<'a>> {
+    compare_with(repository, from, to, &mut git2::DiffOptions::new())
+}
+
+fn compare_with<'a>(
+    repository: &'a git2::Repository,
+    from: &CommitId,
+    to: &CommitId,
+    options: &mut git2::DiffOptions,
+) -> anyhow::Result<Diff<'a>> {
     let tree = |commit: &CommitId| repository.find_commit(commit.oid())?.tree();
     let [from, to] = super::parts::with_submodules_inline(repository, [tree(from)?, tree(to)?])?;
-    let mut options = git2::DiffOptions::new();
-    options.max_size(LARGEST_TEXT_FILE);
-    let mut diff = repository.diff_tree_to_tree(Some(&from), Some(&to), Some(&mut options))?;
+    let mut diff =
+        repository.diff_tree_to_tree(Some(&from), Some(&to), Some(options.max_size(LARGEST_TEXT_FILE)))?;
     diff.find_similar(Some(git2::DiffFindOptions::new().renames(true)))?;
     Ok(diff)
 }

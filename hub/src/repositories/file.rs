@@ -2,11 +2,24 @@
 
 use super::{Repositories, blocking};
 use git2::FileMode;
+use muster_common::job_file::{DEFAULTS_FILE, RepositoryDefaults};
 use muster_common::spec::Source;
 use muster_common::wire::Invalid;
 use tonic::Status;
 
+const MAX_DEFAULTS_BYTES: usize = 64 * 1024;
+
 impl Repositories {
+    /// `None` if the commit that the job starts from has no such file.
+    pub(crate) async fn defaults_of(
+        &self,
+        source: &Source,
+        agents: &muster_common::agent::Agents,
+    ) -> Result<Option<Result<RepositoryDefaults, Invalid>>, Status> {
+        let file = self.base_file(source, DEFAULTS_FILE, MAX_DEFAULTS_BYTES).await?;
+        Ok(file.map(|file| file.and_then(|bytes| RepositoryDefaults::read(&bytes, agents))))
+    }
+
     /// A file of the source's base by its path, or `None` if there is nothing of that name.
     pub(crate) async fn base_file(
         &self,

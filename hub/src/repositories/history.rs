@@ -5,6 +5,7 @@ use super::{JobObjects, blocking};
 use anyhow::Result;
 use git2::{Diff, DiffDelta, ErrorCode, Oid, Patch, Repository};
 use muster_common::ids::CommitId;
+use muster_common::sensitive;
 use std::collections::{BTreeMap, BTreeSet};
 use tonic::Status;
 
@@ -19,6 +20,10 @@ pub(crate) struct Novelty {
     pub changes: BTreeMap<String, &'static str>,
     /// The files to which it adds conflict markers.
     pub marked: Vec<String>,
+    /// The commits that the forge lacks, newest first, with their messages.
+    pub commits: Vec<(CommitId, String)>,
+    /// The kind of each credential that they add, by where it is.
+    pub credentials: BTreeMap<String, &'static str>,
 }
 
 impl JobObjects {
@@ -47,7 +52,19 @@ fn novelty(repository: &Repository, result: Oid, target: Oid, published: Option<
     walk.push(result)?;
     [target].into_iter().chain(published).try_for_each(|known| walk.hide(known))?;
     for commit in walk {
-        novelty.touched.extend(own_changes(repository, commit?)?);
+        let commit = repository.find_commit(commit?)?;
+        let (changed, message) = (own_changes(repository, commit.id())?, commit.message_bytes());
+        for delta in diff(repository, commit.parent_ids().next(), commit.id())?.deltas() {
+            let path = path_of(delta.new_file());
+            if changed.contains(&path) {
+                novelty.credentials.extend(added_credential(repository, &delta)?.map(|kind| (path, kind)));
+            }
+        }
+        novelty.credentials.extend(
+            sensitive::find(message).next().map(|found| ("a commit's message".to_owned(), found.kind)),
+        );
+        novelty.touched.extend(changed);
+        novelty.commits.push((commit.id().into(), String::from_utf8_lossy(message).into_owned()));
     }
 
     // A merge can undo one side's change while it differs in nothing from its other side.
@@ -100,6 +117,25 @@ fn own_changes(repository: &Repository, commit: Oid) -> Result<BTreeSet<String>>
         changed = &changed & &paths(Some(other))?;
     }
     Ok(changed)
+}
+
+fn added_credential(repository: &Repository, delta: &DiffDelta<'_>) -> Result<Option<&'static str>> {
+    let odb = repository.odb()?;
+    let blob = |id| {
+        odb.read_header(id)
+            .ok()
+            .filter(|(size, _)| *size <= 4 * LARGEST_TEXT)
+            .and_then(|_| repository.find_blob(id).ok())
+    };
+    let Some(new) = blob(delta.new_file().id()) else { return Ok(None) };
+    let old = blob(delta.old_file().id());
+    let known: BTreeSet<_> =
+        old.iter().flat_map(|old| sensitive::find(old.content())).map(|found| found.text).collect();
+    Ok(match sensitive::find(new.content()).find(|found| !known.contains(found.text)) {
+        // This also reads UTF-16.
+        None if known.is_empty() && new.is_binary() => sensitive::find_in_file(new.content())?,
+        found => found.map(|found| found.kind),
+    })
 }
 
 fn against_target(repository: &Repository, tip: Oid, target: Oid) -> Result<Diff<'_>> {

@@ -1,9 +1,13 @@
 //! Repositories. The packs in the blob store are the truth; the indexed copies here are a cache of them.
 
+mod addresses;
+mod checks;
+mod clone;
 mod diff;
 mod file;
 mod history;
 mod lfs;
+mod lfs_client;
 mod merge;
 mod missing;
 mod on_forge;
@@ -17,6 +21,7 @@ mod size;
 pub(crate) use history::Novelty;
 pub(crate) use missing::Missing;
 pub(crate) use parts::Parts;
+pub(crate) use remote::Fetched;
 pub(crate) use results::JobObjects;
 pub(crate) use review::{FileChange, Review, Reviews};
 
@@ -44,7 +49,7 @@ pub(crate) struct Repositories {
     most_bytes: u64,
     opening: KeyedLock<String>,
     updating: KeyedLock<RepositoryId>,
-    fetching: KeyedLock<RepositoryId>,
+
     whole: missing::WholeCommits,
 }
 
@@ -69,7 +74,7 @@ impl Repositories {
     ) -> anyhow::Result<Self> {
         let scratch = hub_folder.join("scratch");
         files::create_scratch_folder(&scratch)?;
-        let (opening, updating, fetching, whole) = Default::default();
+        let (opening, updating, whole) = Default::default();
         Ok(Self {
             store,
             blobs,
@@ -78,7 +83,6 @@ impl Repositories {
             most_bytes,
             opening,
             updating,
-            fetching,
             whole,
         })
     }

@@ -1,20 +1,31 @@
 //! Fetching from a forge and pushing to it, with the hub's token.
 
-use super::remote::{ORIGIN, STALL, git_for, init};
-use super::remote_parts::Fetched;
+use super::addresses::NamedAddresses;
+use super::clone::{Login, ORIGIN, STALL, git_for};
+use super::lfs_client::Http;
+use super::remote::{Fetch, Fetched};
 use super::{JobObjects, Repositories};
+use crate::forge::Forges;
 use crate::forge::{Connection, Fault, Outcome, ProjectPath};
 use crate::store::Principal;
-use muster_common::git::program::Git;
 use muster_common::ids::{BranchName, CommitId, JobId, RepositoryId};
 use muster_common::text::{plain_lines, shorten};
-use std::path::Path;
 use tonic::Status;
 
-/// With none of the hub user's configuration, which could rewrite the URL or trace the token.
-pub(super) fn git_with_token(folder: &Path, forge: &Connection, project: &ProjectPath) -> Git {
-    forge.authorise(git_for(folder, &forge.git_url(project), false))
-}
+/// What git says of a forge that is down or busy. GitHub gives some of these as the reason for a rejection.
+const PASSING: [&str; 11] = [
+    "stale info",
+    "cannot lock ref",
+    "failed to update ref",
+    "error: 408",
+    "error: 429",
+    "error: 50",
+    "Internal Server Error",
+    "(failure)",
+    "unpacker error",
+    "Service Unavailable",
+    "timed out",
+];
 
 fn fault(forge: &Connection, failed_to: &str, error: &anyhow::Error) -> Fault {
     let said = forge.without_token(&format!("{error:#}"));
@@ -26,7 +37,7 @@ fn fault(forge: &Connection, failed_to: &str, error: &anyhow::Error) -> Fault {
             "the hub cannot {failed_to}: the token is refused; an admin can give another: muster forge add {}",
             forge.url()
         ))
-    } else if has(&["stale info", "cannot lock ref", "failed to update ref", "error: 408", "error: 429"]) {
+    } else if has(&PASSING) {
         Fault::passing(why)
     } else if has(&["rejected]", "error: 3", "error: 4", "not found", "certificate", "cannot run `git`"]) {
         Fault::lasting(why)
@@ -36,6 +47,33 @@ fn fault(forge: &Connection, failed_to: &str, error: &anyhow::Error) -> Fault {
 }
 
 impl Repositories {
+    /// The branch with all that a job needs. `None` if there is no such branch.
+    pub(crate) async fn fetch_source_from(
+        &self,
+        id: &RepositoryId,
+        (forge, project): (&Connection, &ProjectPath),
+        branch: &BranchName,
+        omit: &[String],
+        caller: &Principal,
+        forges: &Forges,
+    ) -> Outcome<Option<Fetched>> {
+        let clone = self.scratch_clone(id, &forge.git_url(project), Login::Forge(forge)).await?;
+        let tip = clone
+            .fetch_branch(branch, true)
+            .await
+            .map_err(|error| fault(forge, &format!("fetch {branch} from {project}"), &error))?;
+        let Some(tip) = tip else { return Ok(None) };
+        let fetch = Fetch {
+            id,
+            clone,
+            http: Http::new(forges, NamedAddresses::read(&self.store).await?),
+            omit,
+            caller,
+        };
+        let fetched = self.complete(&fetch, tip.clone(), Some((branch.clone(), tip))).await;
+        Ok(Some(fetched.map_err(|status| Status::new(status.code(), forge.without_token(status.message())))?))
+    }
+
     /// The submodules and Git LFS objects of a commit that [`Self::fetch_branch`] gave.
     pub(crate) async fn fetch_parts_from(
         &self,
@@ -44,11 +82,19 @@ impl Repositories {
         commit: &CommitId,
         omit: &[String],
         caller: &Principal,
+        forges: &Forges,
     ) -> Result<(), Status> {
-        let _fetching = self.fetching.lock(id).await;
-        let (git, url) = (git_with_token(&self.clone_folder(id)?, forge, project), forge.git_url(project));
-        let fetched = self.fetch_parts(&Fetched { id, commit, url: &url, git: &git, omit, caller }).await;
-        fetched.map_err(|status| Status::new(status.code(), forge.without_token(status.message())))
+        let clone = self.scratch_clone(id, &forge.git_url(project), Login::Forge(forge)).await?;
+        let fetch = Fetch {
+            id,
+            clone,
+            http: Http::new(forges, NamedAddresses::read(&self.store).await?),
+            omit,
+            caller,
+        };
+        self.fetch_parts(&fetch, commit)
+            .await
+            .map_err(|status| Status::new(status.code(), forge.without_token(status.message())))
     }
 
     /// Where the branch is now, at a commit that the hub then has. `None` if there is no such branch.
@@ -59,26 +105,15 @@ impl Repositories {
         project: &ProjectPath,
         branch: &BranchName,
     ) -> Outcome<Option<CommitId>> {
-        let _fetching = self.fetching.lock(id).await;
-        let git = git_with_token(&self.clone_folder(id)?, forge, project);
-        // These two tell the forge what need not be sent again.
-        let kept = if branch.as_str().starts_with("muster/") {
-            "refs/muster/published"
-        } else {
-            "refs/muster/target"
-        };
-        let fetched = async {
-            init(&git).await?;
-            let refspec = format!("+refs/heads/{branch}:{kept}");
-            let fetch = ["-c", "gc.autoDetach=false", "fetch", "--quiet", "--no-tags", "origin", &refspec];
-            git.run(&[&[ORIGIN][..], &STALL, &fetch].concat()).await?;
-            anyhow::Ok(git.run(&["rev-parse", "--verify", &format!("{kept}^{{commit}}")]).await?.parse()?)
-        };
-        match fetched.await {
-            Ok(commit) => Ok(self.import(id, &git, &commit).await.map(|()| Some(commit))?),
-            Err(error) if error.to_string().contains("couldn't find remote ref") => Ok(None),
-            Err(error) => Err(fault(forge, &format!("fetch {branch} from {project}"), &error)),
+        let clone = self.scratch_clone(id, &forge.git_url(project), Login::Forge(forge)).await?;
+        let tip = clone
+            .fetch_branch(branch, false)
+            .await
+            .map_err(|error| fault(forge, &format!("fetch {branch} from {project}"), &error))?;
+        if let Some(tip) = &tip {
+            self.import(id, &clone.git, tip).await?;
         }
+        Ok(tip)
     }
 }
 
@@ -98,8 +133,9 @@ impl JobObjects {
             format!("--force-with-lease=refs/heads/{branch}:{}", expected.map_or("", CommitId::as_str));
         let push =
             ["push", "--quiet", "--no-verify", &lease, "origin", &format!("{commit}:refs/heads/{branch}")];
-        let pushed =
-            git_with_token(self.folder(), forge, project).run(&[&[ORIGIN][..], &STALL, &push].concat()).await;
+        let pushed = git_for(self.folder(), &forge.git_url(project), Login::Forge(forge))
+            .run(&[&[ORIGIN][..], &STALL, &push].concat())
+            .await;
         pushed.map(drop).map_err(|error| fault(forge, &format!("push {branch} to {project}"), &error))
     }
 }

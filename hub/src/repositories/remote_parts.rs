@@ -1,36 +1,26 @@
 //! Fetches the submodules and Git LFS objects of a source that came from a URL. Whoever wrote the commit chose the
 //! submodules' URLs.
 
+use super::clone::{Login, ScratchClone};
+use super::lfs_client::MAX_BATCH;
 use super::missing::Missing;
-use super::remote::{self, ORIGIN};
+use super::remote::Fetch;
 use super::{Repositories, blocking};
-use crate::store::{Principal, StoreError};
 use anyhow::{Context, Result, anyhow, ensure};
-use muster_common::git::lfs::{self, Pointer};
-use muster_common::git::program::Git;
-use muster_common::git::{contents, url};
-use muster_common::ids::{CommitId, RepositoryId};
-use muster_common::keys::sha256_hex;
+use muster_common::git::contents::Contents;
+use muster_common::git::lfs::Pointer;
+use muster_common::git::objects;
+use muster_common::git::url;
+use muster_common::ids::CommitId;
 use muster_common::role::Role;
 use muster_common::text::{quoted, shorten};
 use std::fs::File;
-use tempfile::NamedTempFile;
 use tonic::Status;
 
-/// A source that the hub has fetched.
-pub(super) struct Fetched<'a> {
-    pub id: &'a RepositoryId,
-    pub commit: &'a CommitId,
-    pub url: &'a str,
-    pub git: &'a Git,
-    pub omit: &'a [String],
-    pub caller: &'a Principal,
-}
-
 impl Repositories {
-    pub(super) async fn fetch_parts(&self, source: &Fetched<'_>) -> Result<(), Status> {
+    pub(super) async fn fetch_parts(&self, source: &Fetch<'_>, commit: &CommitId) -> Result<(), Status> {
         loop {
-            let all_missing = self.find_missing(source.id, source.commit, None, source.omit).await?;
+            let all_missing = self.find_missing(source.id, commit, None, source.omit).await?;
             if all_missing.is_empty() {
                 return Ok(());
             }
@@ -48,44 +38,49 @@ impl Repositories {
         }
     }
 
-    async fn fetch_part(&self, source: &Fetched<'_>, missing: &Missing) -> Result<()> {
-        let git = match missing.urls.is_empty() {
-            true => source.git.clone(),
-            false => (self.fetch_submodule(source, missing).await)
-                .with_context(|| format!("the submodule {}", quoted(&missing.path.to_string_lossy())))?,
+    async fn fetch_part(&self, source: &Fetch<'_>, missing: &Missing) -> Result<()> {
+        let submodule = match missing.urls.is_empty() {
+            true => None,
+            false => Some(
+                (self.fetch_submodule(source, missing).await)
+                    .with_context(|| format!("the submodule {}", quoted(&missing.path.to_string_lossy())))?,
+            ),
         };
+        let clone = submodule.as_ref().unwrap_or(&source.clone);
         if missing.lfs_objects.is_empty() {
-            return Ok(self.import(source.id, &git, &missing.commit).await?);
+            return Ok(self.import(source.id, &clone.git, &missing.commit).await?);
         }
-        let fetched = self.fetch_lfs(source, &git, missing).await;
-        // What has arrived is among the blobs now.
-        let _ = tokio::fs::remove_dir_all(git.folder().join("lfs")).await;
-        fetched
+        self.fetch_lfs(source, clone, missing).await
     }
 
     /// Returns a clone that has the pinned commit.
-    async fn fetch_submodule(&self, source: &Fetched<'_>, missing: &Missing) -> Result<Git> {
-        let url = missing.urls.iter().try_fold(source.url.to_owned(), |outer, declared| {
+    async fn fetch_submodule(&self, source: &Fetch<'_>, missing: &Missing) -> Result<ScratchClone<'static>> {
+        let url = missing.urls.iter().try_fold(source.clone.url.clone(), |outer, declared| {
             let declared = declared.as_deref().context(".gitmodules gives no URL for it")?;
             url::of_submodule(&outer, declared).context("its relative URL leads to no repository")
         })?;
         let canonical = url::check_fetchable(&url)?;
         let is_trusted = self.is_open_to_all(source, &canonical).await?;
-        let clone =
-            self.cache.join(source.id.as_str()).join("submodules").join(sha256_hex(canonical.as_bytes()));
-        std::fs::create_dir_all(&clone).map_err(|error| Status::from(StoreError::from(error)))?;
-        let git = remote::git_for(&clone, &url, is_trusted);
-        let fetched = remote::fetch(&git, missing.commit.as_str()).await.map_err(|error| {
+        let mut clone = self
+            .scratch_clone(source.id, &url, if is_trusted { Login::Own } else { Login::Anonymous })
+            .await?;
+        let fetched = async {
+            // Whoever wrote the commit chose this address, even if an admin runs the job.
+            source.http.named.resolve(&super::addresses::parse(&url)?).await?;
+            clone.connect(&source.http).await?;
+            clone.fetch(missing.commit.as_str()).await
+        };
+        let fetched = fetched.await.map_err(|error| {
             let hint = "\nThe hub uses its own credentials for a submodule only where an admin has given it all the \
                         users of the repository, with `muster repo set URL --user PERSON`.";
             anyhow!("{canonical}: {}{}", shorten(&format!("{error:#}"), 900), if is_trusted { "" } else { hint })
         })?;
         ensure!(fetched == missing.commit, "{} is no commit", missing.commit);
-        Ok(git)
+        Ok(clone)
     }
 
     /// Whether the hub would lend its credentials for that remote to everybody who will be able to read what it fetches.
-    async fn is_open_to_all(&self, source: &Fetched<'_>, canonical: &str) -> Result<bool, Status> {
+    async fn is_open_to_all(&self, source: &Fetch<'_>, canonical: &str) -> Result<bool, Status> {
         let users = self.store.repository(source.id).await?.map(|row| row.users).unwrap_or_default();
         for name in users.iter().chain([&source.caller.name]) {
             let is_admin = self.store.person(name).await?.is_some_and(|person| person.role == Role::Admin)
@@ -101,29 +96,42 @@ impl Repositories {
         Ok(true)
     }
 
-    async fn fetch_lfs(&self, source: &Fetched<'_>, git: &Git, missing: &Missing) -> Result<()> {
-        let store = lfs::store_of(git).await?;
-        // git-lfs reads `.lfsconfig` from HEAD, and that file can name any server or folder.
-        git.run(&["symbolic-ref", "HEAD", "refs/muster/unborn"]).await?;
-        let except = contents::omitted_in(source.omit, &missing.path);
-        // It also fails for an object that the hub has from elsewhere.
-        let mut failure = lfs::fetch(git, &[ORIGIN], "origin", &missing.commit, &except).await.err();
-        for (object, file) in &missing.lfs_objects {
-            let which = || format!("the Git LFS file {}", quoted(&file.to_string_lossy()));
-            let Ok(content) = File::open(store.join(lfs::place(object))) else {
-                return Err(failure
-                    .take()
-                    .unwrap_or_else(|| anyhow!("its server sent nothing"))
-                    .context(which()));
+    async fn fetch_lfs(&self, source: &Fetch<'_>, clone: &ScratchClone<'_>, missing: &Missing) -> Result<()> {
+        let ((cache, _), commit) = (self.cache(source.id).await?, missing.commit.oid());
+        let files =
+            blocking(move || Ok(Contents::of(&objects::view(&[&cache.objects])?, commit)?.lfs_files)).await?;
+        let names: std::collections::HashMap<_, _> = missing.lfs_objects.iter().cloned().collect();
+        let mut pointers: Vec<_> = files
+            .into_iter()
+            .map(|(_, pointer)| pointer)
+            .filter(|pointer| names.contains_key(&pointer.object))
+            .collect();
+        pointers.sort_by(|one, other| one.object.cmp(&other.object));
+        pointers.dedup_by(|one, other| one.object == other.object);
+        let total = pointers.iter().fold(0, |total: u64, pointer| total.saturating_add(pointer.size));
+        ensure!(
+            total <= self.most_bytes,
+            "its Git LFS objects, which exceed the hub's `max_repository_size`"
+        );
+        ensure!(!pointers.is_empty(), "its Git LFS objects, whose pointers cannot be read");
+        for batch in pointers.chunks(MAX_BATCH) {
+            let which = |pointer: &Pointer| {
+                format!("the Git LFS file {}", quoted(&names[&pointer.object].to_string_lossy()))
             };
-            let incoming = self.blobs.incoming();
-            let (pointer, copy) = blocking(move || {
-                let mut copy = NamedTempFile::new_in(incoming)?;
-                Ok((Pointer::copying(content, &mut copy)?, copy.into_temp_path()))
-            })
-            .await?;
-            ensure!(pointer.object == *object, "{}: its server sent something else", which());
-            self.add_lfs(source.id, object, copy).await?;
+            let links = source.http.find_objects(clone, batch).await.with_context(|| which(&batch[0]))?;
+            for pointer in batch {
+                let download = async {
+                    let link = links.get(&pointer.object).context("its server does not have it")?;
+                    let file = source.http.download(link, pointer.size, &self.blobs.incoming()).await?;
+                    let (found, file) =
+                        blocking(move || Ok((Pointer::copying(File::open(&file)?, std::io::sink())?, file)))
+                            .await?;
+                    ensure!(found.object == pointer.object, "its server sent something else");
+                    Ok(file)
+                };
+                self.add_lfs(source.id, &pointer.object, download.await.with_context(|| which(pointer))?)
+                    .await?;
+            }
         }
         Ok(())
     }

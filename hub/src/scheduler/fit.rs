@@ -198,10 +198,13 @@ impl fmt::Display for Obstacle {
                 write!(out, "runs no containers; that takes the docker executor")
             }
             Self::Lacks(Capability::CpuLimit) => {
-                write!(out, "cannot enforce --cpus; that takes the docker executor")
+                write!(
+                    out,
+                    "cannot enforce --cpus; that takes a cgroup that the node may manage, or the docker executor"
+                )
             }
             Self::Lacks(Capability::MemoryLimit) => {
-                write!(out, "cannot enforce --memory; that takes the docker executor")
+                write!(out, "cannot enforce --memory; that takes a sandbox")
             }
             Self::Lacks(Capability::NetworkIsolation) => {
                 write!(out, "cannot enforce --allow, or keep a secret from a job")

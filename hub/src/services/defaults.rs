@@ -2,13 +2,11 @@
 
 use super::Services;
 use crate::store::Principal;
-use muster_common::job_file::{DEFAULTS_FILE, Filled, RepositoryDefaults};
+use muster_common::job_file::{DEFAULTS_FILE, Filled};
 use muster_common::require;
 use muster_common::spec::{JobSpec, StepKind};
 use muster_common::wire::Invalid;
 use tonic::Status;
-
-const LARGEST_FILE: usize = 64 * 1024;
 
 impl Services {
     /// The file is that of the source's base, which for a follow-up is the first job's: never one that a job wrote.
@@ -22,8 +20,7 @@ impl Services {
             // First, because a mistake in the file quotes from it.
             let granted = self.usable_repository(caller, source.repository.as_str()).await?.defaults;
             let secrets = granted.map(|granted| [granted.secrets, granted.setup_secrets].concat());
-            if let Some(file) = self.repositories.base_file(&source, DEFAULTS_FILE, LARGEST_FILE).await? {
-                let defaults = file.and_then(|bytes| RepositoryDefaults::read(&bytes, &self.settings.agents));
+            if let Some(defaults) = self.repositories.defaults_of(&source, &self.settings.agents).await? {
                 let defaults = defaults.map_err(|fault| {
                     Invalid(format!(
                         "{fault}\nThe file is read from commit {}. Commit a mended one, or give --no-defaults.",

@@ -6,13 +6,14 @@
 use super::Services;
 use super::audit::Subject;
 use crate::access::{Action, Resource, authorize};
+use crate::forge::Fault;
+use crate::repositories::Fetched;
 
 use crate::store::{Plan, Principal, ScheduleRow, StoreError, StoreResult};
 use jiff::Timestamp;
 use muster_common::audit::Via;
 use muster_common::ids::{JobId, Name};
 use muster_common::keyed_lock::KeyedLock;
-use muster_common::role::Role;
 use muster_common::spec::JobSpec;
 use muster_common::text::shorten;
 use muster_common::timetable::Timetable;
@@ -99,7 +100,7 @@ impl Services {
         } else {
             row.history.is_firing = true;
             self.store.advance_schedule(&mut row, time).await?;
-            self.run_firing(&mut row, time).await?;
+            self.run_firing(&mut row, time, timetable.next_after(time).unwrap_or(Timestamp::MAX)).await?;
             row.history.is_firing = false;
         }
         self.store.advance_schedule(&mut row, timetable.next_after(time).unwrap_or(Timestamp::MAX)).await
@@ -115,11 +116,21 @@ impl Services {
     }
 
     /// Puts the outcome in the row's history. If storage fails, the firing is left to be tried again.
-    async fn run_firing(&self, row: &mut ScheduleRow, time: Timestamp) -> StoreResult<()> {
+    async fn run_firing(&self, row: &mut ScheduleRow, time: Timestamp, next: Timestamp) -> StoreResult<()> {
         let id = |variant| JobId::for_request(&row.owner, &format!("schedule {} {time} {variant}", row.id));
         let ids: Vec<_> = (0..row.plan.specs.len()).map(id).collect();
         let refusal = match self.submit_missing(row, &ids).await {
             Err(status) if status.code() == Code::Unavailable => {
+                return Err(StoreError::failed(status.message()));
+            }
+            // The run is owed until the next one is due.
+            Err(status)
+                if matches!(Fault::from(status.clone()), Fault::Passing { .. })
+                    && Timestamp::now() < next =>
+            {
+                row.history.last_error =
+                    Some(format!("at {time}: {}; the hub keeps trying", shorten(status.message(), 4000)));
+                self.store.advance_schedule(row, time).await?;
                 return Err(StoreError::failed(status.message()));
             }
             submitted => submitted.err(),
@@ -193,8 +204,9 @@ impl Services {
             let base = spec.publish.as_ref().and_then(|publish| publish.base.as_ref());
             let repository = self.usable_repository(owner, source.repository.as_str()).await?;
             let destination = self.destination(&repository).await?;
-            let (_, tip) = destination.fetch_start(self, base, &source.omit, owner).await?;
-            (source.commit, source.snapshot) = (tip, None);
+            let (_, Fetched { commit, refs, .. }) =
+                destination.fetch_start(self, base, &source.omit, owner).await?;
+            (source.commit, source.refs, source.snapshot) = (commit, refs, None);
         }
         let Some(remote) = &plan.remote else { return Ok(specs) };
         let mut sources: Vec<_> = specs.iter_mut().filter_map(|spec| spec.source.as_mut()).collect();
@@ -211,10 +223,11 @@ impl Services {
             &self.forges,
         );
         let fetched = tokio::time::timeout(FETCH_DEADLINE, fetch).await;
-        let (repository, commit) =
+        let Fetched { repository, commit, refs } =
             fetched.map_err(|_| Status::aborted("fetching the repository took too long"))??;
         for source in &mut sources {
             (source.repository, source.commit, source.snapshot) = (repository.clone(), commit.clone(), None);
+            source.refs = refs.clone();
         }
         Ok(specs)
     }

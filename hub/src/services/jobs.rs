@@ -13,8 +13,6 @@ use muster_common::ids::{self, AttemptId, CommitId, PackId};
 use muster_common::job::JobState;
 
 use muster_common::require;
-use muster_common::role::Role;
-use muster_common::text::quoted;
 use muster_common::wire;
 use muster_proto::v1::{self as proto, Job, JobRequest, jobs_server::Jobs};
 use tonic::{Request, Response, Status};
@@ -236,10 +234,13 @@ impl Jobs for Services {
                 // Read before the log, since a node sends all of a log before it reports the end.
                 let record = services.stored_job(&attempt.job).await?;
                 let job = &record.job;
-                while let Some(chunk) = services.logs.read(&attempt, offset).await? {
+                // A follower that waits for more holds nothing, so it does not count.
+                let reader = services.logs.reader();
+                while let Some(chunk) = reader.read(&attempt, offset).await? {
                     offset = chunk.next_offset;
                     yield chunk;
                 }
+                drop(reader);
                 let waits = attempt.number >= job.attempt && request.follow && !job.state.has_ended();
                 if let Some(note) = late::cut_short(&record, attempt.number, offset).filter(|_| !waits) {
                     yield note;
@@ -269,12 +270,35 @@ impl Jobs for Services {
         loop {
             let record = self.job_with_readable_result(&caller, &request.id).await?;
             let job = &record.job;
-            let (Some(source), Some(base), Some(result)) =
-                (&job.spec.source, job.base(), job.latest_commit())
-            else {
+            let (Some(source), Some(base), Some(result)) = (
+                &job.spec.source,
+                job.base(),
+                job.latest_commit().or(job.tip().filter(|_| request.unpublished)),
+            ) else {
                 job.source().map_err(Status::failed_precondition)?;
                 return self.streamed(caller, tokio_stream::empty());
             };
+            if request.unpublished {
+                let held = job
+                    .publication
+                    .as_ref()
+                    .filter(|publication| !publication.holds.is_empty())
+                    .zip(job.tip());
+                let (publication, tip) = held.ok_or_else(|| {
+                    Status::failed_precondition(format!("nothing of job {} is held", job.id))
+                })?;
+                // The commits from before the job's own are the repository's, which a mere reader of jobs may not have.
+                self.repository_for(&caller, Action::ReadRepository, source.repository.as_str()).await?;
+                let known = if publication.on_forge.is_empty() {
+                    vec![source.commit.clone()]
+                } else {
+                    publication.on_forge.clone()
+                };
+                return self.streamed(
+                    caller,
+                    self.repositories.job_objects(source, &record.packs()).await?.log(tip.clone(), known),
+                );
+            }
             let packs = readable_packs(&record);
             match self.repositories.job_objects(source, &packs).await {
                 Ok(objects) => {

@@ -134,7 +134,7 @@ pub(crate) async fn serve(hub: Arc<Hub>, connections: Connections) -> anyhow::Re
         .add_service(EventsServer::new(services.clone()))
         .add_service(WebhooksServer::new(services.clone()))
         .add_service(ConsoleServer::new(services.clone()))
-        .add_service(EnrolmentServer::new(services.clone()))
+        .add_service(EnrolmentServer::new(services.clone()).max_decoding_message_size(64 << 10))
         .add_service(FleetServer::new(services.clone()))
         .add_service(SchedulesServer::new(services.clone()))
         .add_service(JobsServer::new(services.clone()))
@@ -224,7 +224,11 @@ impl Services {
         items: impl Stream<Item = Result<T, Status>> + Send + 'static,
     ) -> Answer<Items<T>> {
         let (services, mut items) = (self.clone(), Box::pin(items));
+        let place = (caller.role != Role::Node)
+            .then(|| self.throttles.open_stream(&caller.name, caller.via != Via::Grpc))
+            .transpose()?;
         Ok(Response::new(Box::pin(async_stream::try_stream! {
+            let _place = place;
             loop {
                 let next = tokio::select! {
                     biased;

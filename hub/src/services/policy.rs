@@ -128,7 +128,8 @@ impl Policy for Services {
         if self.settings.agents.is_subscription_key(name.as_str()) {
             return Err(subscription_refusal(&name).into());
         }
-        let old = self.store.secret(&name).await?;
+        if self.settings.agents.all().any(|agent| agent.key(name.as_str()).is_some()) { muster_common::grant::check_agent_key(&name, &request.value)?; }
+let old = self.store.secret(&name).await?;
         require!(
             old.is_none() || !request.value.is_empty(),
             "the new value is empty, so {name} is left as it was; give its value on standard input, also to \

@@ -76,8 +76,13 @@ impl Publishing for Services {
         let asked = wire::parse_optional(request.branch)?;
         let (destination, omit) =
             (self.destination(&repository).await?, muster_common::spec::omitted_paths(&request.omit)?);
-        let (branch, commit) = destination.fetch_start(self, asked.as_ref(), &omit, &caller).await?;
-        Ok(Response::new(proto::FetchTargetResponse { branch: branch.into(), commit: commit.into() }))
+        let (branch, crate::repositories::Fetched { commit, refs, .. }) =
+            destination.fetch_start(self, asked.as_ref(), &omit, &caller).await?;
+        Ok(Response::new(proto::FetchTargetResponse {
+            branch: branch.into(),
+            commit: commit.into(),
+            refs: refs.into_wire(),
+        }))
     }
 
     async fn publish(&self, request: Request<proto::PublishRequest>) -> Answer<proto::Job> {
@@ -97,7 +102,7 @@ impl Publishing for Services {
     async fn approve(&self, request: Request<proto::ApproveRequest>) -> Answer<proto::Job> {
         self.audited(Action::ApproveJob, request, |caller, request| async move {
             let (record, _) = self.result_for(&caller, Action::ApproveJob, &request.id).await?;
-            self.approve_publication(&record.job, request.commit.as_deref(), &caller.name).await?;
+            self.approve_publication(&record.job, request.commit.as_deref(), &caller).await?;
             Ok(Response::new(self.stored_job(&record.job.id).await?.job.into()))
         })
         .await

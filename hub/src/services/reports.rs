@@ -6,6 +6,7 @@ use crate::receipts::Witness;
 use crate::store::{EgressRow, LastRows};
 use bytes::Bytes;
 use muster_common::ids::AttemptId;
+use muster_common::job::{Warning, WarningKind};
 use muster_common::progress::Progress;
 use muster_common::report::Report;
 use muster_common::wire::{self, Invalid};
@@ -57,7 +58,7 @@ impl Services {
         let (statement, signature) =
             (std::mem::take(&mut report.statement), std::mem::take(&mut report.signature));
         let standing = report.standing.take();
-        let report = Report::try_from(report)?;
+        let mut report = Report::try_from(report)?;
         let attempt = report.attempt.clone();
         let (record, is_late) = self.owed(&node.name, &attempt).await?;
 
@@ -73,6 +74,26 @@ impl Services {
             let rest = messages.map(|message| Ok(message?.data));
             let file = self.receive_within(self.result_limit(), first.size, first.data, rest).await?;
             let pack = self.repositories.add_result(source, file, &report.work).await?;
+            let (spec, packs) = (&record.job.spec, [record.packs(), vec![pack.clone()]].concat());
+            let is_judged = spec
+                .steps
+                .iter()
+                .any(|step| step.agent.is_some() || step.kind == muster_common::spec::StepKind::Check)
+                || spec.publish.is_some();
+            if let Some((base, commit)) =
+                record.job.base().zip(report.work.commit.as_ref()).filter(|_| is_judged && !is_late)
+            {
+                // A branch's whole change counts, unless the hub has merged other people's commits into it.
+                let base = if record.has_merges { base } else { source.base() };
+                let edits = self
+                    .repositories
+                    .job_objects(source, &packs)
+                    .await?
+                    .edited_checks(spec, base, commit)
+                    .await?;
+                let warning = |(_, what)| Warning::new(WarningKind::ChecksEdited, format!("it {what}"));
+                report.work.warnings.extend(edits.into_iter().take(10).map(warning));
+            }
             result = Some((pack, self.repositories.manifest(source).await?));
         }
         if !statement.is_empty() && !is_late {

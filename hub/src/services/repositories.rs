@@ -9,7 +9,6 @@ use crate::store::{Principal, RepositoryRow};
 use muster_common::git::export::MOST_COMMITS_IN_A_QUESTION;
 use muster_common::git::url;
 use muster_common::ids::{CommitId, PackId, RepositoryId};
-use muster_common::role::Role;
 use muster_common::spec::{self, Snapshot};
 use muster_common::{require, wire};
 use muster_proto::v1::{self as proto, open_request::Identity, repositories_server::Repositories};
@@ -140,7 +139,7 @@ impl Repositories for Services {
     ) -> Answer<proto::FetchRemoteResponse> {
         self.audited(Action::FetchRepository, request, |caller, request| async move {
             self.check_room_for_new_work()?;
-            let (repository, commit) = self
+            let crate::repositories::Fetched { repository, commit, refs } = self
                 .repositories
                 .fetch_remote(
                     &request.url,
@@ -153,6 +152,7 @@ impl Repositories for Services {
             Ok(Response::new(proto::FetchRemoteResponse {
                 repository: repository.into(),
                 commit: commit.into(),
+                refs: refs.into_wire(),
             }))
         })
         .await

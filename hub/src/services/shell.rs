@@ -75,7 +75,9 @@ impl Services {
         let job =
             self.once_accepted(&self.job_for(&caller, Action::OpenShell, &open.job).await?.job.id).await?;
         let name = node_with_worktree(&job).map_err(Status::failed_precondition)?;
-        self.check_host_access(&caller, name).await?;
+        if open.on_host || !job.posture.is_some_and(|posture| posture.is_confined()) {
+            self.check_host_access(&caller, name).await?;
+        }
         open.job = job.id.to_string();
         let request = ShellRequest {
             ticket: ids::random_id(),
@@ -114,7 +116,7 @@ impl Services {
         match allow_host {
             Some(listed) if listed.allows(person, caller.is_admin()) => Ok(()),
             Some(_) => Err(Status::permission_denied(format!(
-                "a shell runs unconfined on the host, and node {node} does not let {person} do that; its owner can \
+                "this shell would run unconfined on the host, and node {node} does not let {person} do that; its owner can \
                  add {person} to `allow_host` in its muster.toml, and restart it"
             ))),
             None if described.is_some_and(|it| it.state == NodeState::Quarantined.to_string()) => {

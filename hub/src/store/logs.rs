@@ -68,14 +68,14 @@ impl Store {
         self.writer.write(vec![insert.or_conflict("the log has a chunk at that offset")]).await
     }
 
-    /// The first chunks of those that start in the `span` bytes from `offset` on, each with its start.
+    /// The first chunks of those that start in the `span` bytes from `offset` on, each with its start and its length.
     pub(crate) async fn log_chunks(
         &self,
         attempt: &AttemptId,
         offset: u64,
         span: u32,
-    ) -> StoreResult<Vec<(u64, ChunkContent)>> {
-        let query = sql("SELECT start, data, blob FROM log_chunks
+    ) -> StoreResult<Vec<(u64, u64, ChunkContent)>> {
+        let query = sql("SELECT start, data, blob, length FROM log_chunks
              WHERE job = $1 AND attempt = $2 AND start >= $3 AND start < $4 ORDER BY start LIMIT 256");
         let offset = i64::try_from(offset).unwrap_or(i64::MAX);
         let query = query.text(&attempt.job).integer(attempt.number);
@@ -85,7 +85,7 @@ impl Store {
                     Some(key) => ChunkContent::Blob(key),
                     None => ChunkContent::Inline(row.get(1)?),
                 };
-                Ok((row.number(0)?, content))
+                Ok((row.number(0)?, row.number(3)?, content))
             })
             .await
     }

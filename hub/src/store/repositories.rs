@@ -174,3 +174,12 @@ impl Store {
         Ok(self.readers.one(query, |_| Ok(())).await?.is_some())
     }
 }
+
+impl Store {
+    /// Of the repositories that an admin has added.
+    pub(crate) async fn added_origins(&self) -> StoreResult<Vec<String>> {
+        self.readers
+            .all(sql("SELECT origin FROM repositories WHERE defaults IS NOT NULL"), |row| row.get(0))
+            .await
+    }
+}

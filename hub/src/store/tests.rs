@@ -140,7 +140,7 @@ async fn the_end_of_a_log_adds_only_what_is_missing_and_a_freed_log_gives_up_its
         rows.set_receipt(&attempt, Err("no".into()));
         store.save_last_rows(rows).await.unwrap();
         let chunks = store.log_chunks(&attempt, 1, 100).await.unwrap();
-        assert!(matches!(&chunks[..], [(4, ChunkContent::Inline(data))] if data == b"\0\xff6"));
+        assert!(matches!(&chunks[..], [(4, 3, ChunkContent::Inline(data))] if data == b"\0\xff6"));
         assert_eq!(
             (store.log_length(&attempt).await.unwrap(), store.log_size(&attempt.job).await.unwrap()),
             (7, 7)

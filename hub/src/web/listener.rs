@@ -10,19 +10,47 @@ use muster_common::keys;
 use muster_common::settings::Settings;
 use rustls::pki_types::{PrivateKeyDer, pem::PemObject};
 use serde::{Deserialize, Serialize};
+use std::collections::{HashMap, VecDeque};
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 use tokio::net::TcpListener;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 
 const DEFAULT_ADDRESS: &str = "127.0.0.1:0";
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Browsers must not use up the descriptors that nodes need.
-const MOST_CONNECTIONS: usize = 512;
+const MOST_CONNECTIONS: usize = 2048;
+
+/// The open connections by where they come from, oldest first.
+#[derive(Default)]
+struct Connections(HashMap<std::net::IpAddr, VecDeque<tokio::task::AbortHandle>>, usize);
+
+impl Connections {
+    /// When there are too many, the oldest of the address that has the most is closed, so no caller can keep others out.
+    fn add(&mut self, address: std::net::IpAddr, connection: tokio::task::AbortHandle, limit: usize) {
+        let Self(by_address, count) = self;
+        by_address.entry(address).or_default().push_back(connection);
+        *count += 1;
+        if *count > limit {
+            by_address.retain(|_, open| {
+                open.retain(|connection| !connection.is_finished());
+                !open.is_empty()
+            });
+            *count = by_address.values().map(VecDeque::len).sum();
+        }
+        if *count > limit
+            && let Some(oldest) =
+                by_address.values_mut().max_by_key(|open| open.len()).and_then(VecDeque::pop_front)
+        {
+            oldest.abort();
+            *count -= 1;
+        }
+    }
+}
 
 /// Where the console is.
 #[derive(Clone, Serialize, Deserialize)]
@@ -97,9 +125,10 @@ impl Listener {
     }
 
     async fn route(&mut self, router: Router) -> Infallible {
-        let room = Arc::new(Semaphore::new(MOST_CONNECTIONS));
+        let limit = sysinfo::System::open_files_limit()
+            .map_or(MOST_CONNECTIONS, |files| MOST_CONNECTIONS.min(files / 2));
+        let mut connections = Connections::default();
         loop {
-            let place = room.clone().acquire_owned().await;
             let (stream, peer) = match self.socket.accept().await {
                 Ok(accepted) => accepted,
                 Err(error) => {
@@ -111,14 +140,14 @@ impl Listener {
             let _ = stream.set_nodelay(true);
             let origin = Origin { address: peer.ip(), reached: stream.local_addr().ok().map(|own| own.ip()) };
             let (router, acceptor) = (router.clone(), self.tls.as_mut().map(Tls::acceptor));
-            tokio::spawn(async move {
-                let _place = place;
+            let connection = tokio::spawn(async move {
                 let Some(acceptor) = acceptor else { return serve_connection(router, stream, origin).await };
                 if let Ok(Ok(stream)) = tokio::time::timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream)).await
                 {
                     serve_connection(router, stream, origin).await;
                 }
             });
+            connections.add(peer.ip(), connection.abort_handle(), limit);
         }
     }
 }

@@ -4,7 +4,7 @@ use super::problem::{Page, Problem};
 use super::view::layout;
 use super::{Origin, guard};
 use crate::Hub;
-use crate::access::{self, Action};
+use crate::access::{self};
 use crate::services::{Services, Via, Visitor};
 use crate::store::{Principal, Scope};
 use crate::store::{StoreError, StoreResult};
@@ -13,8 +13,6 @@ use axum::http::{HeaderMap, Method, StatusCode, header, request::Parts};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Redirect, Response};
 use jiff::{SignedDuration, Timestamp};
-use muster_common::ids::Name;
-use muster_common::job::Job;
 use muster_common::keys::{self, sha256_hex};
 use muster_common::role::Role;
 

@@ -10,6 +10,7 @@ use crate::mask::Patterns;
 use crate::supervisor::AgentState;
 use anyhow::{Context, Result};
 use jiff::Timestamp;
+use muster_common::agent::events::Format;
 use muster_common::files::StateFile;
 use muster_common::git::transfer::{self, Incoming};
 use muster_common::grant::GrantedAgent;
@@ -111,6 +112,18 @@ impl Course<'_> {
                 }
                 None if has_failed => {
                     return Err(self.agent_failure(ran, &format!("{} failed: ", agent.name)));
+                }
+                None if agent.events != Format::Text
+                    && !ran.agent.has_been_answered()
+                    && !attempt.books.tally(run).was_answered =>
+                {
+                    return Err(Exit {
+                        code: 1,
+                        ..Exit::because(
+                            Ending::Exited,
+                            format!("{} failed: it never asked the model", agent.name),
+                        )
+                    });
                 }
                 None => return Ok(()),
             }
@@ -223,7 +236,9 @@ impl Attempt {
             self.work_runs().rev().find_map(|(_, journal)| Some((thread(&journal.agent)?, journal.mark)));
         let Some((thread, mark)) = latest else { return Ok(None) };
         let (agent, place) = (&self.granted(mark.step)?.definition, self.place_of(&mark));
-        let folder = StateFolder::of(agent, &place, &self.record.spec.env);
+        let has_endpoint =
+            self.record.spec.steps[mark.step].agent.as_ref().is_some_and(|task| task.endpoint.is_some());
+        let folder = StateFolder::of(agent, &place, &self.record.spec.env, has_endpoint);
         let Some(folder) = folder.filter(|_| agent.can_move_conversation()) else { return Ok(None) };
         folder.pack(&place, thread, Patterns::for_log(self.secrets()?), is_live).await?;
         Ok(Some((mark.step, place.packed_conversation(is_live))))

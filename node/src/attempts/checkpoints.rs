@@ -92,14 +92,14 @@ impl Attempt {
             // The tree comes last, so it has all that the position and the conversation speak of.
             let position = self.position();
             let conversation = self.pack_conversation(true).await.ok().flatten();
-            self.node.folders.discard(&folder);
-            let collected = worktree.collect_live(folder.clone(), at).await;
+            let collected = self.collect_from(worktree, Some(folder.clone()), at).await;
             let (collected, live) = collected.context("its work cannot be collected")?;
             if self.position() != position {
                 continue;
             }
             let mut work = self.search_for_secrets(&live, collected.work).await?;
             work.held = work.held.or(self.record.held.clone());
+            work.warnings.clear();
             let (conversation_of, conversation) = conversation.unzip();
             let file = conversation.clone();
             let digest = crate::blocking(move || file.as_deref().map(digest).transpose()).await?;

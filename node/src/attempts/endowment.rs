@@ -45,6 +45,8 @@ impl Attempt {
             .flat_map(|agent| &agent.definition.keys)
             .map(|key| key.name.clone());
         start.unset = keys.collect();
+        // It is how people give claude the login for a gateway.
+        start.unset.extend(has_endpoint.then(|| "ANTHROPIC_CUSTOM_HEADERS".to_owned()));
         let chosen = agent.and_then(|agent| agent.key.as_ref());
         let withheld: Vec<_> = start
             .unset
@@ -78,10 +80,10 @@ impl Attempt {
         start.env.insert("MUSTER_JOB_ID".to_owned(), record.attempt.job.to_string());
         start.env.insert("MUSTER_ATTEMPT".to_owned(), record.attempt.number.to_string());
         start.env.extend(record.spec.env.clone());
-        for Secret { name, value, hosts } in &secrets {
+        for secret @ Secret { name, value, hosts } in &secrets {
             start.env.insert(
                 name.to_string(),
-                if hosts.is_empty() { value.clone() } else { egress::placeholder(name) },
+                if hosts.is_empty() { value.clone() } else { egress::placeholder(secret) },
             );
         }
 
@@ -122,7 +124,7 @@ impl Attempt {
         let Turn { granted, task, conversing, key } = turn;
         let (agent, is_confined) = (&granted.definition, place.posture.is_confined());
         let (model, endpoint) = (task.model.as_deref(), task.endpoint.as_deref());
-        let folder = StateFolder::of(agent, place, &self.record.spec.env);
+        let folder = StateFolder::of(agent, place, &self.record.spec.env, endpoint.is_some());
         if let Some(folder) = &folder {
             folder.create(place).await?;
         }

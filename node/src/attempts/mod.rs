@@ -4,6 +4,7 @@ mod abandon;
 mod agent;
 mod caches;
 mod checkpoints;
+mod collection;
 mod courier;
 mod course;
 mod deliver;
@@ -180,6 +181,7 @@ async fn begin(
     let accepted = async {
         anyhow::ensure!(declined.is_none(), "it is low on disk");
         let mut record = Record::new(attempt.clone(), assignment, |posture| node.executors.user(posture))?;
+        record.free_disk_at_start = Some(muster_common::disk::free_bytes(&node.folders.root));
         let spare = node.take_sandbox(&sandboxes::kind(&node, &record)).await;
         record.sandbox = spare.as_ref().map_or(record.sandbox, |spare| spare.sandbox.id.clone());
         let attempt = run::Attempt::new(node.clone(), record, orders).with(spare);

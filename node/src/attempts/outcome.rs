@@ -7,6 +7,7 @@ use anyhow::{Result, bail};
 use jiff::Timestamp;
 use muster_common::checkpoint::Standing;
 use muster_common::ids::CommitId;
+use muster_common::job::{Warning, WarningKind};
 use muster_common::report::{Ending, Exit, SideBranch, Work};
 use muster_common::wire;
 
@@ -49,6 +50,7 @@ impl Attempt {
         let conversation_of = self.save_conversation(is_whole && outcome.exit.ending.is_cut_short()).await;
         outcome.standing = is_whole.then(|| self.standing(self.position(), conversation_of).ok()).flatten();
         outcome.exit.reason = outcome.exit.reason.map(|reason| self.masked(&reason));
+        outcome.work.warnings.iter_mut().for_each(|warning| warning.message = self.masked(&warning.message));
         outcome
     }
 
@@ -85,6 +87,10 @@ impl Attempt {
             let more = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
             outcome.exit.add_reason(&format!("left out of the result: {first}{more}; {}", self.where_kept()));
             outcome.keep_tree = true;
+            outcome.work.warnings.push(Warning::new(
+                WarningKind::WorkLeftBehind,
+                format!("left out of the result: {first}{more}"),
+            ));
         }
         Ok(())
     }

@@ -2,6 +2,7 @@
 
 use super::run::Attempt;
 use crate::executor::{Platform, Recipe, Sandbox};
+use crate::worktree::CheckedOut;
 use crate::worktree::Worktree;
 use anyhow::{Context, Result, ensure};
 use muster_common::attestation::Evidence;
@@ -164,7 +165,7 @@ impl Attempt {
         commit: &CommitId,
         spare: Option<CommitId>,
         is_first: bool,
-    ) -> Result<()> {
+    ) -> Result<CheckedOut> {
         let source = self.record.spec.source.as_ref().context("the job has no repository")?;
         let mut done = tree.check_out(from, commit, spare).await?;
         if !done.lacking_lfs.is_empty() {
@@ -175,13 +176,18 @@ impl Attempt {
                 node.mirrors.fetch_lfs(&node.hub(), &self.record.attempt, &source.repository, &objects).await
             };
             // No step starts in a job that has been told to stop.
-            let Some(fetched) = self.unless_stopped(from_hub(fetch)).await else { return Ok(()) };
+            let Some(fetched) = self.unless_stopped(from_hub(fetch)).await else {
+                return Ok(CheckedOut::default());
+            };
             fetched.context("cannot fetch the Git LFS objects")?;
             done = tree.check_out(from, commit, None).await?;
         }
-        let files = done.lacking_lfs.into_iter().map(|(path, _)| path).collect();
+        let files = done.lacking_lfs.drain(..).map(|(path, _)| path).collect();
         for (paths, what) in [
-            (done.lacking_submodules, "these submodules are empty, because the hub lacks their commits"),
+            (
+                std::mem::take(&mut done.lacking_submodules),
+                "these submodules are empty, because the hub lacks their commits",
+            ),
             (files, "these Git LFS files hold only their pointers, because the hub lacks their objects"),
         ] {
             if !paths.is_empty() {
@@ -196,10 +202,7 @@ impl Attempt {
                 "as --omit asks, submodules are empty and Git LFS files are pointers in: {paths}"
             ));
         }
-        if is_first && done.has_encodings {
-            self.note("warning: Muster does not apply `working-tree-encoding`, so those files are in UTF-8, and come back as the job leaves them");
-        }
-        Ok(())
+        Ok(done)
     }
 
     async fn fetch_source(&self) -> Result<()> {
@@ -212,6 +215,9 @@ impl Attempt {
         let fetch = || async {
             mirrors.update(&self.node.hub(), attempt, &source.repository, &manifest.pack).await?;
             let request = FetchSourceRequest { attempt: Some(attempt.into()), ..Default::default() };
+            mirrors
+                .fetch_lfs(&self.node.hub(), attempt, &source.repository, source.refs.tags.as_slice())
+                .await?;
             if source.snapshot.is_some() {
                 let request = FetchSourceRequest { snapshot: true, ..request.clone() };
                 mirrors.fetch_private(&self.node.hub(), request, &worktree.snapshot_pack()).await?;

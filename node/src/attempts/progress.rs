@@ -4,6 +4,8 @@ use super::run::Attempt;
 use crate::budget;
 use crate::supervisor::Journal;
 use muster_common::agent::events::Format;
+use muster_common::egress::Verdict;
+use muster_common::job::{Warning, WarningKind};
 use muster_common::progress::{Progress, Run};
 use muster_common::report::Ending;
 use muster_common::step::Place;
@@ -16,6 +18,7 @@ impl Attempt {
         while self.spool.has_started(settled.runs.len() + 1) && self.add_next_run(&mut settled) {}
         let mut progress = settled.clone();
         self.add_next_run(&mut progress);
+        progress.warnings.extend(self.denied_hosts());
         if let Some(park) = self.latest_park() {
             let orders = self.orders.borrow();
             let is_parked = orders.parks_over < park.number && !self.spool.has_started(park.next_run);
@@ -39,7 +42,30 @@ impl Attempt {
             usage: self.usage_of(progress.runs.len(), &journal),
         });
         progress.summary = journal.agent.last_message.or(progress.summary.take());
+        progress.warnings.extend(journal.agent.warnings);
         true
+    }
+
+    /// Those that the job has not reached since.
+    fn denied_hosts(&self) -> Option<Warning> {
+        let contacts = self.books.contacts().ok()?;
+        let was_reached = |host: &String, port| {
+            contacts
+                .iter()
+                .any(|other| other.verdict == Verdict::Allowed && (&other.host, other.port) == (host, port))
+        };
+        let denied = contacts.iter().filter(|to| {
+            to.verdict == Verdict::Denied && (to.method.is_some() || !was_reached(&to.host, to.port))
+        });
+        let hosts: std::collections::BTreeSet<_> =
+            denied.map(|to| format!("{}:{}", to.host, to.port)).collect();
+        let (named, more) = (
+            hosts.iter().take(5).cloned().collect::<Vec<_>>().join(", "),
+            if hosts.len() > 5 { " and more" } else { "" },
+        );
+        let message =
+            format!("it was denied {named}{more}; `muster egress {}` says why", self.record.attempt.job);
+        (!hosts.is_empty()).then(|| Warning::new(WarningKind::HostDenied, message))
     }
 
     /// The proxy's count if it has one, and else the agent's own word.

@@ -51,6 +51,8 @@ pub(super) struct Record {
     /// In the file, this holds the values of `spec.env`.
     #[serde(default)]
     sealed_env: Option<String>,
+    #[serde(default)]
+    pub free_disk_at_start: Option<u64>,
 }
 
 impl StateFile for Record {
@@ -123,6 +125,7 @@ impl Record {
                 are_defaults: assignment.limits_are_defaults,
             },
             sealed_env: None,
+            free_disk_at_start: None,
             max_log_size: assignment.max_log_size,
             inherited: wire::parse_optional(assignment.inherited.map(|inherited| inherited.commit))?,
             held: assignment.held,

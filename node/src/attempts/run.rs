@@ -47,6 +47,8 @@ pub(super) struct Attempt {
     pub settled_runs: Mutex<Progress>,
     pub digests: Digests,
     pub standby: Standby,
+    /// How the job ends, once it has been found to fill the disk.
+    pub filled_disk: watch::Sender<Option<muster_common::report::Exit>>,
     record_is_synced: OnceCell<Result<(), String>>,
 }
 
@@ -75,6 +77,7 @@ impl Attempt {
             settled_runs: Mutex::default(),
             digests: Digests::default(),
             standby: Standby::default(),
+            filled_disk: watch::Sender::default(),
             record_is_synced: OnceCell::new(),
         }
     }
@@ -167,6 +170,7 @@ impl Attempt {
             let finale = tokio::select! {
                 finale = steps => finale,
                 never = self.keep_checkpointing() => match never {},
+                never = self.watch_disk() => match never {},
             };
             self.end_shells().await;
             let outcome = self.conclude(finale).await;

@@ -4,6 +4,7 @@ use super::record::Record;
 use super::run::Attempt;
 use crate::Node;
 use crate::attestation::{self, Decoys};
+use crate::errand::Neighbour;
 use crate::executor::{Launch, Limits, Platform, Sandbox};
 use crate::spares::{Crew, Kind, SpareSandbox, Started};
 use crate::supervisor::{Mark, Spent, Start};
@@ -39,7 +40,7 @@ struct Slots {
 pub(super) fn kind(node: &Node, Record { spec, posture, .. }: &Record) -> Kind {
     let limits = Limits {
         millicpus: spec.millicpus.unwrap_or(node.offered.millicpus),
-        memory_bytes: spec.memory_bytes.unwrap_or(node.offered.memory_bytes),
+        memory_bytes: spec.memory_bytes.unwrap_or(node.offered.memory_bytes / 4 * 3),
         processes: node.settings.max_processes,
     };
     let repository = spec.source.as_ref().map(|source| source.repository.clone());
@@ -102,12 +103,12 @@ impl Attempt {
         evidence: &Evidence,
     ) -> Result<Ready> {
         let (Launch { sandbox, platform, limits, .. }, step) = (launch, &self.record.spec.steps[mark.step]);
-        let start = sandbox.plan(&crew.supervisor, platform, &self.node.settings, step.command.clone())?;
+        let start = sandbox.plan(&crew.supervisor, platform, &self.node.settings, step.command_to_run())?;
         let mut enforcement = None;
         if let Some(policy) = start.policy.clone() {
             let decoys = Decoys::lay(sandbox, limits)?;
             let probes = enforcement.insert(crew.supervisor.probe(policy, decoys.targets.clone()).await?);
-            attestation::drop_foreign_limits(sandbox.posture, probes);
+            attestation::drop_foreign_limits(self.node.executors.of(sandbox.posture).limited_by(), probes);
             if let Some(shortfall) = attestation::shortfall(&evidence.probes, probes) {
                 bail!("in this job's sandbox, {shortfall}");
             }
@@ -134,6 +135,15 @@ impl Attempt {
             node.executors.of(sandbox.posture).destroy(&sandbox).await;
         });
         self.slots().removal = Some((hold, removal));
+    }
+
+    /// How to start a sandbox beside the job's, for a shell or for the job's git.
+    pub(super) fn neighbour(&self, of: &Sandbox, platform: &Platform) -> Neighbour {
+        let Kind { limits, repository, .. } = kind(&self.node, &self.record);
+        let mut platform = platform.clone();
+        platform.env.insert("MUSTER_JOB_ID".to_owned(), self.record.attempt.job.to_string());
+        let objects = repository.map(|repository| self.node.mirrors.objects(&repository));
+        Neighbour { of: of.clone(), platform, limits, objects, env: self.record.spec.env.clone() }
     }
 
     pub(super) fn dismiss_spare(&self) {

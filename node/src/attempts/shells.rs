@@ -15,7 +15,17 @@ impl Attempt {
         } else if is_checking && self.record.resumption.is_some() && self.work_runs().next().is_none() {
             // An earlier attempt did all the work, and none of it is in this one's own tree.
         } else if is_checking || !is_setup || self.record.starting_point().is_none() {
-            self.door.open();
+            match self.prepared() {
+                Ok(prepared) => {
+                    let mut neighbour = self.neighbour(&self.sandbox, &prepared.platform);
+                    // An admin may open the shell too.
+                    neighbour
+                        .env
+                        .retain(|name, value| !muster_common::sensitive::is_credential_variable(name, value));
+                    self.door.open(neighbour);
+                }
+                Err(error) => self.door.close(format!("{error:#}")).await,
+            }
         }
     }
 
@@ -28,7 +38,8 @@ impl Attempt {
         match self.door.take_unnoted().await {
             Ok(shells) => shells.iter().for_each(|shell| {
                 let (person, at) = (&shell.by, shell.opened_at);
-                self.note(&format!("{person} had an unconfined shell in this job's tree, from {at:.0}"));
+                let kind = if shell.confined { "a confined" } else { "an unconfined" };
+                self.note(&format!("{person} had {kind} shell in this job's tree, from {at:.0}"));
             }),
             Err(error) => tracing::warn!(attempt = %self.record.attempt, "cannot list its shells: {error:#}"),
         }

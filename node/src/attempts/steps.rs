@@ -94,8 +94,12 @@ impl Attempt {
         let has_started = self.spool.has_started(plan.run);
         let journal = self.spool.journal(plan.run).ok().flatten().unwrap_or_default();
         let usage = self.usage_of(plan.run, &journal);
-        let (exit, ended_at) =
+        let (mut exit, ended_at) =
             journal.end.unwrap_or((if has_started { lost() } else { not_started }, Timestamp::now()));
+        if has_started && self.has_filled_disk().await {
+            self.clear_temporary_files().await;
+            exit = self.filled_disk.borrow().clone().filter(|_| !self.orders.borrow().stop).unwrap_or(exit);
+        }
         let (mark, started_at) =
             if has_started { (journal.mark, journal.started_at) } else { (plan.mark.clone(), ended_at) };
         let time_spent = journal.pauses.time_outside(started_at, ended_at);
@@ -127,6 +131,7 @@ impl Attempt {
             .as_ref()
             .filter(|_| plan.conversing.is_some())
             .map(|why| Exit::because(Ending::OverBudget, why))
+            .or_else(|| self.filled_disk.borrow().clone())
             .or(orders.leave.then_some(Exit { ending: Ending::Moved, code: 0, reason: None }))
             .or(self.declined_for_owner(plan.run))
     }
@@ -185,12 +190,20 @@ impl Attempt {
         let is_halted = |orders: &Orders| orders.halt.is_some() && kind() == Some(StepKind::Agent);
         let may_move =
             || self.record.spec.retries > 0 || kind().is_some_and(|kind| kind != StepKind::Command);
-        let mut orders = self.orders.clone();
-        match orders.wait_for(|orders| orders.stop || is_halted(orders) || (orders.leave && may_move())).await
-        {
-            Ok(orders) if !orders.stop && is_halted(&orders) => Stop::OverBudget,
-            Ok(orders) if !orders.stop => Stop::Moved,
-            _ => Stop::Cancelled,
+        let (mut orders, mut filled_disk) = (self.orders.clone(), self.filled_disk.subscribe());
+        let ordered = async {
+            match orders
+                .wait_for(|orders| orders.stop || is_halted(orders) || (orders.leave && may_move()))
+                .await
+            {
+                Ok(orders) if !orders.stop && is_halted(&orders) => Stop::OverBudget,
+                Ok(orders) if !orders.stop => Stop::Moved,
+                _ => Stop::Cancelled,
+            }
+        };
+        tokio::select! {
+            stop = ordered => stop,
+            _ = async { filled_disk.wait_for(Option::is_some).await.is_ok() } => Stop::AtOnce,
         }
     }
 
@@ -208,7 +221,13 @@ impl Attempt {
         if spent.is_some() && matches!(self.spool.journal(run), Ok(Some(journal)) if journal.end.is_some()) {
             self.destroy_later(place.clone(), spent);
         } else {
-            ran_out_of_memory = self.node.executors.of(place.posture).destroy(&place).await;
+            let (node, doomed) = (self.node.clone(), place.clone());
+            let destroyed =
+                tokio::spawn(async move { node.executors.of(doomed.posture).destroy(&doomed).await });
+            // No process of the job is there if the step has not started, so a cancel need not wait for the engine.
+            if self.spool.has_started(run) || !self.orders.borrow().stop {
+                ran_out_of_memory = destroyed.await.unwrap_or_default();
+            }
         }
         self.books.settled().await;
         if !place.posture.is_confined()
@@ -218,7 +237,7 @@ impl Attempt {
         }
         if matches!(self.spool.journal(run), Ok(Some(journal)) if journal.end.is_none()) {
             let out_of_memory =
-                Exit { code: 137, ..Exit::because(Ending::Exited, "ran out of memory; raise --memory") };
+                Exit { code: 137, ..Exit::because(Ending::Exited, crate::supervisor::OUT_OF_MEMORY) };
             if let Err(error) = self.spool.close(run, if ran_out_of_memory { out_of_memory } else { lost() })
             {
                 tracing::warn!(attempt = %self.record.attempt, "cannot close the journal: {error:#}");
@@ -245,8 +264,10 @@ impl Attempt {
             self.node.folders.discard(&self.check_sandbox.folder);
             self.create(&self.check_sandbox)?;
         }
-        let (ready, arranged) =
-            tokio::join!(self.launch(&plan.mark, &platform, &evidence), self.arrange_tree(plan, &platform));
+        // An engine that hangs must not hold up a cancel. The sandbox is destroyed afterwards in any case.
+        let launched = self.unless_stopped(self.launch(&plan.mark, &platform, &evidence));
+        let (ready, arranged) = tokio::join!(launched, self.arrange_tree(plan, &platform));
+        let Some(ready) = ready.filter(|_| !self.orders.borrow().stop) else { return Ok(None) };
         arranged?;
         let ready = ready?;
         if plan.run == 0 {
@@ -274,7 +295,11 @@ impl Attempt {
             true => self.node.take_tree(&tree.source().repository, self.tree_of(&plan.mark)).await?,
             false => self.tree_of(&plan.mark).bar_from_recycling().map(|()| None)?,
         };
-        self.check_out(&tree, &own, commit, spare, plan.run == 0).await?;
+        let done = self.check_out(&tree, &own, commit, spare, plan.run == 0).await?;
+        // A new tree has no filter yet, since only its setup could have given it one.
+        if done.has_encodings || (done.has_filters && !plan.is_first_in_tree) {
+            self.convert_files(self.tree_of(&plan.mark), platform).await;
+        }
         if plan.is_first_in_tree {
             self.restore_caches(self.tree_of(&plan.mark), platform).await?;
         }

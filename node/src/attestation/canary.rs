@@ -4,6 +4,7 @@
 use crate::executor::Limits;
 use anyhow::{Context, Result};
 use muster_common::attestation::{Outcome, Probe, Probes};
+use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -39,6 +40,27 @@ pub(crate) fn fly(targets: &str, programs: &str) -> Result<()> {
     Ok(io::stdout().write_all(&serde_json::to_vec(&(probes, programs))?)?)
 }
 
+/// Only a process that passes the limit shows whether a supervisor enforces it.
+pub(super) async fn is_stopped_for_memory(
+    node: &crate::Node,
+    posture: muster_common::posture::Posture,
+) -> Result<bool> {
+    let mut errand = crate::errand::Errand::prepare(node, posture).await?;
+    errand.limits.memory_bytes = HOARD as u64 / 2;
+    Ok(errand
+        .run(&["hoard"])
+        .await
+        .is_err_and(|error| error.to_string().contains(crate::supervisor::OUT_OF_MEMORY)))
+}
+
+const HOARD: usize = 32 << 20;
+
+pub(crate) fn hoard() -> Result<()> {
+    let _hoard = std::hint::black_box(vec![1u8; HOARD]);
+    std::thread::sleep(Duration::from_secs(10));
+    Ok(())
+}
+
 impl Targets {
     pub(crate) fn probe(&self) -> Result<Probes> {
         let Self { own_file, decoys, decoys_on_host, listener_port, limits } = self;
@@ -65,7 +87,8 @@ impl Targets {
             ),
             (
                 Probe::ExceedProcesses,
-                cgroup_limit(["pids.max", "pids/pids.max"]) != Some(limits.processes.into()),
+                cgroup_limit(["pids.max", "pids/pids.max"]) != Some(limits.processes.into())
+                    && getrlimit(Resource::Nproc).maximum.is_none_or(|limit| limit > limits.processes.into()),
             ),
         ];
         Ok(tried

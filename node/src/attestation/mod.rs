@@ -11,6 +11,7 @@ use crate::errand::Errand;
 use crate::{Node, facts};
 use anyhow::{Context, Result, bail};
 use muster_common::VERSION;
+use muster_common::attestation::LimitedBy;
 use muster_common::attestation::{EVIDENCE_FORMAT, Evidence, Outcome, Probe, Probes};
 use muster_common::posture::{AllowHost, Posture};
 use muster_common::settings::ExecutorChoice;
@@ -81,6 +82,7 @@ async fn gather(node: &Node, posture: Posture, challenge: &Challenge) -> Evidenc
         image: node.settings.image.clone().filter(|_| posture == Posture::LinuxDockerLandlock),
         image_digest: None,
         policy_digest: None,
+        limited_by: None,
         programs: Default::default(),
         host_programs: crate::doctor::on_path(&challenge.programs),
     };
@@ -112,15 +114,22 @@ async fn run_canary(node: &Node, programs: &[String], evidence: &mut Evidence) -
     if evidence.probes.get(&Probe::OwnFiles) != Some(&Outcome::Allowed) {
         bail!("the canary could not write in its own folder");
     }
-    drop_foreign_limits(posture, &mut evidence.probes);
+    let limited_by = node.executors.of(posture).limited_by();
+    drop_foreign_limits(limited_by, &mut evidence.probes);
+    let holds_memory = match limited_by {
+        Some(LimitedBy::Supervisor) => canary::is_stopped_for_memory(node, posture).await?,
+        _ => evidence.probes.get(&Probe::ExceedMemory) == Some(&Outcome::Denied),
+    };
+    evidence.limited_by = limited_by.filter(|_| holds_memory);
     Ok(())
 }
 
 /// Outside a container, whatever limit the canary sees is the daemon's own, and not one that a job can be given.
-pub(crate) fn drop_foreign_limits(posture: Posture, probes: &mut Probes) {
-    if posture != Posture::LinuxDockerLandlock {
-        probes.retain(|probe, _| {
-            ![Probe::ExceedCpu, Probe::ExceedMemory, Probe::ExceedProcesses].contains(probe)
-        });
-    }
+pub(crate) fn drop_foreign_limits(limited_by: Option<LimitedBy>, probes: &mut Probes) {
+    let foreign: &[Probe] = match limited_by {
+        None => &[Probe::ExceedCpu, Probe::ExceedMemory, Probe::ExceedProcesses],
+        Some(LimitedBy::Supervisor) => &[Probe::ExceedCpu, Probe::ExceedMemory],
+        Some(_) => &[],
+    };
+    probes.retain(|probe, _| !foreign.contains(probe));
 }

@@ -75,4 +75,17 @@ pub(crate) struct NamespacePlan {
     pub mounts: Vec<Mount>,
     /// Covered with an empty folder or file, should a mount bring them into sight.
     pub hidden: Vec<PathBuf>,
+    /// The files by which the sandbox joins its cgroups. Without any, its supervisor enforces the limits.
+    pub cgroups: Vec<PathBuf>,
+    pub limits: crate::executor::Limits,
+}
+
+/// In a new process, after the fork. A daemon that was started with `nohup` or `&` ignores some signals, and would
+/// pass that on.
+pub(crate) fn reset_signals() {
+    // SAFETY: the default action needs no handler, and all zeroes is the empty set. Invalid numbers are refused.
+    unsafe {
+        (1..=64).for_each(|signal| _ = libc::signal(signal, libc::SIG_DFL));
+        libc::sigprocmask(libc::SIG_SETMASK, &std::mem::zeroed(), std::ptr::null_mut());
+    }
 }

@@ -9,6 +9,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+const MAX_SHARED_MEMORY: u64 = 1 << 30;
 const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 const DEVICE_LINKS: [(&str, &str); 5] = [
     ("fd", "/proc/self/fd"),
@@ -53,7 +54,7 @@ pub(super) fn build_root(plan: &NamespacePlan) -> Result<()> {
             None => {}
         }
     }
-    build_devices(&plan.root.join("dev"))?;
+    build_devices(&plan.root.join("dev"), plan.limits.memory_bytes.min(MAX_SHARED_MEMORY))?;
     fs::create_dir(plan.root.join("proc"))?;
     mount::mount(
         "proc",
@@ -89,14 +90,14 @@ fn bind(mount: &Mount, target: &Path) -> Result<()> {
     Ok(restrict(target, read_only | libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV, libc::AT_RECURSIVE)?)
 }
 
-fn build_devices(dev: &Path) -> Result<()> {
+fn build_devices(dev: &Path, shared_memory: u64) -> Result<()> {
     tmpfs(dev, c"mode=755")?;
     for name in DEVICES {
         fs::write(dev.join(name), "")?;
         mount::mount_bind(Path::new("/dev").join(name), dev.join(name))?;
     }
     DEVICE_LINKS.iter().try_for_each(|(name, destination)| symlink(destination, dev.join(name)))?;
-    tmpfs(&dev.join("shm"), c"mode=1777")?;
+    tmpfs(&dev.join("shm"), &CString::new(format!("mode=1777,size={shared_memory},nr_inodes=65536"))?)?;
     fs::create_dir(dev.join("pts"))?;
     let options = c"newinstance,ptmxmode=0666,mode=0620";
     Ok(mount::mount("devpts", dev.join("pts"), "devpts", MountFlags::NOSUID | MountFlags::NOEXEC, options)?)

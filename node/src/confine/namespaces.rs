@@ -3,6 +3,7 @@
 use super::{NamespacePlan, User, mounts, privileges};
 use anyhow::{Context, Result};
 use rustix::process::{self, DumpableBehavior, Pid, Signal, WaitOptions};
+use rustix::process::{Resource, Rlimit};
 use rustix::thread::{CapabilitySet, UnshareFlags};
 use std::fs;
 use std::io;
@@ -11,6 +12,10 @@ use std::os::fd::AsRawFd;
 /// Returns in a new process, which is PID 1 of the sandbox and has no privilege. The calling process, which must
 /// have one thread, stays outside and exits when that one does.
 pub(crate) fn enter_namespaces(plan: &NamespacePlan) -> Result<()> {
+    for file in &plan.cgroups {
+        fs::write(file, "0")
+            .with_context(|| format!("cannot join the cgroup {}; set `cgroups = false`", file.display()))?;
+    }
     // An ordinary user needs the user namespace in order to mount. Root mounts first, while it can still reach
     // the node's folders, and then becomes an ordinary user itself.
     let is_root = User::current().is_root();
@@ -35,6 +40,10 @@ pub(crate) fn enter_namespaces(plan: &NamespacePlan) -> Result<()> {
         process::set_dumpable_behavior(DumpableBehavior::Dumpable)?;
         enter_user_namespace(plan.user).map_err(denied)?;
     }
+    // The kernel counts this in each user namespace by itself, so it limits the sandbox alone.
+    let processes =
+        process::getrlimit(Resource::Nproc).maximum.into_iter().chain([plan.limits.processes.into()]).min();
+    process::setrlimit(Resource::Nproc, Rlimit { current: processes, maximum: processes })?;
     privileges::keep_capabilities(CapabilitySet::empty())?;
     privileges::deny_shared_kernel_services()?;
     Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?)

@@ -15,7 +15,7 @@ use crate::{Node, folders, handover};
 use anyhow::{Context, Result};
 use muster_common::egress::Rule;
 use muster_common::grant::Secret;
-use muster_common::ids::{JobId, SecretName};
+use muster_common::ids::JobId;
 use muster_common::keys;
 use muster_common::posture::Posture;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
@@ -37,8 +37,13 @@ const TRUST_VARIABLES: [&str; 8] = [
 ];
 
 /// What a job finds in the variable of a secret that is bound to a host. None is the start of another.
-pub(crate) fn placeholder(name: &SecretName) -> String {
-    format!("muster-placeholder-{}", &keys::sha256_hex(name.as_str().as_bytes())[..24])
+pub(crate) fn placeholder(Secret { name, value, .. }: &Secret) -> String {
+    // copilot and codex tell the kind of a token by how it starts, and refuse one of no kind.
+    let kind = ["github_pat_", "gho_", "ghu_", "at-"]
+        .into_iter()
+        .find(|start| value.starts_with(start))
+        .unwrap_or_default();
+    format!("{kind}muster-placeholder-{}", &keys::sha256_hex(name.as_str().as_bytes())[..24])
 }
 
 /// Points a sandbox's programs at its proxy, whatever the image says.

@@ -1,5 +1,6 @@
 //! The host executor: a supervisor in namespaces of its own, or a plain child process.
 
+use super::cgroups::Cgroups;
 use super::home_toolchains::HomeToolchains;
 use super::nvm::Nvm;
 use super::runtime::Runtime;
@@ -9,6 +10,7 @@ use crate::confine::{Mount, NamespacePlan};
 use crate::supervisor::{Idle, nursery::Nursery};
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
+use muster_common::attestation::LimitedBy;
 use muster_common::home::Home;
 use muster_common::settings::Settings;
 use std::collections::BTreeMap;
@@ -60,6 +62,7 @@ struct World {
     /// Where in `path` the system's folders begin.
     first_system_folder: usize,
     shows_home_toolchains: bool,
+    cgroups: Option<Cgroups>,
     runtime: Arc<Runtime>,
 }
 
@@ -120,7 +123,7 @@ impl World {
         Sight { mounts, hidden, nvm: home.nvm }
     }
 
-    fn plan(&self, sandbox: &Sandbox, objects: Option<&Path>) -> Result<NamespacePlan> {
+    fn plan(&self, Launch { sandbox, objects, limits, .. }: Launch<'_>) -> Result<NamespacePlan> {
         let Sight { mut mounts, hidden, nvm } = self.sight();
         if let Some(nvm) = nvm {
             let shims = sandbox.folder.join("nvm");
@@ -128,7 +131,21 @@ impl World {
             mounts.push(read_only(&shims, Path::new(NVM_SHIMS)));
         }
         mounts.extend(sandbox.mounts(&self.runtime.folder, objects));
-        Ok(NamespacePlan { root: sandbox.folder.join("root"), user: sandbox.user, mounts, hidden })
+        let groups = self
+            .cgroups
+            .as_ref()
+            .map(|cgroups| cgroups.create(sandbox.id.as_str(), limits))
+            .transpose()?
+            .unwrap_or_default();
+        mounts.extend(groups.mounts);
+        Ok(NamespacePlan {
+            root: sandbox.folder.join("root"),
+            user: sandbox.user,
+            mounts,
+            hidden,
+            cgroups: groups.member_files,
+            limits,
+        })
     }
 }
 
@@ -137,7 +154,12 @@ impl HostExecutor {
         Self { world: None, nursery: Nursery::new(drop_steering_variables) }
     }
 
-    pub(super) fn confined(home: &Home, settings: &Settings, runtime: Arc<Runtime>) -> Result<Self> {
+    pub(super) fn confined(
+        home: &Home,
+        settings: &Settings,
+        runtime: Arc<Runtime>,
+        node_label: &str,
+    ) -> Result<Self> {
         let state = home.path().canonicalize()?;
         let system: Vec<&Path> =
             SYSTEM_FOLDERS.iter().map(Path::new).filter(|folder| folder.exists()).collect();
@@ -180,8 +202,21 @@ impl HostExecutor {
             .collect();
         let first_system_folder = path.iter().position(|folder| is_system(folder)).unwrap_or(path.len());
         let shows_home_toolchains = settings.home_toolchains;
-        let world =
-            World { mounts, hidden, state, path, first_system_folder, shows_home_toolchains, runtime };
+        let cgroups = (settings.cgroups
+            && settings.executor == muster_common::settings::ExecutorChoice::Host)
+            .then(|| Cgroups::find(node_label))
+            .flatten();
+        cgroups.iter().for_each(Cgroups::sweep);
+        let world = World {
+            mounts,
+            hidden,
+            state,
+            path,
+            first_system_folder,
+            shows_home_toolchains,
+            cgroups,
+            runtime,
+        };
         Ok(Self { world: Some(world), nursery: Nursery::new(|command| _ = command.env_clear()) })
     }
 }
@@ -229,9 +264,18 @@ impl Executor for HostExecutor {
         Ok(format!("{:?}", (&mounts, &hidden, files, nvm.map(|nvm| nvm.script()).transpose()?)))
     }
 
-    async fn launch(&self, Launch { sandbox, objects, .. }: Launch<'_>) -> Result<Idle> {
-        self.nursery
-            .supervisor(self.world.as_ref().map(|world| world.plan(sandbox, objects)).transpose()?)
-            .await
+    fn limited_by(&self) -> Option<LimitedBy> {
+        Some(self.world.as_ref()?.cgroups.as_ref().map_or(LimitedBy::Supervisor, Cgroups::kind))
+    }
+
+    async fn launch(&self, launch: Launch<'_>) -> Result<Idle> {
+        self.nursery.supervisor(self.world.as_ref().map(|world| world.plan(launch)).transpose()?).await
+    }
+
+    async fn destroy(&self, sandbox: &Sandbox) -> bool {
+        match self.world.as_ref().and_then(|world| world.cgroups.as_ref()) {
+            Some(cgroups) => cgroups.remove(sandbox.id.as_str()).await,
+            None => false,
+        }
     }
 }

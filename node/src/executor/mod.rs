@@ -1,5 +1,6 @@
 //! The ways of starting a sandbox. Jobs and the canary take the same path through them.
 
+mod cgroups;
 mod docker;
 mod from_host;
 mod home_toolchains;
@@ -8,6 +9,7 @@ mod nvm;
 mod runtime;
 mod sandbox;
 
+pub(crate) use cgroups::out_of_memory_kills;
 pub(crate) use docker::container_name;
 pub(crate) use home_toolchains::HomeToolchains;
 pub(crate) use host::{SYSTEM_FOLDERS, drop_steering_variables};
@@ -18,6 +20,7 @@ use crate::folders::Folders;
 use crate::supervisor::{Idle, Running, Spool};
 use anyhow::{Result, bail};
 use async_trait::async_trait;
+use muster_common::attestation::LimitedBy;
 use muster_common::home::Home;
 use muster_common::ids::{CommitId, RepositoryId};
 use muster_common::keys::{self, PrivateKey};
@@ -36,7 +39,7 @@ pub(crate) struct Platform {
     pub env: BTreeMap<String, String>,
 }
 
-#[derive(Clone, Copy, PartialEq, serde::Serialize, serde::Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Limits {
     pub millicpus: u64,
     pub memory_bytes: u64,
@@ -87,6 +90,9 @@ pub(crate) trait Executor: Send + Sync {
         None
     }
 
+    /// `None` if it enforces no limits.
+    fn limited_by(&self) -> Option<LimitedBy>;
+
     /// May be dropped at any point.
     async fn prepare(&self, image: Option<&str>, progress: Progress<'_>) -> Result<Platform>;
 
@@ -129,8 +135,8 @@ impl Executors {
         let node_label = keys::sha256_hex(key.public_key())[..16].to_owned();
         let daemon = User::current();
         Ok(Self {
+            host_sandbox: host::HostExecutor::confined(home, settings, runtime.clone(), &node_label)?,
             docker: docker::DockerExecutor::new(settings, folders, runtime.clone(), node_label),
-            host_sandbox: host::HostExecutor::confined(home, settings, runtime.clone())?,
             plain: host::HostExecutor::plain(),
             confined_user: if daemon.is_root() {
                 User { uid: settings.job_uid, gid: settings.job_uid }

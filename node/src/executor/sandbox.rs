@@ -27,7 +27,7 @@ const HOME: &str = "/job/home";
 const USER_NAME: &str = "job";
 pub(super) const STANDARD_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub(crate) struct Sandbox {
     pub id: SandboxId,
     pub folder: PathBuf,
@@ -47,6 +47,11 @@ pub(crate) struct View {
 impl Sandbox {
     pub(crate) fn at(folders: &Folders, id: SandboxId, posture: Posture, user: User) -> Self {
         Self { folder: folders.sandboxes.join(id.as_str()), id, posture, user }
+    }
+
+    /// Another sandbox on the same tree, home and `/tmp`, which may run while this one does.
+    pub(crate) fn beside(&self) -> Self {
+        Self { id: SandboxId::random(), ..self.clone() }
     }
 
     pub(crate) fn job_folder(&self) -> PathBuf {

@@ -1,5 +1,6 @@
 //! When an attempt's tree may be entered, who is in it, and who has been.
 
+use crate::errand::Neighbour;
 use crate::executor::Sandbox;
 use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
@@ -55,7 +56,7 @@ impl Doors {
 #[derive(Clone, PartialEq)]
 enum State {
     NotReady,
-    Open,
+    Open(Arc<Neighbour>),
     /// With words that follow "because".
     Closed(String),
 }
@@ -63,7 +64,7 @@ enum State {
 pub(crate) struct Door {
     pub(super) submitter: Name,
     folder: PathBuf,
-    sandbox: Sandbox,
+    pub(super) sandbox: Sandbox,
     state: watch::Sender<State>,
     writing: Mutex<()>,
 }
@@ -81,8 +82,8 @@ impl StateFile for Book {
 }
 
 impl Door {
-    pub(crate) fn open(&self) {
-        self.state.send_replace(State::Open);
+    pub(crate) fn open(&self, neighbour: Neighbour) {
+        self.state.send_replace(State::Open(neighbour.into()));
     }
 
     /// Ends every shell, and returns once their processes are gone. `why` follows "because".
@@ -121,10 +122,12 @@ impl Door {
             Ok(lock)
         });
         // Read only now: a `close` that this does not see will wait for the lock.
-        if let State::Closed(why) = &*self.state.borrow() {
-            bail!("no shell can be opened, because {why}");
-        }
-        Ok(Visit { lock: lock.context("cannot lock the job's folder")?, door: self })
+        let neighbour = match self.state.borrow().clone() {
+            State::Open(neighbour) => neighbour,
+            State::Closed(why) => bail!("no shell can be opened, because {why}"),
+            State::NotReady => bail!("the job has no worktree yet"),
+        };
+        Ok(Visit { neighbour, lock: lock.context("cannot lock the job's folder")?, door: self })
     }
 
     fn book(&self) -> Result<Book> {
@@ -156,6 +159,7 @@ impl Door {
 pub(super) struct Visit {
     door: Arc<Door>,
     lock: File,
+    pub neighbour: Arc<Neighbour>,
 }
 
 impl Visit {
@@ -168,8 +172,8 @@ impl Visit {
     }
 
     /// Returns once it is on disk.
-    pub(super) async fn record(&self, person: &Name) -> Result<()> {
-        let shell = ShellUse { by: person.clone(), opened_at: Timestamp::now() };
+    pub(super) async fn record(&self, person: &Name, confined: bool) -> Result<()> {
+        let shell = ShellUse { by: person.clone(), opened_at: Timestamp::now(), confined };
         self.door.amend(|book| book.shells.push(shell)).await
     }
 

@@ -1,10 +1,13 @@
 //! The helper process that starts one shell, and sees that nothing of it is left. It has one thread.
 //!
+//! In a sandbox, the supervisor takes this part.
+//!
 //! The daemon sends it a [`Plan`] with the door's lock, and gets the shell's streams and then an [`Outcome`].
 //! When the daemon hangs up, or dies, the shell is ended.
 
 use super::terminal::{self, Size};
 use crate::supervisor::Family;
+use crate::supervisor::{MemoryWatch, OUT_OF_MEMORY};
 use crate::{confine, handover};
 use anyhow::{Context, Result};
 use muster_common::text::quoted;
@@ -24,12 +27,14 @@ use std::time::{Duration, Instant};
 const GRACE: Duration = Duration::from_secs(2);
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Plan {
+pub(crate) struct Plan {
     /// Empty for the user's shell.
     pub command: Vec<String>,
     pub tree: PathBuf,
     pub env: BTreeMap<String, String>,
     pub terminal: Option<Size>,
+    /// With a policy, `env` is the whole environment.
+    pub policy: Option<confine::Policy>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -45,27 +50,31 @@ pub(super) type Greeting = Result<(), String>;
 pub(crate) fn serve() -> Result<()> {
     let daemon = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let (plan, _lock): (Plan, _) = handover::receive(&daemon)?.context("the daemon sent no plan")?;
-    let (command, streams, deaths) = match prepare(&plan) {
+    process::setsid()?;
+    keep(&plan, &daemon, None)
+}
+
+pub(crate) fn keep(plan: &Plan, daemon: &UnixStream, memory: Option<MemoryWatch>) -> Result<()> {
+    let (command, streams, deaths) = match prepare(plan) {
         Ok(prepared) => prepared,
-        Err(error) => return handover::send(&daemon, &Greeting::Err(format!("{error:#}")), &[]),
+        Err(error) => return handover::send(daemon, &Greeting::Err(format!("{error:#}")), &[]),
     };
-    handover::send(&daemon, &Greeting::Ok(()), &streams.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
+    handover::send(daemon, &Greeting::Ok(()), &streams.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
     // The command sees the end of its input only if the daemon alone has the other end.
     drop(streams);
-    let outcome = match spawn(command) {
+    let outcome = match spawn(command, plan) {
         Ok(mut family) => {
-            let outcome = watch(&mut family, &daemon, &deaths);
+            let outcome = watch(&mut family, daemon, &deaths, memory);
             end(family);
             outcome
         }
         Err(outcome) => outcome,
     };
-    handover::send(&daemon, &outcome, &[])
+    handover::send(daemon, &outcome, &[])
 }
 
 /// Returns the command, the daemon's ends of its streams, and a socket that is readable once a child has died.
 fn prepare(plan: &Plan) -> Result<(Command, Vec<OwnedFd>, UnixStream)> {
-    process::setsid()?;
     confine::become_supervisor()?;
     let (deaths, alarm) = UnixStream::pair()?;
     signal_hook::low_level::pipe::register(signal_hook::consts::SIGCHLD, alarm)?;
@@ -75,7 +84,18 @@ fn prepare(plan: &Plan) -> Result<(Command, Vec<OwnedFd>, UnixStream)> {
         .and_then(process::fchdir)
         .context("cannot enter the worktree")?;
 
-    let mut command = Command::new(plan.command.first().cloned().unwrap_or_else(user_shell));
+    let ruleset = plan.policy.as_ref().map(confine::Ruleset::new).transpose()?;
+    let shell = || {
+        if ruleset.is_some() && Path::new("/bin/bash").is_file() {
+            "/bin/bash".to_owned()
+        } else {
+            user_shell()
+        }
+    };
+    let mut command = Command::new(plan.command.first().cloned().unwrap_or_else(shell));
+    if ruleset.is_some() {
+        command.env_clear();
+    }
     command.args(plan.command.iter().skip(1)).envs(&plan.env).env("PWD", &plan.tree);
     let streams = if let Some(size) = plan.terminal {
         let (ours, theirs) = terminal::open(size).context("cannot make a terminal")?;
@@ -88,16 +108,15 @@ fn prepare(plan: &Plan) -> Result<(Command, Vec<OwnedFd>, UnixStream)> {
     };
     let has_terminal = plan.terminal.is_some();
     let detach = move || {
-        // A daemon that was started in the background ignores some of these, and would pass that on.
-        for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTSTP] {
-            // SAFETY: the default action needs no handler.
-            unsafe { libc::signal(signal, libc::SIG_DFL) };
-        }
+        confine::reset_signals();
         process::setsid()?;
         if has_terminal {
             process::ioctl_tiocsctty(rustix::stdio::stdin())?;
         }
-        Ok(())
+        ruleset.as_ref().map_or(Ok(()), |ruleset| {
+            confine::prepare_step();
+            ruleset.enforce()
+        })
     };
     // SAFETY: the closure only makes system calls, and the keeper has one thread.
     unsafe { command.pre_exec(detach) };
@@ -105,10 +124,13 @@ fn prepare(plan: &Plan) -> Result<(Command, Vec<OwnedFd>, UnixStream)> {
 }
 
 /// Takes the command, since that holds the shell's ends of its streams open.
-fn spawn(mut command: Command) -> Result<Family, Outcome> {
+fn spawn(mut command: Command, plan: &Plan) -> Result<Family, Outcome> {
     command.spawn().map(|child| Family::led_by(&child)).map_err(|error| {
         let name = quoted(&command.get_program().to_string_lossy());
         match error.kind() {
+            io::ErrorKind::NotFound if plan.policy.is_some() => {
+                Outcome::CannotRun(127, format!("{name}: command not found in the job's sandbox"))
+            }
             io::ErrorKind::NotFound => Outcome::CannotRun(
                 127,
                 format!("{name}: command not found on the host; `muster doctor` shows the node's PATH"),
@@ -118,7 +140,12 @@ fn spawn(mut command: Command) -> Result<Family, Outcome> {
     })
 }
 
-fn watch(family: &mut Family, daemon: &UnixStream, mut deaths: &UnixStream) -> Outcome {
+fn watch(
+    family: &mut Family,
+    daemon: &UnixStream,
+    mut deaths: &UnixStream,
+    mut memory: Option<MemoryWatch>,
+) -> Outcome {
     loop {
         family.reap();
         if let Some(status) = family.status {
@@ -126,7 +153,14 @@ fn watch(family: &mut Family, daemon: &UnixStream, mut deaths: &UnixStream) -> O
             return Outcome::Exited(status.exit_status().unwrap_or_else(killed));
         }
         let mut watched = [PollFd::new(daemon, PollFlags::IN), PollFd::new(&deaths, PollFlags::IN)];
-        let _ = poll(&mut watched, None);
+        if memory.as_mut().is_some_and(MemoryWatch::is_over_limit) {
+            family.exterminate();
+            return Outcome::CannotRun(137, format!("the shell {OUT_OF_MEMORY}"));
+        }
+        let until_next_look = memory
+            .as_ref()
+            .and_then(|memory| memory.next_look.saturating_duration_since(Instant::now()).try_into().ok());
+        let _ = poll(&mut watched, until_next_look.as_ref());
         let [has_hung_up, has_death] = watched.map(|one| !one.revents().is_empty());
         if has_hung_up {
             return Outcome::HungUp;

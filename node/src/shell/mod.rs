@@ -1,4 +1,4 @@
-//! `muster shell`: a person's command or terminal in an attempt's tree, on the host and as the node's user.
+//! `muster shell`: a person's command or terminal in an attempt's tree, in a sandbox like the job's or on the host.
 //!
 //! The [`Door`] says when the tree may be entered. A `keeper` process owns all that a shell starts, and ends it
 //! even if the daemon dies. The rest moves bytes between the shell and a stream to the hub.
@@ -53,11 +53,12 @@ async fn serve(node: &Node, request: ShellRequest, person: &Person) -> Result<Sh
     let attempt = AttemptId { job: open.job.parse()?, number: request.attempt };
     let name: Name = request.person.try_into()?;
     let visit = tokio::select! {
-        visit = admit(node, &attempt, &name, request.person_is_admin) => visit?,
+        visit = admit(node, &attempt, &name, request.person_is_admin, open.on_host) => visit?,
         () = person.gone() => return Ok(ShellEnded::default()),
     };
+    let is_confined = !open.on_host && visit.sandbox().posture.is_confined();
     visit
-        .record(&name)
+        .record(&name, is_confined)
         .await
         .context("the shell cannot be recorded for the receipt, so it was not started")?;
     tracing::info!(%attempt, by = %name, "a shell begins");
@@ -68,27 +69,51 @@ async fn serve(node: &Node, request: ShellRequest, person: &Person) -> Result<Sh
         user: keeper::user_name(),
         tree: sandbox.tree().display().to_string(),
         job_place: Place::of(sandbox.posture).to_string(),
+        is_confined,
     };
     person.send(Message::Started(started)).await;
-    let ended = run(open, visit, person).await;
+    let own = is_confined.then(|| sandbox.beside());
+    own.iter().for_each(|own| node.occupants.add(own, &attempt.job));
+    let ended = run(node, own.as_ref(), open, visit, person).await;
+    if let Some(own) = own {
+        node.executors.of(own.posture).destroy(&own).await;
+    }
     tracing::info!(%attempt, by = %name, "the shell is over");
     ended
 }
 
 /// The hub has checked this too, but the node's owner should not have to rely on that.
-async fn admit(node: &Node, attempt: &AttemptId, person: &Name, is_admin: bool) -> Result<Visit> {
+async fn admit(
+    node: &Node,
+    attempt: &AttemptId,
+    person: &Name,
+    is_admin: bool,
+    on_host: bool,
+) -> Result<Visit> {
     let evidence = node.attester.standing().await.map_err(anyhow::Error::msg)?;
-    ensure!(evidence.allow_host.allows(person, is_admin), "the node's `allow_host` does not list {person}");
+
     let job = &attempt.job;
     let door = node.doors.of(attempt).with_context(|| {
         format!("the worktree of job {job} is gone from its node; `muster pull {job}` fetches its work")
     })?;
     ensure!(is_admin || door.submitter == *person, "job {job} is {}'s", door.submitter);
+    let is_confined = !on_host && door.sandbox.posture.is_confined();
+    ensure!(
+        is_confined || evidence.allow_host.allows(person, is_admin),
+        "the node's `allow_host` does not list {person}"
+    );
     door.enter().await
 }
 
-async fn run(open: OpenShell, visit: Visit, person: &Person) -> Result<ShellEnded> {
-    let (process, Streams { input, output, errors }) = Process::start(open, &visit).await?;
+/// Without a sandbox of its `own`, the shell runs on the host.
+async fn run(
+    node: &Node,
+    own: Option<&crate::executor::Sandbox>,
+    open: OpenShell,
+    visit: Visit,
+    person: &Person,
+) -> Result<ShellEnded> {
+    let (process, Streams { input, output, errors }) = Process::start(node, own, open, &visit).await?;
     let is_over = watch::Sender::new(false);
     // This never waits for the person, so one who has stopped reading cannot hold up the job.
     let life = async {

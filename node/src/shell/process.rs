@@ -27,18 +27,46 @@ pub(super) struct Process {
 }
 
 impl Process {
-    pub(super) async fn start(open: OpenShell, visit: &Visit) -> Result<(Self, Streams)> {
+    pub(super) async fn start(
+        node: &crate::Node,
+        own: Option<&crate::executor::Sandbox>,
+        open: OpenShell,
+        visit: &Visit,
+    ) -> Result<(Self, Streams)> {
         let mut plan = Plan {
             command: open.command,
             tree: visit.sandbox().tree(),
-            env: visit.sandbox().host_env(),
+            env: if own.is_some() { visit.neighbour.env.clone() } else { visit.sandbox().host_env() },
+            policy: None,
             terminal: open.terminal.as_ref().map(|terminal| terminal.size.unwrap_or_default().into()),
         };
         plan.env.insert("MUSTER_JOB_ID".to_owned(), open.job);
         plan.env.extend(open.terminal.map(|terminal| ("TERM".to_owned(), terminal.kind)));
 
-        let mut keeper = spawn_keeper().context("cannot start the shell")?;
-        handover::send_async(&mut keeper, &plan, &[visit.lock()]).await?;
+        let mut keeper = match own {
+            Some(sandbox) => {
+                let launch = visit.neighbour.launch(sandbox);
+                let supervisor = node
+                    .executors
+                    .of(sandbox.posture)
+                    .launch(launch)
+                    .await
+                    .context("cannot start the shell's sandbox")?;
+                let mut step = sandbox.plan(&supervisor, launch.platform, &node.settings, Vec::new())?;
+                step.env.extend(plan.env);
+                supervisor
+                    .keep_shell(
+                        Plan { tree: step.tree, env: step.env, policy: step.policy, ..plan },
+                        visit.lock(),
+                    )
+                    .await?
+            }
+            None => {
+                let mut keeper = spawn_keeper().context("cannot start the shell")?;
+                handover::send_async(&mut keeper, &plan, &[visit.lock()]).await?;
+                keeper
+            }
+        };
         let (greeting, descriptors): (Greeting, _) =
             handover::receive_async(&mut keeper).await?.context(KEEPER_DIED)?;
         greeting.map_err(|why| anyhow!("cannot start the shell: {why}"))?;

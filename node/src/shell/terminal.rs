@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use std::os::fd::{AsFd, OwnedFd};
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Size {
+pub(crate) struct Size {
     rows: u16,
     columns: u16,
 }

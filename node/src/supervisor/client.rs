@@ -42,6 +42,8 @@ pub(crate) enum Stop {
     Cancelled,
     OverBudget,
     Moved,
+    /// It does harm for as long as it runs.
+    AtOnce,
 }
 
 async fn answer<T: DeserializeOwned>(socket: &mut UnixStream) -> Result<(T, Vec<OwnedFd>)> {
@@ -69,6 +71,16 @@ impl Idle {
     pub(crate) async fn probe(&mut self, policy: Policy, targets: Targets) -> Result<Probes> {
         handover::send_async(&mut self.socket, &Request::Probe(policy, targets), &[]).await?;
         answer::<Result<Probes, String>>(&mut self.socket).await?.0.map_err(anyhow::Error::msg)
+    }
+
+    /// Returns the socket, at which the supervisor then acts as the shell's keeper.
+    pub(crate) async fn keep_shell(
+        mut self,
+        plan: crate::shell::keeper::Plan,
+        lock: std::os::fd::BorrowedFd<'_>,
+    ) -> Result<UnixStream> {
+        handover::send_async(&mut self.socket, &Request::Shell(plan.into()), &[lock]).await?;
+        Ok(self.socket)
     }
 
     pub(crate) fn is_waiting(&self) -> bool {
@@ -116,11 +128,12 @@ impl Running {
                 let word = tokio::select! {
                     stop = &mut stop, if !has_asked => {
                         has_asked = true;
-                        vec![match stop {
-                            Stop::Cancelled => STOP,
-                            Stop::OverBudget => HALT,
-                            Stop::Moved => LEAVE,
-                        }]
+                        match stop {
+                            Stop::Cancelled => vec![STOP],
+                            Stop::OverBudget => vec![HALT],
+                            Stop::Moved => vec![LEAVE],
+                            Stop::AtOnce => vec![protocol::KILL, STOP],
+                        }
                     }
                     Some(lease) = next_renewal(self.lease.as_mut()) => {
                         [&[RENEW][..], &lease.asked_at.milliseconds.to_be_bytes()].concat()

@@ -4,6 +4,7 @@
 //! `client` and `spool` are the daemon's side. The rest runs in the supervisor's own process, on one thread.
 
 mod client;
+mod memory;
 pub(crate) mod nursery;
 mod output;
 mod overflow;
@@ -15,6 +16,7 @@ mod spool;
 mod watch;
 
 pub(crate) use client::{Idle, Running, Spent, Stop};
+pub(crate) use memory::{MemoryWatch, OUT_OF_MEMORY};
 pub(crate) use processes::Family;
 pub(crate) use protocol::{Mark, OVER_BUDGET, Start, Timeout};
 pub(crate) use spool::{Journal, Spool, bind_socket};
@@ -40,12 +42,15 @@ fn serve_standard_input(namespace_plan: Option<&NamespacePlan>) -> Result<()> {
         listen_for_proxy()
     };
     let set_up = namespace_plan.map(enter).transpose();
-    serve(std::io::stdin().as_fd().try_clone_to_owned()?.into(), set_up)
+    let memory = namespace_plan
+        .filter(|plan| plan.cgroups.is_empty())
+        .map(|plan| MemoryWatch::new(plan.limits.memory_bytes));
+    serve(std::io::stdin().as_fd().try_clone_to_owned()?.into(), set_up, memory)
 }
 
 /// For a container, where the daemon waits at a socket that it removes as soon as this has connected.
 pub(crate) fn serve_door(socket: &Path) -> Result<()> {
-    serve(UnixStream::connect(socket)?, listen_for_proxy().map(Some))
+    serve(UnixStream::connect(socket)?, listen_for_proxy().map(Some), None)
 }
 
 /// A socket stays in the network namespace that it was made in, whoever holds it.
@@ -53,7 +58,7 @@ fn listen_for_proxy() -> Result<TcpListener> {
     TcpListener::bind(egress::PROXY_ADDRESS).context("the sandbox has no loopback interface of its own")
 }
 
-fn serve(daemon: UnixStream, set_up: Result<Option<TcpListener>>) -> Result<()> {
+fn serve(daemon: UnixStream, set_up: Result<Option<TcpListener>>, memory: Option<MemoryWatch>) -> Result<()> {
     let set_up = set_up.and_then(|listener| confine::become_supervisor().map(|()| listener));
     let greeting = Greeting {
         version: protocol::VERSION,
@@ -71,8 +76,10 @@ fn serve(daemon: UnixStream, set_up: Result<Option<TcpListener>>) -> Result<()> 
             Request::Probe(policy, targets) => {
                 handover::send(&daemon, &probe(&policy, &targets).map_err(|error| format!("{error:#}")), &[])?
             }
+            Request::Shell(plan) => return crate::shell::keeper::keep(&plan, &daemon, memory),
             Request::Start(start) => {
-                let daemon = run::step(&start, Handles::from_descriptors(descriptors)?, daemon, &greeting)?;
+                let daemon =
+                    run::step(&start, Handles::from_descriptors(descriptors)?, daemon, &greeting, memory)?;
                 return daemon.map_or(Ok(()), await_dismissal);
             }
         }

@@ -44,6 +44,7 @@ impl Family {
         let stdin = if start.stdin.is_some() { Stdio::piped() } else { Stdio::null() };
         command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
         let confine = move || {
+            confine::reset_signals();
             confine::prepare_step();
             ruleset.as_ref().map_or(Ok(()), |ruleset| ruleset.enforce().map_err(|_| NOT_CONFINED.into()))
         };
@@ -166,13 +167,11 @@ fn cannot_start(start: &Start, program: &str, error: &io::Error) -> Exit {
     Exit { ending: Ending::Exited, code, reason: Some(reason) }
 }
 
-/// How many processes the kernel has killed in this container for lack of memory.
+/// How many processes the kernel has killed in this sandbox for lack of memory.
 pub(super) fn out_of_memory_kills() -> u64 {
-    let count = |file| {
-        let text = std::fs::read_to_string(file).ok()?;
-        text.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
-    };
-    let is_contained = process::getpid().is_init();
-    let files = ["/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"];
-    files.into_iter().filter(|_| is_contained).find_map(count).unwrap_or(0)
+    if process::getpid().is_init() {
+        crate::executor::out_of_memory_kills("/sys/fs/cgroup".as_ref())
+    } else {
+        0
+    }
 }

@@ -28,6 +28,8 @@ pub(super) const STOP: u8 = b'S';
 pub(super) const HALT: u8 = b'H';
 /// Like [`STOP`], because the job is to go on elsewhere.
 pub(super) const LEAVE: u8 = b'M';
+/// Like [`STOP`], with no grace period. [`STOP`] follows it.
+pub(super) const KILL: u8 = b'K';
 /// Hold the step and its clocks still, until [`GO_ON`] or a stop.
 pub(super) const PAUSE: u8 = b'P';
 pub(super) const GO_ON: u8 = b'G';
@@ -52,6 +54,8 @@ pub(super) enum Request {
     Probe(Policy, Targets),
     /// Comes with the [`Handles`].
     Start(Box<Start>),
+    /// Keep a person's shell instead, as `shell::keeper` describes.
+    Shell(Box<crate::shell::keeper::Plan>),
 }
 
 #[derive(Default, Serialize, Deserialize)]

@@ -1,5 +1,6 @@
 //! The supervisor's loop: one step, from its start to the journal's last line.
 
+use super::memory::{MemoryWatch, OUT_OF_MEMORY};
 use super::output::{Appender, DISK_RETRY, Input, Reading, Source};
 use super::overflow::Overflow;
 use super::pause::{Change, Pause};
@@ -50,6 +51,8 @@ struct Supervisor<'a> {
     pause: Pause,
     /// Why the job is being stopped, once it is.
     stopping: Option<Exit>,
+    has_grace: bool,
+    memory: Option<MemoryWatch>,
     sources: Vec<Source>,
     buffer: Vec<u8>,
 }
@@ -90,6 +93,7 @@ pub(super) fn step(
     handles: Handles,
     daemon: UnixStream,
     greeting: &Greeting,
+    memory: Option<MemoryWatch>,
 ) -> Result<Option<UnixStream>> {
     let (signals, on_signal) = UnixStream::pair()?;
     let terminated = Arc::new(AtomicBool::new(false));
@@ -123,6 +127,8 @@ pub(super) fn step(
         deadline: start.timeout.map(|timeout| Instant::now() + timeout.left),
         pause: Pause::default(),
         stopping: None,
+        has_grace: true,
+        memory,
         sources: Vec::from_iter(
             handles.proxy.map(|notes| Source::new(notes, LogStream::Note, Masker::new(Arc::default()))),
         ),
@@ -155,7 +161,7 @@ impl Supervisor<'_> {
         }
 
         while family.status.is_none() && self.stopping.is_none() {
-            let limit = self.deadline.into_iter().chain(self.end_of_patience()).min();
+            let limit = self.deadline.into_iter().chain(self.end_of_patience()).chain(self.exit_due()).min();
             self.attend(&mut family, self.pause.next_repeat().or(limit));
         }
         // A step that has ended by itself keeps its own exit code, even if a stop came at the same moment.
@@ -183,6 +189,10 @@ impl Supervisor<'_> {
         self.start.stall.map(|stall| self.last_output + stall)
     }
 
+    fn exit_due(&self) -> Option<Instant> {
+        self.record.watcher.as_ref()?.exit_due
+    }
+
     fn end_of_lease(&self) -> Option<Exit> {
         let why = "it was stopped at the end of its lease: its node had no word from the hub";
         self.lease.filter(|lease| !lease.holds(uptime())).map(|_| Exit::because(Ending::Lost, why))
@@ -195,7 +205,11 @@ impl Supervisor<'_> {
         let end_of_grace = Instant::now() + self.start.grace;
         let is_cut_short =
             |lease: Option<Lease>| lease.is_some_and(|lease| lease.grace_left(uptime()).is_zero());
-        while !family.is_extinct && Instant::now() < end_of_grace && !is_cut_short(self.lease) {
+        while self.has_grace
+            && !family.is_extinct
+            && Instant::now() < end_of_grace
+            && !is_cut_short(self.lease)
+        {
             self.attend(family, Some(end_of_grace));
         }
         if !family.is_extinct && Instant::now() >= end_of_grace {
@@ -250,6 +264,7 @@ impl Supervisor<'_> {
     fn wait(&self, until: Option<Instant>) {
         let mut watched = vec![self.signals.as_fd(), self.listener.as_fd()];
         watched.extend(self.daemon.as_ref().map(AsFd::as_fd));
+        let until = until.into_iter().chain(self.memory.as_ref().map(|memory| memory.next_look)).min();
         let mut patience = until.map(|until| until.saturating_duration_since(Instant::now()));
         if self.lease.is_some() {
             patience = Some(patience.map_or(LEASE_POLL, |patience| patience.min(LEASE_POLL)));
@@ -275,7 +290,22 @@ impl Supervisor<'_> {
         let mut has_read = false;
         self.sources.retain_mut(|source| {
             match source.read(&mut self.buffer, |stream, data| self.record.keep(stream, data)) {
-                Reading::Output => self.last_output = Instant::now(),
+                Reading::Output => {
+                    let has_events = self
+                        .start
+                        .agent
+                        .as_ref()
+                        .is_some_and(|watch| watch.format != muster_common::agent::events::Format::Text);
+                    if self
+                        .record
+                        .watcher
+                        .as_mut()
+                        .filter(|_| has_events)
+                        .is_none_or(|watcher| std::mem::take(&mut watcher.has_progressed))
+                    {
+                        self.last_output = Instant::now();
+                    }
+                }
                 Reading::Note => {}
                 Reading::OverBudget(why) => {
                     _ = self.stopping.get_or_insert(Exit::because(Ending::OverBudget, why))
@@ -293,7 +323,10 @@ impl Supervisor<'_> {
         let is_paused = self.pause.is_under_way();
         let has_passed =
             |moment: Option<Instant>| !is_paused && moment.is_some_and(|moment| Instant::now() >= moment);
-        if let Some(ending) = self.daemons_word() {
+        if self.memory.as_mut().is_some_and(MemoryWatch::is_over_limit) {
+            self.has_grace = false;
+            Some(Exit { code: 137, ..Exit::because(Ending::Exited, OUT_OF_MEMORY) })
+        } else if let Some(ending) = self.daemons_word() {
             Some(Exit { ending, code: 0, reason: None })
         } else if let Some(exit) = self.end_of_lease() {
             Some(exit)
@@ -313,6 +346,11 @@ impl Supervisor<'_> {
                 format_duration(stall)
             );
             Some(Exit::because(Ending::TimedOut, why))
+        } else if has_passed(self.exit_due()) {
+            self.record.keep(LogStream::Note, b"the agent is done, so what it left running is stopped");
+            self.has_grace = false;
+            // Its events say whether it has failed.
+            Some(Exit { ending: Ending::Exited, code: 0, reason: None })
         } else {
             self.record.watcher.as_ref()?.reason_to_stop.clone()
         }
@@ -351,6 +389,10 @@ impl Supervisor<'_> {
                     self.lease.iter_mut().for_each(|lease| lease.renew(asked_at));
                     after
                 }
+                super::protocol::KILL => {
+                    self.has_grace = false;
+                    after
+                }
                 PAUSE | GO_ON => {
                     self.pause.is_wanted = *word == PAUSE;
                     after
@@ -374,7 +416,7 @@ fn exit_of(family: &Family) -> Exit {
     };
     let reason = match signal {
         _ if code == 0 => None,
-        _ if processes::out_of_memory_kills() > 0 => Some("ran out of memory; raise --memory".to_owned()),
+        _ if processes::out_of_memory_kills() > 0 => Some(OUT_OF_MEMORY.to_owned()),
         Some(signal) => Some(format!("was killed by signal {signal}")),
         None => Some(format!("exited with code {code}")),
     };

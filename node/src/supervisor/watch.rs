@@ -1,5 +1,7 @@
 //! Reads an agent's events as they pass, so that its limits hold while the daemon is away.
 
+use std::time::{Duration, Instant};
+
 use crate::budget::Budget;
 use muster_common::agent::SessionId;
 use muster_common::agent::events::{Event, Format, RateLimit, Reader, Summary};
@@ -9,6 +11,8 @@ use serde::{Deserialize, Serialize};
 
 /// An agent that has run this many tools and reported no usage is not going to.
 const MOST_UNCOUNTED_TOOLS: u32 = 10;
+/// How long an agent that is done has to exit by itself.
+const TIME_TO_EXIT: Duration = Duration::from_secs(2);
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Watch {
@@ -32,6 +36,16 @@ pub(crate) struct AgentState {
     pub rate_limit: Option<RateLimit>,
     pub succeeded: Option<bool>,
     pub has_used_tools: bool,
+    #[serde(default)]
+    pub warnings: Vec<muster_common::job::Warning>,
+}
+
+impl AgentState {
+    pub(crate) fn has_been_answered(&self) -> bool {
+        self.has_used_tools
+            || self.last_message.is_some()
+            || self.usage.tokens().is_some_and(|tokens| tokens.total() > 0)
+    }
 }
 
 pub(super) struct Watcher<'a> {
@@ -41,6 +55,10 @@ pub(super) struct Watcher<'a> {
     summary: Summary,
     told: AgentState,
     pub reason_to_stop: Option<Exit>,
+    /// An agent that only waits or retries keeps printing, so its output alone does not show that it works.
+    pub has_progressed: bool,
+    /// When to end an agent that is done and has not exited.
+    pub exit_due: Option<Instant>,
 }
 
 impl<'a> Watcher<'a> {
@@ -52,6 +70,8 @@ impl<'a> Watcher<'a> {
             summary: Summary::resuming(watch.conversation_tokens),
             told: AgentState::default(),
             reason_to_stop: None,
+            has_progressed: false,
+            exit_due: None,
         }
     }
 
@@ -68,8 +88,9 @@ impl<'a> Watcher<'a> {
     pub(super) fn finish(mut self) -> AgentState {
         self.reader.finish().iter().for_each(|event| self.summary.add(event));
         let so_far = self.state();
-        let Summary { last_message, last_error, rate_limit, succeeded, .. } = self.summary;
+        let Summary { last_message, last_error, rate_limit, succeeded, warnings, .. } = self.summary;
         AgentState {
+            warnings,
             last_message,
             last_error,
             rate_limit,
@@ -84,11 +105,21 @@ impl<'a> Watcher<'a> {
         self.tool_results = self
             .tool_results
             .saturating_add(matches!(event, Event::ToolResult { .. } | Event::Edit { .. }).into());
+        let is_progress = !matches!(event, Event::Error(_) | Event::RateLimit(_) | Event::Session(_));
+        self.has_progressed |= is_progress;
+        match event {
+            Event::Idle if self.summary.succeeded.is_some() => {
+                self.exit_due = Some(Instant::now() + TIME_TO_EXIT)
+            }
+            Event::Streaming | Event::Message(_) | Event::ToolCall { .. } => self.exit_due = None,
+            _ => {}
+        }
         let stop = match event {
             // It is about to ask the model again. An answer that needs no tool is its last, and may pass the limit.
             Event::ToolResult { .. } if self.watch.budget.is_limited() => {
                 let used = self.summary.usage();
                 let is_blind = self.watch.counts_alone
+                    && !self.watch.budget.limits.are_defaults
                     && used.tokens().is_none()
                     && self.tool_results >= MOST_UNCOUNTED_TOOLS;
                 let blind =

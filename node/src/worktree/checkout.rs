@@ -111,7 +111,9 @@ fn check_out(
     let lacking = lfs::fill_in(module, &repository, &own, lfs_files, &[&worktree.lfs_objects, &of_result])?;
     done.lacking_lfs.extend(lacking.into_iter().map(|(path, object)| (shown(&path), object)));
     date_after_files(&module.git_folder.join("index"), &repository.index()?)?;
-    done.has_encodings |= has_encodings(&repository)?;
+    note_conversions(&repository, done)?;
+    let has_given_config =
+        git_dir::has_given_config(&module.git_folder, &own) || !own.join("config").exists();
 
     let mut config = git_dir::write(worktree, module, place, *commit)?;
     if uses_lfs {
@@ -125,7 +127,11 @@ fn check_out(
         let name = declared.name.unwrap_or_else(|| module::folder_name(&path));
         Ok((module.inner(&path), commit, place.join("modules").join(name)))
     };
-    submodules.into_iter().map(pending).collect()
+    let inner = submodules.into_iter().map(pending).collect();
+    if has_given_config {
+        git_dir::note_given_config(&module.git_folder, &own)?;
+    }
+    inner
 }
 
 pub(super) fn write_files(repository: &Repository, commit: Oid, removes_untracked: bool) -> Result<()> {
@@ -176,16 +182,19 @@ pub(super) fn date_after_files(file: &Path, index: &git2::Index) -> Result<()> {
     }
 }
 
-fn has_encodings(repository: &Repository) -> Result<bool> {
+fn note_conversions(repository: &Repository, done: &mut CheckedOut) -> Result<()> {
     for entry in repository.index()?.iter() {
         if entry.mode != SUBMODULE_MODE && entry.path.ends_with(b".gitattributes") {
             let attributes = String::from_utf8_lossy(repository.find_blob(entry.id)?.content()).into_owned();
-            let sets =
-                |line: &str| !line.trim_start().starts_with('#') && line.contains("working-tree-encoding=");
-            if attributes.lines().any(sets) {
-                return Ok(true);
+            for word in attributes
+                .lines()
+                .filter(|line| !line.trim_start().starts_with('#'))
+                .flat_map(str::split_whitespace)
+            {
+                done.has_encodings |= word.starts_with("working-tree-encoding=");
+                done.has_filters |= word.starts_with("filter=") && word != "filter=lfs";
             }
         }
     }
-    Ok(false)
+    Ok(())
 }

@@ -29,6 +29,18 @@ pub(super) enum Folder {
     Submodule,
     /// A submodule that the job was not given, so that nothing says what its files are a change to.
     AbsentSubmodule,
+    /// One that `git worktree add` made.
+    Worktree,
+}
+
+/// What is known of the settings of the job's git, of which this code applies none.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Settings {
+    AsGiven,
+    /// A file with a filter or an encoding may differ from what git would store.
+    Changed {
+        is_sparse: bool,
+    },
 }
 
 /// Says what a folder is, given its path and whether the index has a submodule there.
@@ -38,6 +50,7 @@ struct Scan<'a> {
     module: &'a Module,
     tree: &'a Path,
     judge: Judge<'a>,
+    settings: Settings,
     /// Where the content of Git LFS files goes.
     lfs_objects: &'a Path,
     /// What libgit2 takes for the working tree: only copies of the `.gitattributes` files. In the real one it would
@@ -59,6 +72,8 @@ pub(super) struct Added {
     /// Each with the reason.
     pub left_out: Vec<String>,
     pub has_ignored_any: bool,
+    /// Whether a changed file has an encoding, which only git can apply.
+    pub needs_git: bool,
     /// These have not been looked into.
     pub submodules: Vec<PathBuf>,
 }
@@ -69,6 +84,7 @@ pub(super) fn add_all(
     module: &Module,
     tracked: &Names,
     judge: Judge<'_>,
+    settings: Settings,
     lfs_objects: &Path,
 ) -> Result<Added> {
     let index_file = repository.path().join("index").metadata();
@@ -76,6 +92,7 @@ pub(super) fn add_all(
         module,
         tree: &module.tree,
         judge,
+        settings,
         lfs_objects,
         stand_in: repository.path().join("attributes"),
         tracked,
@@ -97,7 +114,7 @@ pub(super) fn add_all(
             scan.unseen.retain(|path, _| !as_path(path).starts_with(&folder));
         }
     }
-    for path in scan.unseen.keys() {
+    for path in scan.unseen.keys().filter(|_| settings != Settings::Changed { is_sparse: true }) {
         index.remove(as_path(path), 0)?;
     }
     // libgit2 heeds the attributes in the index too, so those go first.
@@ -173,6 +190,10 @@ impl Scan<'_> {
                     self.added.submodules.push(folder.to_owned());
                     return None;
                 }
+                Folder::Worktree => {
+                    self.leave_out(folder, &anyhow::anyhow!("it is another worktree"));
+                    return None;
+                }
                 Folder::AbsentSubmodule => {
                     self.unseen.remove(key);
                     self.leave_out(folder, &anyhow::anyhow!("it is a submodule that the job was not given"));
@@ -207,6 +228,16 @@ impl Scan<'_> {
             (FileMode::Link, repository.blob(fs::read_link(&on_disk)?.as_os_str().as_bytes())?)
         } else {
             self.rights.lend(&on_disk, READ_FILE)?;
+            let attribute = |name| {
+                repository.get_attr(path, name, AttrCheckFlags::FILE_THEN_INDEX).map(|value| matches!(git2::AttrValue::from_string(value), git2::AttrValue::String(value) if value != "lfs"))
+            };
+            let has_encoding = attribute("working-tree-encoding")?;
+            self.added.needs_git |= has_encoding;
+            // It may have been decrypted.
+            anyhow::ensure!(
+                self.settings == Settings::AsGiven || !(has_encoding || attribute("filter")?),
+                "it has a filter or an encoding, and the job's git does not work"
+            );
             let mode = if found.mode() & 0o100 == 0 { FileMode::Blob } else { FileMode::BlobExecutable };
             (mode, self.blob(repository, path, &found)?)
         };

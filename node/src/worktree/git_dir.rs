@@ -1,5 +1,6 @@
 //! The git directory that a job gets for the superproject and for each submodule, laid out as git would.
 
+use super::history;
 use super::module::Module;
 use super::{Worktree, lfs};
 use anyhow::Result;
@@ -36,7 +37,9 @@ pub(super) fn write(worktree: &Worktree, module: &Module, place: &Path, commit: 
     let mut config = Config::open(&own.join("config"))?;
     config.set_str("user.name", &worktree.source.author.name)?;
     config.set_str("user.email", &worktree.source.author.email)?;
-    if !module.is_top() {
+    if module.is_top() {
+        super::clone_refs::write(worktree, &own, &mut config)?;
+    } else {
         // Relative, because the tree has one path in the sandbox and another on the host.
         config.set_str("core.worktree", &way_up(place).join(&module.path).to_string_lossy())?;
         let (link, target) = (module.tree.join(".git"), way_up(&module.path).join(place));
@@ -78,4 +81,54 @@ fn copy_private_packs(worktree: &Worktree, git_dir: &Path) -> Result<()> {
 
 fn way_up(path: &Path) -> PathBuf {
     path.iter().map(|_| "..").collect()
+}
+
+/// In the node's git directory for a module: the job's configuration as the node wrote it.
+const GIVEN_CONFIG: &str = "given-config";
+/// Nothing in these changes what `git add` does.
+const HARMLESS: [&str; 11] = [
+    "HEAD",
+    "packed-refs",
+    "config",
+    "hooks",
+    "index",
+    "info",
+    "lfs",
+    "modules",
+    "objects",
+    "refs",
+    "shallow",
+];
+
+pub(super) fn has_given_config(git_folder: &Path, git_dir: &Path) -> bool {
+    fs::read(git_folder.join(GIVEN_CONFIG)).unwrap_or_default() == history::read_bytes(git_dir, "config")
+}
+
+pub(super) fn note_given_config(git_folder: &Path, git_dir: &Path) -> Result<()> {
+    Ok(fs::write(git_folder.join(GIVEN_CONFIG), history::read_bytes(git_dir, "config"))?)
+}
+
+/// Whether every git directory still has the index and the settings that the node gave it.
+pub(super) fn is_as_given(worktree: &Worktree) -> bool {
+    let names = |folder: &Path| crate::folders::entries(folder).unwrap_or_default();
+    let mut pending = vec![worktree.borrows_from.clone().unwrap_or_else(|| worktree.git_folder.clone())];
+    while let Some(own) = pending.pop() {
+        pending.extend(names(&own.join("modules")));
+        let Ok(place) = fs::read(own.join(super::module::GIVEN)) else { continue };
+        let Some(git_dir) = history::without_links(&worktree.tree, std::ffi::OsStr::from_bytes(&place))
+        else {
+            return false;
+        };
+        let is_harmless = |path: &PathBuf| HARMLESS.iter().any(|name| path.ends_with(name));
+        let has_given_index =
+            fs::read(own.join("index")).is_ok_and(|index| index == history::read_bytes(&git_dir, "index"));
+        if !(names(&git_dir).iter().all(is_harmless)
+            && names(&git_dir.join("info")).is_empty()
+            && has_given_config(&own, &git_dir)
+            && has_given_index)
+        {
+            return false;
+        }
+    }
+    true
 }

@@ -16,9 +16,9 @@ pub(crate) fn serve() -> Result<()> {
             Task::Save { warm, to, most_bytes, secrets } => {
                 to_value(warm::save(&worktree, &warm, &to, most_bytes, &secrets)?)?
             }
-            Task::Collect { at } => to_value(match &worktree.borrows_from {
-                Some(lender) => live::collect(&worktree, lender, at)?,
-                None => collect::run(&worktree, at)?,
+            Task::Collect(request) => to_value(match &worktree.borrows_from {
+                Some(lender) => live::collect(&worktree, lender, &request)?,
+                None => collect::run(&worktree, &request)?,
             })?,
             Task::FindSecrets { work, secrets } => to_value(leaks::find(&worktree, &work, &secrets)?)?,
         })

@@ -4,25 +4,27 @@
 //! collection of the result. The helper can only read the tree.
 
 use super::module::{self, Module};
-use super::{Collected, Task, Worktree, collect, rights};
+use super::{Collected, Worktree, collect, rights};
 use crate::folders;
 use anyhow::Result;
-use jiff::Timestamp;
 use muster_common::git::objects;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 impl Worktree {
-    /// Returns the work, and the worktree to ask for its pack and its secrets. `folder` must not exist.
-    pub(crate) async fn collect_live(&self, folder: PathBuf, at: Timestamp) -> Result<(Collected, Self)> {
+    /// The worktree to collect from while the job runs. `folder` must not exist.
+    pub(crate) fn live(&self, folder: PathBuf) -> Result<Self> {
         folders::create_for(&folder, self.user)?;
-        let live = Self { git_folder: folder, borrows_from: Some(self.git_folder.clone()), ..self.clone() };
-        Ok((live.run(Task::Collect { at }).await?, live))
+        Ok(Self { git_folder: folder, borrows_from: Some(self.git_folder.clone()), ..self.clone() })
     }
 }
 
 /// The helper's side.
-pub(super) fn collect(worktree: &Worktree, lender: &Path, at: Timestamp) -> Result<Collected> {
+pub(super) fn collect(
+    worktree: &Worktree,
+    lender: &Path,
+    request: &super::Request,
+) -> Result<Option<Collected>> {
     rights::stop_lending();
     let Worktree { git_folder, mirror_objects, manifest, .. } = worktree;
     let (snapshot, results) = (lender.join("snapshot"), lender.join("objects"));
@@ -38,9 +40,13 @@ pub(super) fn collect(worktree: &Worktree, lender: &Path, at: Timestamp) -> Resu
         fs::copy(lender.join(module::GIVEN), git_folder.join(module::GIVEN))?;
     }
 
-    let collected = collect::run(worktree, at)?;
+    let collected = collect::run(worktree, request)?;
     // The job may have been removing a folder, or packing its objects, at that moment.
-    if collected.left_out.is_empty() { Ok(collected) } else { collect::run(worktree, at) }
+    if collected.as_ref().is_none_or(|collected| collected.left_out.is_empty()) {
+        Ok(collected)
+    } else {
+        collect::run(worktree, request)
+    }
 }
 
 /// Its date says which files can be taken as untouched.

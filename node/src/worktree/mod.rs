@@ -1,10 +1,11 @@
 //! A job's worktree: making it, and turning what the job left in it into commits.
 //!
 //! Whatever a job has touched is untrusted, so both happen in a file worker.
-//! It uses libgit2, which runs no hook or filter, and never reads the job's git configuration. From the
-//! job's index it takes only names.
+//! It uses libgit2, which runs no hook or filter, and never reads the job's git configuration. A job that has
+//! used its git has that stage the tree, inside its sandbox, and the worker checks the answer as it does a job's commits.
 
 mod checkout;
+mod clone_refs;
 mod collect;
 mod copy;
 mod files;
@@ -12,7 +13,9 @@ mod git_dir;
 pub(crate) mod helper;
 mod history;
 mod ignore;
+pub(crate) mod job_git;
 mod leaks;
+mod leftovers;
 mod lfs;
 mod lfs_transfer;
 mod live;
@@ -74,32 +77,31 @@ pub(crate) struct Origin<'a> {
 
 #[derive(Serialize, Deserialize)]
 enum Task {
-    CheckOut {
-        from: Box<Worktree>,
-        commit: CommitId,
-        spare: Option<CommitId>,
-    },
-    Salvage {
-        remains: Box<Worktree>,
-    },
+    CheckOut { from: Box<Worktree>, commit: CommitId, spare: Option<CommitId> },
+    Salvage { remains: Box<Worktree> },
+    Collect(Request),
+    FindSecrets { work: Work, secrets: Vec<Secret> },
+    Restore { warm: Warm, from: Option<PathBuf> },
+    Save { warm: Warm, to: PathBuf, most_bytes: u64, secrets: Vec<Secret> },
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Request {
     /// The commit gets this time, so that collecting twice gives the same commit.
-    Collect {
-        at: Timestamp,
-    },
-    FindSecrets {
-        work: Work,
-        secrets: Vec<Secret>,
-    },
-    Restore {
-        warm: Warm,
-        from: Option<PathBuf>,
-    },
-    Save {
-        warm: Warm,
-        to: PathBuf,
-        most_bytes: u64,
-        secrets: Vec<Secret>,
-    },
+    pub at: Timestamp,
+    pub message: String,
+    /// Ignored files from before then are those of the setup.
+    pub work_began_at: Option<Timestamp>,
+    pub job_git: JobGit,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) enum JobGit {
+    /// Asking takes a sandbox, so it is left out where the answer is known to be the worker's own.
+    NotAsked,
+    Staged(job_git::Staging),
+    /// The job has no git, or has wrecked it.
+    Failed,
 }
 
 /// Paths are quoted, for messages.
@@ -110,6 +112,8 @@ pub(crate) struct CheckedOut {
     pub lacking_submodules: Vec<String>,
     /// Whether any attribute asks for a `working-tree-encoding`.
     pub has_encodings: bool,
+    /// Whether any names a filter other than that of Git LFS.
+    pub has_filters: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -178,11 +182,11 @@ impl Worktree {
     }
 
     /// All the work since the base. It may be repeated whenever no process of the job runs, and the job may go on
-    /// afterwards. Each collection replaces the one before.
-    pub(crate) async fn collect(&self, at: Timestamp) -> Result<Collected> {
+    /// afterwards. Each collection replaces the one before. `None` means that the job's git must be asked first.
+    pub(crate) async fn collect(&self, request: Request) -> Result<Option<Collected>> {
         // The job can change the mode of this folder, though not what is in it.
         self.tree.parent().into_iter().try_for_each(|folder| crate::folders::set_mode(folder, 0o755))?;
-        self.run(Task::Collect { at }).await
+        self.run(Task::Collect(request)).await
     }
 
     /// The secrets that occur in what `work` adds to the repository. `work` is that of the latest collection.
@@ -231,7 +235,7 @@ impl Worktree {
                 read.extend(warm.home.clone());
                 write.push(to.clone());
             }
-            Task::Collect { .. } | Task::FindSecrets { .. } => {}
+            Task::Collect(_) | Task::FindSecrets { .. } => {}
         }
         let reach = Reach { user: self.user, is_confined: self.is_confined, read, write };
         file_worker::run("worktree", reach, &(self, task)).await

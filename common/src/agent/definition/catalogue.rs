@@ -187,6 +187,10 @@ fn check(agent: &Agent) -> Result<(), Invalid> {
         agent.conversation.is_empty() || agent.state_folder.is_some(),
         "conversation: these paths lie in the state folder; set state_folder too"
     );
+    require!(
+        agent.state_files.keys().all(|path| is_beneath(path)),
+        "state_files: give each a path in the state folder"
+    );
     for pattern in &agent.conversation {
         require!(
             is_beneath(pattern) && placeholders(pattern).any(|name| name.starts_with("session")),

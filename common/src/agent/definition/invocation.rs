@@ -63,8 +63,12 @@ impl Agent {
             endpoint = endpoint.map(Endpoint::in_sandbox).transpose()?;
         }
         let versioned = endpoint.as_ref().map(Endpoint::with_version).unwrap_or_default();
+        // An agent would take it for one of its own commands.
+        let is_like_a_command =
+            self.events != crate::agent::events::Format::Text && ask.prompt.trim_start().starts_with('/');
+        let task = format!("{}{}", if is_like_a_command { "Task: " } else { "" }, ask.prompt);
         // With a space before it, no parser takes it for a flag.
-        let prompt = format!("{}{}", if ask.prompt.starts_with('-') { " " } else { "" }, ask.prompt);
+        let prompt = format!("{}{task}", if task.starts_with('-') { " " } else { "" });
         let values = [
             ("model", ask.model.unwrap_or_default()),
             ("endpoint", endpoint.as_ref().map_or("", Endpoint::without_version)),
@@ -100,7 +104,7 @@ impl Agent {
                 folder.to_str().ok_or_else(|| Invalid(format!("{} is not UTF-8", folder.display())))?;
             env.insert(variable.clone(), folder.to_owned());
         }
-        Ok(Invocation { command, env, stdin: self.reads_stdin().then(|| ask.prompt.to_owned()) })
+        Ok(Invocation { command, env, stdin: self.reads_stdin().then_some(task) })
     }
 
     /// The arguments for a plain host, or why the agent may not run on one.

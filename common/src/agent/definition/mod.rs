@@ -54,6 +54,8 @@ pub struct Agent {
     pub state_variable: Option<String>,
     /// What the variable stands for when it is not set, beneath the home.
     pub state_folder: Option<String>,
+    /// Written into a state folder that Muster has made, by their paths in it.
+    pub state_files: BTreeMap<String, String>,
     /// The files and folders of one conversation, in the state folder. A pattern may hold `*`, `{session}`, its first
     /// eight characters as `{session_start}`, and the working path as `{path_slug}` or `{path_sha256}`.
     pub conversation: Vec<String>,

@@ -16,12 +16,27 @@ const MODEL_FIELDS: [&str; 4] =
 pub(super) struct State {
     /// The request that is being streamed, which older versions do not name again at its end.
     streaming: Option<String>,
+    /// The ids of the tasks that are sub-agents and have not ended.
+    subagents: std::collections::BTreeSet<String>,
 }
 
 impl State {
     pub(super) fn read(&mut self, event: &Value) -> Option<Vec<Event>> {
         Some(match text(&event["type"]) {
             "system" if event["subtype"] == "api_retry" => vec![retry(event)],
+            "system" if event["subtype"] == "session_state_changed" => {
+                vec![if event["state"] == "idle" { Event::Idle } else { Event::Streaming }]
+            }
+            "system" if event["subtype"] == "task_started" => {
+                let is_agent = text(&event["task_type"]).contains("agent") && self.subagents.len() < 1000;
+                self.subagents.extend(name(&event["task_id"]).filter(|_| is_agent));
+                Vec::new()
+            }
+            "system" if event["subtype"] == "task_notification" => {
+                let is_cut_off =
+                    self.subagents.remove(text(&event["task_id"])) && event["status"] != "completed";
+                Vec::from_iter(is_cut_off.then(|| super::subagent_cut_off(text(&event["summary"]))))
+            }
             "system" | "tool_progress" | "tool_use_summary" => Vec::new(),
             "stream_event" => self.stream(event).into_iter().collect(),
             "assistant" => assistant(event),
@@ -55,8 +70,15 @@ impl State {
             "message_delta" => {
                 let id = name(&event["api_message_id"]).or_else(|| self.streaming.clone());
                 let tokens = tokens(&part["usage"], API_FIELDS)?;
-                Some(Event::Usage(Spent::Request { id, model: None, tokens, cost: None }))
+                Some(Event::Usage(Spent::Request {
+                    id,
+                    model: None,
+                    tokens,
+                    cached_for_an_hour: 0,
+                    cost: None,
+                }))
             }
+            "content_block_delta" => Some(Event::Streaming),
             _ => None,
         }
     }
@@ -68,6 +90,9 @@ fn request(message: &Value) -> Option<Event> {
         id: name(&message["id"]),
         model: name(&message["model"]),
         tokens,
+        cached_for_an_hour: message["usage"]["cache_creation"]["ephemeral_1h_input_tokens"]
+            .as_u64()
+            .unwrap_or(0),
         cost: None,
     }))
 }
@@ -94,7 +119,9 @@ fn assistant(event: &Value) -> Vec<Event> {
     if let Some(error) = event["error"].as_str() {
         let limit = (error == "rate_limit")
             .then_some(Event::RateLimit(RateLimit { until: None, is_retrying: false }));
-        return limit.into_iter().chain([Event::Error(content(&message["content"]))]).collect();
+        let why = content(&message["content"]);
+        let cut_off = event["parent_tool_use_id"].is_string().then(|| super::subagent_cut_off(&why));
+        return limit.into_iter().chain(cut_off).chain([Event::Error(why)]).collect();
     }
     let blocks = items(&message["content"]).flat_map(|block| match text(&block["type"]) {
         "text" => said(Event::Message, text(&block["text"])),
@@ -122,5 +149,13 @@ fn result(event: &Value) -> Vec<Event> {
     );
     let errors = || items(&event["errors"]).map(text).collect::<Vec<_>>().join("\n");
     let text = event["result"].as_str().map_or_else(errors, str::to_owned);
-    run.into_iter().chain([Event::Result { is_error: event["is_error"] == true, text }]).collect()
+    // A hook has blocked the prompt, or claude has taken it for a command.
+    let end = match event["num_turns"] == 0 && event["is_error"] != true && run.is_none() {
+        true => Event::Result { is_error: true, text: format!("it never asked the model: {text}") },
+        false => Event::Result { is_error: event["is_error"] == true, text },
+    };
+    let denials = items(&event["permission_denials"]).map(|denial| {
+        super::tool_denied(&format!("the tool {}", denial["tool_name"].as_str().unwrap_or_default()))
+    });
+    run.into_iter().chain(denials).chain([end]).collect()
 }

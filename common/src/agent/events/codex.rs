@@ -7,7 +7,45 @@ use serde_json::Value;
 const FIELDS: [&str; 4] =
     ["input_tokens", "cached_input_tokens", "cache_write_input_tokens", "output_tokens"];
 
-pub(super) fn read(event: &Value) -> Option<Vec<Event>> {
+#[derive(Debug, Default)]
+pub(super) struct State {
+    /// The latest status of each sub-agent.
+    subagents: std::collections::BTreeMap<String, String>,
+}
+
+impl State {
+    pub(super) fn read(&mut self, event: &Value) -> Option<Vec<Event>> {
+        let item = &event["item"];
+        if item["type"] == "collab_tool_call" {
+            for (id, state) in item["agents_states"]
+                .as_object()
+                .into_iter()
+                .flatten()
+                .take(1000_usize.saturating_sub(self.subagents.len()))
+            {
+                let status = self.subagents.entry(id.clone()).or_default();
+                if status != "completed" || state["status"] != "shutdown" {
+                    text(&state["status"]).clone_into(status);
+                }
+            }
+            // The total at the end leaves out what sub-agents use.
+            let unknown = Event::Usage(Spent::Run { usage: crate::usage::Usage::unknown(), cost: None });
+            return Some(if event["type"] == "item.started" {
+                vec![tool_call(text(&item["tool"]), item), unknown]
+            } else {
+                Vec::new()
+            });
+        }
+        let is_cut_off =
+            event["type"] == "turn.completed" && self.subagents.values().any(|status| status != "completed");
+        let cut_off = is_cut_off.then(|| super::subagent_cut_off("it had not finished when codex ended"));
+        let denial = (event["type"] == "item.completed" && item["status"] == "declined")
+            .then(|| super::tool_denied("a command"));
+        Some(cut_off.into_iter().chain(denial).chain(read(event)?).collect())
+    }
+}
+
+fn read(event: &Value) -> Option<Vec<Event>> {
     Some(match text(&event["type"]) {
         "thread.started" | "turn.started" | "item.updated" => Vec::new(),
         "item.started" => started(&event["item"]).into_iter().collect(),

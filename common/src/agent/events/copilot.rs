@@ -17,13 +17,18 @@ pub(super) fn read(event: &Value) -> Option<Vec<Event>> {
                 id: name(&event["id"]),
                 model: name(&data["model"]),
                 tokens,
+                cached_for_an_hour: 0,
                 cost: None,
             })]
         }
         "tool.execution_start" => vec![tool_call(text(&data["toolName"]), &data["arguments"])],
         "tool.execution_complete" => {
             let output = [text(&data["result"]["content"]), text(&data["error"]["message"])].concat();
-            vec![Event::ToolResult { output, is_error: data["success"] == false }]
+            let denial = (data["error"]["code"] == "denied").then(|| super::tool_denied("a tool"));
+            [Event::ToolResult { output, is_error: data["success"] == false }]
+                .into_iter()
+                .chain(denial)
+                .collect()
         }
         "session.start" => Vec::from_iter(text(&data["sessionId"]).parse().ok().map(Event::Session)),
         "session.error" => {
@@ -36,6 +41,7 @@ pub(super) fn read(event: &Value) -> Option<Vec<Event>> {
             let is_error = event["exitCode"].as_i64().is_some_and(|code| code != 0);
             vec![Event::Result { is_error, text: String::new() }]
         }
+        "assistant.message_delta" | "assistant.reasoning_delta" => vec![Event::Streaming],
         "user.message" | "assistant.turn_start" | "assistant.turn_end" => Vec::new(),
         // Progress, and pieces of what comes whole later.
         _ if event["ephemeral"] == true => Vec::new(),

@@ -20,7 +20,7 @@ impl State {
         if event["type"] == "message" && event["role"] == "assistant" {
             self.message.push_str(text(&event["content"]));
             let is_unfinished = event["delta"] == true && self.message.len() < LONGEST_MESSAGE;
-            return Some(if is_unfinished { Vec::new() } else { self.flush() });
+            return Some(if is_unfinished { vec![Event::Streaming] } else { self.flush() });
         }
         earlier.extend(self.flush());
         let error = text(&event["error"]["message"]);

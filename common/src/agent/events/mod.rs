@@ -18,6 +18,7 @@ pub use reader::Reader;
 pub use summary::Summary;
 
 use super::SessionId;
+use crate::job::{Warning, WarningKind};
 use crate::usage::{Money, Tokens, Usage};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -68,6 +69,11 @@ pub enum Event {
     },
     Usage(Spent),
     RateLimit(RateLimit),
+    /// A part of an answer that is still coming.
+    Streaming,
+    /// The agent has nothing more to do, though a process that it started may keep it from exiting.
+    Idle,
+    Warning(Warning),
     /// Something went wrong, and the agent may go on.
     Error(String),
     /// The agent has finished. `text` is its answer or its error, and may repeat an earlier event.
@@ -83,7 +89,13 @@ pub enum Event {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Spent {
     /// One request so far. Later figures with the same id include these.
-    Request { id: Option<String>, model: Option<String>, tokens: Tokens, cost: Option<Money> },
+    Request {
+        id: Option<String>,
+        model: Option<String>,
+        tokens: Tokens,
+        cached_for_an_hour: u64,
+        cost: Option<Money>,
+    },
     /// All requests since the start or the last of these, whether they were reported or not.
     Run { usage: Usage, cost: Option<Money> },
     /// The whole conversation, with the runs before it was resumed.
@@ -112,4 +124,18 @@ pub fn changed_lines<'a>(old: &'a str, new: &'a str) -> (Vec<&'a str>, Vec<&'a s
     let (old, new) = (&old[start..], &new[start..]);
     let end = old.iter().rev().zip(new.iter().rev()).take_while(|(old, new)| old == new).count();
     (old[..old.len() - end].to_vec(), new[..new.len() - end].to_vec())
+}
+
+fn tool_denied(tool: &str) -> Event {
+    Event::Warning(Warning::new(
+        WarningKind::ToolDenied,
+        format!("the agent was denied {}", crate::text::shorten(tool, 100)),
+    ))
+}
+
+fn subagent_cut_off(why: &str) -> Event {
+    Event::Warning(Warning::new(
+        WarningKind::SubagentCutOff,
+        format!("a sub-agent was cut off: {}", crate::text::shorten(why, 200)),
+    ))
 }

@@ -27,7 +27,13 @@ pub(super) fn read(event: &Value) -> Option<Vec<Event>> {
             };
             // It reports 0 for a model whose price it does not know.
             let cost = dollars(&part["cost"]).filter(|cost| cost.0 > 0);
-            let usage = Event::Usage(Spent::Request { id: name(&part["id"]), model: None, tokens, cost });
+            let usage = Event::Usage(Spent::Request {
+                id: name(&part["id"]),
+                model: None,
+                tokens,
+                cached_for_an_hour: 0,
+                cost,
+            });
             let end = Event::Result { is_error: false, text: String::new() };
             figures
                 .is_object()

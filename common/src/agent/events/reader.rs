@@ -19,6 +19,7 @@ struct Parser {
     format: Format,
     session: Option<SessionId>,
     claude: claude::State,
+    codex: codex::State,
     gemini: gemini::State,
 }
 
@@ -59,7 +60,7 @@ impl Parser {
         let known = match self.format {
             Format::Text => None,
             Format::Claude => self.claude.read(&event),
-            Format::Codex => codex::read(&event),
+            Format::Codex => self.codex.read(&event),
             Format::Gemini => self.gemini.read(&event, events),
             Format::Opencode => opencode::read(&event),
             Format::Copilot => copilot::read(&event),

@@ -9,6 +9,7 @@ use std::collections::VecDeque;
 const LONGEST_TEXT: usize = 16_000;
 /// How many requests may be under way at once without being counted twice.
 const OPEN_REQUESTS: usize = 256;
+const MAX_WARNINGS: usize = 10;
 
 #[derive(Debug, Clone, Default)]
 pub struct Summary {
@@ -20,6 +21,7 @@ pub struct Summary {
     pub rate_limit: Option<RateLimit>,
     /// `None` until the agent has said how it ended.
     pub succeeded: Option<bool>,
+    pub warnings: Vec<crate::job::Warning>,
     /// The last total that the agent gave for the whole conversation. Keep it for [`Self::resuming`].
     pub conversation_tokens: Tokens,
     settled: Bill,
@@ -33,6 +35,7 @@ struct Request {
     id: Option<String>,
     model: Option<String>,
     tokens: Tokens,
+    cached_for_an_hour: u64,
     cost: Option<Money>,
 }
 
@@ -51,7 +54,10 @@ impl Bill {
     }
 
     fn add_request(&mut self, request: &Request) {
-        self.add(&Usage::of(request.model.as_deref(), request.tokens), request.cost);
+        self.add(
+            &Usage::of_request(request.model.as_deref(), request.tokens, request.cached_for_an_hour),
+            request.cost,
+        );
     }
 }
 
@@ -89,7 +95,16 @@ impl Summary {
                     self.last_message = kept(text);
                 }
             }
-            Event::ToolResult { .. } | Event::Unknown(_) => {}
+            Event::Warning(warning)
+                if !self.warnings.contains(warning) && self.warnings.len() < MAX_WARNINGS =>
+            {
+                self.warnings.push(warning.clone())
+            }
+            Event::ToolResult { .. }
+            | Event::Streaming
+            | Event::Idle
+            | Event::Warning(_)
+            | Event::Unknown(_) => {}
         }
     }
 
@@ -113,14 +128,15 @@ impl Summary {
 
     fn count(&mut self, spent: &Spent) {
         match spent.clone() {
-            Spent::Request { id, model, tokens, cost } => {
+            Spent::Request { id, model, tokens, cached_for_an_hour, cost } => {
                 match self.recent.iter_mut().rfind(|request| id.is_some() && request.id == id) {
                     Some(request) => {
                         request.tokens = request.tokens.combine(tokens, u64::max);
                         request.model = request.model.take().or(model);
                         request.cost = request.cost.max(cost);
+                        request.cached_for_an_hour = request.cached_for_an_hour.max(cached_for_an_hour);
                     }
-                    None => self.recent.push_back(Request { id, model, tokens, cost }),
+                    None => self.recent.push_back(Request { id, model, tokens, cached_for_an_hour, cost }),
                 }
                 if self.recent.len() > OPEN_REQUESTS
                     && let Some(oldest) = self.recent.pop_front()
@@ -129,8 +145,9 @@ impl Summary {
                 }
             }
             Spent::Run { usage, cost } => {
-                (self.recent, self.older) = Default::default();
-                self.settled.add(&usage, cost);
+                let mut requests = std::mem::take(&mut self.older);
+                self.recent.drain(..).for_each(|request| requests.add_request(&request));
+                self.settled.add(&usage.with_tiers_of(&requests.usage), cost);
             }
             Spent::Conversation(total) => {
                 let earlier = std::mem::replace(&mut self.conversation_tokens, total);

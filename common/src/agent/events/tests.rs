@@ -99,7 +99,13 @@ fn usage_is_counted_once_while_it_runs_and_after_a_resume() {
     assert_eq!((resumed.usage().tokens().unwrap().total(), resumed.conversation_tokens), (15, USED));
 
     let request = |id: u32| {
-        Event::Usage(Spent::Request { id: Some(id.to_string()), model: None, tokens: USED, cost: None })
+        Event::Usage(Spent::Request {
+            id: Some(id.to_string()),
+            model: None,
+            tokens: USED,
+            cached_for_an_hour: 0,
+            cost: None,
+        })
     };
     let many: Vec<_> = (0..1000).flat_map(|id| [request(id), request(id)]).collect();
     assert_eq!(summed(Summary::default(), &many).usage().tokens().unwrap().total(), 120_000);

@@ -33,6 +33,7 @@ pub(in crate::store) type Session = ClientWrapper;
 #[derive(Clone)]
 pub(crate) struct Postgres {
     pool: Pool,
+    is_suitable: Arc<tokio::sync::OnceCell<()>>,
     /// What the server calls each connection of this process.
     pub(in crate::store) name: String,
 }
@@ -48,13 +49,39 @@ impl Postgres {
             .runtime(Runtime::Tokio1)
             // Several hosts are tried in turn.
             .create_timeout(Some(3 * postgres_url::CONNECT_TIMEOUT));
-        Ok(Self { pool: pool.build()?, name })
+        Ok(Self { pool: pool.build()?, is_suitable: Arc::default(), name })
     }
 
     pub(in crate::store) async fn session(&self) -> StoreResult<Session> {
         let session = Object::take(self.pool.get().await?);
+        self.is_suitable.get_or_try_init(|| self.check(&session)).await?;
         session.batch_execute(FOR_WRITING).await?;
         Ok(session)
+    }
+
+    /// Refuses at the start what would otherwise fail in the middle of a night.
+    async fn check(&self, session: &Session) -> StoreResult<()> {
+        // A prepared statement would not get through a pooler.
+        let ask = async |client: &Session, query| {
+            let value = |message| match message {
+                tokio_postgres::SimpleQueryMessage::Row(row) => row.get(0).map(str::to_owned),
+                _ => None,
+            };
+            StoreResult::Ok(client.simple_query(query).await?.into_iter().find_map(value).unwrap_or_default())
+        };
+        let encoding = ask(session, "SHOW server_encoding").await?;
+        if !["UTF8", "SQL_ASCII"].contains(&encoding.as_str()) {
+            return Err(StoreError::Refused(format!(
+                "the database's encoding is {encoding}, which cannot hold every prompt; make one with ENCODING 'UTF8'"
+            )));
+        }
+        let (other, process) = (Object::take(self.pool.get().await?), "SELECT pg_backend_pid()");
+        let (first, of_other, again) =
+            (ask(session, process).await?, ask(&other, process).await?, ask(session, process).await?);
+        if first == of_other || first != again {
+            return Err(StoreError::Refused("the database is behind a pooler in transaction mode, and the hub needs sessions of its own; connect directly, or in session mode".into()));
+        }
+        Ok(())
     }
 
     pub(in crate::store) async fn read<T>(

@@ -79,7 +79,7 @@ async fn perform(session: &Session, form: &Form) -> Result<(), Problem> {
             .map(drop)?);
     }
     form.required("value", |_| Ok::<_, String>(()))?;
-    let value = form.raw("value");
+    let value = &muster_common::grant::clean_value(form.raw("name").trim(), form.raw("value"))?;
     let given = |words: Vec<String>| (!words.is_empty()).then_some(Words { words });
     let hosts = form.words::<String>("hosts")?;
     hosts

@@ -64,7 +64,7 @@ async fn read_body(expected: Body, body: axum::body::Body) -> Result<Map<String,
     let bytes = (bytes.ok().and_then(Result::ok)).ok_or_else(|| {
         Invalid("the body must come whole within 30 seconds, and have at most 1 MiB".to_owned())
     })?;
-    let given = match bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii() {
+    let given = match muster_common::user_text::decode("the body", &bytes)?.as_bytes().trim_ascii() {
         [] => json!({}),
         text => {
             serde_json::from_slice(text).map_err(|error| Invalid(format!("the body is not JSON: {error}")))?

@@ -136,7 +136,7 @@ async fn diff(
     if !job.state.has_ended() && job.spec.source.is_some() {
         call.hub.take_checkpoint(call.job()).await?;
     }
-    let request = proto::ReadDiffRequest { id: job.id.into(), format: format.into() };
+    let request = proto::ReadDiffRequest { id: job.id.into(), format: format.into(), unpublished: false };
     Ok(call.hub.read_diff(call.request(request)).await?.into_inner())
 }
 

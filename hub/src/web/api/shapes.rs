@@ -40,7 +40,7 @@ const CHECK: Kind = object! { "Check";
 const PUBLICATION: Kind = object! { "Publication";
     state: Text, mode: Text, base: ANY_TEXT, requested_by: Text, reason: ANY_TEXT, holds: TEXTS,
     approval: OrNull(&object!(by: Text, at: Time, commit: Text)), branch: ANY_TEXT, url: ANY_TEXT,
-    changed_tests: TEXTS, retry_at: ANY_TIME,
+    changed_tests: TEXTS, commits: TEXTS, retry_at: ANY_TIME,
 };
 
 /// `kind` is open, since a newer node may send one that this hub does not know.

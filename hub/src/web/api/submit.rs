@@ -62,7 +62,10 @@ enum Place {
 /// The one job that the keys ask for, without its source.
 fn read(keys: &Map<String, Value>) -> Result<(Options, proto::JobSpec, Start), Invalid> {
     let options = Options::from_json(keys)?;
-    require!(!options.dirty, "dirty: the hub cannot see a checkout; use `muster run --dirty`");
+    require!(
+        !options.dirty && options.include.is_empty(),
+        "dirty: the hub cannot see a checkout; use `muster run --dirty`"
+    );
     require!(
         !options.steps.is_empty() || !options.command.is_empty() || !options.agent.is_empty(),
         "there is nothing to run; give `command`, `agent` and `prompt`, or `steps`"
@@ -100,14 +103,14 @@ fn read(keys: &Map<String, Value>) -> Result<(Options, proto::JobSpec, Start), I
 
 async fn source(call: &Call, options: &Options, start: &Start) -> Result<Option<proto::Source>, Status> {
     let (hub, omit) = (&call.hub, options.omit.clone());
-    let (repository, commit) = match start {
+    let (repository, commit, refs) = match start {
         Start::Nothing => return Ok(None),
-        Start::Commit(repository, commit) => (repository.to_string(), commit.to_string()),
+        Start::Commit(repository, commit) => (repository.to_string(), commit.to_string(), None),
         Start::Remote { url, reference } => {
             let request =
                 proto::FetchRemoteRequest { url: url.clone(), r#ref: reference.clone(), omit: omit.clone() };
             let fetched = hub.fetch_remote(call.request(request)).await?.into_inner();
-            (fetched.repository, fetched.commit)
+            (fetched.repository, fetched.commit, fetched.refs)
         }
         Start::Target(place) => {
             let repository = match place {
@@ -120,12 +123,13 @@ async fn source(call: &Call, options: &Options, start: &Start) -> Result<Option<
             let branch = options.base.clone().map(String::from);
             let request =
                 proto::FetchTargetRequest { repository: repository.clone(), branch, omit: omit.clone() };
-            (repository, hub.fetch_target(call.request(request)).await?.into_inner().commit)
+            let fetched = hub.fetch_target(call.request(request)).await?.into_inner();
+            (repository, fetched.commit, fetched.refs)
         }
     };
     let author = muster_common::spec::GitIdentity::of(&owner(call).await?);
     let author = Some(proto::GitIdentity { name: author.name, email: author.email });
-    Ok(Some(proto::Source { repository, commit, snapshot: None, author, omit }))
+    Ok(Some(proto::Source { repository, commit, snapshot: None, author, omit, refs }))
 }
 
 async fn owner(call: &Call) -> Result<Name, Status> {

@@ -32,6 +32,7 @@ pub(super) async fn all(session: &Session, job: &Job, denials: &[Denial]) -> Res
             @let tone = match job.state { JobState::Succeeded => "warn", JobState::Cancelled => "idle", _ => "bad" };
             (notice(tone, Icon::Alert, sentence(&capitalised(reason))))
         }
+        @for warning in job.warnings() { (notice("warn", Icon::Alert, sentence(&capitalised(&warning.message)))) }
         @if let Some(why) = job.why_held() {
             (notice("bad", Icon::Key, html! { strong { "This result is held back from publishing: " } (sentence(why)) }))
         }
@@ -108,6 +109,10 @@ fn held(session: &Session, job: &Job, publication: &Publication) -> Markup {
     html! {
         strong { "Publishing waits for approval. The forge's CI will run this result." }
         ul { @for hold in &publication.holds { li { (sentence(hold)) } } }
+        @if !publication.commits.is_empty() {
+            p { "Approving pushes these commits. " (sentence(&format!("`muster diff {} --unpublished` shows each in full.", job.id))) }
+            ul { @for commit in &publication.commits { li { (view::code(commit)) } } }
+        }
         @if let Some(commit) = job.tip().filter(|_| session.may(Action::ApproveJob, job)) {
             form.send method="post" action={ (rows::address(job)) "/approve" } {
                 (hidden("commit", commit.as_str()))

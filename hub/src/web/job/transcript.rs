@@ -83,6 +83,8 @@ impl Transcript {
             }
             Event::Edit { path, old, new } => edit(path, old, new),
             Event::RateLimit(limit) => html! { li.said.warn { (Icon::Pause) div.prose { (limit) } } },
+            // The page shows a job's warnings above its transcript.
+            Event::Streaming | Event::Idle | Event::Warning(_) => return,
             Event::Unknown(text) => html! { li.raw { (printed(text)) } },
         };
         self.entries.push(entry);

@@ -76,10 +76,20 @@ pub(in crate::web) async fn settle(
                 known => ("source", known.to_owned()),
             };
             let fetched = fetch(session, url, form.owned("ref"), options.publish.is_some()).await;
-            let (repository, commit, refresh) =
+            let (proto::FetchRemoteResponse { repository, commit, refs }, refresh) =
                 fetched.map_err(|problem| Problem { field: Some(field), ..problem })?;
             let (repository, commit) = (repository.parse()?, commit.parse()?);
-            (Some(Source { repository, commit, snapshot: None, author, omit: Vec::new() }), refresh)
+            (
+                Some(Source {
+                    repository,
+                    commit,
+                    snapshot: None,
+                    author,
+                    omit: Vec::new(),
+                    refs: muster_common::git::refs::SourceRefs::from_wire(refs)?,
+                }),
+                refresh,
+            )
         }
         _ => (None, Refresh::Never),
     };
@@ -92,7 +102,7 @@ async fn fetch(
     url: String,
     reference: Option<String>,
     publishes: bool,
-) -> Result<(String, String, Refresh), Problem> {
+) -> Result<(proto::FetchRemoteResponse, Refresh), Problem> {
     let hub = &session.hub;
     if publishes && reference.is_none() {
         let identity = Some(Identity::RemoteUrl(url));
@@ -101,13 +111,11 @@ async fn fetch(
             .into_inner()
             .repository;
         let request = proto::FetchTargetRequest { repository: repository.clone(), ..Default::default() };
-        return Ok((
-            repository,
-            Publishing::fetch_target(hub, session.ask(request)).await?.into_inner().commit,
-            Refresh::Target,
-        ));
+        let proto::FetchTargetResponse { commit, refs, .. } =
+            Publishing::fetch_target(hub, session.ask(request)).await?.into_inner();
+        return Ok((proto::FetchRemoteResponse { repository, commit, refs }, Refresh::Target));
     }
     let request = proto::FetchRemoteRequest { url: url.clone(), r#ref: reference.clone(), omit: Vec::new() };
     let fetched = Repositories::fetch_remote(hub, session.ask(request)).await?.into_inner();
-    Ok((fetched.repository, fetched.commit, Refresh::Remote { url, reference }))
+    Ok((fetched, Refresh::Remote { url, reference }))
 }

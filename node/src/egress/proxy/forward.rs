@@ -91,13 +91,15 @@ impl Target {
         let upgrade = is_websocket(request.headers()).then(|| hyper::upgrade::on(&mut request));
         let (till, method) = (proxy.till_for(&route.destination), request.method().clone());
         till.map(|till| till.admit(&method, upgrade.is_some())).transpose()?;
+        let query = request.uri().query().unwrap_or_default().to_owned();
         let headers = request.headers_mut();
         strip_hop_by_hop(headers, upgrade.is_some());
         headers.remove(HOST);
         if !gate.is_wide_open(route) {
             OVERRIDES.iter().for_each(|name| drop(headers.remove(*name)));
         }
-        let keys::Swap { has_swapped, echoes } = keys::swap(headers, proxy.secrets_for(&route.destination));
+        let keys::Swap { has_swapped, echoes } =
+            keys::swap(headers, &query, proxy.secrets_for(&route.destination))?;
         if has_swapped && !self.is_tls && !may_go_in_the_clear(route, proxy.secrets_for(&route.destination)) {
             return Err(Refusal::denied("a secret would cross the internet without TLS"));
         }

@@ -40,7 +40,7 @@ pub(super) struct Route {
 impl Route {
     /// The name, and each private address behind it. The rules for all of them hold.
     fn identities(&self) -> impl Iterator<Item = Destination> {
-        let private = self.addresses.iter().filter(|address| !is_public(**address));
+        let private = self.addresses.iter().filter(|address| !is_elsewhere(**address));
         let behind =
             private.map(|address| Destination { host: Host::Address(*address), port: self.destination.port });
         std::iter::once(self.destination.clone()).chain(behind)
@@ -76,6 +76,25 @@ impl Proxy {
         self.ask_about_addresses(destination, &found).await;
         self.gate().vet(destination, found)
     }
+}
+
+/// A public address of the node's own leads to services that are as private as those on its loopback.
+fn is_elsewhere(address: IpAddr) -> bool {
+    // A connected UDP socket has the source address that the kernel would use, and sends nothing.
+    let any: IpAddr = if address.is_ipv4() {
+        std::net::Ipv4Addr::UNSPECIFIED.into()
+    } else {
+        std::net::Ipv6Addr::UNSPECIFIED.into()
+    };
+    let source = std::net::UdpSocket::bind((any, 0))
+        .and_then(|socket| socket.connect((address, 9)).and_then(|()| socket.local_addr()));
+    is_public(address) && source.ok().is_none_or(|source| source.ip() != address)
+}
+
+/// `*` stands for public addresses, and an address of the node's own must be named.
+fn names(rule: &Rule, destination: &Destination) -> bool {
+    let elsewhere = Destination { host: Host::Name("example.com".to_owned()), port: destination.port };
+    rule.reaches(destination) && !rule.reaches(&elsewhere)
 }
 
 async fn look_up(name: &str) -> Result<Vec<IpAddr>, String> {
@@ -118,12 +137,15 @@ impl Gate<'_> {
             let behind = Destination { host: Host::Address(address), port: destination.port };
             let denial = || {
                 (
-                    format!("{LEADS_TO}{address}, which is not a public address"),
+                    format!(
+                        "{LEADS_TO}{address}, which is {}",
+                        if is_public(address) { "the node's own address" } else { "not a public address" }
+                    ),
                     Rule::only(&behind).to_string(),
                 )
             };
-            match self.require(|rule| rule.reaches(&behind), denial) {
-                Err(denied) if !is_public(address) => refusal = refusal.or(Some(denied)),
+            match self.require(|rule| names(rule, &behind), denial) {
+                Err(denied) if !is_elsewhere(address) => refusal = refusal.or(Some(denied)),
                 _ => addresses.push(address),
             }
         }

@@ -2,6 +2,7 @@
 
 use super::Proxy;
 use super::forward::Body;
+use super::gate::Refusal;
 use crate::egress::placeholder;
 use crate::mask::{Masker, Patterns};
 use base64::{Engine, engine::general_purpose::STANDARD};
@@ -31,13 +32,22 @@ pub(super) struct Swap {
     pub echoes: Arc<Patterns>,
 }
 
-pub(super) fn swap<'a>(headers: &mut HeaderMap, secrets: impl Iterator<Item = &'a Secret>) -> Swap {
+/// Refuses a request in which a placeholder would stay, since the server would only call the key wrong.
+pub(super) fn swap<'a>(
+    headers: &mut HeaderMap,
+    query: &str,
+    secrets: impl Iterator<Item = &'a Secret>,
+) -> Result<Swap, Refusal> {
     let (mut has_swapped, mut echoes) = (false, Vec::new());
     for secret in secrets {
-        echoes.push(secret.value.clone());
-        let placeholder = placeholder(&secret.name);
-        let swapped =
-            |text: &str| text.contains(&placeholder).then(|| text.replace(&placeholder, &secret.value));
+        let (name, value, placeholder) = (&secret.name, secret.value.trim(), placeholder(secret));
+        echoes.push(value.to_owned());
+        if query.contains(&placeholder) {
+            return Err(Refusal::denied(format!(
+                "the secret {name} goes only into a header, and this request has it in its URL"
+            )));
+        }
+        let swapped = |text: &str| text.contains(&placeholder).then(|| text.replace(&placeholder, value));
         for header in headers.values_mut() {
             let Ok(text) = str::from_utf8(header.as_bytes()) else { continue };
             let in_login = || {
@@ -48,13 +58,18 @@ pub(super) fn swap<'a>(headers: &mut HeaderMap, secrets: impl Iterator<Item = &'
                 echoes.push(login.clone());
                 Some(format!("{scheme} {login}"))
             };
-            if let Some(Ok(mut real)) = swapped(text).or_else(in_login).map(HeaderValue::try_from) {
+            if let Some(real) = swapped(text).or_else(in_login).map(HeaderValue::try_from) {
+                let mut real = real.map_err(|_| {
+                    Refusal::denied(format!(
+                        "the secret {name} has several lines, so no header can hold it; set it again"
+                    ))
+                })?;
                 real.set_sensitive(true);
                 (*header, has_swapped) = (real, true);
             }
         }
     }
-    Swap { has_swapped, echoes: Arc::new(Patterns::hidden(echoes.iter().map(String::as_str))) }
+    Ok(Swap { has_swapped, echoes: Arc::new(Patterns::hidden(echoes.iter().map(String::as_str))) })
 }
 
 pub(super) fn mask_headers(headers: &mut HeaderMap, echoes: &Patterns) {

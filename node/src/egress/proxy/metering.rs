@@ -18,6 +18,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 /// Some calls to a model's server cost nothing and report no usage, but not this many in a row.
 const MOST_UNCOUNTED: u32 = 20;
+const SHORT_WAIT: jiff::SignedDuration = jiff::SignedDuration::from_secs(30);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Metering {
@@ -74,7 +75,7 @@ impl Till {
     /// The answer that spends the budget may be the agent's last, so it is the request after it that stops the step.
     pub(super) fn admit(&self, method: &Method, is_websocket: bool) -> Result<(), Refusal> {
         let budget = &self.metering.budget;
-        if is_websocket && budget.is_limited() {
+        if is_websocket && budget.is_limited() && !budget.limits.are_defaults {
             return Err(Refusal::denied(
                 "tokens cannot be counted in a WebSocket, and the job has a limit on them",
             ));
@@ -82,7 +83,7 @@ impl Till {
             return Ok(());
         }
         let state = self.state();
-        let blind = (state.uncounted_in_a_row >= MOST_UNCOUNTED)
+        let blind = (state.uncounted_in_a_row >= MOST_UNCOUNTED && !budget.limits.are_defaults)
             .then(|| "its model server's answers show no usage, so its limit cannot be held".to_owned());
         let Some(why) = budget.breach(&state.tally().usage).or(blind) else { return Ok(()) };
         let _ = rustix::io::write(&self.lifeline, &[&[OVER_BUDGET], why.as_bytes()].concat());
@@ -97,7 +98,9 @@ impl Till {
         if limited_until.is_some() {
             state.closed.limited_until = limited_until;
             self.save(&state);
-            // So that the agent quits, and does not wait in its slot.
+        }
+        // A short wait is the agent's to sit out. After a long one it quits, and does not wait in its slot.
+        if limited_until.is_some_and(|until| Timestamp::now().duration_until(until) > SHORT_WAIT) {
             response.headers_mut().remove(RETRY_AFTER);
             response.headers_mut().remove("retry-after-ms");
             response.headers_mut().insert("x-should-retry", HeaderValue::from_static("false"));

@@ -19,6 +19,7 @@ use bollard::query_parameters::{
     CreateContainerOptions, ListContainersOptions, LogsOptions, RemoveContainerOptions,
 };
 use engine::{DEADLINE, call};
+use muster_common::attestation::LimitedBy;
 use muster_common::settings::Settings;
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -137,7 +138,8 @@ impl DockerExecutor {
             shm_size: Some(SHARED_MEMORY),
             ..Default::default()
         };
-        let labels = [(NODE_LABEL, self.node_label.as_str()), (SANDBOX_LABEL, sandbox.id.as_str())];
+        let folder_name = sandbox.folder.file_name().unwrap_or_default().to_string_lossy();
+        let labels = [(NODE_LABEL, self.node_label.as_str()), (SANDBOX_LABEL, &folder_name)];
         ContainerCreateBody {
             image: platform.image_digest.clone(),
             entrypoint: Some(self.runtime.helper_command(&[
@@ -170,6 +172,10 @@ impl Executor for DockerExecutor {
         Ok(Some(engine.name.clone()))
     }
 
+    fn limited_by(&self) -> Option<LimitedBy> {
+        Some(LimitedBy::Engine)
+    }
+
     async fn fingerprint(&self) -> Option<String> {
         self.known_engine()?.fingerprint(self.default_image.as_deref()?).await
     }
@@ -197,8 +203,11 @@ impl Executor for DockerExecutor {
     }
 
     async fn launch(&self, launch: Launch<'_>) -> Result<Idle> {
-        let (engine, name, door) =
-            (self.engine().await?, container_name(launch.sandbox), launch.sandbox.folder.join("door"));
+        let (engine, name, door) = (
+            self.engine().await?,
+            container_name(launch.sandbox),
+            launch.sandbox.folder.join(format!("door-{}", launch.sandbox.id)),
+        );
         folders::create_open(&door)?;
         std::fs::write(door.join("empty"), "")?;
         let listener = bind_socket(&door, "socket")?;

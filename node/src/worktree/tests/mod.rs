@@ -42,6 +42,7 @@ impl Bench {
              echo one > a.txt; echo build/ > .gitignore; git add .; {script}; git commit -qm base; git rev-parse HEAD"
         );
         let source = Source {
+            refs: Default::default(),
             repository: RepositoryId::random(),
             commit: shell(folder.path(), &script).parse().unwrap(),
             snapshot: None,
@@ -99,7 +100,7 @@ impl Bench {
 
 #[track_caller]
 fn whole_work(job: &Worktree) -> Work {
-    let Collected { work, left_out } = collect::run(job, Timestamp::UNIX_EPOCH).unwrap();
+    let Collected { work, left_out } = collect_without_git(job);
     assert_eq!(left_out, [""; 0]);
     work
 }
@@ -184,7 +185,7 @@ fn an_unreadable_index_is_reported_only_if_it_could_have_hidden_something() {
     let bench = Bench::new("true");
     assert!(whole_work(&bench.job("echo junk > .git/index; touch new")).commit.is_some());
     let job = bench.job("mkdir build; touch build/x; git add -f build; echo junk > .git/index");
-    let left_out = collect::run(&job, Timestamp::UNIX_EPOCH).unwrap().left_out.concat();
+    let left_out = collect_without_git(&job).left_out.concat();
     assert!(left_out.contains("its index cannot be read") && !left_out.contains("class="), "{left_out}");
 }
 
@@ -301,8 +302,18 @@ fn a_secret_is_found_wherever_the_work_would_carry_it() {
 fn files_that_came_back_without_their_history_are_searched_too() {
     let bench = Bench::new("true");
     let job = bench.job("echo hunter2 > f; git add f; git commit -qm 1; for o in .git/objects/??/*; do rm -f $o; echo junk > $o; done");
-    let Collected { work, left_out } = collect::run(&job, Timestamp::UNIX_EPOCH).unwrap();
+    let Collected { work, left_out } = collect_without_git(&job);
     assert!(left_out.concat().contains("the job's own commits"), "{left_out:?}");
     let secrets = [Secret::new("KEY".parse().unwrap(), "hunter2".to_owned(), &[]).unwrap()];
     assert_eq!(leaks::find(&job, &work, &secrets).unwrap(), [secrets[0].name.clone()]);
+}
+
+fn collect_without_git(job: &Worktree) -> Collected {
+    let request = super::Request {
+        at: Timestamp::UNIX_EPOCH,
+        message: "Work\n".to_owned(),
+        work_began_at: None,
+        job_git: super::JobGit::Failed,
+    };
+    collect::run(job, &request).unwrap().unwrap()
 }

@@ -26,6 +26,7 @@ fn probes() -> Probes {
 
 pub(super) fn evidence(node: &Name, challenge: proto::Challenge) -> Evidence {
     Evidence {
+        limited_by: None,
         format: EVIDENCE_FORMAT,
         node: node.clone(),
         nonce: challenge.nonce,
