@@ -62,7 +62,7 @@ fn row((job, size): (&Job, Option<DiffSize>)) -> Vec<String> {
     vec![
         job.id.to_string(),
         shorten(&summary::worker(job), 40),
-        job.state.to_string(),
+        summary::state(job),
         output::or_dash(summary::checks(job)),
         output::or_dash(size),
         output::or_dash(summary::took(job)),

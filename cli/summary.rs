@@ -2,6 +2,11 @@
 
 pub(crate) use muster_common::job::summary::*;
 
+/// For a table's cell.
+pub(crate) fn state(job: &Job) -> String {
+    warnings(job).map_or(job.state.to_string(), |warnings| format!("{} ({warnings})", job.state))
+}
+
 use crate::{output, publication};
 use muster_common::job::{Job, JobState};
 use muster_common::text::count;

@@ -34,7 +34,7 @@ fn row(job: &Job) -> Vec<String> {
     });
     vec![
         job.id.to_string(),
-        job.state.to_string(),
+        summary::state(job),
         output::or_dash(job.exit_code),
         output::or_dash(job.node.as_ref()),
         job.submitter.to_string(),

@@ -143,6 +143,27 @@ pub(crate) enum Command {
 }
 
 impl Command {
+    /// A mistake in the settings must not keep anybody from seeing or stopping what runs.
+    pub(crate) fn needs_settings(&self) -> bool {
+        !matches!(
+            self,
+            Self::Down(_)
+                | Self::Cancel(_)
+                | Self::Rm(_)
+                | Self::Jobs(_)
+                | Self::Show(_)
+                | Self::Logs(_)
+                | Self::Wait(_)
+                | Self::Why(_)
+                | Self::Diff(_)
+                | Self::Pull(_)
+                | Self::Logout(_)
+                | Self::User(_)
+                | Self::Token(_)
+                | Self::ApiToken(_)
+        )
+    }
+
     pub(crate) fn is_daemon(&self) -> bool {
         matches!(self, Self::Hub(hub::Command::Serve(_)) | Self::Node(node::Command::Serve(_)))
     }
@@ -226,28 +247,5 @@ mod tests {
     fn every_command_has_examples_that_parse() {
         Cli::command().debug_assert();
         check_examples(&Cli::command());
-    }
-}
-
-impl Command {
-    /// A mistake in the settings must not keep anybody from seeing or stopping what runs.
-    pub(crate) fn needs_settings(&self) -> bool {
-        !matches!(
-            self,
-            Self::Down(_)
-                | Self::Cancel(_)
-                | Self::Rm(_)
-                | Self::Jobs(_)
-                | Self::Show(_)
-                | Self::Logs(_)
-                | Self::Wait(_)
-                | Self::Why(_)
-                | Self::Diff(_)
-                | Self::Pull(_)
-                | Self::Logout(_)
-                | Self::User(_)
-                | Self::Token(_)
-                | Self::ApiToken(_)
-        )
     }
 }

@@ -77,10 +77,6 @@ impl StateFolder {
                     .or(agent.state_variable.as_ref().map(|_| home.join(format!(".{}", agent.name))))
             };
             (place(home)?, place(seen))
-        } else if has_endpoint && agent.state_variable.is_some() {
-            // The user's own folder holds their login, which the agent would send to the endpoint.
-            let folder = sandbox.job_folder().join(format!("state-of-{}", agent.name));
-            (folder.clone(), Some(folder))
         } else {
             let variable = |name: &str| {
                 env.get(name).map(PathBuf::from).or_else(|| std::env::var_os(name).map(PathBuf::from))
@@ -93,7 +89,24 @@ impl StateFolder {
                 None,
             )
         };
-        Some(Self { agent: agent.clone(), on_host, in_sandbox, working_path: sandbox.view().tree })
+        let folder = Self { agent: agent.clone(), on_host, in_sandbox, working_path: sandbox.view().tree };
+        let has_own_login = !sandbox.posture.is_confined() && agent.state_variable.is_some();
+        Some(if has_endpoint && has_own_login { folder.without_login(sandbox) } else { folder })
+    }
+
+    /// A folder in the place of the user's own, whose login the agent would send to the endpoint.
+    fn without_login(mut self, sandbox: &Sandbox) -> Self {
+        for (file, keys) in &self.agent.kept_settings {
+            let text = File::open(self.on_host.join(file))
+                .ok()
+                .and_then(|own| muster_common::user_text::read(file, own).ok());
+            let mut settings: serde_json::Map<_, _> =
+                text.and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default();
+            settings.retain(|key, _| keys.contains(key));
+            self.agent.state_files.insert(file.clone(), Value::from(settings).to_string());
+        }
+        let folder = sandbox.job_folder().join(format!("state-of-{}", self.agent.name));
+        Self { on_host: folder.clone(), in_sandbox: Some(folder), ..self }
     }
 
     pub(crate) async fn create(&self, sandbox: &Sandbox) -> Result<()> {

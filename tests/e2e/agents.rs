@@ -103,8 +103,10 @@ impl Shop {
         if self.place == Place::PlainHost {
             return Model::start(script);
         }
-        self.hub.muster_with_input(&["secret", "set", self.key_name()], KEY).exits(0);
-        Model::start_at("127.0.0.2", Some(&self.tls), script)
+        let model = Model::start_at("127.0.0.2", Some(&self.tls), script);
+        let host = model.url.trim_start_matches("https://");
+        self.hub.muster_with_input(&["secret", "set", self.key_name(), "--host", host], KEY).exits(0);
+        model
     }
 
     fn arguments(&self, endpoint: &str, flags: &[&str], prompt: &str) -> Vec<String> {

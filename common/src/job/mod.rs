@@ -224,7 +224,7 @@ impl Job {
 
 impl From<Job> for proto::Job {
     fn from(mut job: Job) -> Self {
-        // Everyone who is logged in can read a job, and people do put keys in --env.
+        // Teammates can read a job, and people do put keys in --env.
         job.spec.env.values_mut().for_each(String::clear);
         let warnings = Warning::into_wire(job.warnings());
         let (result_commit, side_branches, held) = job.work.into_wire();

@@ -6,6 +6,11 @@ use crate::text::{count, one_line, span};
 use crate::usage::Tokens;
 use jiff::Timestamp;
 
+/// How many warnings it has, to stand beside its state.
+pub fn warnings(job: &Job) -> Option<String> {
+    Some(job.warnings().len()).filter(|found| *found > 0).map(|found| count(found, "warning"))
+}
+
 /// What it is doing, in words that follow "job ID".
 pub fn status(job: &Job) -> String {
     let run = job.progress.runs.last().and_then(|run| Some((job.spec.steps.get(run.step)?, run.place)));

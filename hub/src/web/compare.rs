@@ -101,7 +101,7 @@ pub(super) async fn show(session: Session, query: Form) -> Page {
                 thead { tr { td {} @for job in &jobs { th scope="col" { (badges::mark(job.state)) (rows::job_link(&job.id)) } } } }
                 (row("Task", &|job| Some(html! { (rows::title(job)) })))
                 (row("Agent", &|job| rows::has_agent(job).then(|| view::text(summary::worker(job)))))
-                (row("State", &|job| Some(badges::job_state(job.state))))
+                (row("State", &|job| Some(html! { (badges::job_state(job.state)) (badges::warnings(job)) })))
                 (row("Runs", &|job| Some(badges::job_place(job))))
                 (row("Checks", &|job| summary::checks(job).map(view::text)))
                 (row("Took", &rows::took))

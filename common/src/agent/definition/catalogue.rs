@@ -188,8 +188,8 @@ fn check(agent: &Agent) -> Result<(), Invalid> {
         "conversation: these paths lie in the state folder; set state_folder too"
     );
     require!(
-        agent.state_files.keys().all(|path| is_beneath(path)),
-        "state_files: give each a path in the state folder"
+        agent.state_files.keys().chain(agent.kept_settings.keys()).all(|path| is_beneath(path)),
+        "state_files and kept_settings: give each a path in the state folder"
     );
     for pattern in &agent.conversation {
         require!(

@@ -56,6 +56,9 @@ pub struct Agent {
     pub state_folder: Option<String>,
     /// Written into a state folder that Muster has made, by their paths in it.
     pub state_files: BTreeMap<String, String>,
+    /// JSON files in the user's own state folder, and the keys of each that hold no login. An unconfined agent with an
+    /// endpoint has a state folder of its own, and only these are copied there.
+    pub kept_settings: BTreeMap<String, Vec<String>>,
     /// The files and folders of one conversation, in the state folder. A pattern may hold `*`, `{session}`, its first
     /// eight characters as `{session_start}`, and the working path as `{path_slug}` or `{path_sha256}`.
     pub conversation: Vec<String>,

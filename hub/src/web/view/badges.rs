@@ -38,6 +38,10 @@ pub(in crate::web) fn job_state(state: JobState) -> Markup {
     pill(look(state).0, &state.to_string())
 }
 
+pub(in crate::web) fn warnings(job: &Job) -> Markup {
+    html! { @if let Some(warnings) = muster_common::job::summary::warnings(job) { (pill("warn", &warnings)) } }
+}
+
 pub(in crate::web) fn node_state(node: &Node) -> Markup {
     let tone = match node.state.as_str() {
         "ready" => "good",

@@ -63,6 +63,7 @@ pub(in crate::web) fn job_list(records: &[JobRecord], can_pick: bool) -> Markup 
                             @if has_agent(job) { span { (Icon::Spark) (summary::worker(job)) } }
                             span { (job.submitter) @if let Some(node) = &job.node { " on " (node) } }
                             @if job.work.commit.is_some() { span { (Icon::Branch) "result" } }
+                            (super::badges::warnings(job))
                             @if let Some(checks) = summary::checks(job) { span { "checks: " (checks) } }
                             @if let Some(cost) = summary::cost(job).filter(|_| job.cost.is_some()) { span { (cost) } }
                         }
