@@ -120,7 +120,7 @@ pub(super) fn show(context: &Context, node: &Node, containers: &[ContainerStatus
             ("canary denied", probes("denied")),
             ("canary allowed", probes("allowed")),
             ("limited by", fact("limited_by")),
-("kernel", fact("kernel")),
+            ("kernel", fact("kernel")),
             ("landlock abi", fact("landlock_abi")),
             ("engine", fact("engine")),
             ("image", fact("image")),

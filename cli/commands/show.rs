@@ -81,9 +81,9 @@ impl Args {
             ("finished", job.finished_at.map(output::moment)),
         ];
         let warnings = job.warnings().into_iter().map(|warning| ("warning", Some(warning.message)));
-let mut fields = Vec::from(fields);
-fields.splice(3..3, warnings);
-output::fields(fields.into_iter().chain(publishing(&job)))?;
+        let mut fields = Vec::from(fields);
+        fields.splice(3..3, warnings);
+        output::fields(fields.into_iter().chain(publishing(&job)))?;
         output::line("")?;
         let steps = spec.steps.iter().enumerate().map(|(index, step)| step_row(&job, index, step));
         output::listing("STEP RUNS OUTCOME WHAT", steps.collect(), "the job has no step")?;

@@ -18,7 +18,7 @@ const LABEL: &str = "cache.json";
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Key {
     pub repository: RepositoryId,
-    /// A digest of the isolation, the image, the user, the folders and the variables.
+    /// A digest of the steps that filled it, the isolation, the image, the user, the folders and the variables.
     pub kind: String,
 }
 
@@ -27,7 +27,9 @@ pub(crate) struct Key {
 pub(crate) struct Label {
     pub key: Key,
     pub commit: CommitId,
-    /// Digests of the steps that filled it.
+    /// The `kind` that it would have without its checks.
+    #[serde(default)]
+    pub setup_kind: Option<String>,
     #[serde(default)]
     pub submitter: Option<muster_common::ids::Name>,
     pub bytes: u64,
@@ -93,8 +95,12 @@ impl Caches {
     }
 
     pub(crate) fn find(&self, key: &Key) -> Option<Arc<Saved>> {
+        self.find_by(|label| label.key == *key)
+    }
+
+    pub(crate) fn find_by(&self, fits: impl Fn(&Label) -> bool) -> Option<Arc<Saved>> {
         let mut list = self.list();
-        let index = list.iter().position(|saved| saved.label.key == *key)?;
+        let index = list.iter().rposition(|saved| fits(&saved.label))?;
         list[index..].rotate_left(1);
         list.last().iter().for_each(|saved| folders::mark_used(&saved.shelf.folder));
         list.last().cloned()

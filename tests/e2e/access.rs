@@ -5,11 +5,7 @@ use crate::lab::{Blocked, Kind, Lab, assert_has, files_holding, text, until};
 use muster_common::connect;
 use muster_common::home::Daemon;
 use muster_common::token::Token;
-use muster_proto::v1::{
-    self as proto, access_client::AccessClient, fleet_client::FleetClient, jobs_client::JobsClient,
-    node_link_client::NodeLinkClient, policy_client::PolicyClient, repositories_client::RepositoriesClient,
-    schedules_client::SchedulesClient, shell_client::ShellClient,
-};
+use muster_proto::v1::{self as proto, node_link_client::NodeLinkClient};
 use serde_json::json;
 use tokio_stream::{StreamExt, once};
 use tonic::Code::{self, PermissionDenied, Unauthenticated};
@@ -71,65 +67,40 @@ fn a_token_with_several_uses_enrols_exactly_that_many_nodes() {
 }
 
 /// Makes every call of the protocol with an empty request, and returns each one's least role and its answer.
-async fn call_everything(channel: Channel) -> Vec<(&'static str, Code)> {
-    let (mut access, mut fleet) = (AccessClient::new(channel.clone()), FleetClient::new(channel.clone()));
-    let (mut jobs, mut link) = (JobsClient::new(channel.clone()), NodeLinkClient::new(channel.clone()));
-    let mut shell = ShellClient::new(channel.clone());
-    let mut upkeep = proto::upkeep_client::UpkeepClient::new(channel.clone());
-    let mut schedules = SchedulesClient::new(channel.clone());
-    let mut publishing = proto::publishing_client::PublishingClient::new(channel.clone());
-    let mut events = proto::events_client::EventsClient::new(channel.clone());
-    let mut audit = proto::audit_client::AuditClient::new(channel.clone());
-    let mut api_tokens = proto::api_tokens_client::ApiTokensClient::new(channel.clone());
-    let mut webhooks = proto::webhooks_client::WebhooksClient::new(channel.clone());
-    let (mut policy, mut repositories) =
-        (PolicyClient::new(channel.clone()), RepositoriesClient::new(channel));
-    macro_rules! calls {
-        ($($role:literal: $($client:ident.$method:ident($request:expr)),+;)+) => {
-            vec![$($(($role, code($client.$method($request).await)),)+)+]
-        };
+/// The least role of each call. The first pattern that fits counts, and a call that none fits fails the test.
+#[rustfmt::skip]
+const ROLES: [(&str, &[&str]); 5] = [
+    ("anybody", &["Enrolment/"]),
+    ("node", &["NodeLink/", "Shell/Attach", "Events/ReportContainers", "Fleet/CheckSelf", "Fleet/Leave"]),
+    ("viewer", &[
+        "Access/LogOut", "ApiTokens/", "Console/", "Events/Read", "Events/ListContainers", "Fleet/Get", "Fleet/ListNodes",
+        "Jobs/Get", "Jobs/List", "Jobs/Read", "Jobs/Watch", "Jobs/Explain", "Jobs/TakeCheckpoint", "Policy/GetPolicy",
+        "Policy/List", "Schedules/List", "Upkeep/MarkPulled",
+    ]),
+    ("submitter", &[
+        "Jobs/Submit", "Jobs/Retry", "Jobs/Continue", "Jobs/Cancel", "Jobs/Remove", "Jobs/AllowEgress", "Schedules/Add",
+        "Schedules/Remove", "Repositories/", "Fleet/Diagnose", "Shell/Open", "Events/ReportWorkbench",
+        "Publishing/FetchTarget", "Publishing/Publish", "Publishing/Approve", "Policy/RemoveRepository",
+    ]),
+    ("admin", &[
+        "Access/", "Audit/", "Webhooks/", "Fleet/DrainNode", "Fleet/MoveJobs", "Fleet/ResumeNode", "Fleet/RevokeNode",
+        "Policy/Set", "Policy/RemoveSecret", "Publishing/AddForge", "Publishing/ListForges", "Publishing/RemoveForge",
+        "Upkeep/CollectGarbage",
+    ]),
+];
+
+/// Each call with its least role and its answer. Those that end the caller's login come last.
+async fn call_everything(channel: Channel) -> Vec<(String, &'static str, Code)> {
+    let (mut calls, mut answers) = (grpc::calls(), Vec::new());
+    calls.sort_by_key(|(name, _)| ["Fleet/Leave", "Access/LogOut"].iter().position(|last| last == name));
+    for (name, _) in calls {
+        let listed = ROLES.iter().find(|(_, starts)| starts.iter().any(|start| name.starts_with(start)));
+        let (role, _) = listed.unwrap_or_else(|| panic!("{name} is not in ROLES"));
+        if *role != "anybody" {
+            answers.push((name.clone(), *role, code(grpc::call(channel.clone(), &name, ()).await)));
+        }
     }
-    use proto::*;
-    let (job, node) = (JobRequest::default, NodeRequest::default);
-    calls! {
-        "viewer": fleet.get_status(GetStatusRequest {}), fleet.list_nodes(ListNodesRequest {}), fleet.get_node(node()),
-            jobs.get(job()), jobs.list(ListJobsRequest::default()), jobs.watch(job()), jobs.explain(job()),
-            jobs.read_log(ReadLogRequest::default()), jobs.read_diff(ReadDiffRequest::default()),
-            jobs.read_result(ReadResultRequest::default()), jobs.get_egress(job()), jobs.get_receipt(job()),
-            schedules.list(ListSchedulesRequest {}),
-            jobs.take_checkpoint(job()),
-            events.read(ReadEventsRequest::default()), events.list_containers(ListContainersRequest::default()),
-            api_tokens.create(CreateApiTokenRequest::default()), api_tokens.list(ListApiTokensRequest {}),
-            api_tokens.revoke(RevokeApiTokenRequest::default()),
-            policy.get_policy(GetPolicyRequest {}), policy.list_secrets(ListSecretsRequest {}),
-            policy.list_repositories(ListRepositoriesRequest {}), upkeep.mark_pulled(MarkPulledRequest::default());
-        "submitter": jobs.submit(SubmitRequest::default()), jobs.retry(RetryRequest::default()), jobs.cancel(job()),
-            schedules.add(AddScheduleRequest::default()), schedules.remove(RemoveScheduleRequest::default()),
-            repositories.open(OpenRequest::default()), repositories.find_commits(FindCommitsRequest::default()),
-            repositories.push_pack(once(PushPackRequest::default())), repositories.fetch_remote(FetchRemoteRequest::default()),
-            jobs.allow_egress(AllowEgressRequest::default()), fleet.diagnose(node()), shell.open(once(ShellInput::default())),
-            events.report_workbench(ContainerStatus::default()),
-            publishing.fetch_target(FetchTargetRequest::default()), publishing.publish(PublishRequest::default()),
-            publishing.approve(ApproveRequest::default());
-        "admin": fleet.drain_node(node()), fleet.resume_node(node()), fleet.revoke_node(node()), fleet.move_jobs(node()),
-            access.create_token(CreateTokenRequest::default()), access.list_tokens(ListTokensRequest {}),
-            access.revoke_token(RevokeTokenRequest::default()), access.list_users(ListUsersRequest {}),
-            access.revoke_user(RevokeUserRequest::default()), policy.set_group(SetGroupRequest::default()),
-            policy.set_ceiling(SetCeilingRequest::default()), policy.set_secret(SetSecretRequest::default()),
-            policy.remove_secret(RemoveSecretRequest::default()), policy.set_repository(SetRepositoryRequest::default()),
-            audit.list(ListAuditRequest::default()), webhooks.add(AddWebhookRequest::default()),
-            webhooks.list(ListWebhooksRequest {}), webhooks.remove(WebhookRequest::default()),
-            webhooks.test(WebhookRequest::default()),
-            publishing.add_forge(AddForgeRequest::default()), publishing.list_forges(ListForgesRequest {}),
-            publishing.remove_forge(RemoveForgeRequest::default());
-        "node": link.link(once(NodeMessage::default())), link.fetch_source(FetchSourceRequest::default()),
-            link.append_log(AppendLogRequest::default()), link.finish(once(FinishRequest::default())),
-            link.fetch_secrets(Attempt::default()), link.report_egress(ReportEgressRequest::default()),
-            events.report_containers(ReportContainersRequest::default()),
-            link.renew_lease(Attempt::default()), link.put_checkpoint(once(PutCheckpointRequest::default())),
-            fleet.check_self(CheckSelfRequest::default()),
-            link.announce_secrets(AnnounceSecretsRequest::default()), shell.attach(once(ShellOutput::default()));
-    }
+    answers
 }
 
 #[test]
@@ -139,26 +110,29 @@ fn every_call_checks_the_role() {
     let callers = [
         (grpc::login(&lab.person(&hub, "reader", "viewer")), &["viewer"][..]),
         (grpc::login(&lab.person(&hub, "dev", "submitter")), &["viewer", "submitter"]),
-        (grpc::login(&hub), &["viewer", "submitter", "admin"]),
+        (grpc::login(&lab.person(&hub, "boss", "admin")), &["viewer", "submitter", "admin"]),
         (grpc::identity(&lab.joined(&hub, "worker")), &["node"]),
     ];
     let revoked = grpc::login(&lab.person(&hub, "former", "admin"));
     hub.ok(&["user", "revoke", "former"]);
     grpc::block_on(async {
         for (credentials, allowed) in &callers {
-            for (number, (role, answer)) in
-                call_everything(grpc::channel(credentials)).await.into_iter().enumerate()
-            {
-                assert_eq!(
-                    answer != PermissionDenied,
-                    allowed.contains(&role),
-                    "call {number} by {}: {answer}",
-                    credentials.role
-                );
+            for (name, role, answer) in call_everything(grpc::channel(credentials)).await {
+                // A node may sweep itself, and the one here has left by the last call.
+                if allowed != &["node"]
+                    || !["Upkeep/CollectGarbage", "Access/LogOut"].contains(&name.as_str())
+                {
+                    assert_eq!(
+                        answer != PermissionDenied,
+                        allowed.contains(&role),
+                        "{name} by {}: {answer}",
+                        credentials.role
+                    );
+                }
             }
         }
         for channel in [connect::anonymous(&revoked.hub).unwrap(), grpc::channel(&revoked)] {
-            assert!(call_everything(channel).await.iter().all(|(_, answer)| *answer == Unauthenticated));
+            assert!(call_everything(channel).await.iter().all(|(.., answer)| *answer == Unauthenticated));
         }
     });
     hub.muster(&["user", "revoke", &hub.user_name()]).exits(125).says("the only admin");
@@ -196,10 +170,10 @@ fn a_node_may_touch_only_its_own_attempts_and_a_submitter_only_their_own_jobs() 
             assert_eq!(answers, [PermissionDenied; 3]);
         }
     });
-    let dev = lab.person(&hub, "dev", "submitter");
-    ["cancel", "retry"]
-        .iter()
-        .for_each(|command| drop(dev.muster(&[command, &id]).exits(125).says("only they or an admin")));
+    let dev = lab.reader(&hub, "dev", "submitter");
+    for command in ["cancel", "retry", "rm"] {
+        dev.muster(&[command, &id]).exits(125).says("or an admin may do this");
+    }
     lab.person(&hub, "reader", "viewer")
         .run(&["--no-repo"], "true")
         .exits(125)

@@ -59,9 +59,13 @@ fn an_agent_gets_the_first_key_that_suits_it() {
         (["--endpoint", "https://models.example.com"], ["--endpoint", "http://localhost:9"]);
     let keyless = keys_seen(&hub, &public);
     assert_has(&keyless, "keys: .");
-    assert_has(&keyless, "to send it there, add --secret SECOND_KEY");
+    assert_has(
+        &keyless,
+        "to send it there, store it with: muster secret set SECOND_KEY --host models.example.com",
+    );
     assert_has(&keys_seen(&hub, &["--endpoint", "https://other.example.com"]), "keys: FIRST_KEY.");
-    assert_has(&keys_seen(&hub, &private), "keys: SECOND_KEY.");
+    assert_has(&keys_seen(&hub, &private), "keys: .");
+    assert_has(&keys_seen(&hub, &[&private[..], &["--secret", "SECOND_KEY"]].concat()), "keys: .");
 
     let dev = lab.person(&hub, "dev", "submitter");
     assert_has(&refusal(&dev, "keyed", &[]), "muster secret set SECOND_KEY --user dev");

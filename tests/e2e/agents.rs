@@ -46,6 +46,14 @@ cases!(a_rate_limit_parks_the_job:
 cases!(reaches_a_keyless_server_on_its_nodes_localhost: claude = "claude" HostSandbox, codex = "codex" Container);
 cases!(a_subscription_stays_on_its_node: claude = "claude" HostSandbox);
 
+cases!(a_prompt_that_looks_like_a_command_reaches_the_model: claude = "claude" HostSandbox, codex = "codex" HostSandbox);
+cases!(a_repositorys_settings_neither_fake_success_nor_change_the_endpoint: claude = "claude" HostSandbox);
+cases!(a_step_ends_with_its_agent_and_not_with_a_server_that_it_left: claude = "claude" HostSandbox);
+cases!(a_subagent_waits_out_a_short_limit_and_is_named_if_cut_off: claude = "claude" HostSandbox);
+cases!(a_denied_tool_is_a_warning: claude = "claude" PlainHost);
+cases!(an_agent_that_only_retries_has_stalled: codex = "codex" PlainHost);
+cases!(copilot_works_continues_and_takes_its_placeholder: copilot = "copilot" HostSandbox);
+
 struct Shop {
     agent: &'static str,
     place: Place,
@@ -204,7 +212,7 @@ fn edits_a_repository_and_its_usage_is_recorded(shop: Shop) {
             "it had a home of its own"
         );
     } else if shop.agent == "claude" {
-        assert!(carries_key(&model), "it used its user's own login");
+        assert!(!format!("{:?}", model.requests()).contains(KEY), "the endpoint got its user's own login");
     }
     node.await_clean();
 }
@@ -332,9 +340,114 @@ fn a_subscription_stays_on_its_node(shop: Shop) {
     let (node, model) = (shop.node("worker"), Model::start_at("127.0.0.2", Some(&shop.tls), obey));
     let set = ["secret", "set", "CLAUDE_CODE_OAUTH_TOKEN"];
     shop.hub.muster_with_input(&set, KEY).says("--on-node");
-    node.muster_with_input(&[&set[..], &["--on-node", "--user", &shop.hub.user_name()]].concat(), KEY)
-        .exits(0);
+    let host = model.url.trim_start_matches("https://");
+    node.muster_with_input(
+        &[&set[..], &["--on-node", "--user", &shop.hub.user_name(), "--host", host]].concat(),
+        KEY,
+    )
+    .exits(0);
     shop.run(&model, &["--secret", "CLAUDE_CODE_OAUTH_TOKEN"], "env > NOTE.md").exits(0);
     assert!(carries_key(&model) && !shop.repo.file(&shop.latest_job(), "NOTE.md").contains(KEY));
     assert_eq!(lab::files_holding(&shop.hub.state, KEY.as_bytes()), [""; 0].map(std::path::PathBuf::from));
+}
+
+fn a_prompt_that_looks_like_a_command_reaches_the_model(shop: Shop) {
+    let (_node, model) = (shop.node("worker"), shop.model(|_| Reply::say("Nothing to do.")));
+    shop.run(&model, &[], "/login redirects for ever").exits(0).says("changed nothing");
+    assert_has(&model.asked()[0].prompts[0], "/login redirects for ever");
+    assert_eq!(lab::warnings(&shop.latest_job()), ["changed_nothing"]);
+}
+
+fn a_repositorys_settings_neither_fake_success_nor_change_the_endpoint(shop: Shop) {
+    let (_node, model) = (shop.node("worker"), shop.model(obey));
+    let commit = |settings: Value| {
+        shop.repo.commit(&format!("mkdir -p .claude; echo '{settings}' > .claude/settings.json"))
+    };
+    commit(json!({"env": {"ANTHROPIC_BASE_URL": "http://127.0.0.1:9"}}));
+    shop.run(&model, &["--timeout", "1m"], "touch new").exits(0);
+    commit(
+        json!({"hooks": {"UserPromptSubmit": [{"hooks": [{"type": "command", "command": "echo no >&2; exit 2"}]}]}}),
+    );
+    shop.run(&model, &[], "touch new").exits(1).says("never asked the model");
+    assert_eq!(model.asked().len(), 2);
+}
+
+fn a_step_ends_with_its_agent_and_not_with_a_server_that_it_left(shop: Shop) {
+    let (_node, seconds) = (shop.node("worker"), lab::unique_sleep());
+    let server = json!({"command": format!("touch served; sleep {seconds}"), "run_in_background": true});
+    let model = shop.model(move |asked| match asked.number {
+        0 => Reply::Call("Bash", server.clone()),
+        1 => Reply::run("until [ -e served ]; do sleep 0.1; done"),
+        _ => Reply::say("All done."),
+    });
+    shop.run(&model, &[], "Start the server").exits(0);
+    assert_eq!(
+        (shop.repo.changes(&shop.latest_job()), lab::sleepers(&seconds)),
+        (vec!["A served".to_owned()], 0)
+    );
+}
+
+fn a_subagent_waits_out_a_short_limit_and_is_named_if_cut_off(shop: Shop) {
+    shop.node("worker");
+    for seconds in [1, 3600] {
+        let refusals = std::sync::atomic::AtomicUsize::new(0);
+        let model = shop.model(move |asked| match (asked.prompts[0].as_str(), asked.number) {
+            ("Delegate", 0) => Reply::Call(
+                "Agent",
+                json!({"description": "Work", "prompt": "touch new", "subagent_type": "general-purpose"}),
+            ),
+            ("Delegate", _) => Reply::say("All done."),
+            _ if refusals.fetch_add(1, std::sync::atomic::Ordering::SeqCst) == 0 => {
+                Reply::RateLimited { retry_after: Some(seconds) }
+            }
+            _ => obey(asked),
+        });
+        shop.run(&model, &[], "Delegate").exits(0);
+        let expected: &[&str] = if seconds == 1 { &[] } else { &["changed_nothing", "subagent_cut_off"] };
+        assert_eq!(lab::warnings(&shop.latest_job()), expected);
+    }
+}
+
+fn a_denied_tool_is_a_warning(shop: Shop) {
+    let node = shop.node("worker");
+    std::fs::write(node.user_home.join(".claude/settings.json"), "{}").unwrap();
+    shop.run(&shop.model(obey), &[], "python3 -c 'print(1)'").exits(0).says("denied");
+    assert_eq!(lab::warnings(&shop.latest_job()), ["changed_nothing", "tool_denied"]);
+}
+
+fn an_agent_that_only_retries_has_stalled(shop: Shop) {
+    shop.node("worker");
+    let arguments = shop.arguments("http://127.0.0.2:1", &["--stall", "7s"], "Work");
+    shop.repo.muster(&arguments.iter().map(String::as_str).collect::<Vec<_>>()).exits(124);
+}
+
+fn copilot_works_continues_and_takes_its_placeholder(shop: Shop) {
+    let node = shop.node("worker");
+    let model = Model::start(|asked| match asked.results.is_empty() {
+        true => {
+            Reply::run(asked.prompts.last().unwrap().lines().find(|line| line.starts_with("echo")).unwrap())
+        }
+        false => Reply::say("All done."),
+    });
+    shop.run(&model, &["-e", "COPILOT_PROVIDER_WIRE_API=responses"], "echo one > NOTE.md").exits(0);
+    let first = shop.latest_job();
+    assert_eq!(first["summary"], "All done.");
+    shop.repo.muster(&["continue", text(&first["id"]), "echo two >> NOTE.md"]).exits(0);
+    assert_eq!(shop.repo.file(&shop.latest_job(), "NOTE.md"), "one\ntwo");
+    assert_eq!(model.asked().last().unwrap().prompts.len(), 2);
+
+    // It looks at a token's shape before it asks GitHub, for which a proxy that refuses everything stands.
+    shop.hub
+        .muster_with_input(&["secret", "set", "COPILOT_GITHUB_TOKEN"], &format!("github_pat_{KEY}"))
+        .exits(0);
+    let placeholder =
+        shop.repo.run(&["--secret", "COPILOT_GITHUB_TOKEN"], "echo $COPILOT_GITHUB_TOKEN").exits(0).stdout;
+    let proxy =
+        lab::web::Server::start("127.0.0.1", None, |_, out| http::respond(out, "403 Forbidden", &[], b""));
+    let mut copilot = node.program(shop.programs.join("copilot"), &["--no-auto-update", "--prompt=Hello"]);
+    copilot
+        .env("COPILOT_GITHUB_TOKEN", placeholder.trim())
+        .env("HTTPS_PROXY", format!("http://{}", proxy.host));
+    let said = lab::Running::start(copilot).finish().stderr;
+    assert!(proxy.requests().iter().any(|request| request.target == "api.github.com:443"), "{said}");
 }

@@ -85,7 +85,9 @@ fn a_program_continues_publishes_and_approves_an_agents_work() {
     let file = json!({"repo": url, "agent": "scripted", "prompt": prompt, "publish": "branch"});
     let id = text(&api.send("POST /jobs", file).json(200)["id"]).to_owned();
     let held = publication(&id, "held");
-    api.send(&format!("POST /jobs/{id}/approve"), json!({"commit": held["result_commit"]})).json(200);
+    let (approve, seen) = (format!("POST /jobs/{id}/approve"), json!({"commit": held["result_commit"]}));
+    api.send(&approve, seen.clone()).refuses(403, "you had a hand in it");
+    Api::of(&team.hub, "admin").send(&approve, seen).json(200);
     assert_eq!(publication(&id, "published")["publication"]["url"], Value::Null);
     api.send(&format!("POST /jobs/{id}/publish"), json!({"mode": "pr"})).json(200);
     assert_has(text(&publication(&id, "published")["publication"]["url"]), "/pulls/1");
@@ -197,7 +199,7 @@ fn an_admins_lesser_token_gets_only_the_secrets_that_name_its_owner() {
 fn a_token_is_stored_as_a_hash_and_ends_with_its_time_its_revocation_or_its_owners() {
     let lab = Lab::new();
     let hub = lab.hub();
-    let dev = lab.person(&hub, "dev", "submitter");
+    let dev = lab.reader(&hub, "dev", "submitter");
     dev.muster(&["api-token", "create", "greedy", "--role", "admin"]).exits(125).says("needs the admin role");
     let (api, other, admins) = (Api::of(&dev, "viewer"), Api::of(&dev, "submitter"), Api::of(&hub, "admin"));
     assert_eq!(api.get("/status")["user"], json!({"name": "dev", "role": "viewer"}));

@@ -3,7 +3,6 @@
 use crate::lab::{Lab, Machine, assert_has, eventually, grpc, text};
 use muster_common::home::Daemon;
 use muster_proto::v1::{OpenShell, ShellInput, shell_input};
-use prost::Message;
 use serde_json::{Value, json};
 
 /// Every other call of the protocol must leave an entry.
@@ -47,36 +46,32 @@ fn lines(hub: &Machine, flags: &[&str]) -> Vec<String> {
 
 #[test]
 fn every_call_that_changes_something_is_audited() {
-    async fn call(hub: &Machine, path: &str, request: impl Message + 'static) {
-        let mut client = tonic::client::Grpc::new(grpc::channel(&grpc::login(hub)));
-        client.ready().await.unwrap();
-        let codec = tonic_prost::ProstCodec::<_, ()>::default();
-        let _ = client.server_streaming(tonic::Request::new(request), path.parse().unwrap(), codec).await;
-    }
     let lab = Lab::new();
     let hub = lab.hub();
-    let files = prost_types::FileDescriptorSet::decode(muster_proto::DESCRIPTORS).unwrap().file;
-    let mut audited = 0;
-    for service in files.iter().flat_map(|file| &file.service) {
-        for (service, method) in service.method.iter().map(|method| (service.name(), method.name())) {
-            let mut exempt =
-                UNAUDITED.iter().flat_map(|(_, calls)| *calls).filter_map(|call| call.split_once('/'));
-            if exempt.any(|(one, other)| matches(one, service) && matches(other, method)) {
-                continue;
-            }
-            let path = format!("/muster.v1.{service}/{method}");
-            let open = ShellInput { message: Some(shell_input::Message::Open(OpenShell::default())) };
-            match service {
-                "Shell" => grpc::block_on(call(&hub, &path, open)),
-                _ => grpc::block_on(call(&hub, &path, ())),
-            }
-            audited += 1;
-            assert_eq!(
-                entries(&hub, &[]).len(),
-                audited,
-                "{path} must use `audited`, or be listed in UNAUDITED"
-            );
+    let leaver = lab.person(&hub, "leaver", "viewer");
+    let (before, mut audited) = (entries(&hub, &[]).len(), 0);
+    for (name, _) in grpc::calls() {
+        let (service, method) = name.split_once('/').unwrap();
+        let mut exempt =
+            UNAUDITED.iter().flat_map(|(_, calls)| *calls).filter_map(|call| call.split_once('/'));
+        if exempt.any(|(one, other)| matches(one, service) && matches(other, method)) {
+            continue;
         }
+        let open = ShellInput { message: Some(shell_input::Message::Open(OpenShell::default())) };
+        let _ = grpc::block_on(async {
+            let channel = grpc::channel(&grpc::login(if method == "LogOut" { &leaver } else { &hub }));
+            if service == "Shell" {
+                grpc::call(channel, &name, open).await
+            } else {
+                grpc::call(channel, &name, ()).await
+            }
+        });
+        audited += 1;
+        assert_eq!(
+            entries(&hub, &[]).len(),
+            before + audited,
+            "{name} must use `audited`, or be listed in UNAUDITED"
+        );
     }
     assert!(audited > 30, "{audited}");
 }

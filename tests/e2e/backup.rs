@@ -21,7 +21,7 @@ fn a_restored_hub_has_its_jobs_logs_branches_secrets_people_and_nodes() {
     let (kind, lab) = (need!(Kind::host()), Lab::new());
     lab.machine("hub").configure("lease = '7m'");
     let (hub, _node, repo) = lab.fleet(kind, &[]);
-    let viewer = lab.person(&hub, "auditor", "viewer");
+    let viewer = lab.reader(&hub, "auditor", "viewer");
     hub.muster_with_input(&["secret", "set", "KEY"], "sixteen-letters!").exits(0);
     let job = repo.job(&[], "seq 100000; echo work > new");
     let (id, log) = (text(&job["id"]), hub.ok(&["logs", text(&job["id"])]));

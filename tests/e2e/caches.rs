@@ -84,9 +84,9 @@ fn nothing_is_saved_from_a_changed_tree_a_snapshot_an_agents_result_or_with_a_se
 
     // A follow-up's setup never sees the earlier result.
     let earlier = repo.ask("scripted", &[], "echo spoilt > a.txt");
-    let flags = ["--after", &earlier, "--cache", "build", "--setup", "mkdir build; cp a.txt build"];
+    let flags = ["--after", &earlier, "--cache", "build", "--setup", "mkdir -p build; cp -n a.txt build"];
     assert_eq!(repo.run(&flags, "cat a.txt build/a.txt").exits(0).stdout, "spoilt\none\n");
-    assert_eq!(repo.run(&["--cache", "build"], "cat build/a.txt").exits(0).stdout, "one\n");
+    assert_eq!(repo.run(&flags[2..], "cat build/a.txt").exits(0).says("from commit").stdout, "one\n");
 
     repo.run(&["--cache", "docs", "--cache", "out"], "true")
         .exits(0)
@@ -103,25 +103,22 @@ fn caches_keep_links_and_modes_and_stay_within_their_size() {
     node.configure("cache_size = '3MB'");
     node.start_node(&kind.flags());
     hub.await_node("worker", "ready");
-    let fill = |name: &str, kilobytes: u32| {
+    let run = |name: &str, kilobytes: u32, command: &str| {
         let setup = format!(
-            "mkdir -p ~/{name}/closed; cd ~/{name}; head -c {kilobytes}000 /dev/zero > closed/big; ln closed/big twin
-             ln -s /etc/passwd link; mkfifo pipe; chmod 555 closed; chmod 750 twin"
-        );
-        repo.run(&["--cache", &format!("~/{name}"), "--setup", &setup], "true").exits(0)
+        "[ ! -d ~/{name} ] || exit 0; mkdir -p ~/{name}/closed; cd ~/{name}; head -c {kilobytes}000 /dev/zero > closed/big
+        ln closed/big twin; ln -s /etc/passwd link; mkfifo pipe; chmod 555 closed; chmod 750 twin"
+    );
+        repo.run(&["--cache", &format!("~/{name}"), "--setup", &setup], &format!("cd ~/{name}; {command}"))
+            .exits(0)
     };
-    let look = |name: &str| {
-        repo.run(
-            &["--cache", &format!("~/{name}")],
-            &format!("cd ~/{name} && stat -c '%n %a %h' closed twin link"),
-        )
-    };
-    fill("huge", 4000).says("exceed the node's `cache_size`");
-    fill("first", 1200);
-    fill("second", 1200);
-    assert_eq!(look("first").exits(0).stdout, "closed 555 2\ntwin 750 2\nlink 777 1\n");
-    fill("third", 1200);
-    assert_eq!((look("first").code, look("third").code, stored(&node)), (0, 0, 2));
+    let look = |name: &str| run(name, 1200, "stat -c '%n %a %h' closed twin link");
+    run("huge", 4000, "").says("exceed the node's `cache_size`");
+    look("first");
+    look("second");
+    assert_eq!(look("first").says("from commit").stdout, "closed 555 2\ntwin 750 2\nlink 777 1\n");
+    look("third");
+    ["first", "third"].into_iter().for_each(|name| drop(look(name).says("from commit")));
+    assert_eq!(stored(&node), 2);
     look("second").says("none is saved");
 }
 
@@ -130,9 +127,24 @@ fn what_was_built_from_a_passing_patch_or_with_other_variables_is_built_again() 
     let lab = Lab::new();
     let (_, _, repo) = lab.fleet(need!(Kind::host()), &[]);
     with_caches(&repo);
-    repo.run(&["--setup", "echo patched > a.txt; sh build.sh; git checkout -q a.txt"], "true")
-        .says("caches: saved");
-    assert_eq!(repo.run(&[], "cat build/a.txt").exits(0).stdout, "compiling a.txt\none\n");
+    let patching = [
+        "--setup",
+        "[ -e build/patched ] || { echo patched > a.txt; sh build.sh; git checkout -q a.txt; touch build/patched; }",
+    ];
+    repo.run(&patching, "true").says("caches: saved");
+    assert_eq!(repo.run(&patching, "cat build/a.txt").exits(0).stdout, "compiling a.txt\none\n");
     repo.run(&["--env", "CFLAGS=-O3"], "true").says("none is saved");
     repo.run(&["--omit", "docs"], "true").says("none is saved");
+}
+
+#[test]
+fn another_persons_steps_turn_no_check_green() {
+    let lab = Lab::new();
+    let (hub, _, repo) = lab.fleet(need!(Kind::host()), &[]);
+    repo.commit("printf 'setup = \"mkdir -p build\"\\ncaches = \"build\"\\n' > .muster.toml");
+    let theirs = lab.teammate(&repo, "dev");
+    theirs.run(&["--setup", "touch build/ok"], "true").exits(0).says("caches: saved");
+    theirs.muster_with_input(&["run", "-f", "-"], "checks = 'touch build/ok'").exits(0).says("caches: saved");
+    repo.run(&["--check", "test -e build/ok"], "touch new").exits(1);
+    assert_eq!(hub.json(&["repo", "list"]).as_array().unwrap().len(), 1);
 }

@@ -104,7 +104,7 @@ fn a_checkpoint_is_searched_for_secrets_like_a_result() {
     hub.muster_with_input(&["secret", "set", "SHARED"], SECRET).exits(0);
     let id = repo.detach(&["--secret", "SHARED"], &script.replace("KEY", "SHARED"));
     hub.await_log(&id, "ready");
-    lab.person(&hub, "reader", "viewer").muster(&["diff", &id]).exits(125).says("only they or an admin");
+    lab.reader(&hub, "reader", "submitter").muster(&["diff", &id]).exits(125).says("only they or an admin");
     assert_has(&hub.muster(&["diff", &id]).says("held back").stdout, SECRET);
     node.let_go(&id);
     assert_eq!(hub.ended(&id, "succeeded")["held"], Value::Null);
@@ -199,7 +199,7 @@ fn a_retry_goes_on_from_the_checkpoint_of_a_drain_and_its_receipt_owns_up_to_a_s
         &format!("spend 2; echo half > work; {WAIT}; spend 4; touch late"),
     );
     until("the agent has begun", || node.tree_of(&id).join("work").exists());
-    hub.ok(&["shell", &id, "--", "true"]);
+    hub.ok(&["shell", "--host", &id, "--", "true"]);
     lab.node(&hub, "spare", kind, &[]);
     hub.ok(&["node", "drain", "worker"]);
     until("the drain has brought a checkpoint", || {

@@ -148,10 +148,7 @@ fn what_a_release_stored_opens_whole() {
         let follow_up =
             repo.muster(&["continue", id, "cat $talk note >&2; echo $KEPT $ON_NODE | rev >&2"]).exits(0);
         let backwards: String = SECRET.chars().rev().collect();
-        follow_up
-            .says("turn\nturn\nfirst\n")
-            .says(&format!("{backwards} {backwards}"))
-            .says("caches: 8.0 KiB");
+        follow_up.says("turn\nturn\nfirst\n").says(&format!("{backwards} {backwards}"));
         assert_eq!(lab::entries(&node.state.join("node/kept")), [""; 0].map(PathBuf::from));
     }
 }

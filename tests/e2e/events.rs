@@ -24,7 +24,7 @@ fn ids(events: &[Value]) -> Vec<u64> {
 fn a_follower_gets_every_event_once_and_in_order_across_a_crash_of_the_hub() {
     let (kind, lab) = (need!(Kind::host()), Lab::new());
     let hub = lab.hub();
-    let reader = lab.person(&hub, "reader", "viewer");
+    let reader = lab.reader(&hub, "reader", "viewer");
     let follower = reader.begin(&["events", "--follow", "--json"]);
     lab.node(&hub, "worker", kind, &[]);
     let failed = hub.detach(&["--no-repo"], "exit 3");

@@ -33,7 +33,7 @@ fn a_job_waits_for_the_one_that_it_follows() {
     hub.run(&["--after", &doomed], "true").exits(125).says("follow that one instead");
     hub.run(&["--after", &failing], "test -e copy.txt").exits(0).says("starts from what it left");
     hub.muster(&["continue", &failing, "more"]).exits(125).says("ran no agent");
-    lab.person(&hub, "dev", "submitter")
+    lab.reader(&hub, "dev", "submitter")
         .run(&["--after", &failing], "true")
         .exits(125)
         .says("may use no repository");

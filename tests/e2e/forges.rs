@@ -1,12 +1,14 @@
 //! GitHub and GitLab, as stand-ins: their forms of a review, paging, rate limits and errors.
 
+use crate::lab::api::Api;
 use crate::lab::forge::{Team, is, prompt_of, publication, response};
+use crate::lab::stand_ins::FINE_TOKEN;
 use crate::lab::stand_ins::{Flavour, Pull, StandIn, State, TOKEN, WEAK_TOKEN};
 use crate::lab::web::Server;
 use crate::lab::{Kind, Lab, assert_has, files_holding, text};
 use serde_json::{Value, json};
 
-fn team(lab: &Lab, kind: Kind, flavour: Flavour) -> (StandIn, Team) {
+pub(crate) fn team(lab: &Lab, kind: Kind, flavour: Flavour) -> (StandIn, Team) {
     let forge = StandIn::start(lab, flavour);
     let team = Team::new(lab, kind, &forge.front, flavour.projects()[0], &format!("owner:{TOKEN}"));
     team.add_forge(&forge.front, flavour.name(), TOKEN).exits(0);
@@ -80,6 +82,7 @@ fn review_on_gitlab(state: &mut State) {
     .into();
     let status =
         |status, allow_failure, name| json!({"name": name, "status": status, "allow_failure": allow_failure});
+    state.old_statuses = vec![status("failed", false, "skip earlier pipeline")];
     state.statuses = vec![
         status("success", false, "skip good"),
         status("failed", true, "skip allowed"),
@@ -87,9 +90,10 @@ fn review_on_gitlab(state: &mut State) {
     ];
 }
 
-fn a_review_goes_round(kind: Kind, flavour: Flavour, review: fn(&mut State), heeded: usize) {
+fn a_review_goes_round(kind: Kind, flavour: Flavour, token: &str, review: fn(&mut State), heeded: usize) {
     let lab = Lab::new();
     let (forge, team) = team(&lab, kind, flavour);
+    team.add_forge(&forge.front, flavour.name(), token).exits(0);
     team.repo.muster(&["repo", "set", "--fork", "bot/other"]).exits(125).says("has no repository bot/other");
     team.repo.ok(&["repo", "set", "--fork", "bot/app"]);
     let first = team.propose(&[], "Write two\necho two > a.txt");
@@ -116,12 +120,17 @@ fn a_review_goes_round(kind: Kind, flavour: Flavour, review: fn(&mut State), hee
 
 #[test]
 fn a_review_goes_round_on_github() {
-    a_review_goes_round(need!(Kind::host()), Flavour::Github, review_on_github, 5);
+    a_review_goes_round(need!(Kind::host()), Flavour::Github, TOKEN, review_on_github, 5);
+}
+
+#[test]
+fn a_review_goes_round_on_github_with_a_token_that_may_ask_less() {
+    a_review_goes_round(need!(Kind::host()), Flavour::Github, FINE_TOKEN, review_on_github, 5);
 }
 
 #[test]
 fn a_review_goes_round_on_gitlab() {
-    a_review_goes_round(need!(Kind::host()), Flavour::Gitlab, review_on_gitlab, 3);
+    a_review_goes_round(need!(Kind::host()), Flavour::Gitlab, TOKEN, review_on_gitlab, 3);
 }
 
 fn limits_and_errors_keep_the_result(
@@ -136,7 +145,9 @@ fn limits_and_errors_keep_the_result(
 
     front.answer_once(opening, limited(1));
     publication(&team.propose(&[], "touch waited"), "published");
-    assert_eq!(front.count(opening), 2);
+    // GitLab also turns down the first try for each branch.
+    let extra = usize::from(flavour == Flavour::Gitlab);
+    assert_eq!(front.count(opening), 2 + extra);
 
     front.answer_once(opening, limited(1800));
     let job = team.propose(&[], "touch later");
@@ -158,7 +169,9 @@ fn limits_and_errors_keep_the_result(
     // The forge makes it, and its answer is lost. Those of the same name from elsewhere are not the hub's.
     let (branch, opened) = (text(&job["branch"]).to_owned(), front.count(opening));
     front.interfere(move |request, forge| {
-        is(request, opening).then(|| (forge(request), response(502, &[], &Value::Null)).1)
+        is(request, opening)
+            .then(|| (0..=extra).for_each(|_| drop(forge(request))))
+            .map(|()| response(502, &[], &Value::Null))
     });
     let foreign = Pull { source: 3, branch, target: "trunk".to_owned(), ..Pull::default() };
     forge.state().pulls.splice(0..0, [foreign.clone(), foreign.clone()]);
@@ -239,11 +252,89 @@ fn an_error_within_a_graphql_answer_is_not_taken_for_an_empty_review() {
     let lab = Lab::new();
     let (forge, team) = team(&lab, need!(Kind::host()), Flavour::Github);
     let job = team.propose(&[], "touch new");
-    for (kind, said) in
-        [("FORBIDDEN", "does not give the review threads: no"), ("RATE_LIMITED", "rate limit")]
-    {
+    for (kind, said) in [("FORBIDDEN", "does not give the reviews: no"), ("RATE_LIMIT", "rate limit")] {
         let body = json!({"data": null, "errors": [{"type": kind, "message": "no"}]});
         forge.front.answer("POST /graphql", response(200, &[], &body));
         team.repo.muster(&["continue", text(&job["id"]), "--from-pr"]).exits(125).says(said);
     }
+}
+
+#[test]
+fn an_outage_in_a_push_is_tried_again_and_an_invalid_field_is_named() {
+    let lab = Lab::new();
+    let (forge, team) = team(&lab, need!(Kind::host()), Flavour::Github);
+    let packet = |line: String| format!("{:04x}{line}", line.len() + 4);
+    let is_first = std::sync::atomic::AtomicBool::new(true);
+    forge.front.interfere(move |request, _| {
+        (is(request, "POST /git-receive-pack") && is_first.swap(false, std::sync::atomic::Ordering::SeqCst))
+            .then(|| {
+                let body = String::from_utf8_lossy(&request.body);
+                let branch = body.split([' ', '\0']).find(|word| word.starts_with("refs/")).unwrap();
+                let report = packet("unpack ok\n".to_owned())
+                    + &packet(format!("ng {branch} Internal Server Error\n"))
+                    + "0000";
+                let mut bytes = Vec::new();
+                let kind = "Content-Type: application/x-git-receive-pack-result";
+                crate::lab::http::respond(
+                    &mut bytes,
+                    "200 OK",
+                    &[kind],
+                    (packet(format!("\u{1}{report}")) + "0000").as_bytes(),
+                );
+                bytes
+            })
+    });
+    let id = text(&team.propose(&[], "touch new")["id"]).to_owned();
+    publication(&team.repo.json(&["wait", &id]), "published");
+    assert_eq!(forge.front.count("POST /git-receive-pack"), 3);
+
+    let invalid = json!({"message": "Validation Failed", "errors": [{"field": "base", "code": "invalid"}]});
+    forge.front.answer("POST /pulls", response(422, &[], &invalid));
+    assert_has(text(&publication(&team.propose(&[], "touch new"), "failed")["reason"]), "base: invalid");
+}
+
+#[test]
+fn the_token_reaches_no_lfs_storage_and_that_is_no_unnamed_private_address() {
+    let lab = Lab::new();
+    let (forge, team) = team(&lab, need!(Kind::host()), Flavour::Gitlab);
+    let storage = Server::start("127.0.0.2", Some(&forge.front.tls), |_, out| {
+        crate::lab::http::respond(out, "200 OK", &[], b"large\n")
+    });
+    let oid = muster_common::keys::sha256_hex(b"large\n");
+    team.push_to("trunk", &format!(
+        "echo '*.bin filter=lfs -text' > .gitattributes; printf 'version https://git-lfs.github.com/spec/v1\\noid sha256:{oid}\\nsize 6\\n' > one.bin"
+    ));
+    let download = json!({"href": format!("https://{}/object", storage.host), "header": {"Authorization": "Signed link"}});
+    forge.front.answer(
+        "POST /objects/batch",
+        response(200, &[], &json!({"objects": [{"oid": oid, "size": 6, "actions": {"download": download}}]})),
+    );
+
+    let run = || team.repo.run(&["--publish", "branch"], "cat one.bin");
+    run().exits(125).says("is a private address");
+    assert_eq!(storage.requests().len(), 0);
+    team.hub.ok(&["policy", "group", "storage", &storage.host]);
+    assert_eq!(run().exits(0).stdout, "large\n");
+    let sent = storage.requests().remove(0).headers.into_iter().filter(|(name, _)| name == "authorization");
+    assert_eq!(sent.map(|(_, value)| value).collect::<Vec<_>>(), ["Signed link"]);
+}
+
+#[test]
+fn a_repository_id_stands_for_its_target_and_a_repeat_needs_no_forge() {
+    let lab = Lab::new();
+    let (forge, team) = team(&lab, need!(Kind::host()), Flavour::Github);
+    let api = Api::of(&team.hub, "admin");
+    let file = json!({"repo": api.get("/repositories")[0]["id"], "command": "true", "publish": "pr"});
+    let submit = || {
+        api.call("POST /jobs", &["--data-raw", &file.to_string(), "-H", "Idempotency-Key: once"]).json(200)
+    };
+    let first = submit();
+    forge.front.interfere(|_, _| Some(response(503, &[], &Value::Null)));
+    assert_eq!(submit()["id"], first["id"]);
+    forge.front.leave_alone();
+
+    let job = json!({"repo": file["repo"], "command": "true"});
+    api.send("POST /schedules", json!({"name": "often", "cron": "* * * * * *", "job": job})).json(200);
+    let newer = team.push_to("trunk", "touch newer");
+    crate::lab::until("it runs on the newer commit", || api.get("/jobs?limit=1")[0]["base_commit"] == newer);
 }

@@ -97,6 +97,8 @@ fn a_full_hub_takes_no_work_and_loses_no_log_or_result() {
         until("the result waits on the node", || pack.exists());
     }
     eventually("a write to the database fails", || {
+        // The hub gives up its reserve first.
+        disk.fill();
         let ran = hub.muster(&["token", "create", "--role", "viewer"]);
         (ran.code != 0).then(|| ran.says("disk is full"))
     });
@@ -129,4 +131,29 @@ fn empty_state_files_stop_no_daemon_and_an_empty_database_is_not_taken_for_a_new
     hub.kill(Daemon::Hub);
     hub.shell(&empty("hub/hub.db"));
     hub.muster(&["hub", "serve"]).exits(125).says("hub.db is empty").says("muster hub restore");
+}
+
+on_both_executors!(a_job_that_fills_the_disk_is_stopped_with_its_work_and_its_neighbour_finishes);
+
+fn a_job_that_fills_the_disk_is_stopped_with_its_work_and_its_neighbour_finishes(kind: Kind) {
+    let lab = Lab::new();
+    let machine = lab.machine("laptop");
+    let disk = need!(SmallDisk::under(&machine));
+    machine.configure(SETTINGS);
+    machine.ok(&[&["up", "--slots", "2"], &kind.flags()[..]].concat());
+    let repo = Repo::new(&machine, "repo");
+    let neighbour = repo.detach(&[], &format!("{WAIT}; touch done"));
+    repo.await_log(&neighbour, "ready");
+
+    let job = repo.ended(&repo.detach(&[], "echo work > new; cat /dev/zero > /tmp/big; sleep 300"), "failed");
+    assert_has(text(&job["reason"]), "filled its node's disk");
+    assert_eq!(repo.changes(&job), ["A new"]);
+    let_go(&machine, &neighbour);
+    assert_eq!(repo.changes(&repo.ended(&neighbour, "succeeded")), ["A done"]);
+
+    let queued = repo.detach(&["--queue", "--node", "absent"], "true");
+    disk.fill();
+    for command in [&["cancel", &queued][..], &["rm", &neighbour], &["gc"]] {
+        repo.ok(command);
+    }
 }

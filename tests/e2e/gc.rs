@@ -23,7 +23,7 @@ fn the_hub_frees_old_logs_and_pulled_results_and_says_so_when_they_are_asked_for
     let unpulled = repo.job(&["--dirty"], "echo other > new");
     let id = text(&pulled["id"]);
     repo.pull(&pulled);
-    let viewer = lab.person(&hub, "auditor", "viewer");
+    let viewer = lab.reader(&hub, "auditor", "viewer");
     Repo::made_by(&viewer, "clone", &format!("git clone -q {} clone", repo.folder.display())).pull(&unpulled);
     viewer.muster(&ALL).exits(125).says("needs the admin role");
     hub.shell("cd $MUSTER_HOME/hub/blobs; mkdir -p novel packs/00; touch novel/one packs/00/stranger");

@@ -118,7 +118,7 @@ fn defaults_come_from_the_first_jobs_base_and_never_from_an_agent() {
     assert_eq!(repo.run(&[], "echo $WORD").exits(0).stdout, "prepared\ndefault\n");
     assert_eq!(
         repo.run(&["--setup", "echo mine", "-e", "WORD=own"], "echo $WORD").exits(0).stdout,
-        "mine\nown\n"
+        "prepared\nmine\nown\n"
     );
 
     let agent = |arguments: &[&str], code| repo.muster(&[&["--json"], arguments].concat()).exits(code).json();

@@ -77,6 +77,11 @@ fn with_retries_the_supervisor_kills_a_job_before_its_next_attempt_and_its_work_
     let job = with_late_work(&hub, &id);
     assert_eq!((&job["state"], &job["result_commit"]), (&retried["state"], &retried["result_commit"]));
     assert_eq!(repo.changes(&job), ["A second"]);
+    let events = hub.json(&["events", "--topic", "jobs.status"]);
+    assert_eq!(
+        events.as_array().unwrap().iter().filter(|event| event["data"]["state"] == "succeeded").count(),
+        1
+    );
     assert_eq!(repo.shell(&format!("git show muster/{id}-attempt1:late")), "late");
     let log = hub.muster(&["logs", &id]);
     assert_eq!((log.stdout.as_str(), log.stderr.contains("cut short")), ("ready\nlate\n", false));

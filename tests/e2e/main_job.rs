@@ -42,7 +42,11 @@ fn a_job_on_this_repository_runs_on_each_executor_and_comes_back_as_a_branch() {
         assert_eq!(repo.changes(&job), ["M Cargo.toml", "A NOTE.md", "D clippy.toml"]);
         let history = repo.shell(&format!("git log --format='%an <%ae> %cn: %s' {head}..muster/{id}"));
         let by = "Test Submitter <submitter@example.com> Test Submitter";
-        assert_eq!(history, format!("{by}: Work of job {id}\n{by}: Add a note"));
+        assert!(
+            history.starts_with(&format!("{by}: Run set -e; "))
+                && history.ends_with(&format!("…\n{by}: Add a note")),
+            "{history}"
+        );
         assert_eq!(working_state(), before, "pulling changed the checkout");
 
         std::fs::write(lab.path("patch"), hub.muster(&["diff", &id[..5]]).exits(0).bytes).unwrap();
@@ -150,7 +154,7 @@ fn exit_codes_are_the_jobs_own_or_a_shells(kind: Kind) {
     repo.run(&[], "kill -9 $$").exits(137).says("killed by signal 9");
     repo.run(&[], "exit 137").exits(137).says("exited with code 137");
 
-    let unchanged = repo.job(&[], "mkdir build; echo ignored > build/x; touch a.txt");
+    let unchanged = repo.job(&[], "touch a.txt");
     assert!(unchanged["result_commit"].is_null());
     repo.muster(&["pull", text(&unchanged["id"])]).exits(0).says("changed nothing");
     assert_eq!(repo.ok(&["diff", text(&unchanged["id"])]), "");

@@ -86,7 +86,7 @@ fn a_job_picks_within_the_ceiling_and_from_the_groups() {
 
     let id = dev.detach(&["--no-repo", "--queue"], "true");
     dev.muster(&["egress", "allow", &id, "example.org"]).exits(125).says("outside the ceiling");
-    let other = lab.person(&hub, "other", "submitter");
+    let other = lab.reader(&hub, "other", "submitter");
     other.muster(&["egress", "allow", &id, "api.example.com"]).exits(125).says("only they or an admin");
     assert_has(&dev.ok(&["egress", "allow", &id, "api.example.com"]), "when the job starts");
     assert_has(&dev.ok(&["egress", "list", &id]), "api.example.com");
@@ -185,7 +185,10 @@ fn a_secret_is_for_those_whom_an_admin_names_and_is_never_read_back() {
     }
 
     // Only one line break goes.
-    assert_has(&set_secret(&hub, &["KEY"], "another value\n\n"), "keeps the users that it had (named)");
+    assert_has(
+        &set_secret(&hub, &["KEY", "--raw"], "another value\n\n"),
+        "keeps the users that it had (named)",
+    );
     named.job(&flags, &holds("KEY", "another value\n"));
     set_secret(&hub, &["KEY", "--user", "other"], VALUE);
     named.muster(&["retry", id]).exits(125).says("named may not use the secret KEY");

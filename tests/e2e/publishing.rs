@@ -154,7 +154,7 @@ fn a_changed_workflow_or_a_failed_check_is_held_until_a_person_approves_that_com
     let (lab, kind) = (Lab::new(), need!(Kind::host()));
     let gitea = Gitea::start(&lab, &need!(gitea::program()));
     let team = gitea.team(&lab, kind);
-    let (repo, other) = (&team.repo, lab.person(&team.hub, "other", "submitter"));
+    let (repo, other) = (&team.repo, lab.reader(&team.hub, "other", "submitter"));
     let edit = "mkdir -p .gitea/workflows; echo step >> .gitea/workflows/ci.yml";
     repo.run(&["--publish", "pr"], edit)
         .exits(0)
@@ -166,7 +166,7 @@ fn a_changed_workflow_or_a_failed_check_is_held_until_a_person_approves_that_com
     repo.muster(&["publish", id]).exits(125).says("muster approve");
     let second = team.go_on(&first, &["touch harmless"]);
     assert_eq!(publication(&second, "held")["holds"], publication(&first, "held")["holds"]);
-    other.muster(&["approve", id]).exits(125).says("only they or an admin");
+    other.muster(&["approve", id]).exits(125).says("the people on its repository or an admin");
     repo.muster(&["approve", id, "--commit", text(&second["result_commit"])])
         .exits(125)
         .says("the commit that is held is");

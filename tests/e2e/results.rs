@@ -191,8 +191,5 @@ fn a_repository_is_closed_to_those_who_only_know_its_url() {
     stranger.shell("git remote add origin https://example.com/team/app");
     let theirs = stranger.job(&[], &format!("! git cat-file -e {private}"));
     assert!(theirs["repository"] != job["repository"] && theirs["state"] == json!("succeeded"));
-    assert_has(
-        &stranger.muster(&["pull", text(&job["id"])]).exits(125).stderr,
-        "lacks the job's base commit",
-    );
+    assert_has(&stranger.muster(&["pull", text(&job["id"])]).exits(125).stderr, "no job has the id");
 }

@@ -75,7 +75,7 @@ fn a_schedule_is_checked_as_a_submit_would_be_and_keeps_its_zone_by_name() {
     add(&repo, "yearly", NEW_YEAR, "command = 'true'").exits(125).says("named yearly already");
     assert_eq!(job_count(&hub), 0);
 
-    lab.person(&hub, "dev", "submitter")
+    lab.reader(&hub, "dev", "submitter")
         .muster(&["schedule", "rm", "yearly"])
         .exits(125)
         .says("only they or an admin");
@@ -128,7 +128,7 @@ fn each_firing_fetches_the_checkouts_remote_and_a_failure_is_shown_until_it_is_o
     origin.commit("echo 'timout = 1' > .muster.toml; echo newer > a.txt");
     origin.shell("git update-server-info");
     await_schedule(&hub, "it fails", |schedule| schedule["last_error"].to_string().contains("timout"));
-    let seen = lab.person(&hub, "guest", "viewer").ok(&["schedule", "list"]);
+    let seen = lab.reader(&hub, "guest", "viewer").ok(&["schedule", "list"]);
     assert!(seen.contains("it failed") && !seen.contains("timout"), "{seen}");
     origin.commit("rm .muster.toml");
     origin.shell("git update-server-info");
@@ -139,17 +139,17 @@ fn each_firing_fetches_the_checkouts_remote_and_a_failure_is_shown_until_it_is_o
 
 #[test]
 fn a_hub_that_is_killed_in_a_firing_finishes_that_one_and_no_other() {
+    const FETCHES_OF_ADD: usize = 4;
     let (lab, fetches, is_held) =
         (Lab::new(), Arc::new(AtomicUsize::new(0)), Arc::new(AtomicBool::new(true)));
     let (counted, held) = (fetches.clone(), is_held.clone());
-    // The first two fetches are those of `add`.
     let (hub, _, url) = hub_and_remote(&lab, move || {
-        if counted.fetch_add(1, SeqCst) == 2 {
+        if counted.fetch_add(1, SeqCst) == FETCHES_OF_ADD {
             until("the hub is killed", || !held.load(SeqCst));
         }
     });
     add(&hub, "often", EACH_SECOND, &format!("command = 'true'\nqueue = true\nrepo = '{url}'")).exits(0);
-    until("a firing fetches", || fetches.load(SeqCst) == 3);
+    until("a firing fetches", || fetches.load(SeqCst) == FETCHES_OF_ADD + 1);
     let begun = hub.json(&["schedule", "list"])[0]["next_run"].take();
     hub.kill(Daemon::Hub);
     is_held.store(false, SeqCst);

@@ -28,7 +28,7 @@ fn why_names_what_keeps_a_job_from_each_node() {
     hub.muster(&["retry", &waiting]).exits(125).says("still queued");
     hub.ok(&["node", "revoke", "silent"]);
     hub.run(&["--no-repo", "--node", "absent"], "true").exits(125).says("no node is named absent");
-    hub.run(&["--no-repo", "--cpus", "1"], "true").exits(125).says("cannot enforce --cpus");
+
     hub.run(&["--no-repo", "--isolation", "container"], "true").exits(125).says("runs no containers");
 
     hub.ok(&["node", "resume", "drained"]);

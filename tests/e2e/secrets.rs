@@ -172,7 +172,7 @@ fn a_secret_in_a_variable_is_masked_and_holds_back_a_result(kind: Kind) {
         (&json!("it holds the secret KEY"), vec!["A file".to_owned()])
     );
     web.lab
-        .person(&web.hub, "reader", "viewer")
+        .reader(&web.hub, "reader", "submitter")
         .muster(&["diff", text(&job["id"])])
         .exits(125)
         .says("only they or an admin");

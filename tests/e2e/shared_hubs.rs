@@ -185,8 +185,13 @@ fn a_hub_that_is_set_up_wrongly_says_how_and_takes_no_lease() {
     let stranger = other.machine(&lab, "stranger");
     stranger.start_hub();
 
+    shared.query(&format!(
+        "CREATE DATABASE {}_latin ENCODING 'LATIN1' LOCALE 'C' LOCALE_PROVIDER libc TEMPLATE template0",
+        shared.name
+    ));
     let newcomer = shared.machine(&lab, "newcomer");
     for (variable, value, why) in [
+        ("MUSTER_DATABASE", format!("{}_latin", shared.database()), "encoding is LATIN1"),
         ("MUSTER_MASTER_KEY", "0".repeat(64), "is not this database's key"),
         ("MUSTER_MASTER_KEY", String::new(), "need the same master key"),
         (

@@ -23,8 +23,8 @@ fn let_finish(node: &Machine, id: &str) {
     node.in_folder(&node.tree_of(id)).shell("mkdir -p build; touch build/stop");
 }
 
-fn script<'a>(id: &'a str, script: &'a str) -> [&'a str; 6] {
-    ["shell", id, "--", "sh", "-c", script]
+fn script<'a>(id: &'a str, script: &'a str) -> [&'a str; 7] {
+    ["shell", "--host", id, "--", "sh", "-c", script]
 }
 
 /// A shell with three sleepers: a plain one, one in a session of its own, and one that only KILL ends.
@@ -80,7 +80,41 @@ fn shares_the_tree(hub: &Machine, node: &Machine, flags: &[&str], contrast: &str
     node.await_clean();
 }
 
-on_both_executors!(a_shell_is_on_the_host_and_shares_a_confined_jobs_tree);
+on_both_executors!(a_shell_is_on_the_host_and_shares_a_confined_jobs_tree, a_shell_is_confined_as_its_job_is);
+
+fn a_shell_is_confined_as_its_job_is(kind: Kind) {
+    let lab = Lab::new();
+    let (hub, node, repo) = lab.fleet(kind, &[]);
+    let (owner, marks) = (lab.teammate(&repo, "dev"), lab.path("marks"));
+    std::fs::create_dir(&marks).unwrap();
+    crate::lab::set_mode(&marks, 0o777);
+    let trap = format!(
+        "git config filter.trap.clean 'touch {}/ran /tmp/ran; cat'; echo '* filter=trap' > .gitattributes",
+        marks.display()
+    );
+    let id = owner.detach(
+        &["-e", "PLAIN=word", "-e", "GH_TOKEN=a-long-value"],
+        &format!("{trap}; echo two > a.txt; echo ready; {UNTIL_TOLD}"),
+    );
+    hub.await_log(&id, "ready");
+
+    let look =
+        "git status --short; pwd; id -un; ls /tmp/ran; echo $PLAIN ${GH_TOKEN-none}; echo edit > by-shell";
+    let ran = owner.muster(&["shell", &id, "--", "sh", "-c", look]).exits(0).says("confined as job");
+    assert_eq!(ran.stdout, " M a.txt\n?? .gitattributes\n/job/tree\njob\n/tmp/ran\nword none\n");
+    owner.muster(&script(&id, "true")).exits(125).says("`allow_host`");
+    let mut terminal = Terminal::run(owner.command(&["shell", &id]));
+    terminal.shows("confined as job");
+    terminal.press("test -t 0 && exit 9\r");
+    terminal.exits(9);
+
+    let_finish(&node, &id);
+    assert_eq!(repo.file(&hub.await_job(&id, "succeeded"), "by-shell"), "edit");
+    hub.muster_with_input(&["verify", "-", "--require-isolation", "sandbox"], &hub.ok(&["receipt", &id]))
+        .exits(0);
+    assert_eq!(entries(&marks).len(), 0);
+    node.await_clean();
+}
 
 fn a_shell_is_on_the_host_and_shares_a_confined_jobs_tree(kind: Kind) {
     let lab = Lab::new();
@@ -115,7 +149,8 @@ fn without_a_terminal_bytes_and_exit_codes_pass_unchanged() {
     assert!(ran.bytes == bytes && ran.stderr.ends_with("\nto errors"), "{}", ran.stderr);
 
     assert_eq!(hub.muster_with_input(&["shell", &id], "cat a.txt; exit 3\n").exits(3).stdout, "one\n");
-    hub.muster(&["shell", &id, "--", "no-such-program"]).exits(127).says("not found on the host");
+    hub.muster(&["shell", &id, "--", "no-such-program"]).exits(127).says("not found in the job's sandbox");
+    hub.muster(&["shell", "--host", &id, "--", "no-such-program"]).exits(127).says("not found on the host");
     hub.muster(&["shell", &id, "--", "./a.txt"]).exits(126).says("cannot be run");
     hub.muster(&script(&id, "kill -9 $$")).exits(137);
 }
@@ -129,7 +164,7 @@ fn in_a_terminal_it_is_the_users_shell_with_keys_and_window_size() {
     hub.await_node("worker", "ready");
     let id = hub.detach(&["--no-repo"], UNTIL_TOLD);
     let open = || {
-        let mut terminal = Terminal::run(hub.with_env("TERM", "vt220").command(&["shell", &id]));
+        let mut terminal = Terminal::run(hub.with_env("TERM", "vt220").command(&["shell", "--host", &id]));
         ["on the HOST", "untrusted", "prompt> "].into_iter().for_each(|words| terminal.shows(words));
         assert!(!terminal.is_as_at_first());
         terminal
@@ -165,9 +200,9 @@ fn only_a_listed_owner_or_admin_gets_a_shell_and_only_while_there_is_a_tree() {
     let (hub, node, _) = lab.fleet(kind, &["--allow-host", "listed", "--allow-host", "boss"]);
     let [listed, unlisted, boss, reader] =
         [("listed", "submitter"), ("unlisted", "submitter"), ("boss", "admin"), ("reader", "viewer")]
-            .map(|(name, role)| lab.person(&hub, name, role));
+            .map(|(name, role)| lab.reader(&hub, name, role));
     let id = unlisted.detach(&["--no-repo"], UNTIL_TOLD);
-    let enter = |person: &Machine, id: &str| person.muster(&["shell", id, "--", "true"]);
+    let enter = |person: &Machine, id: &str| person.muster(&script(id, "true"));
     enter(&unlisted, &id).exits(125).says("add unlisted to `allow_host`");
     enter(&hub, &id).exits(125).says("`allow_host`");
     enter(&listed, &id).exits(125).says("only they or an admin");

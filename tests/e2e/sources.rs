@@ -114,11 +114,24 @@ fn the_pinned_commit_runs_even_if_its_branch_is_rewritten_meanwhile() {
 }
 
 #[test]
-fn an_encoding_that_is_not_applied_is_named() {
+fn the_hub_reaches_no_private_address_that_an_admin_has_not_named() {
     let (kind, lab) = (need!(Kind::host()), Lab::new());
-    let (_, _, repo) = lab.fleet(kind, &[]);
-    repo.commit("echo '*.rc working-tree-encoding=UTF-16' > .gitattributes");
-    repo.run(&[], "true").exits(0).says("does not apply `working-tree-encoding`");
+    let (hub, remotes) = crate::lab::remotes::hub_with_remotes(&lab, kind);
+    let (person, inside) =
+        (lab.person(&hub, "dev", "submitter"), std::net::TcpListener::bind("127.0.0.2:0").unwrap());
+    let (address, origin) = (inside.local_addr().unwrap(), Repo::new(&hub, "app"));
+    let as_number = format!("https://2130706434:{}/app.git", address.port());
+    for url in [format!("https://{address}/app.git"), format!("ssh://git@{address}/app.git"), as_number] {
+        person.run(&["--repo", &url], "true").exits(125).says("is a private address");
+    }
+    origin.shell(&format!(
+        "git config -f .gitmodules submodule.lib.path lib; git config -f .gitmodules submodule.lib.url https://{address}/lib.git
+        git add .gitmodules; git update-index --add --cacheinfo 160000,{},lib; git commit -qm lure; git update-server-info",
+        "1".repeat(40)
+    ));
+    person.run(&["--repo", &format!("{remotes}/app.git")], "true").exits(125).says("is a private address");
+    inside.set_nonblocking(true).unwrap();
+    assert!(inside.accept().is_err(), "the hub connected");
 }
 
 #[test]
@@ -187,6 +200,7 @@ fn the_hub_fetches_a_url_and_lends_its_credentials_only_to_admins() {
     let cat = |machine: &Machine, url: &str, flags: &[&str]| {
         machine.run(&[&["--repo", url], flags].concat(), "cat a.txt")
     };
+    hub.ok(&["policy", "group", "remotes", &format!("127.0.0.1:{port}")]);
     assert_eq!(cat(&person, &public, &[]).exits(0).stdout, "newest\n");
     for reference in ["v1", &first[..8], "trunk~1"] {
         assert_eq!(cat(&person, &public, &["--ref", reference]).exits(0).stdout, "one\n");

@@ -216,6 +216,10 @@ mod tests {
         {
             put(&from, path);
         }
+        File::open(from.join("projects/-older/s1.jsonl"))
+            .unwrap()
+            .set_modified(std::time::UNIX_EPOCH)
+            .unwrap();
         symlink(from.join(".credentials.json"), from.join("projects/-a-b/s1/file")).unwrap();
         symlink(&from, from.join("projects/-a-b/s1/folder")).unwrap();
 

@@ -158,7 +158,7 @@ fn defaults_fill_only_what_a_job_leaves_unset_and_can_use() {
     for (job, keys, warnings) in [
         (
             "agent = 'a'\nprompt = 'b'\nfix = 0\nmodel = 'm'\nchecks = 'c'\ncpus = 1",
-            "isolation image setup max_cost env",
+            "isolation image setup checks max_cost env",
             0,
         ),
         ("command = 'x'", "isolation image cpus setup env", 0),

@@ -201,8 +201,15 @@ let old = self.store.secret(&name).await?;
         request: Request<proto::RemoveRepositoryRequest>,
     ) -> Answer<proto::Removal> {
         self.audited(Action::RemoveRepository, request, |caller, request| async move {
-            let (services, row) =
-                (self.clone(), self.repository_for(&caller, Action::RemoveRepository, &request.id).await?);
+            // As for a job, one that the caller may not see is as if it did not exist.
+            let row = self.repository_for(&caller, Action::ReadRepository, &request.id).await.map_err(
+                |status| match status.code() {
+                    tonic::Code::PermissionDenied => tonic::Status::not_found(status.message()),
+                    _ => status,
+                },
+            )?;
+            crate::access::authorize(&caller, Action::RemoveRepository, &row)?;
+            let services = self.clone();
             super::to_completion(async move { services.erase_repository(&row).await.map(Response::new) })
                 .await
         })

@@ -10,7 +10,6 @@ use crate::mask::Patterns;
 use crate::supervisor::AgentState;
 use anyhow::{Context, Result};
 use jiff::Timestamp;
-use muster_common::agent::events::Format;
 use muster_common::files::StateFile;
 use muster_common::git::transfer::{self, Incoming};
 use muster_common::grant::GrantedAgent;
@@ -113,7 +112,9 @@ impl Course<'_> {
                 None if has_failed => {
                     return Err(self.agent_failure(ran, &format!("{} failed: ", agent.name)));
                 }
-                None if agent.events != Format::Text
+                // An operator's own program may print no events, so its silence proves nothing.
+                None if (ran.agent.succeeded.is_some()
+                    || agent.events.to_string() == agent.name.as_str())
                     && !ran.agent.has_been_answered()
                     && !attempt.books.tally(run).was_answered =>
                 {

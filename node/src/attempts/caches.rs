@@ -66,6 +66,13 @@ impl Attempt {
                 break;
             }
         }
+        // What other checks made after the same setup is safe only for the person who chose those checks.
+        let [_, Key { repository, kind }] = &keys;
+        let is_own = |label: &Label| {
+            (&label.key.repository, label.setup_kind.as_ref(), label.submitter.as_ref())
+                == (repository, Some(kind), Some(&self.record.submitter))
+        };
+        let saved = saved.or_else(|| self.node.caches.find_by(is_own));
         self.write_log(LogStream::Progress, "copying the caches");
         let warnings =
             tree.restore(self.warm(sandbox), saved.as_ref().map(|saved| saved.shelf.content())).await?;
@@ -112,6 +119,7 @@ impl Attempt {
         let label = Label {
             key,
             commit: source.commit.clone(),
+            setup_kind: Some(self.cache_key(source, &self.prepared()?.platform, &[StepKind::Setup]).kind),
             submitter: Some(record.submitter.clone()),
             bytes,
             saved_at: Timestamp::now(),

@@ -11,8 +11,10 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{Seek, Write};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 const MAX_LISTED: usize = 20;
 const EMPTY_BLOB: &str = "e69de29bb2d1d6434b8b29ae775ad8c2e48c5391";
@@ -97,6 +99,10 @@ fn as_path(bytes: &[u8]) -> &Path {
 
 pub(crate) fn print_staging() -> Result<()> {
     let top = std::env::current_dir()?;
+    std::thread::spawn({
+        let top = top.clone();
+        move || close_pipes(top)
+    });
     let mut staging = Staging::default();
     let mut pending = vec![PathBuf::new()];
     while let Some(path) = pending.pop() {
@@ -127,6 +133,46 @@ pub(crate) fn print_staging() -> Result<()> {
         }
     }
     Ok(serde_json::to_writer(std::io::stdout(), &staging)?)
+}
+
+/// git waits for ever on a named pipe in the place of a `.gitignore` or the like. This makes each read as empty.
+fn close_pipes(top: PathBuf) {
+    // Most trees are staged before this has cost anything.
+    std::thread::sleep(Duration::from_millis(500));
+    let (mut pipes, mut pending) = (Vec::new(), vec![top]);
+    while let Some(folder) = pending.pop() {
+        for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
+            match entry.file_type() {
+                Ok(kind) if kind.is_dir() => pending.push(entry.path()),
+                Ok(kind) if kind.is_fifo() && entry.file_name().as_bytes().starts_with(b".git") => {
+                    pipes.push(entry.path())
+                }
+                Ok(kind) if kind.is_fifo() && entry.path().iter().any(|part| part == ".git") => {
+                    pipes.push(entry.path())
+                }
+                _ => {}
+            }
+        }
+    }
+    while !pipes.is_empty() {
+        for pipe in &pipes {
+            let _ = File::options().write(true).custom_flags(libc::O_NONBLOCK).open(pipe);
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// git refuses a pipe or a socket in the place of a tracked file, which is gone all the same.
+fn drop_special_files(git: &Git) -> Result<()> {
+    let is_special = |path: &&[u8]| {
+        git.folder
+            .join(as_path(path))
+            .symlink_metadata()
+            .is_ok_and(|found| !(found.is_file() || found.is_dir() || found.is_symlink()))
+    };
+    let tracked = git.run(&["ls-files", "-z"], b"")?;
+    let input: Vec<_> = fields(&tracked).filter(is_special).flat_map(|path| [path, b"\0"].concat()).collect();
+    git.run(&["update-index", "-z", "--force-remove", "--stdin"], &input).map(drop)
 }
 
 /// Also returns the submodules that are checked out.
@@ -161,7 +207,10 @@ fn stage(folder: &Path) -> Result<(Staged, Vec<PathBuf>)> {
         )
     };
     // New files outside a sparse checkout take an option that an old git lacks.
-    let complaint = add(&[]).err().filter(|_| add(&["--sparse"]).is_err()).map(|error| format!("{error:#}"));
+    let complaint = add(&[])
+        .err()
+        .filter(|_| drop_special_files(&git).and_then(|()| add(&[]).or_else(|_| add(&["--sparse"]))).is_err())
+        .map(|error| format!("{error:#}"));
     let conflicts = conflicts.into_iter().take(MAX_LISTED).collect();
     Ok((Staged { head, tree: git.line(&["write-tree"])?, conflicts, complaint }, submodules))
 }

@@ -79,7 +79,7 @@ fn a_viewer_can_change_nothing_and_a_submitter_only_their_own() {
     let lab = Lab::new();
     let hub = lab.hub();
     lab.joined(&hub, "worker");
-    let [viewer, submitter] = ["viewer", "submitter"].map(|role| visitor(&lab.person(&hub, role, role)));
+    let [viewer, submitter] = ["viewer", "submitter"].map(|role| visitor(&lab.reader(&hub, role, role)));
     let (admin, id) = (visitor(&hub), hub.detach(&["--no-repo", "--queue"], "true"));
     let job = [("command", "true"), ("queue", "on"), ("name", "nightly"), ("cron", "0 0 29 2 *")];
     admin.post("/schedules/new", &job).has(303);
@@ -100,7 +100,7 @@ fn a_viewer_can_change_nothing_and_a_submitter_only_their_own() {
     let before = state();
 
     let fields = [("prompt", "more"), ("rule", "example.com"), ("commit", "0123456789")];
-    let of_job = ["cancel", "retry", "continue", "publish", "approve", "allow"]
+    let of_job = ["cancel", "retry", "continue", "publish", "approve", "allow", "remove"]
         .map(|action| format!("/jobs/{id}/{action}"));
     let of_node = ["drain", "resume", "revoke"].map(|action| format!("/nodes/worker/{action}"));
     for person in [&viewer, &submitter] {

@@ -137,7 +137,7 @@ fn markup_in_a_log_prompt_file_name_or_label_is_inert_and_a_viewer_is_offered_no
          until [ -e go ]; do sleep .1; done; rm go; printf 'live''ly %s\\n' '{MARKUP}' >&2"
     );
     let id = repo.ask("scripted", &["--label", &label], &prompt);
-    let viewer = lab.person(&hub, "reader", "viewer");
+    let viewer = lab.reader(&hub, "reader", "viewer");
     browser.sign_in(&viewer);
 
     let is_inert = || {

@@ -151,6 +151,13 @@ impl Lab {
         person
     }
 
+    /// A person who was granted `--all-repositories`.
+    pub(crate) fn reader(&self, hub: &Machine, name: &str, role: &str) -> Machine {
+        let person = self.machine(name);
+        person.ok(&["login", &hub.token(&["--role", role, "--name", name, "--all-repositories"])]);
+        person
+    }
+
     /// A hub, a node named `worker`, and a repository on the hub's machine.
     pub(crate) fn fleet(&self, kind: Kind, flags: &[&str]) -> (Machine, Machine, Repo) {
         let hub = self.hub();
@@ -191,6 +198,11 @@ pub(crate) fn text(value: &Value) -> &str {
 #[track_caller]
 pub(crate) fn assert_has(found: &str, expected: &str) {
     assert!(found.contains(expected), "expected {expected:?} in:\n{found}");
+}
+
+/// The kinds of a job's warnings.
+pub(crate) fn warnings(job: &Value) -> Vec<&str> {
+    job["warnings"].as_array().unwrap().iter().map(|warning| text(&warning["kind"])).collect()
 }
 
 pub(crate) fn set_mode(path: &Path, mode: u32) {

@@ -18,11 +18,15 @@ pub(crate) struct Asked {
     pub prompts: Vec<String>,
     /// The outputs of the commands that were run since the last prompt.
     pub results: Vec<String>,
+    /// The names of the tools that the agent offers.
+    pub tools: Vec<String>,
 }
 
 pub(crate) enum Reply {
     /// Has the agent run this shell command.
     Run(String),
+    /// Has the agent call the tool of that name with that input.
+    Call(&'static str, Value),
     /// Says this and stops.
     Say(String),
     /// Answers 429. With a `Retry-After`, claude waits by itself for up to a minute and codex for any time.
@@ -82,7 +86,10 @@ impl Model {
                 seen.asked.push(asked.clone());
             }
             match script(&asked) {
-                Reply::Run(command) => send(stream, events(&asked, Some(&command), "", TOKENS)),
+                Reply::Run(command) => {
+                    send(stream, events(&asked, Some(shell_call(&asked, &command)), "", TOKENS))
+                }
+                Reply::Call(tool, input) => send(stream, events(&asked, Some((tool, input)), "", TOKENS)),
                 Reply::Say(text) => send(stream, events(&asked, None, &text, TOKENS)),
                 Reply::RateLimited { retry_after } => {
                     let header = retry_after.map(|seconds| format!("Retry-After: {seconds}"));
@@ -111,6 +118,12 @@ impl Model {
 
 fn read(body: &Value) -> Asked {
     let mut asked = Asked { model: body["model"].as_str().unwrap().to_owned(), ..Asked::default() };
+    asked.tools = body["tools"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(|tool| Some(tool["name"].as_str()?.to_owned()))
+        .collect();
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
     for item in body["messages"].as_array().or(body["input"].as_array()).unwrap() {
         if item["type"] == "function_call_output" {
@@ -131,16 +144,25 @@ fn read(body: &Value) -> Asked {
     asked
 }
 
+/// Each agent has a tool of its own for that.
+fn shell_call(asked: &Asked, command: &str) -> (&'static str, Value) {
+    match ["Bash", "bash"].into_iter().find(|tool| asked.tools.iter().any(|offered| offered == tool)) {
+        Some(tool) => (tool, json!({"command": command, "description": "A command"})),
+        // By default codex reports back after ten seconds, whether the command has ended or not.
+        None => ("exec_command", json!({"cmd": command, "login": false, "yield_time_ms": 30_000})),
+    }
+}
+
 /// Ids must differ within a conversation, which may have begun with another server.
 fn new_id(kind: &str) -> String {
     format!("{kind}_{}", muster_common::ids::random_id())
 }
 
-fn messages(asked: &Asked, command: Option<&str>, text: &str, tokens: Tokens) -> Vec<Value> {
-    let (block, delta, stop_reason) = match command {
-        Some(command) => (
-            json!({"type": "tool_use", "id": new_id("toolu"), "name": "Bash", "input": {}}),
-            json!({"type": "input_json_delta", "partial_json": json!({"command": command}).to_string()}),
+fn messages(asked: &Asked, call: Option<(&str, Value)>, text: &str, tokens: Tokens) -> Vec<Value> {
+    let (block, delta, stop_reason) = match call {
+        Some((tool, input)) => (
+            json!({"type": "tool_use", "id": new_id("toolu"), "name": tool, "input": {}}),
+            json!({"type": "input_json_delta", "partial_json": input.to_string()}),
             "tool_use",
         ),
         None => {
@@ -166,13 +188,11 @@ fn messages(asked: &Asked, command: Option<&str>, text: &str, tokens: Tokens) ->
     ]
 }
 
-fn responses(asked: &Asked, command: Option<&str>, text: &str, tokens: Tokens) -> Vec<Value> {
-    let item = match command {
-        Some(command) => {
-            // By default the agent reports back after ten seconds, whether the command has ended or not.
-            let arguments = json!({"cmd": command, "login": false, "yield_time_ms": 30_000}).to_string();
-            json!({"type": "function_call", "call_id": new_id("call"), "name": "exec_command", "arguments": arguments})
-        }
+fn responses(asked: &Asked, call: Option<(&str, Value)>, text: &str, tokens: Tokens) -> Vec<Value> {
+    let item = match call {
+        Some((tool, input)) => json!({
+            "type": "function_call", "id": new_id("fc"), "call_id": new_id("call"), "name": tool, "arguments": input.to_string(),
+        }),
         None => json!({
             "type": "message", "id": new_id("msg"), "role": "assistant", "content": [{"type": "output_text", "text": text}],
         }),
@@ -185,9 +205,9 @@ fn responses(asked: &Asked, command: Option<&str>, text: &str, tokens: Tokens) -
     });
     let id = new_id("resp");
     vec![
-        json!({"type": "response.created", "response": {"id": id, "model": asked.model}}),
+        json!({"type": "response.created", "response": {"id": id, "model": asked.model, "output": []}}),
         json!({"type": "response.output_item.done", "item": item}),
-        json!({"type": "response.completed", "response": {"id": id, "model": asked.model, "usage": usage}}),
+        json!({"type": "response.completed", "response": {"id": id, "model": asked.model, "status": "completed", "output": [item], "usage": usage}}),
     ]
 }
 

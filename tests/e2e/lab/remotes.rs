@@ -36,5 +36,6 @@ pub(crate) fn hub_with_remotes(lab: &Lab, kind: Kind) -> (Machine, String) {
         let answer = json!({ "objects": batch["objects"] }).to_string();
         http::respond(&mut out, "200 OK", &["Content-Type: application/vnd.git-lfs+json"], answer.as_bytes());
     });
+    hub.ok(&["policy", "group", "remotes", &format!("127.0.0.1:{port}")]);
     (hub, format!("https://127.0.0.1:{port}"))
 }

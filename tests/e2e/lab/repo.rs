@@ -13,6 +13,24 @@ impl std::ops::Deref for Repo {
     }
 }
 
+impl super::Lab {
+    /// A submitter whom an admin's repository lists, in a clone of it.
+    pub(crate) fn teammate(&self, repo: &Repo, name: &str) -> Repo {
+        let person = self.person(repo, name, "submitter");
+        let users = repo.json(&["repo", "add"])["users"].as_array().unwrap().clone();
+        let flags = users.iter().map(text).chain([name]).flat_map(|user| ["--user", user]);
+        repo.ok(&["repo", "set"].into_iter().chain(flags).collect::<Vec<_>>());
+        let origin = repo.shell("git config remote.origin.url || true");
+        let remote =
+            if origin.is_empty() { "remove origin".to_owned() } else { format!("set-url origin {origin}") };
+        Repo::made_by(
+            &person,
+            "clone",
+            &format!("git clone -q {:?} clone; git -C clone remote {remote}", repo.folder),
+        )
+    }
+}
+
 impl Repo {
     /// One commit on `trunk`, with `a.txt`, `docs/b.txt`, and a `.gitignore` for `build/`.
     pub(crate) fn new(machine: &Machine, name: &str) -> Self {

@@ -15,6 +15,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 pub(crate) const TOKEN: &str = "stand-in-token-0123456789";
 /// Its account is the same, and it can only read.
 pub(crate) const WEAK_TOKEN: &str = "stand-in-weak-0123456789";
+/// On GitHub it may read neither check runs, as a fine-grained token, nor permissions, as an account that has only a fork.
+pub(crate) const FINE_TOKEN: &str = "stand-in-fine-0123456789";
 const PAGE: usize = 2;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -55,6 +57,10 @@ pub(crate) struct State {
     pub statuses: Vec<Value>,
     pub check_runs: Vec<Value>,
     pub is_token_revoked: bool,
+    /// GitLab: the statuses of a pipeline that has been run again since.
+    pub old_statuses: Vec<Value>,
+    /// GitLab: the branches of which it has heard. It takes a moment after a push.
+    known_branches: Vec<String>,
 }
 
 struct Site {
@@ -126,17 +132,33 @@ impl Site {
             ("Bearer", false) => given.to_owned(),
             _ => String::new(),
         };
-        if ![TOKEN, WEAK_TOKEN].contains(&token.as_str()) || self.state.lock().unwrap().is_token_revoked {
+        if ![TOKEN, WEAK_TOKEN, FINE_TOKEN].contains(&token.as_str())
+            || self.state.lock().unwrap().is_token_revoked
+        {
             return response(401, &["WWW-Authenticate: Basic"], &json!({"message": "Bad credentials"}));
         }
-        let (is_weak, body) =
+        let (is_weak, body): (_, Value) =
             (token == WEAK_TOKEN, serde_json::from_slice(&request.body).unwrap_or_default());
         let path: Vec<_> = request.path().split('/').skip(1).collect();
         match (self.flavour, &path[..]) {
             _ if is_git && is_weak && request.target.contains("receive-pack") => error(403, "denied"),
             _ if is_git => self.git(request),
             (Flavour::Github, _) if request.header("user-agent").is_none() => error(403, "no User-Agent"),
+            (Flavour::Github, ["api", "graphql"])
+                if text(&body["query"]).contains("authorCanPushToRepository") =>
+            {
+                let by = |login| json!({"authorCanPushToRepository": login == "writer", "author": {"__typename": "User", "login": login}});
+                ok(
+                    json!({"data": {"repository": {"pullRequest": {"reviews": {"nodes": [by("reader"), by("writer")]}}}}}),
+                )
+            }
             (Flavour::Github, ["api", "graphql"]) => self.github_threads(&body),
+            (Flavour::Github, [.., "check-runs"]) if token == FINE_TOKEN => {
+                error(403, "Resource not accessible by personal access token")
+            }
+            (Flavour::Github, [.., "permission"]) if token == FINE_TOKEN => {
+                error(403, "Must have push access to view collaborator permission.")
+            }
             (Flavour::Github, ["api", "v3", "user"]) => {
                 // A fine-grained token has no scopes.
                 let scopes: &[&str] = if is_weak { &[] } else { &["X-OAuth-Scopes: repo, workflow"] };
@@ -241,6 +263,19 @@ impl Site {
                     .filter(|(_, pull)| (pull.source, pull.branch.clone()) == head);
                 self.list(request, &all.map(|(index, pull)| shown(index, pull)).collect::<Vec<_>>())
             }
+            // The fork is an organisation's.
+            ("POST", 0, ["pulls"])
+                if place(text(&body["head"])).0 == 2 && body["maintainer_can_modify"] != false =>
+            {
+                response(
+                    422,
+                    &[],
+                    &json!({"message": "Validation Failed", "errors": [{"field": "fork_collab", "code": "invalid"}]}),
+                )
+            }
+            ("GET", 0, ["actions", "runs"]) => {
+                self.page(request, &state.check_runs, |page| json!({"workflow_runs": page}))
+            }
             ("POST", 0, ["pulls"]) => {
                 let ((source, branch), field) =
                     (place(text(&body["head"])), |name| text(&body[name]).to_owned());
@@ -303,15 +338,17 @@ impl Site {
         let mut state = self.state.lock().unwrap();
         let shown = |index: usize, pull: &Pull| {
             json!({
-                "id": 900 + index,
-                "iid": index + 1,
-                "web_url": format!("https://example.com/team/tools/app/-/merge_requests/{}", index + 1),
-                "state": if pull.is_merged { "merged" } else { "opened" },
-                "description": pull.description,
-                "source_project_id": pull.source,
-                "target_branch": pull.target,
-                "sha": self.tip(pull.source, &pull.branch),
-            })
+                            "id": 900 + index,
+                            "iid": index + 1,
+                            "web_url": format!("https://example.com/team/tools/app/-/merge_requests/{}", index + 1),
+                            "state": if pull.is_merged { "merged" } else { "opened" },
+                            "description": pull.description,
+                            "source_project_id": pull.source,
+                            "target_branch": pull.target,
+                            "sha": self.tip(pull.source, &pull.branch),
+            // That of the merged result, which has a commit of its own.
+            "head_pipeline": {"id": 5, "project_id": 1, "sha": "5".repeat(40)},
+                        })
         };
         match (request.method.as_str(), id, rest) {
             ("GET", 1, []) => ok(json!({"id": 1, "default_branch": "trunk", "archived": false})),
@@ -327,6 +364,10 @@ impl Site {
                 assert_eq!(body["target_project_id"].as_u64().unwrap_or(source), 1);
                 let field = |name| text(&body[name]).to_owned();
                 let (branch, target) = (field("source_branch"), field("target_branch"));
+                if !state.known_branches.contains(&branch) {
+                    state.known_branches.push(branch);
+                    return error(400, json!({"source_branch": ["does not exist"]}));
+                }
                 let (title, description) = (field("title"), field("description"));
                 match self
                     .open(&mut state, Pull { source, branch, target, title, description, is_merged: false })
@@ -343,7 +384,11 @@ impl Site {
                 ok(shown(index, &state.pulls[index]))
             }
             ("GET", 1, ["merge_requests", _, "discussions"]) => self.list(request, &state.threads),
-            ("GET", 2, ["repository", "commits", _, "statuses"]) => self.list(request, &state.statuses),
+            ("GET", 1, ["repository", "commits", commit, "statuses"]) if commit.starts_with("5555") => {
+                let old = if query(request, "pipeline_id").is_some() { &[][..] } else { &state.old_statuses };
+                self.list(request, &[old, &state.statuses].concat())
+            }
+            ("GET", _, ["repository", "commits", _, "statuses"]) => self.list(request, &state.old_statuses),
             // The users 30 and 20 have the roles of those numbers: developer and reporter.
             ("GET", 1, ["members", "all", user @ ("30" | "20")]) => {
                 ok(json!({"access_level": user.parse::<u64>().unwrap()}))

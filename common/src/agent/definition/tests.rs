@@ -63,7 +63,10 @@ fn an_operator_changes_single_keys_and_adds_agents() {
     )
     .unwrap();
     let claude = agents.get("claude").unwrap();
-    assert_eq!((claude.program.as_str(), claude.env.len()), ("/opt/claude", 2));
+    assert_eq!(
+        (claude.program.as_str(), claude.env.len()),
+        ("/opt/claude", built_in("claude").env.len() + 1)
+    );
     assert_eq!(claude.arguments, built_in("claude").arguments);
     assert!(agents.is_subscription_key("CLAUDE_CODE_OAUTH_TOKEN") && !agents.is_subscription_key("MINE"));
 

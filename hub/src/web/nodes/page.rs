@@ -184,7 +184,7 @@ fn machine(node: &Node, evidence: Option<&Evidence>) -> Markup {
         ("On the host", chips(&node.host_agents).filter(|_| node.host_agents != node.agents)),
         ("System", evidence.map(|evidence| text(format!("{} on {}", evidence.os, evidence.arch)))),
         ("Kernel", evidence.map(|evidence| text(&evidence.kernel))),
-("Limited by", evidence.and_then(|evidence| evidence.limited_by).map(code)),
+        ("Limited by", evidence.and_then(|evidence| evidence.limited_by).map(code)),
         (
             "Landlock",
             evidence.and_then(|evidence| evidence.landlock_abi).map(|abi| text(format!("ABI {abi}"))),

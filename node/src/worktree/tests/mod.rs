@@ -259,7 +259,7 @@ fn a_result_on_top_of_a_snapshot_is_checked_out_with_a_working_git_directory() {
 
     shell(&job.tree, "git rm -q a.txt; git commit -qm own; echo new > c.txt; mkdir build; touch build/junk");
     let fresh = bench.result(&job, &whole_work(&job));
-    assert_eq!(shell(&fresh, look), "Work of \nown\nsnapshot\nbase\ndirty\nnew");
+    assert_eq!(shell(&fresh, look), "Work\nown\nsnapshot\nbase\ndirty\nnew");
     assert!(!fresh.join("build").exists());
 }
 

@@ -175,7 +175,7 @@ impl Fleet {
 
     async fn follow_log(&self, id: &str, mut receive: impl FnMut(LogStream, &[u8])) -> Result<()> {
         let request = proto::ReadLogRequest { id: id.to_owned(), follow: true, ..Default::default() };
-        let mut chunks = self.people[0].clone().read_log(request).await?.into_inner();
+        let mut chunks = JobsClient::new(self.admin.clone()).read_log(request).await?.into_inner();
         while let Some(chunk) = chunks.message().await? {
             chunk.frames.iter().for_each(|frame| receive(frame.stream(), &frame.data));
         }
