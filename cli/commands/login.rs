@@ -7,7 +7,6 @@ use muster_common::files;
 use muster_common::settings::values;
 use muster_common::token::Token;
 use serde_json::json;
-use std::io::Read;
 
 /// Log in to a hub with a token from one of its admins
 #[derive(clap::Args)]

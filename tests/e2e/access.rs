@@ -135,6 +135,7 @@ fn every_call_checks_the_role() {
             assert!(call_everything(channel).await.iter().all(|(.., answer)| *answer == Unauthenticated));
         }
     });
+    hub.ok(&["user", "revoke", "boss"]);
     hub.muster(&["user", "revoke", &hub.user_name()]).exits(125).says("the only admin");
     assert_has(&hub.ok(&["user", "list"]), "revoked");
 }

@@ -404,7 +404,8 @@ fn a_subagent_waits_out_a_short_limit_and_is_named_if_cut_off(shop: Shop) {
         });
         shop.run(&model, &[], "Delegate").exits(0);
         let expected: &[&str] = if seconds == 1 { &[] } else { &["changed_nothing", "subagent_cut_off"] };
-        assert_eq!(lab::warnings(&shop.latest_job()), expected);
+        let job = shop.latest_job();
+        assert_eq!(Vec::from_iter(std::collections::BTreeSet::from_iter(lab::warnings(&job))), expected);
     }
 }
 

@@ -144,7 +144,8 @@ fn another_persons_steps_turn_no_check_green() {
     repo.commit("printf 'setup = \"mkdir -p build\"\\ncaches = \"build\"\\n' > .muster.toml");
     let theirs = lab.teammate(&repo, "dev");
     theirs.run(&["--setup", "touch build/ok"], "true").exits(0).says("caches: saved");
-    theirs.muster_with_input(&["run", "-f", "-"], "checks = 'touch build/ok'").exits(0).says("caches: saved");
+    theirs.shell("echo \"checks = 'touch build/ok'\" >> .muster.toml");
+    theirs.muster(&["init"]).exits(0).says("caches: saved");
     repo.run(&["--check", "test -e build/ok"], "touch new").exits(1);
     assert_eq!(hub.json(&["repo", "list"]).as_array().unwrap().len(), 1);
 }

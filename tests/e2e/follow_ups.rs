@@ -67,8 +67,8 @@ fn a_conversation_goes_on_elsewhere_and_its_branch_only_moves_forward() {
     let again = hub.json(&["retry", &second]);
     assert_ne!(again["branch"], json!(branch));
     assert_eq!(repo.file(&again, "n"), "1\n2");
-    let dev = lab.person(&hub, "dev", "submitter");
-    dev.muster(&["continue", text(&third["id"]), "true"]).exits(125).says("only they or an admin");
+    let dev = lab.reader(&hub, "dev", "submitter");
+    dev.muster(&["continue", text(&third["id"]), "true"]).exits(125).says("the people on its repository");
 }
 
 #[test]

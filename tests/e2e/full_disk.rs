@@ -152,6 +152,7 @@ fn a_job_that_fills_the_disk_is_stopped_with_its_work_and_its_neighbour_finishes
     assert_eq!(repo.changes(&repo.ended(&neighbour, "succeeded")), ["A done"]);
 
     let queued = repo.detach(&["--queue", "--node", "absent"], "true");
+    until("the hub has its reserve", || machine.state.join("hub/reserve").exists());
     disk.fill();
     for command in [&["cancel", &queued][..], &["rm", &neighbour], &["gc"]] {
         repo.ok(command);

@@ -27,7 +27,8 @@ fn a_prompt_becomes_a_pull_request_and_its_review_updates_the_same_one() {
     let prompt = format!("Count to two\necho two > a.txt; rm tests/old.rs; spend 25; {words}");
     let run = ["run", "--agent", "scripted", "--check", "grep -q two a.txt", "--publish", "pr", &prompt];
     let url = format!("{}/owner/app/pulls/2", gitea.front.url);
-    team.repo.muster(&run).exits(0).says("starts from trunk as the forge has it").says(&url);
+    team.repo.muster(&run).exits(0).says("starts from trunk as the forge has it").says("deletes the test");
+    assert_eq!(team.repo.ok(&["approve", text(&team.repo.json(&["jobs"])[0]["id"])]), url);
     let first = team.repo.json(&["jobs"])[0].take();
     let (id, branch) = (text(&first["id"]), text(&first["branch"]));
     assert_eq!((&first["base_commit"], &first["result_commit"]), (&json!(fresh), &json!(team.tip(branch))));
@@ -166,7 +167,7 @@ fn a_changed_workflow_or_a_failed_check_is_held_until_a_person_approves_that_com
     repo.muster(&["publish", id]).exits(125).says("muster approve");
     let second = team.go_on(&first, &["touch harmless"]);
     assert_eq!(publication(&second, "held")["holds"], publication(&first, "held")["holds"]);
-    other.muster(&["approve", id]).exits(125).says("the people on its repository or an admin");
+    other.muster(&["approve", id]).exits(125).says("may use no repository");
     repo.muster(&["approve", id, "--commit", text(&second["result_commit"])])
         .exits(125)
         .says("the commit that is held is");
@@ -279,7 +280,7 @@ fn an_update_merges_the_target_and_hands_over_only_the_conflicts() {
     team.repo.ok(&["pull", text(&clean["id"])]);
     assert_eq!(team.repo.shell(&format!("git rev-parse {branch}")), team.tip(branch));
     // The merge would give away commits of the target.
-    let viewer = lab.person(&team.hub, "viewer", "viewer");
+    let viewer = lab.reader(&team.hub, "viewer", "submitter");
     let clone = format!("git clone -q --no-local --single-branch {:?} old", team.repo.folder);
     Repo::made_by(&viewer, "old", &clone)
         .muster(&["pull", text(&clean["id"])])

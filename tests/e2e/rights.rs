@@ -30,7 +30,7 @@ fn a_stranger_learns_nothing_of_a_job_by_any_command_route_or_call() {
         let words: Vec<_> = list.split(' ').collect();
         tells_nothing(list, &(stranger.ok(&words) + &stranger.json(&words).to_string()));
     }
-    assert_eq!(api.get("/usage")["total"]["jobs"], 0);
+    assert_eq!(api.get("/usage")["rows"], json!([]));
     for path in ["/jobs", "/events", "/containers", "/repositories", "/nodes/worker"] {
         tells_nothing(path, &api.get(path).to_string());
     }

@@ -32,7 +32,7 @@ const OPERATIONS: &[&str] = &[
 /// With fixed dates, the same commits have the same ids in the job and at the desk.
 const PROLOGUE: &str =
     "export GIT_AUTHOR_DATE='2030-01-01T00:00:00Z' GIT_COMMITTER_DATE='2030-01-01T00:00:00Z' GIT_EDITOR=true
-    start=$(git symbolic-ref --short HEAD); git branch other refs/remotes/origin/trunk";
+    start=$(git symbolic-ref --short HEAD); git branch -q other refs/remotes/origin/trunk";
 
 fn random_script(seed: u64) -> String {
     let mut random = fastrand::Rng::with_seed(seed);
@@ -40,9 +40,11 @@ fn random_script(seed: u64) -> String {
         let path = ["a.txt", "docs/b.txt", "docs/c.txt", "src/d.txt", "build/e.txt"][random.usize(..5)];
         let line =
             OPERATIONS[random.usize(..OPERATIONS.len())].replace('@', path).replace('%', &number.to_string());
-        format!("({}) >/dev/null 2>&1\n", line.replace('^', ["left", "right"][random.usize(..2)]))
+        // Whether git looks into a file that was written in the same second as its index would depend on timing.
+let redate = format!("find . -name .git -prune -o -type f -exec touch -t 2001010100{number:02} {{}} +");
+format!("{redate}; ({}) >/dev/null 2>&1\n", line.replace('^', ["left", "right"][random.usize(..2)]))
     };
-    format!("{PROLOGUE}\n{}true", (0..12).map(operation).collect::<String>())
+    format!("{PROLOGUE}\n{}find . -name .git -prune -o -type f -exec touch -t 200201010000 {{}} +", (0..12).map(operation).collect::<String>())
 }
 
 /// `GIT_SEEDS=N` tries more.
@@ -189,7 +191,7 @@ fn a_repository_that_git_can_clone_is_a_source() {
     let (hub, _, _) = lab.fleet(need!(Kind::host()), &[]);
     let commit = |header: &str| {
         format!(
-            "git update-ref HEAD $(printf 'tree %s\\nparent %s\\n{header}\\n\\nodd\\n' $(git write-tree) $(git rev-parse HEAD) | git hash-object -t commit -w --literally --stdin)"
+            "git update-ref HEAD $(printf 'tree %s\\nparent %s\\n{header}\\n\\nodd\\n' $(git write-tree) $(git rev-parse HEAD) | git hash-object -t commit -w --literally --stdin); for _ in $(seq 9); do git commit --allow-empty -qm later; done"
         )
     };
     for (number, oddity) in [
@@ -198,7 +200,10 @@ fn a_repository_that_git_can_clone_is_a_source() {
         commit("author A a@example.com 1 +0000\\ncommitter A a@example.com 1 +0000"),
         "touch \"$(printf 'caf\\351')\" 'back\\slash' aux.c 'dot.' A.TXT 'new\nline'; git add -A; git commit -qm names".to_owned(),
         "git update-index --add --cacheinfo 160000,$(git rev-parse HEAD | tr 0-9a-f 1-9a-f0),lost; git commit -qm link".to_owned(),
-        "git tag blob HEAD:a.txt; git tag -am tree tree HEAD^{tree}; git tag -am one one; git tag -am nested nested one".to_owned(),
+        "git commit --allow-empty -qm new; git update-ref HEAD $(git commit-tree -p HEAD -m mode $({ printf '040000 padded\\0'; git rev-parse HEAD:docs | tr a-f A-F | basenc --base16 -d; } | git hash-object -t tree -w --literally --stdin)); git reset -q --hard".to_owned(),
+"git config i18n.commitEncoding latin1; git commit --allow-empty -qm \"$(printf 'caf\\351')\"; git branch -m \"$(printf 'caf\\351')\"".to_owned(),
+"git rm -qr .; git commit -qm empty".to_owned(),
+"git tag blob HEAD:a.txt; git tag -am tree tree HEAD^{tree}; git tag -am one one; git tag -am nested nested one".to_owned(),
     ].iter().enumerate() {
         let repo = Repo::new(&hub, &format!("odd{number}"));
         repo.shell(&format!("git remote add origin https://example.com/odd{number}; {oddity}; git clone -q --no-local . ../clone{number}"));

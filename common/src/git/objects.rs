@@ -84,6 +84,14 @@ pub struct Additions {
     pub shallow: BTreeSet<Oid>,
 }
 
+/// A commit's tree and parents. libgit2 refuses old commits whose author git accepts, as one with no address.
+fn links_of(commit: &[u8]) -> Option<(Oid, Vec<Oid>)> {
+    let id = |hex: &[u8]| Oid::from_bytes(&hex::decode(hex).ok()?).ok();
+    let mut lines = commit.split(|byte| *byte == b'\n');
+    let tree = id(lines.next()?.strip_prefix(b"tree ")?)?;
+    Some((tree, lines.map_while(|line| line.strip_prefix(b"parent ")).map(id).collect::<Option<_>>()?))
+}
+
 impl Additions {
     /// Walks from `tips` through `all` until it meets `known` objects. Fails if anything on the way is
     /// missing, but for the parents of the commits in `may_be_shallow`.
@@ -107,9 +115,10 @@ impl Additions {
             ensure!(kind == expected, "{id} is a {kind} where a {expected} belongs");
             additions.objects.push((id, name));
             if kind == ObjectType::Commit {
-                let commit = all.find_commit(id)?;
-                pending.push((commit.tree_id(), ObjectType::Tree, None));
-                for parent in commit.parent_ids() {
+                let (tree, parents) = links_of(all_objects.read(id)?.data())
+                    .with_context(|| format!("commit {id} is malformed"))?;
+                pending.push((tree, ObjectType::Tree, None));
+                for parent in parents {
                     if may_be_shallow.contains(&id) && !contains(&all_objects, parent) {
                         additions.shallow.insert(id);
                     } else {

@@ -52,6 +52,12 @@ struct MergeRequest {
     head_pipeline: Option<Pipeline>,
 }
 
+/// GitLab may take most of a minute to learn of a branch that has just been pushed.
+fn is_too_early(refusal: &str) -> bool {
+    let refusal = refusal.to_lowercase().replace('_', " ");
+    (refusal.contains("source branch") && refusal.contains("not exist")) || refusal.contains("resource lock")
+}
+
 #[derive(Deserialize)]
 struct Pipeline {
     id: u64,
@@ -208,16 +214,21 @@ impl Forge for Gitlab {
             "title": pull.title,
             "description": pull.description,
         });
-        match self.0.send::<MergeRequest>(Method::POST, &self.merge_requests(&route.source, ""), body).await {
-            // GitLab may take most of a minute to learn of a branch that has just been pushed.
-            Err(Fault::Lasting { why, status: Some(400 | 409 | 422) })
-                if (why.contains("source_branch") || why.contains("Source branch"))
-                    && why.contains("not exist")
-                    || why.contains("Resource lock") =>
+        let mut pauses = [1, 2, 4, 8, 15, 30].map(std::time::Duration::from_secs).into_iter();
+        loop {
+            match self
+                .0
+                .send::<MergeRequest>(Method::POST, &self.merge_requests(&route.source, ""), body.clone())
+                .await
             {
-                Err(Fault::Passing { why, not_before: Some(Timestamp::now()) })
+                Err(Fault::Lasting { why, status: Some(400 | 409 | 422) }) if is_too_early(&why) => {
+                    match pauses.next() {
+                        Some(pause) => tokio::time::sleep(pause).await,
+                        None => return Err(Fault::passing(why)),
+                    }
+                }
+                opened => return Ok(opened?.into()),
             }
-            opened => Ok(opened?.into()),
         }
     }
 

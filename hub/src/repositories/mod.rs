@@ -237,7 +237,7 @@ fn check_shared(
     let (all, new, known) =
         (objects::view(&[pack, known])?, objects::view(&[pack])?, objects::view(&[known])?);
     let (all_objects, known_objects) = (all.odb()?, known.odb()?);
-    let mut tips = vec![all.find_commit(commit.oid()).context("the commit is not in it")?.id()];
+    let mut tips = vec![all.find_commit(commit.oid()).context("the commit is not in it, or cannot be read; if git can read it, start from a new commit on top of it")?.id()];
     let mut shallow = Vec::new();
     for boundary in boundaries {
         let (found, missing): (Vec<_>, Vec<_>) = all

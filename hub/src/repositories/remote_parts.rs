@@ -9,7 +9,6 @@ use super::{Repositories, blocking};
 use anyhow::{Context, Result, anyhow, ensure};
 use muster_common::git::contents::Contents;
 use muster_common::git::lfs::Pointer;
-use muster_common::git::objects;
 use muster_common::git::url;
 use muster_common::ids::CommitId;
 use muster_common::role::Role;
@@ -97,9 +96,8 @@ impl Repositories {
     }
 
     async fn fetch_lfs(&self, source: &Fetch<'_>, clone: &ScratchClone<'_>, missing: &Missing) -> Result<()> {
-        let ((cache, _), commit) = (self.cache(source.id).await?, missing.commit.oid());
-        let files =
-            blocking(move || Ok(Contents::of(&objects::view(&[&cache.objects])?, commit)?.lfs_files)).await?;
+        let (known, commit) = (self.private_objects(source.id, &[]).await?, missing.commit.oid());
+        let files = blocking(move || Ok(Contents::of(&known.open()?, commit)?.lfs_files)).await?;
         let names: std::collections::HashMap<_, _> = missing.lfs_objects.iter().cloned().collect();
         let mut pointers: Vec<_> = files
             .into_iter()

@@ -124,12 +124,34 @@ impl Attempt {
         let subject =
             shorten(one_line(first_line).trim_start_matches(['#', ' ']), MAX_SUBJECT_CHARACTERS - 1);
         let whole_task = Some(task.clone()).filter(|task| *task != subject);
-        let body =
-            summary.map(|summary| plain(&summary)).filter(|summary| !summary.is_empty()).or(whole_task);
+        let body = summary
+            .map(|summary| without_references(&plain(&summary)))
+            .filter(|summary| !summary.is_empty())
+            .or(whole_task);
         let body =
             body.map(|body| format!("{}\n\n", shorten(&body, MAX_BODY_CHARACTERS))).unwrap_or_default();
         let agents: std::collections::BTreeSet<_> =
             spec.tasks().map(|(_, task)| format!("Muster-Agent: {}\n", task.name)).collect();
         format!("{subject}\n\n{body}{}Muster-Job: {}\n", String::from_iter(agents), self.record.attempt.job)
     }
+}
+
+/// An agent's words must mention nobody and close no issue, so a character of no width goes into each reference.
+fn without_references(summary: &str) -> String {
+    let mut text = String::new();
+    for character in summary.chars() {
+        let ends_with = |end: &&str| {
+            text.len()
+                .checked_sub(end.len())
+                .and_then(|start| text.get(start..))
+                .is_some_and(|found| found.eq_ignore_ascii_case(end))
+        };
+        let is_number = character.is_ascii_digit()
+            && ["#", "!", "gh-", "/issues/", "/work_items/", "/pull/", "/pulls/"].iter().any(ends_with);
+        if is_number || text.ends_with('@') {
+            text.push('\u{2060}');
+        }
+        text.push(character);
+    }
+    text
 }

@@ -32,7 +32,6 @@ pub(crate) use record::FILE as RECORD;
 use crate::{Node, folders};
 use anyhow::Result;
 use muster_common::egress::Rule;
-use muster_common::files::StateFile;
 use muster_common::ids::AttemptId;
 use muster_common::report::{Ending, Exit, Report, Work};
 use muster_common::wire;

@@ -86,6 +86,17 @@ pub(crate) fn reset_signals() {
     // SAFETY: the default action needs no handler, and all zeroes is the empty set. Invalid numbers are refused.
     unsafe {
         (1..=64).for_each(|signal| _ = libc::signal(signal, libc::SIG_DFL));
+        // The C library refuses the two signals that it uses itself, and its `posix_spawn` leaves them ignored.
+        #[cfg(target_os = "linux")]
+        for signal in [32, 33] {
+            libc::syscall(
+                libc::SYS_rt_sigaction,
+                signal,
+                [0_u64; 4].as_ptr(),
+                std::ptr::null_mut::<u64>(),
+                8,
+            );
+        }
         libc::sigprocmask(libc::SIG_SETMASK, &std::mem::zeroed(), std::ptr::null_mut());
     }
 }

@@ -144,10 +144,10 @@ fn close_pipes(top: PathBuf) {
         for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
             match entry.file_type() {
                 Ok(kind) if kind.is_dir() => pending.push(entry.path()),
-                Ok(kind) if kind.is_fifo() && entry.file_name().as_bytes().starts_with(b".git") => {
-                    pipes.push(entry.path())
-                }
-                Ok(kind) if kind.is_fifo() && entry.path().iter().any(|part| part == ".git") => {
+                Ok(kind)
+                    if kind.is_fifo()
+                        && entry.path().iter().any(|part| part.as_bytes().starts_with(b".git")) =>
+                {
                     pipes.push(entry.path())
                 }
                 _ => {}
@@ -172,7 +172,10 @@ fn drop_special_files(git: &Git) -> Result<()> {
     };
     let tracked = git.run(&["ls-files", "-z"], b"")?;
     let input: Vec<_> = fields(&tracked).filter(is_special).flat_map(|path| [path, b"\0"].concat()).collect();
-    git.run(&["update-index", "-z", "--force-remove", "--stdin"], &input).map(drop)
+    if !input.is_empty() {
+        git.run(&["update-index", "-z", "--force-remove", "--stdin"], &input)?;
+    }
+    Ok(())
 }
 
 /// Also returns the submodules that are checked out.
@@ -192,6 +195,7 @@ fn stage(folder: &Path) -> Result<(Staged, Vec<PathBuf>)> {
     let head =
         git.line(&["rev-parse", "--quiet", "--verify", "HEAD"]).ok().and_then(|head| head.parse().ok());
     let (links, conflicts) = git.links_and_conflicts()?;
+    drop_special_files(&git)?;
     let (submodules, worktrees) = sort_repositories(&git, links)?;
     let exclusions =
         worktrees.iter().map(|path| format!(":(exclude,literal){}", path.display())).collect::<Vec<_>>();
@@ -207,10 +211,7 @@ fn stage(folder: &Path) -> Result<(Staged, Vec<PathBuf>)> {
         )
     };
     // New files outside a sparse checkout take an option that an old git lacks.
-    let complaint = add(&[])
-        .err()
-        .filter(|_| drop_special_files(&git).and_then(|()| add(&[]).or_else(|_| add(&["--sparse"]))).is_err())
-        .map(|error| format!("{error:#}"));
+    let complaint = add(&[]).err().filter(|_| add(&["--sparse"]).is_err()).map(|error| format!("{error:#}"));
     let conflicts = conflicts.into_iter().take(MAX_LISTED).collect();
     Ok((Staged { head, tree: git.line(&["write-tree"])?, conflicts, complaint }, submodules))
 }

@@ -139,7 +139,7 @@ fn variants_are_compared_continued_and_retried_and_a_held_result_stays_private()
         repo.muster(&["run", "--json", "--secret", "KEY", "--", "sh", "-c", "echo $KEY > leak"]).json();
     let (changes, viewer) = (
         format!("/jobs/{}/changes?wait=1", text(&leak["id"])),
-        visitor(&lab.reader(&hub, "reader", "viewer")),
+        visitor(&lab.reader(&hub, "reader", "submitter")),
     );
     assert_has(&admin.page(&changes), "secret-value-4711");
     let page = viewer.page(&changes);

@@ -131,7 +131,11 @@ fn read(body: &Value) -> Asked {
         } else if item["role"] == "user" {
             let whole = [json!({"text": item["content"]})];
             for block in item["content"].as_array().map_or(&whole[..], Vec::as_slice) {
-                let is_added = |text: &str| ["<", "# AGENTS.md"].iter().any(|start| text.starts_with(start));
+                // copilot puts the date before a prompt.
+                let is_added = |text: &str| {
+                    ["<", "# AGENTS.md"].iter().any(|start| text.starts_with(start))
+                        && !text.starts_with("<current_datetime>")
+                };
                 if block["type"] == "tool_result" {
                     asked.results.push(text(&block["content"]));
                 } else if let Some(prompt) = block["text"].as_str().filter(|text| !is_added(text)) {

@@ -27,8 +27,11 @@ impl State {
             "system" if event["subtype"] == "session_state_changed" => {
                 vec![if event["state"] == "idle" { Event::Idle } else { Event::Streaming }]
             }
+            "system" if event["status"] == "requesting" => vec![Event::Streaming],
             "system" if event["subtype"] == "task_started" => {
-                let is_agent = text(&event["task_type"]).contains("agent") && self.subagents.len() < 1000;
+                let is_agent =
+                    ["agent", "workflow"].iter().any(|kind| text(&event["task_type"]).contains(kind))
+                        && self.subagents.len() < 1000;
                 self.subagents.extend(name(&event["task_id"]).filter(|_| is_agent));
                 Vec::new()
             }
@@ -55,7 +58,10 @@ impl State {
                     is_refused.then_some(Event::RateLimit(RateLimit { until, is_retrying: false })),
                 )
             }
-            "result" => result(event),
+            // It says nothing of being idle while a shell runs in the background. Only a sub-agent brings another turn.
+            "result" => {
+                result(event).into_iter().chain(self.subagents.is_empty().then_some(Event::Idle)).collect()
+            }
             _ => return None,
         })
     }
