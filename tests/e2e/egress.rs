@@ -324,3 +324,22 @@ fn what_cannot_be_reached_or_understood_is_explained() {
         .for_each(|words| assert_has(&ran.stdout, words));
     assert_eq!(web.contacts(), [format!("failed {closed}")]);
 }
+
+#[test]
+fn a_rule_for_every_public_address_leaves_out_the_nodes_own() {
+    const OWN: &str = "93.184.216.34";
+    let (kind, ()) = (need!(Kind::host()), need!(crate::lab::components::root()));
+    // A namespace is a thread's own, and this one ends with the test. In it that address leads nowhere but to loopback.
+    let in_own_network = move || {
+        // SAFETY: the call takes no pointer.
+        assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNET) }, 0);
+        let addresses = format!("busybox ip link set lo up; busybox ip address add {OWN}/32 dev lo");
+        crate::lab::components::output_of("sh", &["-ec", &addresses]).unwrap();
+        let (web, server) = (Web::new(kind), Server::plain(OWN, None));
+        let fetch = format!("curl -fs http://{}/", server.host);
+        web.repo.run(&["--allow", "*:*"], &fetch).exits(22).says("the node's own address");
+        assert_eq!(server.requests().len(), 0);
+        web.repo.run(&["--allow", &server.host], &fetch).exits(0);
+    };
+    std::thread::spawn(in_own_network).join().unwrap();
+}

@@ -338,3 +338,17 @@ fn a_repository_id_stands_for_its_target_and_a_repeat_needs_no_forge() {
     let newer = team.push_to("trunk", "touch newer");
     crate::lab::until("it runs on the newer commit", || api.get("/jobs?limit=1")[0]["base_commit"] == newer);
 }
+
+#[test]
+fn a_passing_fault_costs_a_schedule_that_publishes_no_run() {
+    let lab = Lab::new();
+    let (forge, team) = team(&lab, need!(Kind::host()), Flavour::Github);
+    let add = ["schedule", "add", "often", "--cron", "*/5 * * * * *", "--time-zone", "UTC", "-f", "-"];
+    team.repo.muster_with_input(&add, "command = 'true'\npublish = 'pr'").exits(0);
+    forge.front.answer("GET /info/refs", response(503, &[], &Value::Null));
+    crate::lab::until("the run is tried again", || {
+        team.hub.ok(&["--json", "schedule", "list"]).contains("the hub keeps trying")
+    });
+    forge.front.leave_alone();
+    crate::lab::until("it has run", || team.hub.json(&["schedule", "list"])[0]["last_error"].is_null());
+}

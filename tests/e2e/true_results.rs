@@ -41,10 +41,14 @@ fn random_script(seed: u64) -> String {
         let line =
             OPERATIONS[random.usize(..OPERATIONS.len())].replace('@', path).replace('%', &number.to_string());
         // Whether git looks into a file that was written in the same second as its index would depend on timing.
-let redate = format!("find . -name .git -prune -o -type f -exec touch -t 2001010100{number:02} {{}} +");
-format!("{redate}; ({}) >/dev/null 2>&1\n", line.replace('^', ["left", "right"][random.usize(..2)]))
+        let redate =
+            format!("find . -name .git -prune -o -type f -exec touch -t 2001010100{number:02} {{}} +");
+        format!("{redate}; ({}) >/dev/null 2>&1\n", line.replace('^', ["left", "right"][random.usize(..2)]))
     };
-    format!("{PROLOGUE}\n{}find . -name .git -prune -o -type f -exec touch -t 200201010000 {{}} +", (0..12).map(operation).collect::<String>())
+    format!(
+        "{PROLOGUE}\n{}find . -name .git -prune -o -type f -exec touch -t 200201010000 {{}} +",
+        (0..12).map(operation).collect::<String>()
+    )
 }
 
 /// `GIT_SEEDS=N` tries more.
@@ -191,7 +195,7 @@ fn a_repository_that_git_can_clone_is_a_source() {
     let (hub, _, _) = lab.fleet(need!(Kind::host()), &[]);
     let commit = |header: &str| {
         format!(
-            "git update-ref HEAD $(printf 'tree %s\\nparent %s\\n{header}\\n\\nodd\\n' $(git write-tree) $(git rev-parse HEAD) | git hash-object -t commit -w --literally --stdin); for _ in $(seq 9); do git commit --allow-empty -qm later; done"
+            "git update-ref HEAD $(printf 'tree %s\\nparent %s\\n{header}\\n\\nodd\\n' $(git write-tree) $(git rev-parse HEAD) | git hash-object -t commit -w --literally --stdin); git commit --allow-empty -qm later"
         )
     };
     for (number, oddity) in [

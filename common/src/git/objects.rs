@@ -85,11 +85,37 @@ pub struct Additions {
 }
 
 /// A commit's tree and parents. libgit2 refuses old commits whose author git accepts, as one with no address.
-fn links_of(commit: &[u8]) -> Option<(Oid, Vec<Oid>)> {
+pub fn links_of(odb: &Odb<'_>, commit: Oid) -> Result<(Oid, Vec<Oid>)> {
+    let object = odb.read(commit)?;
     let id = |hex: &[u8]| Oid::from_bytes(&hex::decode(hex).ok()?).ok();
-    let mut lines = commit.split(|byte| *byte == b'\n');
-    let tree = id(lines.next()?.strip_prefix(b"tree ")?)?;
-    Some((tree, lines.map_while(|line| line.strip_prefix(b"parent ")).map(id).collect::<Option<_>>()?))
+    let mut lines = object.data().split(|byte| *byte == b'\n');
+    let tree = lines.next().and_then(|line| id(line.strip_prefix(b"tree ")?));
+    let parents = lines.map_while(|line| line.strip_prefix(b"parent ")).map(id).collect();
+    tree.zip(parents).with_context(|| format!("commit {commit} is malformed"))
+}
+
+/// The commits that `tips` reach and `hidden` does not, newest first.
+pub fn commits_between(repository: &Repository, hidden: &[Oid], tips: &[Oid]) -> Result<Vec<Oid>> {
+    let mut walk = repository.revwalk()?;
+    walk.set_sorting(git2::Sort::TOPOLOGICAL)?;
+    tips.iter().try_for_each(|tip| walk.push(*tip))?;
+    hidden.iter().try_for_each(|known| walk.hide(*known))?;
+    if let Ok(commits) = walk.collect() {
+        return Ok(commits);
+    }
+    // libgit2 has met a commit that it refuses. This is slower, since it reads all of history.
+    let (odb, mut seen, mut found) = (repository.odb()?, HashSet::new(), Vec::new());
+    for start in [hidden, tips] {
+        found.clear();
+        let mut pending = start.to_vec();
+        while let Some(id) = pending.pop() {
+            if contains(&odb, id) && seen.insert(id) {
+                found.push(id);
+                pending.extend(links_of(&odb, id)?.1);
+            }
+        }
+    }
+    Ok(found)
 }
 
 impl Additions {
@@ -115,8 +141,7 @@ impl Additions {
             ensure!(kind == expected, "{id} is a {kind} where a {expected} belongs");
             additions.objects.push((id, name));
             if kind == ObjectType::Commit {
-                let (tree, parents) = links_of(all_objects.read(id)?.data())
-                    .with_context(|| format!("commit {id} is malformed"))?;
+                let (tree, parents) = links_of(&all_objects, id)?;
                 pending.push((tree, ObjectType::Tree, None));
                 for parent in parents {
                     if may_be_shallow.contains(&id) && !contains(&all_objects, parent) {

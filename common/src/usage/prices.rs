@@ -247,6 +247,29 @@ mod tests {
     }
 
     #[test]
+    fn a_long_prompt_and_the_cache_for_an_hour_cost_more() {
+        for (model, input, cache_write, for_an_hour, dollars) in [
+            ("claude-haiku-5-5", 100_000, 0, 0, 0.01),
+            ("claude-haiku-5-5", 200_000, 0, 0, 0.1),
+            ("gpt-6.3-astra", 200_000, 0, 0, 1.6),
+            ("gpt-6.3-astra", 300_000, 0, 0, 4.8),
+            ("claude-haiku-4-5", 0, 100_000, 0, 0.125),
+            ("claude-haiku-4-5", 0, 100_000, 100_000, 0.2),
+        ] {
+            let usage = Usage::of_request(
+                Some(model),
+                Tokens { input, cache_write, ..Tokens::default() },
+                for_an_hour,
+            );
+            assert_eq!(
+                Prices::default().cost(&usage),
+                Money::from_dollars(dollars),
+                "{model} {input} {for_an_hour}"
+            );
+        }
+    }
+
+    #[test]
     fn a_mistake_is_named() {
         for (tables, expected) in [
             (json!({"mine": {"input": 1}}), "`mine`: `output` is missing"),

@@ -272,3 +272,20 @@ async fn delete(store: Store, blobs: Blobs, garbage: Vec<Blob>) {
         tracing::warn!("cannot delete a replaced checkpoint: {error}");
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use futures_util::FutureExt;
+
+    #[tokio::test]
+    async fn a_panic_in_the_fleets_task_is_noticed() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(&folder.path().join("hub.db")).await.unwrap();
+        let blobs = Blobs::open(&folder.path().join("blobs"), None).unwrap();
+        let dispatcher = Dispatcher::start(store, blobs, Arc::default()).await.unwrap();
+        assert!(dispatcher.stopped().now_or_never().is_none());
+        assert!(dispatcher.apply(|fleet, _| assert_eq!(fleet.node_names().len(), 1)).await.is_err());
+        tokio::time::timeout(std::time::Duration::from_secs(60), dispatcher.stopped()).await.unwrap();
+    }
+}

@@ -38,12 +38,12 @@ impl JobObjects {
     ) -> ReceiverStream<Result<DiffChunk, Status>> {
         self.stream(move |objects, sender| {
             let repository = objects.open()?;
-            let mut walk = repository.revwalk()?;
-            walk.set_sorting(git2::Sort::TOPOLOGICAL | git2::Sort::REVERSE)?;
-            walk.push(tip.oid())?;
-            known.iter().try_for_each(|known| walk.hide(known.oid()))?;
-            for commit in walk {
-                let commit = repository.find_commit(commit?)?;
+            let known: Vec<_> = known.iter().map(|known| known.oid()).collect();
+            for commit in muster_common::git::objects::commits_between(&repository, &known, &[tip.oid()])?
+                .into_iter()
+                .rev()
+            {
+                let commit = repository.find_commit(commit)?;
                 let message: String = String::from_utf8_lossy(commit.message_bytes())
                     .lines()
                     .map(|line| format!("    {line}\n"))

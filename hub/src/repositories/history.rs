@@ -48,11 +48,9 @@ impl JobObjects {
 
 fn novelty(repository: &Repository, result: Oid, target: Oid, published: Option<Oid>) -> Result<Novelty> {
     let mut novelty = Novelty::default();
-    let mut walk = repository.revwalk()?;
-    walk.push(result)?;
-    [target].into_iter().chain(published).try_for_each(|known| walk.hide(known))?;
-    for commit in walk {
-        let commit = repository.find_commit(commit?)?;
+    let known: Vec<_> = [target].into_iter().chain(published).collect();
+    for commit in muster_common::git::objects::commits_between(repository, &known, &[result])? {
+        let commit = repository.find_commit(commit)?;
         let (changed, message) = (own_changes(repository, commit.id())?, commit.message_bytes());
         for delta in diff(repository, commit.parent_ids().next(), commit.id())?.deltas() {
             let path = path_of(delta.new_file());

@@ -66,11 +66,11 @@ impl Changed {
         path: &Path,
         hidden: &[Oid],
     ) -> anyhow::Result<Parts> {
-        let (mut walk, odb, mut inner) = (repository.revwalk()?, repository.odb()?, Parts::new());
-        self.commits.iter().try_for_each(|commit| walk.push(*commit))?;
-        self.base.iter().chain(hidden).try_for_each(|known| walk.hide(*known))?;
-        for commit in walk {
-            let commit = repository.find_commit(commit?)?;
+        let (odb, mut inner) = (repository.odb()?, Parts::new());
+        let hidden_commits: Vec<_> = self.base.iter().chain(hidden).copied().collect();
+        let tips: Vec<_> = self.commits.iter().copied().collect();
+        for commit in muster_common::git::objects::commits_between(repository, &hidden_commits, &tips)? {
+            let commit = repository.find_commit(commit)?;
             let before = commit.parents().map(|parent| parent.tree()).collect::<Result<Vec<_>, _>>()?;
             let tree = commit.tree()?;
             for delta in repository.diff_tree_to_tree(before.first(), Some(&tree), None)?.deltas() {

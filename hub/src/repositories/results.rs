@@ -44,12 +44,18 @@ impl JobObjects {
         blocking(move || {
             let repository = self.open()?;
             let (mut walk, odb) = (repository.revwalk()?, repository.odb()?);
-            tips.into_iter().try_for_each(|tip| walk.push(tip))?;
-            for known in have.iter().map(CommitId::oid).filter(|commit| objects::contains(&odb, *commit)) {
-                walk.hide(known)?;
-            }
+            let have: Vec<_> =
+                have.iter().map(CommitId::oid).filter(|commit| objects::contains(&odb, *commit)).collect();
             let mut builder = objects::pack_builder(&repository)?;
-            builder.insert_walk(&mut walk)?;
+            let walked = (tips.iter().try_for_each(|tip| walk.push(*tip)))
+                .and_then(|()| have.iter().try_for_each(|known| walk.hide(*known)))
+                .and_then(|()| builder.insert_walk(&mut walk));
+            if walked.is_err() {
+                for commit in objects::commits_between(&repository, &have, &tips)? {
+                    builder.insert_object(commit, None)?;
+                    builder.insert_tree(objects::links_of(&odb, commit)?.0)?;
+                }
+            }
             let mut file = tempfile::tempfile_in(self.folder.path())?;
             objects::write_built_pack(&mut builder, &file)?;
             file.rewind()?;

@@ -142,6 +142,14 @@ fn one_endpoint_suits_agents_that_want_the_version_in_it_and_agents_that_do_not(
 }
 
 #[test]
+fn gemini_is_told_its_kind_of_login_and_opencode_reaches_its_catalogue() {
+    let settings: serde_json::Value =
+        built_in("gemini").state_files[".gemini/settings.json"].parse().unwrap();
+    assert_eq!(settings["security"]["auth"]["selectedType"], "gemini-api-key");
+    assert!(built_in("opencode").egress(None, None).contains(&"models.opencode.ai".parse().unwrap()));
+}
+
+#[test]
 fn only_an_api_key_moves_codex_off_its_own_provider() {
     for (key, is_moved) in
         [(Some("OPENAI_API_KEY"), true), (Some("CODEX_ACCESS_TOKEN"), false), (None, false)]

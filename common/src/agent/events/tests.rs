@@ -139,6 +139,19 @@ fn what_is_not_understood_is_kept_as_text_and_an_unsafe_id_is_dropped() {
 }
 
 #[test]
+fn the_total_of_a_codex_with_a_subagent_is_partial_and_one_that_was_left_running_is_named() {
+    let (earlier, last) = CODEX.rsplit_once('\n').unwrap();
+    for (status, warnings) in [("completed", 0), ("running", 1)] {
+        let call = |kind| serde_json::json!({"type": kind, "item": {"type": "collab_tool_call", "tool": "spawn_agent", "agents_states": {"one": {"status": status}}}});
+        let summary = summary(
+            Format::Codex,
+            &format!("{earlier}\n{}\n{}\n{last}", call("item.started"), call("item.completed")),
+        );
+        assert_eq!((summary.usage().is_partial(), summary.warnings.len()), (true, warnings));
+    }
+}
+
+#[test]
 fn an_endless_line_is_cut_and_the_next_is_read() {
     let (mut lines, mut lengths) = (Lines::default(), Vec::new());
     (0..20).for_each(|_| lines.feed(&vec![b'a'; 1 << 20], |line| lengths.push(line.len())));
