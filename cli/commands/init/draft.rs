@@ -128,10 +128,10 @@ mod tests {
         );
         assert_eq!((without.image, without.env.len()), (None, 0));
         assert_eq!(trial(&[], Image::Usable).image, None);
-let mut recipe = recipes::go();
-recipe.tool = "yarn";
-let with_yarn = [Project { toolchain: Toolchain::Node, folder: String::new(), recipe }];
-assert!(!write(&with_yarn, Image::Usable).contains("node:lts"));
+        let mut recipe = recipes::go();
+        recipe.tool = "yarn";
+        let with_yarn = [Project { toolchain: Toolchain::Node, folder: String::new(), recipe }];
+        assert!(!write(&with_yarn, Image::Usable).contains("node:lts"));
     }
 
     #[test]

@@ -138,6 +138,10 @@ fn needs(repository: &Repository, commit: CommitId, omit: &[String]) -> anyhow::
             submodules += 1;
             contents::check_count(submodules)?;
             let is_there = objects::contains(&repository.odb()?, submodule.commit);
+            // A clone leaves a folder empty for which `.gitmodules` has no URL.
+            if !is_there && submodule.declared.url.is_none() {
+                continue;
+            }
             (if is_there { &mut pending } else { &mut needed }).push(Missing {
                 path,
                 name: submodule.declared.name,

@@ -96,7 +96,8 @@ fn check_out(
     submodules.retain(|submodule| is_wanted(&submodule.path));
     let (submodules, lacking): (Vec<_>, Vec<_>) =
         submodules.into_iter().partition(|submodule| repository.find_commit(submodule.commit).is_ok());
-    done.lacking_submodules.extend(lacking.iter().map(|lacking| shown(&module.path.join(&lacking.path))));
+    let declared = lacking.iter().filter(|lacking| lacking.declared.url.is_some());
+    done.lacking_submodules.extend(declared.map(|lacking| shown(&module.path.join(&lacking.path))));
     if files != Files::InPlace {
         remove_other_submodules(module, &repository, &submodules)?;
         // What setup makes and git does not ignore is part of a result, unless the work has deleted it.
