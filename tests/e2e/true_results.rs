@@ -146,6 +146,10 @@ fn a_sparse_checkout_an_encoding_and_a_binary_file_come_back_as_they_are() {
         lab.path("patch"),
         repo.pull(&job)
     ));
+    repo.shell(&format!(
+        "git apply --index --reverse {:?}; git diff --cached --exit-code",
+        lab.path("patch")
+    ));
 }
 
 #[test]

@@ -60,6 +60,7 @@ impl JobObjects {
                         Some(&commit.tree()?),
                         Some(options.max_size(LARGEST_TEXT_FILE)),
                     )?,
+                    None,
                     sender,
                 )?;
             }
@@ -92,12 +93,9 @@ impl JobObjects {
         sender: &Sender,
     ) -> anyhow::Result<()> {
         let repository = self.open()?;
-        let mut options = git2::DiffOptions::new();
-        // `git apply` takes a binary file only with its content.
-        let diff =
-            compare_with(&repository, from, to, options.show_binary(format == DiffFormat::Unspecified))?;
+        let diff = compare(&repository, from, to)?;
         match format {
-            DiffFormat::Unspecified => send_patch(&diff, sender),
+            DiffFormat::Unspecified => send_patch(&diff, Some(&repository), sender),
             DiffFormat::Stat => send_text(&diff.stats()?.to_buf(DiffStatsFormat::FULL, STAT_WIDTH)?, sender),
             DiffFormat::Files => send_files(&diff, sender),
         }
@@ -109,15 +107,9 @@ pub(super) fn compare<'a>(
     from: &CommitId,
     to: &CommitId,
 ) -> anyhow::Result<Diff<'a>> {
-    compare_with(repository, from, to, &mut git2::DiffOptions::new())
-}
-
-fn compare_with<'a>(
-    repository: &'a git2::Repository,
-    from: &CommitId,
-    to: &CommitId,
-    options: &mut git2::DiffOptions,
-) -> anyhow::Result<Diff<'a>> {
+    // `git apply` takes a binary file only with its full ids.
+    let mut options = git2::DiffOptions::new();
+    options.id_abbrev(40);
     let tree = |commit: &CommitId| repository.find_commit(commit.oid())?.tree();
     let [from, to] = super::parts::with_submodules_inline(repository, [tree(from)?, tree(to)?])?;
     let mut diff =
@@ -142,9 +134,16 @@ fn send_text(text: &[u8], sender: &Sender) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn send_patch(diff: &Diff<'_>, sender: &Sender) -> anyhow::Result<()> {
+/// Binary files are only named, unless there is a repository to read their `contents` from.
+fn send_patch(diff: &Diff<'_>, contents: Option<&git2::Repository>, sender: &Sender) -> anyhow::Result<()> {
     let mut text = Vec::new();
-    diff.print(git2::DiffFormat::Patch, |_, _, line| {
+    diff.print(git2::DiffFormat::Patch, |delta, _, line| {
+        if let Some(repository) = contents.filter(|_| line.origin() == 'B') {
+            let send = |piece: &[u8]| send_text(piece, sender);
+            return send(&std::mem::take(&mut text))
+                .and_then(|()| super::binary_patch::write(repository, &delta, send))
+                .is_ok();
+        }
         if let origin @ ('+' | '-' | ' ') = line.origin() {
             text.push(origin as u8);
         }

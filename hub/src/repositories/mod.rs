@@ -1,6 +1,7 @@
 //! Repositories. The packs in the blob store are the truth; the indexed copies here are a cache of them.
 
 mod addresses;
+mod binary_patch;
 mod checks;
 mod clone;
 mod diff;
