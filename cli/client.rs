@@ -1,12 +1,12 @@
 //! The command line's connection to its hub.
 
 use anyhow::{Context, Result};
-use muster_common::connect;
-use muster_common::credentials::Credentials;
-use muster_common::files::StateFile;
-use muster_common::home::Home;
+use muster_common::base::files::StateFile;
+use muster_common::base::home::Home;
+use muster_common::base::wire;
+use muster_common::client::connect;
+use muster_common::fleet::credentials::Credentials;
 use muster_common::job::Job;
-use muster_common::wire;
 use muster_proto::v1::{
     JobRequest, Words, access_client::AccessClient, api_tokens_client::ApiTokensClient,
     audit_client::AuditClient, console_client::ConsoleClient, events_client::EventsClient,
@@ -35,7 +35,10 @@ impl Client {
         )?;
         let is_own = muster_hub::Listening::of(home)
             .is_some_and(|own| own.local.authority_sha256 == login.hub.authority_sha256);
-        Ok(Self { is_hub_stopped: is_own && crate::daemons::stop_mark(home).exists(), ..Self::with(login)? })
+        Ok(Self {
+            is_hub_stopped: is_own && crate::local::daemons::stop_mark(home).exists(),
+            ..Self::with(login)?
+        })
     }
 
     /// Tries again while the hub restarts. The call must be safe to repeat.
@@ -43,7 +46,8 @@ impl Client {
         &self,
         call: impl Fn() -> F,
     ) -> Result<T> {
-        let (began, mut backoff) = (std::time::Instant::now(), muster_common::backoff::Backoff::default());
+        let (began, mut backoff) =
+            (std::time::Instant::now(), muster_common::base::backoff::Backoff::default());
         loop {
             let answer = call().await;
             let passing = answer
@@ -56,7 +60,7 @@ impl Client {
                 return answer;
             };
             if backoff.is_fresh() {
-                crate::output::say(&format!(
+                crate::ui::output::say(&format!(
                     "{}; trying again for {} s",
                     connect::explain(status),
                     RESTART_PATIENCE.as_secs()

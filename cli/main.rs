@@ -1,26 +1,16 @@
 //! `muster`: the command line, the hub and the node in one program.
 
-mod browser;
 mod checkout;
 mod client;
 mod commands;
-mod comparison;
-mod daemons;
-mod failure;
-mod follow;
-mod output;
-mod publication;
-mod screen;
-mod snapshot;
-mod source;
-mod summary;
-mod terminal;
-mod transcript;
+mod local;
+mod ui;
+mod views;
 
 use anyhow::Result;
 use clap::Parser;
-use muster_common::home::Home;
-use muster_common::settings::Settings;
+use muster_common::base::home::Home;
+use muster_common::config::settings::Settings;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::process::ExitCode;
 
@@ -33,7 +23,7 @@ struct Context {
 
 fn main() -> ExitCode {
     keep_inherited_files_from_children();
-    ExitCode::from(run().unwrap_or_else(|error| failure::report(&error)))
+    ExitCode::from(run().unwrap_or_else(|error| ui::failure::report(&error)))
 }
 
 fn run() -> Result<u8> {
@@ -43,10 +33,10 @@ fn run() -> Result<u8> {
     }
     let cli = commands::Cli::parse();
     let home = Home::from_environment()?;
-    muster_common::address_book::keep_in(&home);
+    muster_common::client::address_book::keep_in(&home);
     let settings = match Settings::load(&home) {
         Err(fault) if !cli.command.needs_settings() => {
-            output::say(&format!("warning: {fault}"));
+            ui::output::say(&format!("warning: {fault}"));
             Settings::default()
         }
         settings => settings?,

@@ -1,7 +1,7 @@
 //! A rule on the first line, and a path for it to judge on the second.
 #![no_main]
 
-use muster_common::egress::{Destination, Host, Rule};
+use muster_common::network::{Destination, Host, Rule};
 
 libfuzzer_sys::fuzz_target!(|input: &str| {
     let (rule, path) = input.split_once('\n').unwrap_or((input, "/"));

@@ -2,7 +2,7 @@
 #![no_main]
 
 use muster_common::agent::Agents;
-use muster_common::job_file::{Options, RepositoryDefaults};
+use muster_common::config::job_file::{Options, RepositoryDefaults};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let _ = RepositoryDefaults::read(input, &Agents::default());

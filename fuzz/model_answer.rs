@@ -1,7 +1,7 @@
 //! A model server's answer counts the same however it is cut.
 #![no_main]
 
-use muster_common::usage::{Meter, Prices};
+use muster_common::agent::usage::{Meter, Prices};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let count = |piece: usize| {

@@ -1,7 +1,7 @@
 //! A token that reads must be written as it reads.
 #![no_main]
 
-use muster_common::token::Token;
+use muster_common::fleet::token::Token;
 
 libfuzzer_sys::fuzz_target!(|input: &str| {
     if let Ok(token) = input.parse::<Token>() {

@@ -1,6 +1,6 @@
 //! `muster completions`
 
-use crate::output;
+use crate::ui::output;
 use anyhow::Result;
 use clap::CommandFactory;
 

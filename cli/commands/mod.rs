@@ -1,54 +1,11 @@
 //! The commands, one module each. Every `run` returns the exit code.
 
-mod api_token;
-mod approve;
-mod audit;
-mod backup;
-mod cancel;
-mod compare;
+pub(crate) mod admin;
 mod completions;
-mod console;
-mod container;
-mod continue_job;
-mod diff;
-mod doctor;
-mod down;
-mod egress;
-mod events;
-mod forge;
-mod gc;
-mod hub;
-mod init;
-mod jobs;
-mod login;
-mod logout;
-mod logs;
+pub(crate) mod fleet;
+pub(crate) mod jobs;
 mod manual;
-mod node;
-mod node_check;
-mod node_leave;
-mod nodes;
-mod policy;
-mod publish;
-mod pull;
-mod receipt;
-mod repo;
-mod retry;
-mod rm;
-mod run;
-mod schedule;
-mod secret;
-mod shell;
-mod show;
-mod status;
-mod token;
-mod up;
-mod usage;
-mod user;
-mod verify;
-mod wait;
-mod webhook;
-mod why;
+pub(crate) mod repos;
 
 use crate::Context;
 use anyhow::Result;
@@ -81,62 +38,62 @@ struct JobArg {
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
-    Init(init::Args),
-    Run(Box<run::Args>),
-    Jobs(jobs::Args),
-    Show(show::Args),
-    Logs(logs::Args),
-    Diff(diff::Args),
-    Pull(pull::Args),
-    Shell(shell::Args),
-    Compare(compare::Args),
-    Wait(wait::Args),
-    Cancel(cancel::Args),
-    Rm(rm::Args),
-    Retry(retry::Args),
-    Continue(continue_job::Args),
+    Init(repos::init::Args),
+    Run(Box<jobs::run::Args>),
+    Jobs(jobs::list::Args),
+    Show(jobs::show::Args),
+    Logs(jobs::logs::Args),
+    Diff(jobs::diff::Args),
+    Pull(jobs::pull::Args),
+    Shell(jobs::shell::Args),
+    Compare(jobs::compare::Args),
+    Wait(jobs::wait::Args),
+    Cancel(jobs::cancel::Args),
+    Rm(jobs::rm::Args),
+    Retry(jobs::retry::Args),
+    Continue(jobs::continue_job::Args),
     #[command(subcommand)]
-    Schedule(schedule::Command),
-    Publish(publish::Args),
-    Approve(approve::Args),
-    Why(why::Args),
-    Usage(usage::Args),
+    Schedule(jobs::schedule::Command),
+    Publish(jobs::publish::Args),
+    Approve(jobs::approve::Args),
+    Why(jobs::why::Args),
+    Usage(admin::usage::Args),
     #[command(subcommand)]
-    Egress(egress::Command),
-    Receipt(receipt::Args),
-    Verify(verify::Args),
+    Egress(jobs::egress::Command),
+    Receipt(jobs::receipt::Args),
+    Verify(jobs::verify::Args),
     #[command(subcommand)]
-    Secret(secret::Command),
+    Secret(admin::secret::Command),
     #[command(subcommand)]
-    Policy(policy::Command),
+    Policy(admin::policy::Command),
     #[command(subcommand)]
-    Repo(repo::Command),
+    Repo(repos::repo::Command),
     #[command(subcommand)]
-    Forge(forge::Command),
-    Up(up::Args),
-    Down(down::Args),
-    Status(status::Args),
-    Console(console::Args),
-    Doctor(doctor::Args),
-    Nodes(nodes::Args),
-    Events(events::Args),
-    Audit(audit::Args),
-    Gc(gc::Args),
-    Container(container::Args),
+    Forge(repos::forge::Command),
+    Up(fleet::up::Args),
+    Down(fleet::down::Args),
+    Status(fleet::status::Args),
+    Console(fleet::console::Args),
+    Doctor(fleet::doctor::Args),
+    Nodes(fleet::nodes::Args),
+    Events(fleet::events::Args),
+    Audit(admin::audit::Args),
+    Gc(fleet::gc::Args),
+    Container(fleet::container::Args),
     #[command(subcommand)]
-    Node(node::Command),
+    Node(fleet::node::Command),
     #[command(subcommand)]
-    Hub(hub::Command),
+    Hub(fleet::hub::Command),
     #[command(subcommand)]
-    Token(token::Command),
-    Login(login::Args),
-    Logout(logout::Args),
+    Token(admin::token::Command),
+    Login(admin::login::Args),
+    Logout(admin::logout::Args),
     #[command(subcommand)]
-    User(user::Command),
+    User(admin::user::Command),
     #[command(subcommand)]
-    ApiToken(api_token::Command),
+    ApiToken(admin::api_token::Command),
     #[command(subcommand)]
-    Webhook(webhook::Command),
+    Webhook(admin::webhook::Command),
     Completions(completions::Args),
     #[command(hide = true)]
     Manual(manual::Args),
@@ -165,7 +122,7 @@ impl Command {
     }
 
     pub(crate) fn is_daemon(&self) -> bool {
-        matches!(self, Self::Hub(hub::Command::Serve(_)) | Self::Node(node::Command::Serve(_)))
+        matches!(self, Self::Hub(fleet::hub::Command::Serve(_)) | Self::Node(fleet::node::Command::Serve(_)))
     }
 
     pub(crate) async fn run(self, context: Context) -> Result<u8> {

@@ -3,45 +3,25 @@
 #![doc(hidden)]
 
 mod access;
-mod attestation;
-mod authority;
-mod backup;
-mod blobs;
-mod events;
+mod api;
+mod automation;
+mod daemon;
 mod fleet;
-mod forge;
-mod listen;
-mod logs;
-mod master_key;
-mod migration;
-mod own_login;
-mod places;
-mod policy;
+mod jobs;
+mod nodes;
 mod publishing;
-mod receipts;
-mod repositories;
-mod retention;
-mod roster;
-mod scheduler;
-mod secrets;
-mod services;
-mod standby;
-mod start;
-mod store;
+mod repos;
+mod storage;
 #[cfg(test)]
 mod test_servers;
-mod throttle;
-mod tls;
-mod web;
-mod webhooks;
 
-pub use backup::Backup;
-pub use listen::Listening;
-pub use migration::Migration;
-pub use start::{Ending, serve};
+pub use daemon::backup::Backup;
+pub use daemon::listen::Listening;
+pub use daemon::move_storage::Migration;
+pub use daemon::start::{Ending, serve};
 
-use muster_common::keyed_lock;
-use muster_common::settings::Settings;
+use muster_common::base::keyed_lock;
+use muster_common::config::settings::Settings;
 use std::sync::Arc;
 
 const BLOBS: &str = "blobs";
@@ -51,34 +31,34 @@ const MASTER_KEY: &str = "master.key";
 /// What every service works with.
 struct Hub {
     advertised: Vec<String>,
-    authority: authority::Authority,
-    blobs: blobs::Blobs,
+    authority: access::authority::Authority,
+    blobs: storage::blobs::Blobs,
     /// Keeps two jobs from continuing one branch at once.
-    branches: keyed_lock::KeyedLock<muster_common::ids::JobId>,
+    branches: keyed_lock::KeyedLock<muster_common::base::ids::JobId>,
     /// One report at a time from each node or person.
-    container_reports: keyed_lock::KeyedLock<muster_common::ids::Name>,
-    console: Arc<web::Site>,
+    container_reports: keyed_lock::KeyedLock<muster_common::base::ids::Name>,
+    console: Arc<api::console::Site>,
     /// One publication at a time for the jobs that share a branch on a forge, by the first of them.
-    deliveries: keyed_lock::KeyedLock<muster_common::ids::JobId>,
-    doctors: services::Doctors,
+    deliveries: keyed_lock::KeyedLock<muster_common::base::ids::JobId>,
+    doctors: nodes::doctors::Doctors,
     fleet: fleet::Dispatcher,
     folder: std::path::PathBuf,
-    forges: forge::Forges,
-    logs: logs::Logs,
-    repositories: repositories::Repositories,
-    retention: retention::Retention,
-    reviews: repositories::Reviews,
+    forges: repos::forge::Forges,
+    logs: jobs::logs::Logs,
+    repositories: repos::Repositories,
+    retention: jobs::retention::Retention,
+    reviews: repos::Reviews,
     /// Changes whenever somebody is revoked.
     revocations: tokio::sync::watch::Sender<()>,
     /// Empty on SQLite.
     roster: tokio::sync::watch::Sender<Vec<String>>,
-    schedules: services::Timekeeping,
-    secrets: secrets::Secrets,
-    shells: services::Shells,
+    schedules: automation::schedules::runner::Timekeeping,
+    secrets: access::secrets::Secrets,
+    shells: nodes::shell::Shells,
     settings: Arc<Settings>,
-    store: store::Store,
-    submits: keyed_lock::KeyedLock<muster_common::ids::JobId>,
-    sweepers: services::Sweepers,
-    throttles: throttle::Throttles,
-    webhooks: webhooks::Webhooks,
+    store: storage::store::Store,
+    submits: keyed_lock::KeyedLock<muster_common::base::ids::JobId>,
+    sweepers: nodes::gc::Sweepers,
+    throttles: access::throttle::Throttles,
+    webhooks: automation::webhooks::Webhooks,
 }

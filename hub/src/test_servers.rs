@@ -1,6 +1,6 @@
 //! The PostgreSQL and S3 servers that `tests/servers` starts.
 
-use muster_common::ids::random_id;
+use muster_common::base::ids::random_id;
 use object_store::aws::AmazonS3Builder;
 use std::io::Write;
 

@@ -1,50 +1,29 @@
 //! The node daemon, and the helper processes that it starts. Internal to Muster: not an API for other programs.
 #![doc(hidden)]
 
-mod attempts;
-mod attestation;
-mod budget;
-mod caches;
-mod certificate;
-mod clock;
-mod confine;
-mod containers;
-mod conversation;
-mod departure;
-mod disk_use;
-mod doctor;
-mod egress;
-mod errand;
-mod executor;
-mod facts;
-mod file_worker;
-mod folders;
-mod handover;
-mod identity;
-mod idle;
-mod link;
-mod mask;
-mod removal;
-mod remove;
-mod secrets;
+mod agent;
+mod attempt;
+mod base;
+mod daemon;
+mod machine;
+mod network;
+mod sandbox;
 mod shell;
-mod spares;
 mod supervisor;
-mod upkeep;
-mod worktree;
+mod workspace;
 
-pub use departure::forget_fleet;
+pub use base::identity::Identity;
+pub use base::secrets::NodeSecrets;
+pub use daemon::unenrol::forget_fleet;
 #[cfg(fuzzing)]
-pub use egress::proxy::exercise::proxy_request;
-pub use executor::{Choice, choose_executor};
-pub use identity::Identity;
-pub use secrets::NodeSecrets;
+pub use network::proxy::fuzz::proxy_request;
+pub use sandbox::executor::{Choice, choose_executor};
 
 use anyhow::{Context, Result, anyhow, bail};
-use muster_common::home::{Daemon, Home};
-use muster_common::keys::PrivateKey;
-use muster_common::node::Resources;
-use muster_common::settings::Settings;
+use muster_common::base::home::{Daemon, Home};
+use muster_common::base::keys::PrivateKey;
+use muster_common::config::settings::Settings;
+use muster_common::fleet::node::Resources;
 use muster_proto::v1::node_link_client::NodeLinkClient;
 use std::sync::Arc;
 use tokio::sync::watch;
@@ -61,23 +40,23 @@ struct Node {
     key: PrivateKey,
     settings: Settings,
     offered: Resources,
-    folders: folders::Folders,
+    folders: base::folders::Folders,
     /// Replaced whenever the certificate is.
     hub: watch::Sender<Channel>,
-    executors: executor::Executors,
-    mirrors: worktree::Mirrors,
-    caches: caches::Caches,
-    attester: attestation::Attester,
+    executors: sandbox::executor::Executors,
+    mirrors: workspace::worktree::Mirrors,
+    caches: workspace::caches::Caches,
+    attester: machine::attestation::Attester,
     secrets: NodeSecrets,
-    roots: egress::Roots,
+    roots: network::Roots,
     doors: shell::Doors,
-    spares: spares::Spares,
-    occupants: containers::Occupants,
+    spares: sandbox::spares::Spares,
+    occupants: sandbox::containers::Occupants,
     /// Why it takes no new work, while it is low on disk.
     shortage: watch::Sender<Option<String>>,
     presence: watch::Sender<muster_proto::v1::Presence>,
-    lookout: tokio::sync::Mutex<idle::Lookout>,
-    disk_use: disk_use::DiskUse,
+    lookout: tokio::sync::Mutex<machine::idle::Lookout>,
+    disk_use: machine::disk_use::DiskUse,
 }
 
 impl Node {
@@ -95,23 +74,23 @@ pub async fn serve(home: &Home, mut settings: Settings, stop: impl Future<Output
     })?;
     // Held until the process has gone, since the attempts' tasks go on until then.
     std::mem::forget(home.lock(Daemon::Node)?);
-    let folders = folders::Folders::open(home)?;
+    let folders = base::folders::Folders::open(home)?;
     let key = PrivateKey::from_pem(&identity.credentials.key_pem)?;
     let choice = choose_executor(&settings).await?;
     tracing::info!(node = %identity.credentials.name, "{}", choice.why);
     settings.executor = choice.executor;
     let node = Arc::new(Node {
-        hub: watch::Sender::new(muster_common::connect::authenticated(&identity.credentials)?),
-        executors: executor::Executors::new(home, &folders, &settings, &key)?,
-        mirrors: worktree::Mirrors::new(&folders),
-        caches: caches::Caches::open(&folders, settings.cache_size)?,
-        offered: facts::offered(&settings),
-        attester: attestation::Attester::default(),
+        hub: watch::Sender::new(muster_common::client::connect::authenticated(&identity.credentials)?),
+        executors: sandbox::executor::Executors::new(home, &folders, &settings, &key)?,
+        mirrors: workspace::worktree::Mirrors::new(&folders),
+        caches: workspace::caches::Caches::open(&folders, settings.cache_size)?,
+        offered: base::resources::offered(&settings),
+        attester: machine::attestation::Attester::default(),
         secrets: NodeSecrets::open(home)?,
-        roots: egress::Roots::new(&settings.extra_ca)?,
+        roots: network::Roots::new(&settings.extra_ca)?,
         doors: shell::Doors::default(),
-        spares: spares::Spares::new(&settings),
-        occupants: containers::Occupants::default(),
+        spares: sandbox::spares::Spares::new(&settings),
+        occupants: sandbox::containers::Occupants::default(),
         shortage: watch::Sender::default(),
         presence: watch::Sender::default(),
         lookout: Default::default(),
@@ -122,15 +101,15 @@ pub async fn serve(home: &Home, mut settings: Settings, stop: impl Future<Output
         folders,
     });
     node.look_for_owner().await;
-    let attempts = attempts::Attempts::recover(node.clone())?;
+    let attempts = attempt::Attempts::recover(node.clone())?;
     let until_revoked = async {
         tokio::select! {
-            () = upkeep::keep_watch(&node) => {}
-            () = idle::keep_watch(&node) => {}
-            () = idle::keep_awake(&node, &attempts) => {}
-            () = containers::keep_reporting(&node) => {}
-            () = link::stay_connected(&node, &attempts) => {}
-            () = certificate::keep_fresh(&node, home) => {}
+            () = machine::gc::keep_watch(&node) => {}
+            () = machine::idle::keep_watch(&node) => {}
+            () = machine::idle::keep_awake(&node, &attempts) => {}
+            () = sandbox::containers::keep_reporting(&node) => {}
+            () = daemon::link::stay_connected(&node, &attempts) => {}
+            () = daemon::certificate::keep_fresh(&node, home) => {}
         }
         attempts.stop_all().await;
     };
@@ -145,24 +124,25 @@ pub async fn serve(home: &Home, mut settings: Settings, stop: impl Future<Output
 
 /// How many jobs this home's node has taken and not yet delivered.
 pub fn unsettled_attempts(home: &Home) -> usize {
-    folders::entries(&home.folder(Daemon::Node).join(folders::ATTEMPTS)).map_or(0, |attempts| attempts.len())
+    base::folders::entries(&home.folder(Daemon::Node).join(base::folders::ATTEMPTS))
+        .map_or(0, |attempts| attempts.len())
 }
 
 /// Runs the helper that the arguments after [`INTERNAL`] name. The process must have one thread.
 pub fn run_helper(arguments: &[String]) -> Result<()> {
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["supervise"] => supervisor::nursery::serve(),
+        ["supervise"] => supervisor::fork_server::serve(),
         ["supervise", "--door", socket] => supervisor::serve_door(socket.as_ref()),
-        ["survey"] => doctor::survey::print(),
-        ["canary", targets, programs] => attestation::canary::fly(targets, programs),
-        ["free-space"] => disk_use::serve(),
-        ["hoard"] => attestation::canary::hoard(),
-        ["git", "stage"] => worktree::job_git::print_staging(),
-        ["git", "convert"] => worktree::job_git::convert_files(),
-        ["conversation"] => conversation::serve(),
-        ["proxy"] => egress::proxy::serve(),
-        ["shell"] => shell::keeper::serve(),
-        ["worktree"] => worktree::helper::serve(),
+        ["survey"] => machine::doctor::survey::print(),
+        ["canary", targets, programs] => supervisor::canary::fly(targets, programs),
+        ["free-space"] => machine::disk_use::serve(),
+        ["hoard"] => supervisor::canary::hoard(),
+        ["git", "stage"] => workspace::worktree::job_git::print_staging(),
+        ["git", "convert"] => workspace::worktree::job_git::convert_files(),
+        ["conversation"] => agent::conversation::serve(),
+        ["proxy"] => network::proxy::serve(),
+        ["shell"] => shell::helper::serve(),
+        ["worktree"] => workspace::worktree::helper::serve(),
         _ => bail!("`muster {INTERNAL}` is for the node daemon's own use"),
     }
 }

@@ -2,12 +2,13 @@
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use muster_common::credentials::Credentials;
-use muster_common::files::StateFile;
-use muster_common::home::Home;
-use muster_common::job_file::Options;
-use muster_common::log::LogStream;
-use muster_common::{connect, ids, wire};
+use muster_common::base::files::StateFile;
+use muster_common::base::home::Home;
+use muster_common::base::{ids, wire};
+use muster_common::client::connect;
+use muster_common::config::job_file::Options;
+use muster_common::fleet::credentials::Credentials;
+use muster_common::job::log::LogStream;
 use muster_proto::v1::jobs_client::JobsClient;
 use muster_proto::v1::{JobRequest, JobSpec, ReadLogRequest, SubmitRequest};
 use std::io::Write;

@@ -2,9 +2,9 @@
 
 use crate::lab::grpc::{self, code};
 use crate::lab::{Blocked, Kind, Lab, assert_has, files_holding, text, until};
-use muster_common::connect;
-use muster_common::home::Daemon;
-use muster_common::token::Token;
+use muster_common::base::home::Daemon;
+use muster_common::client::connect;
+use muster_common::fleet::token::Token;
 use muster_proto::v1::{self as proto, node_link_client::NodeLinkClient};
 use serde_json::json;
 use tokio_stream::{StreamExt, once};

@@ -1,7 +1,7 @@
 //! What the hub grants an agent and holds it to: keys, placement, budgets and parks.
 
 use crate::lab::{Kind, Lab, Machine, assert_has, grpc, text, until};
-use muster_common::home::Daemon;
+use muster_common::base::home::Daemon;
 use muster_proto::v1::{SetSecretRequest, policy_client::PolicyClient};
 use serde_json::{Value, json};
 

@@ -3,8 +3,8 @@
 use crate::lab::model::{Asked, Model, Reply, TOKENS};
 use crate::lab::{self, agents, assert_has, http};
 use muster_common::agent::events::{Event, Reader, Summary};
+use muster_common::agent::usage::Prices;
 use muster_common::agent::{Agent, Agents, Ask};
-use muster_common::usage::Prices;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};

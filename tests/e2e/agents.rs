@@ -3,7 +3,7 @@
 use crate::lab::http::{self, Tls};
 use crate::lab::model::{Asked, Model, Reply, TOKENS};
 use crate::lab::{self, Kind, Lab, Machine, Repo, agents, assert_has, components, text};
-use muster_common::home::Daemon;
+use muster_common::base::home::Daemon;
 use serde_json::{Value, json};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -5,7 +5,7 @@ use crate::lab::gitea::{self, Gitea};
 use crate::lab::{
     Kind, Lab, Repo, Running, assert_has, components, eventually, files_holding, grpc, remotes, text, until,
 };
-use muster_common::connect::HUB_TLS_NAME;
+use muster_common::client::connect::HUB_TLS_NAME;
 use serde_json::{Value, json};
 
 #[test]

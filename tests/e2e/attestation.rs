@@ -1,10 +1,10 @@
 //! A node claims only what it enforces, and the hub believes only what is fresh and signed.
 
 use crate::lab::{Blocked, Kind, Lab, Machine, assert_has, components, engine, grpc, text};
-use muster_common::attestation::Evidence;
-use muster_common::home::Daemon;
-use muster_common::keys::PrivateKey;
-use muster_common::posture::Posture;
+use muster_common::base::home::Daemon;
+use muster_common::base::keys::PrivateKey;
+use muster_common::fleet::attestation::Evidence;
+use muster_common::fleet::posture::Posture;
 use muster_proto::v1::node_link_client::NodeLinkClient;
 use muster_proto::v1::{self as proto, hub_message, node_message::Message};
 use serde_json::{Value, json};

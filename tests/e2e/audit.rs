@@ -1,7 +1,7 @@
 //! The audit log.
 
 use crate::lab::{Lab, Machine, assert_has, eventually, grpc, text};
-use muster_common::home::Daemon;
+use muster_common::base::home::Daemon;
 use muster_proto::v1::{OpenShell, ShellInput, shell_input};
 use serde_json::{Value, json};
 

@@ -1,7 +1,7 @@
 //! Backing up a live hub, and restoring it.
 
 use crate::lab::{Kind, Lab, Machine, assert_has, entries, files_under, text, until};
-use muster_common::home::Daemon;
+use muster_common::base::home::Daemon;
 use serde_json::json;
 use std::os::unix::fs::PermissionsExt;
 

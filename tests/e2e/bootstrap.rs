@@ -3,7 +3,7 @@
 use crate::lab::release::{self, PROJECT};
 use crate::lab::{Kind, Lab, Machine, Ran, Running, assert_has, components, engine, http, set_mode, text};
 use muster_common::VERSION;
-use muster_common::home::Daemon;
+use muster_common::base::home::Daemon;
 use serde_json::{Value, json};
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -1,7 +1,7 @@
 //! Caches: what a job finds in them, and what may never get into them.
 
 use crate::lab::{self, Kind, Lab, Machine, Repo};
-use muster_common::home::Daemon;
+use muster_common::base::home::Daemon;
 
 /// As `make` would: it compiles each source that is newer than its output, and says so.
 const BUILD: &str = r#"mkdir -p build ~/.tool; echo fetched >> ~/.tool/log

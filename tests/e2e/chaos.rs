@@ -3,7 +3,7 @@
 use crate::lab::relay::Relay;
 use crate::lab::web::Server;
 use crate::lab::{Kind, Lab, Machine, Repo, components, grpc, text};
-use muster_common::home::Daemon;
+use muster_common::base::home::Daemon;
 use muster_proto::v1::{JobRequest, JobSpec, SubmitRequest, jobs_client::JobsClient};
 use std::time::{Duration, Instant};
 
@@ -38,7 +38,7 @@ fn submit(hub: &Machine, spec: JobSpec, number: usize) -> String {
         loop {
             match client.submit(request.clone()).await {
                 Ok(job) => return job.into_inner().id,
-                Err(status) => assert!(muster_common::connect::is_transient(&status), "{status}"),
+                Err(status) => assert!(muster_common::client::connect::is_transient(&status), "{status}"),
             }
             tokio::time::sleep(Duration::from_millis(50)).await;
         }

@@ -1,7 +1,7 @@
 //! A running job's work reaches the hub, and another node goes on from it.
 
 use crate::lab::{Kind, Lab, Machine, assert_has, eventually, files_holding, files_under, text, until};
-use muster_common::home::Daemon;
+use muster_common::base::home::Daemon;
 use serde_json::{Value, json};
 
 const WAIT: &str = "until [ -e go ]; do sleep 0.05; done; rm go";

@@ -4,7 +4,7 @@
 //! changed. `KEEP_FIXTURE=NAME tests/run keep_a_fixture` makes one from the present code.
 
 use crate::lab::{self, Kind, Lab, Machine, Repo, assert_has, components, text};
-use muster_common::home::Daemon;
+use muster_common::base::home::Daemon;
 use prost::Message;
 use prost_types::{DescriptorProto, EnumDescriptorProto, FileDescriptorSet};
 use serde_json::Value;

@@ -1,7 +1,7 @@
 //! `muster doctor`, and jobs that fail because the sandbox is not the host.
 
 use crate::lab::{Blocked, Kind, Lab, Machine, assert_has, set_mode, text};
-use muster_common::home::Daemon;
+use muster_common::base::home::Daemon;
 use serde_json::{Value, json};
 use std::path::PathBuf;
 

@@ -1,7 +1,7 @@
 //! An attestation stays true, or its node stops taking work.
 
 use crate::lab::{Kind, Lab, Machine, assert_has, components, engine, eventually, grpc, text, until};
-use muster_common::home::Daemon;
+use muster_common::base::home::Daemon;
 use serde_json::Value;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};

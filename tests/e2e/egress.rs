@@ -3,7 +3,7 @@
 use crate::lab::http::{self, Request};
 use crate::lab::web::{Server, Web, helpers};
 use crate::lab::{Kind, assert_has, components, until};
-use muster_common::home::Daemon;
+use muster_common::base::home::Daemon;
 use std::io::{BufReader, ErrorKind, Write};
 use std::net::{Shutdown, TcpListener, TcpStream, UdpSocket};
 use std::sync::{Arc, Mutex, mpsc};

@@ -2,7 +2,7 @@
 
 use crate::lab::grpc::{self, code};
 use crate::lab::{Kind, Lab, Machine, assert_has, eventually, text, until};
-use muster_common::home::Daemon;
+use muster_common::base::home::Daemon;
 use muster_proto::v1::{ContainerPort, ContainerStatus, events_client::EventsClient};
 use serde_json::{Value, json};
 

@@ -300,7 +300,7 @@ fn the_token_reaches_no_lfs_storage_and_that_is_no_unnamed_private_address() {
     let storage = Server::start("127.0.0.2", Some(&forge.front.tls), |_, out| {
         crate::lab::http::respond(out, "200 OK", &[], b"large\n")
     });
-    let oid = muster_common::keys::sha256_hex(b"large\n");
+    let oid = muster_common::base::keys::sha256_hex(b"large\n");
     team.push_to("trunk", &format!(
         "echo '*.bin filter=lfs -text' > .gitattributes; printf 'version https://git-lfs.github.com/spec/v1\\noid sha256:{oid}\\nsize 6\\n' > one.bin"
     ));

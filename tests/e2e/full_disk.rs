@@ -2,7 +2,7 @@
 
 use crate::lab::disk::SmallDisk;
 use crate::lab::{Kind, Lab, Machine, Repo, assert_has, entries, eventually, text, until};
-use muster_common::home::Daemon;
+use muster_common::base::home::Daemon;
 
 const SETTINGS: &str = "min_free_disk = '16MiB'";
 const WAIT: &str = "echo ready; until [ -e go ]; do sleep 0.05; done; rm go";

@@ -1,7 +1,7 @@
 //! Machines as they are in the field: wrong clocks, proxies, mute engines, stale files and bare environments.
 
 use crate::lab::{Kind, Lab, Repo, assert_has, components, engine, eventually, http, text};
-use muster_common::home::Daemon;
+use muster_common::base::home::Daemon;
 use serde_json::json;
 use std::net::TcpStream;
 use std::sync::Arc;

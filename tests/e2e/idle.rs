@@ -2,7 +2,7 @@
 
 use crate::lab::components::{ordinary_user, skip};
 use crate::lab::{Kind, Lab, Machine, assert_has, entries, sleepers, text, unique_sleep, until};
-use muster_common::home::Daemon;
+use muster_common::base::home::Daemon;
 use serde_json::json;
 use std::fs;
 

@@ -139,7 +139,7 @@ fn a_build_that_fails_shows_why_and_one_that_is_cancelled_or_late_is_stopped() {
     for (settings, expected) in
         [("build_timeout = '1s'", "`build_timeout`"), ("egress_ceiling = []", "`egress_ceiling`")]
     {
-        node.kill(muster_common::home::Daemon::Node);
+        node.kill(muster_common::base::home::Daemon::Node);
         node.configure(settings);
         node.start_node(&Kind::Docker(image).flags());
         repo.run(&BUILT, "true").exits(125).says(expected);

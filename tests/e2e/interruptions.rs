@@ -1,7 +1,7 @@
 //! What a job and a command make of signals, restarts and broken settings.
 
 use crate::lab::{Kind, Lab, Repo, Running, engine, until};
-use muster_common::home::Daemon;
+use muster_common::base::home::Daemon;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 

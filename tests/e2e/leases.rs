@@ -2,7 +2,7 @@
 
 use crate::lab::relay::Relay;
 use crate::lab::{Kind, Lab, Machine, Repo, entries, eventually, sleepers, text, unique_sleep, until};
-use muster_common::home::Daemon;
+use muster_common::base::home::Daemon;
 use serde_json::{Value, json};
 
 /// Long enough for a busy machine to renew it.

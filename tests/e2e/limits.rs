@@ -1,8 +1,8 @@
 //! Each limit, and what is said to whoever goes past it.
 
 use crate::lab::{Kind, Lab, Repo, assert_has, components, entries, eventually, grpc, text, until};
-use muster_common::connect;
-use muster_common::home::Daemon;
+use muster_common::base::home::Daemon;
+use muster_common::client::connect;
 use muster_proto::v1::{
     self as proto, enrolment_client::EnrolmentClient, fleet_client::FleetClient, jobs_client::JobsClient,
     repositories_client::RepositoriesClient,
@@ -52,7 +52,7 @@ fn a_result_that_is_too_large_stays_on_its_node_though_the_next_daemon_must_see_
     let kept = node.state.join(format!("node/kept/{}-1/tree", text(&job["id"])));
     assert_has(text(&job["reason"]), "it takes 7.6 MiB, and the hub's `max_result_size` is 1.0 MiB");
     assert_has(text(&job["reason"]), kept.to_str().unwrap());
-    node.kill(muster_common::home::Daemon::Node);
+    node.kill(muster_common::base::home::Daemon::Node);
     node.shell("rm $MUSTER_HOME/node/kept");
     node.start_node(&kind.flags());
     until("the file is kept", || kept.join("large").metadata().is_ok_and(|file| file.len() == 8_000_000));

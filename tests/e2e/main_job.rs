@@ -1,7 +1,7 @@
 //! The main job: from a checkout, to a node, and back as a branch.
 
 use crate::lab::{Kind, Lab, Repo, assert_has, components, text};
-use muster_common::home::Daemon;
+use muster_common::base::home::Daemon;
 use serde_json::json;
 
 #[test]

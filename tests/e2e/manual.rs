@@ -82,7 +82,8 @@ fn its_table_of_settings_has_exactly_the_programs() {
     let page = fs::read_to_string(format!("{PROJECT}/docs/settings.md")).unwrap();
     let rows = page.split("\n## ").next().unwrap().lines().filter(|line| line.starts_with("| `"));
     let listed: BTreeSet<_> = rows.flat_map(|row| code_in(row.split('|').nth(1).unwrap())).collect();
-    let real: BTreeSet<_> = muster_common::settings::NAMES.iter().map(|name| name.to_string()).collect();
+    let real: BTreeSet<_> =
+        muster_common::config::settings::NAMES.iter().map(|name| name.to_string()).collect();
     assert_eq!(listed.symmetric_difference(&real).collect::<Vec<_>>(), [""; 0]);
 }
 

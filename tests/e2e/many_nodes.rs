@@ -4,8 +4,8 @@
 mod simulation;
 
 use crate::lab::{Kind, Lab, grpc};
-use muster_common::home::Daemon;
-use muster_common::log::{self, LogStream};
+use muster_common::base::home::Daemon;
+use muster_common::job::log::{self, LogStream};
 use muster_proto::v1::{self as proto, node_link_client::NodeLinkClient};
 use simulation::{Fleet, Latency};
 use std::time::Duration;

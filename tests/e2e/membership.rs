@@ -5,7 +5,7 @@ use crate::lab::release::PROJECT;
 use crate::lab::{
     Blocked, Kind, Lab, assert_has, components, entries, grpc, sleepers, text, unique_sleep, until,
 };
-use muster_common::home::Daemon;
+use muster_common::base::home::Daemon;
 use muster_proto::v1::fleet_client::FleetClient;
 use muster_proto::v1::node_link_client::NodeLinkClient;
 use muster_proto::v1::{self as proto, node_message::Message};
@@ -174,7 +174,7 @@ struct NodeImage(String);
 impl NodeImage {
     /// The base is the tests' image, with what Debian's has beyond that.
     fn build(lab: &Lab, tools: &str) -> Self {
-        let image = Self(format!("muster-test-node:{}", muster_common::ids::random_id()));
+        let image = Self(format!("muster-test-node:{}", muster_common::base::ids::random_id()));
         lab.machine("builder").shell(&format!(
             "mkdir -p base/etc/ssl/certs deploy; cp -r {PROJECT}/deploy/container deploy; strip -o muster {}
              cp /etc/ssl/certs/ca-certificates.crt base/etc/ssl/certs

@@ -1,7 +1,7 @@
 //! A slow suite: how much heap each process takes for a gibibyte of log or of repository.
 
 use crate::lab::{Kind, Lab, Machine, Repo, components, entries, text};
-use muster_common::home::Daemon;
+use muster_common::base::home::Daemon;
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::process::Stdio;
@@ -116,6 +116,6 @@ fn a_repository_of_a_gibibyte() {
     assert!(gauge.watch(&repo, &["diff", text(&job["id"])]) > 0);
     gauge.watch(&empty, &["pull", text(&job["id"])]);
     assert_eq!(empty.shell(&format!("git rev-parse {}", text(&job["branch"]))), job["result_commit"]);
-    assert!(muster_common::disk::size_of(&empty.folder) > GIB);
+    assert!(muster_common::base::disk::size_of(&empty.folder) > GIB);
     gauge.judge("a repository of 1 GiB", &["hub", "node", "node: worktree", "run", "run: git", "pull"]);
 }

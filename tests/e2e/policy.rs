@@ -1,7 +1,7 @@
 //! Host groups, the ceiling, secrets and repositories' defaults, as admins and submitters meet them.
 
 use crate::lab::{Kind, Lab, Machine, Repo, assert_has, files_holding, text, until};
-use muster_common::home::Daemon;
+use muster_common::base::home::Daemon;
 use serde_json::{Value, json};
 use std::io::{Read, Write};
 use std::os::fd::{FromRawFd, OwnedFd};
@@ -28,7 +28,7 @@ fn set_secret(machine: &Machine, arguments: &[&str], value: &str) -> String {
 
 /// A script that succeeds only if the variable holds the value, and that does not hold the value itself.
 fn holds(variable: &str, value: &str) -> String {
-    let digest = muster_common::keys::sha256_hex(value.as_bytes());
+    let digest = muster_common::base::keys::sha256_hex(value.as_bytes());
     format!("printf %s \"${variable}\" | sha256sum | grep -q {digest}")
 }
 

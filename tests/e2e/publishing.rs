@@ -4,8 +4,8 @@ use crate::lab::components::system_program;
 use crate::lab::forge::{is, prompt_of, publication, response};
 use crate::lab::gitea::{self, APP, Gitea, SCOPES};
 use crate::lab::{Kind, Lab, Repo, assert_has, eventually, files_holding, text, until};
-use muster_common::home::Daemon;
-use muster_common::keys::sha256_hex;
+use muster_common::base::home::Daemon;
+use muster_common::base::keys::sha256_hex;
 use serde_json::{Value, json};
 use std::sync::{Mutex, mpsc};
 

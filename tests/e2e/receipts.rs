@@ -4,8 +4,8 @@ use crate::lab::components::{self, output_of};
 use crate::lab::{Kind, Lab, Machine, Repo, assert_has, text, until};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use muster_common::home::Daemon;
-use muster_common::keys::sha256_hex;
+use muster_common::base::home::Daemon;
+use muster_common::base::keys::sha256_hex;
 use serde_json::{Value, json};
 
 on_both_executors!(

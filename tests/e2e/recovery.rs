@@ -1,7 +1,7 @@
 //! Daemons die, and jobs carry on.
 
 use crate::lab::{Kind, Lab, Repo, entries, text, until};
-use muster_common::home::Daemon;
+use muster_common::base::home::Daemon;
 use serde_json::json;
 
 const WAIT_FOR_GO: &str =

@@ -1,7 +1,7 @@
 //! Erasing jobs and repositories.
 
 use crate::lab::{Kind, Lab, Machine, assert_has, entries, files_holding, text, until};
-use muster_common::home::Daemon;
+use muster_common::base::home::Daemon;
 use serde_json::json;
 
 const LEAK: &str = "a-leaked-value";

@@ -2,7 +2,7 @@
 
 use crate::lab::gitea::{self, Gitea};
 use crate::lab::{Kind, Lab, Machine, Ran, Repo, assert_has, eventually, files_holding, http, text, until};
-use muster_common::home::Daemon;
+use muster_common::base::home::Daemon;
 use serde_json::{Value, json};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};

@@ -4,7 +4,7 @@ use crate::lab::api::Api;
 use crate::lab::fetch::{Visitor, fetch};
 use crate::lab::shared::Shared;
 use crate::lab::{Kind, Lab, Machine, Repo, assert_has, entries, eventually, files_under, text, until};
-use muster_common::home::Daemon;
+use muster_common::base::home::Daemon;
 use muster_hub::Listening;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};

@@ -5,7 +5,7 @@ use crate::lab::{
     Blocked, Kind, Lab, Machine, Repo, Running, assert_has, entries, eventually, sleepers, text,
     unique_sleep, until,
 };
-use muster_common::home::Daemon;
+use muster_common::base::home::Daemon;
 use rustix::process::Signal;
 use std::io::{Seek, Write};
 

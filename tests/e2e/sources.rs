@@ -152,7 +152,7 @@ fn a_node_that_is_killed_in_mid_fetch_leaves_nothing_in_the_way() {
     crate::lab::until("a part has arrived", || {
         files_under(&node.state.join("node/scratch")).iter().any(is_begun)
     });
-    node.kill(muster_common::home::Daemon::Node);
+    node.kill(muster_common::base::home::Daemon::Node);
     std::fs::rename(aside, blob).unwrap();
     drop(pipe);
 

@@ -1,7 +1,7 @@
 //! What the node does between and around a job's steps: host steps, checks, stalls, and a daemon that is killed.
 
 use crate::lab::{self, Kind, Lab, assert_has, text};
-use muster_common::home::Daemon;
+use muster_common::base::home::Daemon;
 use serde_json::{Value, json};
 
 on_both_executors!(

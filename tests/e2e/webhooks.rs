@@ -2,7 +2,7 @@
 
 use crate::lab::http::{self, Request, Tls};
 use crate::lab::{Lab, Machine, assert_has, components, eventually, files_holding, text, until};
-use muster_common::home::Daemon;
+use muster_common::base::home::Daemon;
 use serde_json::{Value, json};
 use std::sync::{Arc, Mutex};
 

@@ -3,7 +3,7 @@
 use crate::lab::components::{self, ordinary_user, output_of};
 use crate::lab::registry::{self, Registry};
 use crate::lab::{Lab, Machine, assert_has, engine, files_holding, text, until};
-use muster_common::home::Daemon;
+use muster_common::base::home::Daemon;
 use serde_json::{Value, json};
 use std::fs;
 use std::os::unix::fs::{MetadataExt, symlink};

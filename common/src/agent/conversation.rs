@@ -5,7 +5,7 @@
 
 use super::definition::template::fill;
 use super::{Agent, SessionId};
-use crate::text::quoted;
+use crate::base::text::quoted;
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags};
 use std::collections::BTreeMap;
@@ -90,7 +90,7 @@ impl Agent {
     fn patterns(&self, session: &SessionId, working_path: &Path) -> Vec<Vec<Part>> {
         let (id, path) = (session.as_str(), working_path.to_string_lossy());
         let slug = path.replace(|character: char| !character.is_ascii_alphanumeric(), "-");
-        let digest = crate::keys::sha256_hex(path.as_bytes());
+        let digest = crate::base::keys::sha256_hex(path.as_bytes());
         let name = |part: &str, slug: &str, digest: &str| {
             let start = id.get(..8).unwrap_or(id);
             fill(

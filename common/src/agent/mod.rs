@@ -4,6 +4,7 @@ mod conversation;
 pub mod definition;
 pub mod events;
 mod session;
+pub mod usage;
 
 pub use conversation::Conversation;
 pub use definition::{Agent, Agents, Ask, Endpoint, Invocation, Key};

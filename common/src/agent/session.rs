@@ -1,7 +1,7 @@
 //! The name that an agent gives a conversation.
 
-use crate::text::quoted;
-use crate::wire::Invalid;
+use crate::base::text::quoted;
+use crate::base::wire::Invalid;
 use serde::{Deserialize, Serialize};
 
 /// It comes from a job's output, and is safe as an argument and as a file name.

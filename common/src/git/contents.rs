@@ -3,7 +3,7 @@
 use super::gitmodules::{self, Declared};
 use super::lfs::{self, Pointer};
 use super::objects;
-use crate::text::quoted;
+use crate::base::text::quoted;
 use anyhow::{Result, ensure};
 use git2::{AttrCheckFlags, IndexEntry, IndexTime, Oid, Repository};
 use std::ffi::OsStr;

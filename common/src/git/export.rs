@@ -1,7 +1,7 @@
 //! Packs a commit for a receiver, leaving out every object that the receiver already has.
 
 use super::program::Git;
-use crate::ids::CommitId;
+use crate::base::ids::CommitId;
 use anyhow::{Context, Result};
 use std::collections::HashSet;
 use std::fs::File;
@@ -117,7 +117,7 @@ pub async fn present(git: &Git, candidates: &[CommitId]) -> Result<Vec<CommitId>
 /// The commits at which a shallow clone's history stops.
 pub async fn shallow_boundaries(git: &Git) -> Result<Vec<CommitId>> {
     let path = git_path(git, "shallow").await?;
-    commits(&String::from_utf8_lossy(&crate::files::read_if_present(&path)?.unwrap_or_default()))
+    commits(&String::from_utf8_lossy(&crate::base::files::read_if_present(&path)?.unwrap_or_default()))
 }
 
 /// Where a file of the git directory is, also in a linked worktree.

@@ -2,7 +2,7 @@
 
 use super::program::Git;
 use super::transfer::{self, Incoming, PIECE};
-use crate::ids::{CommitId, LfsId};
+use crate::base::ids::{CommitId, LfsId};
 use anyhow::{Result, ensure};
 use git2::{AttrCheckFlags, Oid, Repository};
 use muster_proto::v1::LfsChunk;
@@ -155,7 +155,10 @@ mod tests {
     #[test]
     fn a_pointer_is_read_as_it_is_written_and_names_no_other_file() {
         let pointer = Pointer::copying(&b"abc"[..], io::sink()).unwrap();
-        assert_eq!((pointer.object.as_str(), pointer.size), (crate::keys::sha256_hex(b"abc").as_str(), 3));
+        assert_eq!(
+            (pointer.object.as_str(), pointer.size),
+            (crate::base::keys::sha256_hex(b"abc").as_str(), 3)
+        );
         let text = pointer.text();
         for spelling in [text.clone(), text.replace('\n', "\r\n")] {
             assert_eq!(Pointer::parse(spelling.as_bytes()), Some(pointer.clone()));

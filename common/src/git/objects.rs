@@ -1,6 +1,6 @@
 //! Folders of git objects, handled with libgit2.
 
-use crate::ids::CommitId;
+use crate::base::ids::CommitId;
 use anyhow::{Context, Result, bail, ensure};
 use git2::{ObjectType, Odb, OdbLookupFlags, Oid, Repository};
 use std::collections::{BTreeSet, HashSet};
@@ -72,7 +72,7 @@ pub fn move_packs(from: &Path, to: &Path) -> Result<()> {
             }
         }
     }
-    Ok(crate::files::sync_folder(&to)?)
+    Ok(crate::base::files::sync_folder(&to)?)
 }
 
 /// What some commits add to a set of known objects.

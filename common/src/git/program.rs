@@ -137,7 +137,11 @@ fn subcommand<'a>(arguments: &[&'a str]) -> &'a str {
 fn succeeded(arguments: &[&str], output: Output) -> Result<String> {
     if !output.status.success() {
         let complaint = String::from_utf8_lossy(&output.stderr);
-        bail!("`git {}` failed: {}", subcommand(arguments), crate::text::shorten(complaint.trim(), 2000));
+        bail!(
+            "`git {}` failed: {}",
+            subcommand(arguments),
+            crate::base::text::shorten(complaint.trim(), 2000)
+        );
     }
     let text = String::from_utf8_lossy(&output.stdout);
     Ok(text.strip_suffix('\n').unwrap_or(&text).to_owned())

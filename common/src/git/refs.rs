@@ -3,9 +3,9 @@
 use super::lfs::Pointer;
 use super::program::Git;
 use super::url;
-use crate::ids::{BranchName, CommitId, LfsId};
+use crate::base::ids::{BranchName, CommitId, LfsId};
+use crate::base::wire::{self, Invalid};
 use crate::require;
-use crate::wire::{self, Invalid};
 use anyhow::Result;
 use git2::Oid;
 use muster_proto::v1 as proto;

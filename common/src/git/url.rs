@@ -1,7 +1,7 @@
 //! The URL of a git remote.
 
+use crate::base::wire::Invalid;
 use crate::require;
-use crate::wire::Invalid;
 
 /// A URL, split as git splits it.
 struct Parts<'a> {

@@ -1,12 +1,12 @@
 //! A job in the JSON of the command line. Its field names are a contract.
 
 use super::{Check, Job};
-use crate::checkpoint::Checkpoint;
+use crate::agent::usage::Money;
+use crate::job::checkpoint::Checkpoint;
+use crate::job::progress::Run;
+use crate::job::publish::Publication;
+use crate::job::spec::Step;
 use crate::json::usage_json;
-use crate::progress::Run;
-use crate::publish::Publication;
-use crate::spec::Step;
-use crate::usage::Money;
 use serde_json::{Value, json};
 
 impl Job {

@@ -1,6 +1,16 @@
 //! A job as people and their programs see it.
 
+pub mod cache;
+pub mod checkpoint;
+pub mod grant;
 mod json;
+pub mod log;
+pub mod progress;
+pub mod publish;
+pub mod receipt;
+pub mod report;
+pub mod spec;
+pub mod step;
 mod steps;
 pub mod summary;
 mod warnings;
@@ -8,15 +18,15 @@ mod warnings;
 pub use steps::Check;
 pub use warnings::{MAX_WARNINGS, Warning, WarningKind};
 
-use crate::checkpoint::Checkpoint;
-use crate::ids::{CommitId, JobId, Name};
-use crate::posture::Posture;
-use crate::progress::Progress;
-use crate::publish::Publication;
-use crate::report::Work;
-use crate::spec::{JobSpec, Snapshot, Source};
-use crate::usage::{Money, Usage};
-use crate::wire::{self, Invalid};
+use crate::agent::usage::{Money, Usage};
+use crate::base::ids::{CommitId, JobId, Name};
+use crate::base::wire::{self, Invalid};
+use crate::fleet::posture::Posture;
+use crate::job::checkpoint::Checkpoint;
+use crate::job::progress::Progress;
+use crate::job::publish::Publication;
+use crate::job::report::Work;
+use crate::job::spec::{JobSpec, Snapshot, Source};
 use jiff::Timestamp;
 use muster_proto::v1 as proto;
 use serde::{Deserialize, Serialize};
@@ -204,7 +214,7 @@ impl Job {
             .warnings()
             .into_iter()
             .filter(is_news)
-            .map(|warning| format!("warning: {}", crate::text::one_line(&warning.message)));
+            .map(|warning| format!("warning: {}", crate::base::text::one_line(&warning.message)));
         partial.chain(self.held_warning()).chain(others).collect()
     }
 

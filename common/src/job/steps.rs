@@ -1,9 +1,9 @@
 //! What is known of a job's steps: where they run, and what its checks found.
 
 use super::{Job, JobState};
-use crate::posture::Isolation;
-use crate::progress::Run;
-use crate::step::{Place, Step, StepKind};
+use crate::fleet::posture::Isolation;
+use crate::job::progress::Run;
+use crate::job::step::{Place, Step, StepKind};
 use jiff::Timestamp;
 
 /// A check step, and its run in the latest round if it has had one.

@@ -1,9 +1,9 @@
 //! A job in a few words. What a job cannot have, such as a command's tokens, is `None`; what is not known says so.
 
 use super::{Job, JobState};
-use crate::spec::{Step, StepKind};
-use crate::text::{count, one_line, span};
-use crate::usage::Tokens;
+use crate::agent::usage::Tokens;
+use crate::base::text::{count, one_line, span};
+use crate::job::spec::{Step, StepKind};
 use jiff::Timestamp;
 
 /// How many warnings it has, to stand beside its state.

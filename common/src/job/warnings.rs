@@ -1,8 +1,8 @@
 //! What a person should know about a job before acting on its state.
 
 use super::Job;
-use crate::step::StepKind;
-use crate::text::shorten;
+use crate::base::text::shorten;
+use crate::job::step::StepKind;
 use muster_proto::v1 as proto;
 use serde::{Deserialize, Serialize};
 

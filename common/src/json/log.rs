@@ -1,7 +1,7 @@
 //! A job's log in JSON.
 
 use crate::job::Job;
-use crate::progress::Heading;
+use crate::job::progress::Heading;
 use muster_proto::v1::{LogChunk, LogStream};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;

@@ -1,5 +1,6 @@
 //! The hub's answers in the JSON that the command line and the JSON API share. The field names are a contract.
 
+pub mod events;
 mod log;
 mod usage;
 
@@ -7,7 +8,7 @@ pub use log::LogEntries;
 pub use usage::usage;
 pub(crate) use usage::usage_json;
 
-use crate::node::cpus;
+use crate::fleet::node::cpus;
 use jiff::Timestamp;
 use muster_proto::v1 as proto;
 use serde_json::{Value, json};
@@ -144,7 +145,7 @@ pub fn schedule(schedule: &proto::Schedule) -> Value {
 
 pub fn node_with_containers(described: &proto::Node, containers: &[proto::ContainerStatus]) -> Value {
     let mut json = node(described);
-    json["containers"] = containers.iter().map(crate::events::container_json).collect();
+    json["containers"] = containers.iter().map(crate::json::events::container_json).collect();
     json
 }
 

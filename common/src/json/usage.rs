@@ -1,6 +1,6 @@
 //! Sums of usage in JSON.
 
-use crate::usage::{Dimension, Money, Usage};
+use crate::agent::usage::{Dimension, Money, Usage};
 use muster_proto::v1::{GetUsageRequest, UsageReport, UsageSum};
 use serde_json::{Value, json};
 

@@ -1,6 +1,6 @@
 //! Everything that a caller can ask of the hub, with the right that each takes.
 
-use muster_common::role::Role;
+use muster_common::fleet::role::Role;
 
 /// Who, beside the admins, may act on a job or a schedule. Each circle includes those below it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

@@ -1,15 +1,32 @@
 //! Who may do what. Every read and every change asks [`authorize`], and every list is limited by [`scope`].
 
 mod action;
+pub(crate) mod api_tokens;
+pub(crate) mod audit;
+pub(crate) mod authority;
+pub(crate) mod http;
+pub(crate) mod integrations;
+pub(crate) mod key_holders;
+pub(crate) mod ownership;
+pub(crate) mod people;
+pub(crate) mod policy;
+pub(crate) mod secrets;
+pub(crate) mod service;
+pub(crate) mod sessions;
+pub(crate) mod throttle;
+pub(crate) mod tls;
 
 pub(crate) use action::Action;
 
-use crate::store::{Ownership, Principal, RepositoryRow, ScheduleRow, Scope};
+use crate::access::ownership::{Ownership, Scope};
+use crate::access::people::Principal;
+use crate::automation::schedules::rows::ScheduleRow;
+use crate::repos::rows::RepositoryRow;
 use action::Circle;
-use muster_common::ids::JobId;
+use muster_common::base::ids::JobId;
+use muster_common::base::text::quoted;
+use muster_common::fleet::role::Role;
 use muster_common::job::Job;
-use muster_common::role::Role;
-use muster_common::text::quoted;
 use tonic::Status;
 
 pub(crate) enum Resource<'a> {
@@ -157,7 +174,7 @@ pub(crate) fn no_such_repository(actor: &Principal, id: &str) -> Status {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use muster_common::ids::RepositoryId;
+    use muster_common::base::ids::RepositoryId;
     use tonic::Code::{self, NotFound, PermissionDenied};
 
     #[test]

@@ -3,11 +3,11 @@
 use super::jobs::set_aside;
 use super::{Fleet, JobRecord};
 use jiff::Timestamp;
-use muster_common::checkpoint::{Checkpoint, EarlierAttempt, Resumption, Standing};
-use muster_common::ids::{AttemptId, JobId, Name, PackId};
+use muster_common::base::ids::{AttemptId, JobId, Name, PackId};
 use muster_common::job::JobState;
-use muster_common::report::{Report, Work};
-use muster_common::spec::{Snapshot, SourceManifest, StepKind};
+use muster_common::job::checkpoint::{Checkpoint, EarlierAttempt, Resumption, Standing};
+use muster_common::job::report::{Report, Work};
+use muster_common::job::spec::{Snapshot, SourceManifest, StepKind};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use std::time::Duration;

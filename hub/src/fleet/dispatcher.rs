@@ -3,12 +3,13 @@
 
 use super::watchers::Watchers;
 use super::{Blob, Desired, Fleet, Greeting, JobRecord, Session};
-use crate::blobs::{Blobs, Key};
-use crate::store::{LastRows, Store, StoreError, StoreResult};
+use crate::fleet::rows::outcomes::LastRows;
+use crate::storage::blobs::{Blobs, Key};
+use crate::storage::store::{Store, StoreError, StoreResult};
 use jiff::Timestamp;
-use muster_common::backoff::Backoff;
-use muster_common::ids::{AttemptId, JobId, Name};
-use muster_common::settings::Settings;
+use muster_common::base::backoff::Backoff;
+use muster_common::base::ids::{AttemptId, JobId, Name};
+use muster_common::config::settings::Settings;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};

@@ -1,13 +1,13 @@
 //! Puts into words why a job waits, or why it would wait for ever.
 
 use super::{Fleet, JobRecord};
-use crate::scheduler::{Needs, Obstacle};
+use crate::fleet::scheduler::{Needs, Obstacle};
 use jiff::Timestamp;
-use muster_common::ids::Name;
+use muster_common::base::ids::Name;
+use muster_common::base::text::{count, one_line, shorten};
+use muster_common::base::wire;
+use muster_common::fleet::posture::Isolation;
 use muster_common::job::JobState;
-use muster_common::posture::Isolation;
-use muster_common::text::{count, one_line, shorten};
-use muster_common::wire;
 use muster_proto::v1::{Explanation, NodeVerdict};
 
 /// A refusal travels in a header, which has little room.

@@ -3,11 +3,11 @@
 use super::jobs::conclude;
 use super::{Custody, Fleet, JobRecord};
 use jiff::Timestamp;
-use muster_common::ids::{AttemptId, Name};
+use muster_common::base::ids::{AttemptId, Name};
+use muster_common::base::text::shorten;
+use muster_common::job::report::{Ending, Exit};
+use muster_common::job::spec::{Snapshot, Source};
 use muster_common::job::{Job, JobState};
-use muster_common::report::{Ending, Exit};
-use muster_common::spec::{Snapshot, Source};
-use muster_common::text::shorten;
 
 impl JobRecord {
     /// Takes over what a job that has ended left. The error says why it cannot.

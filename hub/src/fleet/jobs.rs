@@ -1,17 +1,17 @@
 //! Everything that can happen to a job.
 
 use super::{Custody, Fleet, JobRecord};
-use crate::policy::DefaultLimits;
-use crate::scheduler::{AgentNeeds, Placement, SecretNeeds, Waiting};
+use crate::fleet::scheduler::{AgentNeeds, Placement, SecretNeeds, Waiting};
+use crate::jobs::policy::DefaultLimits;
 use jiff::Timestamp;
-use muster_common::egress::Rule;
-use muster_common::grant::Grant;
-use muster_common::ids::{AttemptId, JobId, Name, PackId};
+use muster_common::base::ids::{AttemptId, JobId, Name, PackId};
+use muster_common::job::grant::Grant;
+use muster_common::job::report::{Ending, Exit, Report, SideBranch, Work};
+use muster_common::job::spec::{JobSpec, Snapshot, SourceManifest, StepKind};
 use muster_common::job::{
     EXIT_CANCELLED, EXIT_MUSTER_FAILED, EXIT_OVER_BUDGET, EXIT_TIMED_OUT, Job, JobState,
 };
-use muster_common::report::{Ending, Exit, Report, SideBranch, Work};
-use muster_common::spec::{JobSpec, Snapshot, SourceManifest, StepKind};
+use muster_common::network::Rule;
 use std::sync::Arc;
 
 #[derive(Clone)]

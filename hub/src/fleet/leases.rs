@@ -3,9 +3,9 @@
 use super::jobs::set_aside;
 use super::{Fleet, JobRecord};
 use jiff::Timestamp;
-use muster_common::ids::{AttemptId, Name, PackId};
-use muster_common::report::Work;
-use muster_common::usage::Usage;
+use muster_common::agent::usage::Usage;
+use muster_common::base::ids::{AttemptId, Name, PackId};
+use muster_common::job::report::Work;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 

@@ -3,20 +3,23 @@
 //! [`Fleet`] is synchronous and pure: events and the time go in, [`Changes`] come out. The [`Dispatcher`]
 //! feeds it, and lets nobody see a change before that change is on disk.
 
+pub(crate) mod attestation;
 mod checkpoints;
 mod dispatcher;
+mod events;
 mod explain;
-mod figures;
 mod follow_ups;
+mod idle_nodes;
 mod jobs;
 mod leases;
-mod news;
+mod metrics;
 mod nodes;
-mod owners;
 mod parking;
 mod queue;
 mod records;
 mod restored;
+pub(crate) mod rows;
+pub(crate) mod scheduler;
 mod self_checks;
 mod spending;
 #[cfg(test)]
@@ -25,22 +28,22 @@ mod watchers;
 
 pub(crate) use checkpoints::{Blob, Upload};
 pub(crate) use dispatcher::Dispatcher;
-pub(crate) use figures::Histogram;
 pub(crate) use jobs::Submission;
 pub(crate) use leases::Late;
+pub(crate) use metrics::Histogram;
 pub(crate) use nodes::{Greeting, Session};
 pub(crate) use records::{Custody, JobRecord, NodeRecord};
 pub(crate) use spending::{Booking, day_of};
 pub(crate) use watchers::Watchers;
 
-use crate::scheduler::Scheduler;
+use crate::fleet::scheduler::Scheduler;
 use jiff::Timestamp;
 use jiff::civil::Date;
-use muster_common::ids::{JobId, Name};
-use muster_common::node::NodeState;
-use muster_common::posture::Posture;
-use muster_common::settings::Settings;
-use muster_common::usage::Money;
+use muster_common::agent::usage::Money;
+use muster_common::base::ids::{JobId, Name};
+use muster_common::config::settings::Settings;
+use muster_common::fleet::node::NodeState;
+use muster_common::fleet::posture::Posture;
 use muster_proto::v1::event;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -108,7 +111,7 @@ pub(crate) struct Fleet {
     spent: BTreeMap<Date, Money>,
     settings: Arc<Settings>,
     settled_at: Timestamp,
-    timings: figures::Timings,
+    timings: metrics::Timings,
     lease_ends: BTreeSet<(Timestamp, Name)>,
     /// The nodes whose jobs should move as soon as they can.
     long_in_use: BTreeSet<Name>,
@@ -142,7 +145,7 @@ impl Fleet {
             spent: BTreeMap::new(),
             settings,
             settled_at: now,
-            timings: figures::Timings::default(),
+            timings: metrics::Timings::default(),
             lease_ends: BTreeSet::new(),
             long_in_use: BTreeSet::new(),
             last_sequence: saved.last_sequence,

@@ -1,15 +1,16 @@
 //! Everything that can happen to a node.
 
 use super::{Fleet, Node, NodeRecord};
-use crate::attestation::Attested;
-use crate::scheduler::{Obstacle, Offer};
+use crate::fleet::attestation::Attested;
+use crate::fleet::scheduler::{Obstacle, Offer};
 use jiff::Timestamp;
-use muster_common::grant::NodeSecret;
-use muster_common::ids::{AttemptId, JobId, Name, RepositoryId};
-use muster_common::node::{NodeState, Resources};
-use muster_common::posture::AllowHost;
-use muster_common::spec::Labels;
-use muster_common::{VERSION, wire};
+use muster_common::VERSION;
+use muster_common::base::ids::{AttemptId, JobId, Name, RepositoryId};
+use muster_common::base::wire;
+use muster_common::fleet::node::{NodeState, Resources};
+use muster_common::fleet::posture::AllowHost;
+use muster_common::job::grant::NodeSecret;
+use muster_common::job::spec::Labels;
 use muster_proto::v1 as proto;
 use std::collections::{BTreeMap, BTreeSet};
 

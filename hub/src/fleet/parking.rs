@@ -4,10 +4,10 @@
 
 use super::{Fleet, JobRecord};
 use jiff::Timestamp;
-use muster_common::ids::{AttemptId, JobId, Name};
+use muster_common::base::ids::{AttemptId, JobId, Name};
+use muster_common::fleet::node::Resources;
 use muster_common::job::JobState;
-use muster_common::node::Resources;
-use muster_common::progress::Progress;
+use muster_common::job::progress::Progress;
 use std::collections::BTreeMap;
 
 /// Grows as an attempt goes on, so that a report which was overtaken can be told.

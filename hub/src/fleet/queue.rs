@@ -2,7 +2,7 @@
 
 use super::{Fleet, JobRecord};
 use bytesize::ByteSize;
-use muster_common::ids::Name;
+use muster_common::base::ids::Name;
 use muster_common::job::JobState;
 use std::collections::HashMap;
 

@@ -3,17 +3,17 @@
 use super::checkpoints::Checkpoints;
 use super::leases::Leases;
 use super::spending::Spending;
-use crate::attestation::Attested;
-use crate::policy::DefaultLimits;
-use crate::scheduler::{AgentNeeds, Needs, SecretNeeds};
+use crate::fleet::attestation::Attested;
+use crate::fleet::scheduler::{AgentNeeds, Needs, SecretNeeds};
+use crate::jobs::policy::DefaultLimits;
 use jiff::Timestamp;
-use muster_common::egress::Rule;
-use muster_common::grant::{Grant, NodeSecret};
-use muster_common::ids::{AttemptId, JobId, Name, PackId};
+use muster_common::base::ids::{AttemptId, JobId, Name, PackId};
+use muster_common::fleet::node::Resources;
+use muster_common::job::grant::{Grant, NodeSecret};
+use muster_common::job::progress::Run;
+use muster_common::job::spec::{Labels, SourceManifest, StepKind};
 use muster_common::job::{Job, JobState};
-use muster_common::node::Resources;
-use muster_common::progress::Run;
-use muster_common::spec::{Labels, SourceManifest, StepKind};
+use muster_common::network::Rule;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 

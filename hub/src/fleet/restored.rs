@@ -4,11 +4,11 @@
 
 use super::jobs::conclude;
 use super::{Custody, Fleet, JobRecord};
-use crate::scheduler::Obstacle;
+use crate::fleet::scheduler::Obstacle;
 use jiff::Timestamp;
-use muster_common::ids::{AttemptId, Name};
-use muster_common::posture::Isolation;
-use muster_common::report::{Ending, Exit};
+use muster_common::base::ids::{AttemptId, Name};
+use muster_common::fleet::posture::Isolation;
+use muster_common::job::report::{Ending, Exit};
 
 impl JobRecord {
     /// Takes the place of going back in the queue.

@@ -1,10 +1,10 @@
 //! Starts the job with which a node checks itself.
 
 use super::{Fleet, Submission};
-use crate::scheduler::Placement;
+use crate::fleet::scheduler::Placement;
 use jiff::Timestamp;
-use muster_common::ids::{JobId, Name};
-use muster_common::spec::JobSpec;
+use muster_common::base::ids::{JobId, Name};
+use muster_common::job::spec::JobSpec;
 
 impl Fleet {
     /// It skips the queue, since a node that is being upgraded is often full or drained. The error says why not.

@@ -4,8 +4,8 @@ use super::{Fleet, JobRecord};
 use jiff::civil::Date;
 use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp};
-use muster_common::spec::StepKind;
-use muster_common::usage::{Money, Prices, Usage};
+use muster_common::agent::usage::{Money, Prices, Usage};
+use muster_common::job::spec::StepKind;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 

@@ -1,6 +1,6 @@
 //! Wakes the streams that follow a job, so that none of them polls.
 
-use muster_common::ids::JobId;
+use muster_common::base::ids::JobId;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use tokio::sync::watch;

@@ -3,10 +3,10 @@
 use super::destination::Destination;
 use super::lineage::Lineage;
 use crate::Hub;
-use crate::forge::{Fault, Outcome, Pull, PullState};
-use crate::repositories::JobObjects;
+use crate::repos::JobObjects;
+use crate::repos::forge::{Fault, Outcome, Pull, PullState};
 use jiff::{SignedDuration, Timestamp};
-use muster_common::ids::{CommitId, JobId};
+use muster_common::base::ids::{CommitId, JobId};
 use muster_common::require;
 use serde::{Deserialize, Serialize};
 

@@ -3,20 +3,21 @@
 use super::branch::{PublishedBranch, require_open};
 use super::destination::Destination;
 use super::lineage::Lineage;
-use super::paths::Paths;
 use super::requests::{check_has_no_secret, check_start};
 use super::{description, holds};
 use crate::Hub;
 use crate::access::Action;
 use crate::fleet::JobRecord;
-use crate::forge::{Fault, NewPull, Outcome, Pull, PullState};
-use crate::repositories::JobObjects;
+use crate::repos::JobObjects;
+use crate::repos::forge::{Fault, NewPull, Outcome, Pull, PullState};
+use crate::repos::paths::Paths;
 use jiff::{SignedDuration, Timestamp};
-use muster_common::ids::{BranchName, CommitId};
+use muster_common::base::ids::{BranchName, CommitId};
+use muster_common::base::{keys, wire};
+use muster_common::config::job_file::DEFAULTS_FILE;
 use muster_common::job::JobState;
-use muster_common::job_file::DEFAULTS_FILE;
-use muster_common::publish::{Publication, PublicationState, PublishMode};
-use muster_common::{keys, require, wire};
+use muster_common::job::publish::{Publication, PublicationState, PublishMode};
+use muster_common::require;
 
 /// How long a forge may go on with a request whose sender has gone.
 const SETTLING: SignedDuration = SignedDuration::from_secs(10);
@@ -271,7 +272,7 @@ impl Delivery<'_> {
 
     async fn section(&self) -> Outcome<String> {
         let receipt = self.hub.store.receipt(&self.lineage.newest.attempt()).await?.and_then(Result::ok);
-        let receipt = receipt.and_then(|json| muster_common::receipt::printed(&json).ok());
+        let receipt = receipt.and_then(|json| muster_common::job::receipt::printed(&json).ok());
         let digest = receipt.map(|printed| keys::sha256_hex(printed.as_bytes()));
         Ok(description::section(self.lineage, self.publication, digest.as_deref()))
     }

@@ -1,10 +1,10 @@
 //! A pull request's title and description. What an agent or a submitter wrote stays text in them.
 
 use super::lineage::Lineage;
+use muster_common::base::text::{one_line, shorten};
 use muster_common::job::Job;
-use muster_common::publish::Publication;
-use muster_common::spec::StepKind;
-use muster_common::text::{one_line, shorten};
+use muster_common::job::publish::Publication;
+use muster_common::job::spec::StepKind;
 
 const BEGIN: &str = "<!-- Muster rewrites what lies between this line and its end mark. -->";
 const END: &str = "<!-- Muster's end mark -->";

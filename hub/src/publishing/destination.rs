@@ -1,11 +1,11 @@
 //! Where a repository's results go, and whether the hub may put them there.
 
-use super::PathPattern;
 use crate::Hub;
-use crate::forge::{Connection, Fault, Outcome, Project, ProjectPath, Route};
-use crate::store::RepositoryRow;
-use muster_common::ids::{BranchName, CommitId, RepositoryId};
-use muster_common::publish::PublishMode;
+use crate::repos::forge::{Connection, Fault, Outcome, Project, ProjectPath, Route};
+use crate::repos::paths::PathPattern;
+use crate::repos::rows::RepositoryRow;
+use muster_common::base::ids::{BranchName, CommitId, RepositoryId};
+use muster_common::job::publish::PublishMode;
 use muster_common::require;
 use serde::{Deserialize, Serialize};
 
@@ -107,8 +107,8 @@ impl Destination {
         hub: &Hub,
         asked: Option<&BranchName>,
         omit: &[String],
-        caller: &crate::store::Principal,
-    ) -> Outcome<(BranchName, crate::repositories::Fetched)> {
+        caller: &crate::access::people::Principal,
+    ) -> Outcome<(BranchName, crate::repos::Fetched)> {
         let (branch, project) = (self.target_branch(asked)?, (&self.connection, &self.route.target.path));
         let fetched = hub
             .repositories

@@ -1,9 +1,9 @@
 //! What reviewers and a forge's CI have said about a pull request, as a prompt.
 
 use super::destination::Destination;
-use crate::forge::{FailedStatus, Outcome, Pull, Thread};
-use muster_common::keys;
-use muster_common::text::{count, one_line, plain_lines, shorten};
+use crate::repos::forge::{FailedStatus, Outcome, Pull, Thread};
+use muster_common::base::keys;
+use muster_common::base::text::{count, one_line, plain_lines, shorten};
 use std::collections::{HashMap, HashSet};
 
 const LONGEST_COMMENT: usize = 4000;

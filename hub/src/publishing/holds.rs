@@ -2,12 +2,12 @@
 
 use super::closing;
 use super::lineage::Lineage;
-use super::paths::Paths;
-use crate::repositories::Novelty;
-use muster_common::ids::CommitId;
+use crate::repos::Novelty;
+use crate::repos::paths::Paths;
+use muster_common::base::ids::CommitId;
+use muster_common::base::text::{one_line, quoted, shorten};
+use muster_common::job::spec::Step;
 use muster_common::job::{Job, JobState};
-use muster_common::spec::Step;
-use muster_common::text::{one_line, quoted, shorten};
 
 const MOST_NAMED: usize = 10;
 const MOST_TESTS: usize = 100;

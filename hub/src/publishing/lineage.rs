@@ -1,10 +1,10 @@
 //! A job, and the jobs that it continues, revises or retries. They share one branch on the forge.
 
 use crate::fleet::JobRecord;
-use crate::store::{Store, StoreResult};
-use muster_common::ids::JobId;
+use crate::storage::store::{Store, StoreResult};
+use muster_common::base::ids::JobId;
 use muster_common::job::Job;
-use muster_common::publish::Publish;
+use muster_common::job::publish::Publish;
 
 pub(super) struct Lineage {
     pub newest: JobRecord,

@@ -8,15 +8,13 @@ mod destination;
 mod feedback;
 mod holds;
 mod lineage;
-mod paths;
 mod publisher;
 mod requests;
 mod revision;
+pub(crate) mod rows;
 
 pub(crate) use branch::PublishedBranch;
 pub(crate) use destination::Rules;
-pub(crate) use paths::PathPattern;
-pub(crate) use paths::Paths;
 pub(crate) use publisher::run;
 pub(crate) use requests::Wish;
 pub(crate) use revision::Plan;

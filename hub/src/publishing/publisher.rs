@@ -2,12 +2,13 @@
 
 use super::delivery;
 use crate::Hub;
-use crate::forge::Fault;
-use crate::store::{PublicationRow, StoreError, StoreResult};
+use crate::publishing::rows::PublicationRow;
+use crate::repos::forge::Fault;
+use crate::storage::store::{StoreError, StoreResult};
 use jiff::{SignedDuration, Timestamp};
+use muster_common::base::ids::JobId;
 use muster_common::git::without_error_codes;
-use muster_common::ids::JobId;
-use muster_common::publish::PublicationState;
+use muster_common::job::publish::PublicationState;
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -93,8 +94,8 @@ fn note_failure(row: &mut PublicationRow, fault: &Fault, now: Timestamp) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use muster_common::ids::Name;
-    use muster_common::publish::{Publication, Publish, PublishMode};
+    use muster_common::base::ids::Name;
+    use muster_common::job::publish::{Publication, Publish, PublishMode};
 
     #[test]
     fn a_forge_that_stays_down_is_tried_for_about_a_day() {

@@ -2,19 +2,21 @@
 
 use super::lineage::Lineage;
 use crate::Hub;
+use crate::access::people::Principal;
 use crate::access::{Action, Resource};
 use crate::fleet::JobRecord;
-use crate::forge::{Fault, Outcome};
-use crate::repositories::JobObjects;
-use crate::store::Principal;
-use crate::store::{PublicationRow, RepositoryRow, StoreResult};
+use crate::publishing::rows::PublicationRow;
+use crate::repos::JobObjects;
+use crate::repos::forge::{Fault, Outcome};
+use crate::repos::rows::RepositoryRow;
+use crate::storage::store::StoreResult;
 use jiff::Timestamp;
-use muster_common::ids::{BranchName, CommitId, Name};
+use muster_common::base::ids::{BranchName, CommitId, Name};
+use muster_common::base::text::quoted;
 use muster_common::job::Job;
-use muster_common::publish::{Approval, Publication, PublicationState, Publish, PublishMode};
+use muster_common::job::publish::{Approval, Publication, PublicationState, Publish, PublishMode};
+use muster_common::job::spec::Source;
 use muster_common::require;
-use muster_common::spec::Source;
-use muster_common::text::quoted;
 
 /// What is unset stays as it was last asked for.
 pub(crate) struct Wish {

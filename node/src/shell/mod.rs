@@ -3,27 +3,28 @@
 //! The [`Door`] says when the tree may be entered. A `keeper` process owns all that a shell starts, and ends it
 //! even if the daemon dies. The rest moves bytes between the shell and a stream to the hub.
 
-mod door;
-pub(crate) mod keeper;
+pub(crate) mod helper;
 mod process;
 mod pump;
+mod sessions;
 mod terminal;
 
-pub(crate) use door::{Door, Doors};
+pub(crate) use sessions::{Door, Doors};
 
 use crate::Node;
 use anyhow::{Context, Result, ensure};
-use door::Visit;
-use muster_common::ids::{AttemptId, Name};
-use muster_common::shell::QUEUE;
-use muster_common::step::Place;
-use muster_common::{connect, wire};
+use muster_common::base::ids::{AttemptId, Name};
+use muster_common::base::wire;
+use muster_common::client::connect;
+use muster_common::fleet::shell::QUEUE;
+use muster_common::job::step::Place;
 use muster_proto::v1::{
     OpenShell, ShellEnded, ShellOutput, ShellRequest, ShellStarted, shell_client::ShellClient,
     shell_output::Message,
 };
 use process::{Process, Streams};
 use pump::Person;
+use sessions::Visit;
 use std::sync::Arc;
 use tokio::sync::{mpsc, watch};
 use tokio_stream::{StreamExt, wrappers::ReceiverStream};
@@ -66,7 +67,7 @@ async fn serve(node: &Node, request: ShellRequest, person: &Person) -> Result<Sh
     let started = ShellStarted {
         job: open.job.clone(),
         node: node.identity.credentials.name.to_string(),
-        user: keeper::user_name(),
+        user: helper::user_name(),
         tree: sandbox.tree().display().to_string(),
         job_place: Place::of(sandbox.posture).to_string(),
         is_confined,
@@ -108,7 +109,7 @@ async fn admit(
 /// Without a sandbox of its `own`, the shell runs on the host.
 async fn run(
     node: &Node,
-    own: Option<&crate::executor::Sandbox>,
+    own: Option<&crate::sandbox::executor::Sandbox>,
     open: OpenShell,
     visit: Visit,
     person: &Person,

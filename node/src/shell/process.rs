@@ -1,8 +1,8 @@
 //! The daemon's hold on one shell's keeper.
 
-use super::door::Visit;
-use super::keeper::{Greeting, Outcome, Plan};
-use crate::handover;
+use super::helper::{Greeting, Outcome, Plan};
+use super::sessions::Visit;
+use crate::base::ipc;
 use anyhow::{Context, Result, anyhow};
 use muster_proto::v1::{OpenShell, ShellEnded};
 use std::os::fd::OwnedFd;
@@ -29,7 +29,7 @@ pub(super) struct Process {
 impl Process {
     pub(super) async fn start(
         node: &crate::Node,
-        own: Option<&crate::executor::Sandbox>,
+        own: Option<&crate::sandbox::executor::Sandbox>,
         open: OpenShell,
         visit: &Visit,
     ) -> Result<(Self, Streams)> {
@@ -63,12 +63,12 @@ impl Process {
             }
             None => {
                 let mut keeper = spawn_keeper().context("cannot start the shell")?;
-                handover::send_async(&mut keeper, &plan, &[visit.lock()]).await?;
+                ipc::send_async(&mut keeper, &plan, &[visit.lock()]).await?;
                 keeper
             }
         };
         let (greeting, descriptors): (Greeting, _) =
-            handover::receive_async(&mut keeper).await?.context(KEEPER_DIED)?;
+            ipc::receive_async(&mut keeper).await?.context(KEEPER_DIED)?;
         greeting.map_err(|why| anyhow!("cannot start the shell: {why}"))?;
         let mut streams = descriptors.into_iter().map(|descriptor| {
             rustix::io::ioctl_fionbio(&descriptor, true)?;
@@ -87,8 +87,7 @@ impl Process {
             why = interruption => Some(why),
         };
         let _ = self.keeper.shutdown().await;
-        let (outcome, _) =
-            handover::receive_async(&mut self.keeper).await.ok().flatten().context(KEEPER_DIED)?;
+        let (outcome, _) = ipc::receive_async(&mut self.keeper).await.ok().flatten().context(KEEPER_DIED)?;
         Ok(match outcome {
             Outcome::Exited(code) => ShellEnded { exit_code: Some(code), reason: None },
             Outcome::CannotRun(code, why) => ShellEnded { exit_code: Some(code), reason: Some(why) },
@@ -105,6 +104,6 @@ async fn has_message(socket: &UnixStream) -> std::io::Result<()> {
 
 fn spawn_keeper() -> Result<UnixStream> {
     let mut command = crate::helper_command("shell")?;
-    crate::executor::drop_steering_variables(&mut command);
-    Ok(handover::start(command)?)
+    crate::sandbox::executor::drop_steering_variables(&mut command);
+    Ok(ipc::start(command)?)
 }

@@ -2,7 +2,7 @@
 
 use super::process::Stream;
 use super::terminal;
-use muster_common::shell::{CHUNK, WINDOW};
+use muster_common::fleet::shell::{CHUNK, WINDOW};
 use muster_proto::v1::{ShellDataTaken, ShellInput, WindowSize, shell_input, shell_output::Message};
 use std::convert::Infallible;
 use std::io;

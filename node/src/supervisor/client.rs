@@ -2,12 +2,12 @@
 
 use super::protocol::{self, GO_ON, Greeting, HALT, Handles, LEAVE, PAUSE, RENEW, Request, STOP, Start};
 use super::spool::Spool;
-use crate::attestation::canary::Targets;
-use crate::confine::Policy;
-use crate::handover;
+use crate::base::confine::Policy;
+use crate::base::ipc;
+use crate::supervisor::canary::Targets;
 use anyhow::{Context, Result, bail, ensure};
-use muster_common::attestation::Probes;
-use muster_common::lease::Lease;
+use muster_common::fleet::attestation::Probes;
+use muster_common::fleet::lease::Lease;
 use muster_proto::v1::Presence;
 use serde::de::DeserializeOwned;
 use std::os::fd::OwnedFd;
@@ -47,7 +47,7 @@ pub(crate) enum Stop {
 }
 
 async fn answer<T: DeserializeOwned>(socket: &mut UnixStream) -> Result<(T, Vec<OwnedFd>)> {
-    let answer = tokio::time::timeout(ANSWER_TIMEOUT, handover::receive_async(socket)).await;
+    let answer = tokio::time::timeout(ANSWER_TIMEOUT, ipc::receive_async(socket)).await;
     answer
         .context("the supervisor does not answer")?
         .ok()
@@ -69,26 +69,26 @@ impl Idle {
     }
 
     pub(crate) async fn probe(&mut self, policy: Policy, targets: Targets) -> Result<Probes> {
-        handover::send_async(&mut self.socket, &Request::Probe(policy, targets), &[]).await?;
+        ipc::send_async(&mut self.socket, &Request::Probe(policy, targets), &[]).await?;
         answer::<Result<Probes, String>>(&mut self.socket).await?.0.map_err(anyhow::Error::msg)
     }
 
     /// Returns the socket, at which the supervisor then acts as the shell's keeper.
     pub(crate) async fn keep_shell(
         mut self,
-        plan: crate::shell::keeper::Plan,
+        plan: crate::shell::helper::Plan,
         lock: std::os::fd::BorrowedFd<'_>,
     ) -> Result<UnixStream> {
-        handover::send_async(&mut self.socket, &Request::Shell(plan.into()), &[lock]).await?;
+        ipc::send_async(&mut self.socket, &Request::Shell(plan.into()), &[lock]).await?;
         Ok(self.socket)
     }
 
     pub(crate) fn is_waiting(&self) -> bool {
-        handover::is_waiting(&self.socket)
+        ipc::is_waiting(&self.socket)
     }
 
     pub(crate) async fn start(mut self, start: Start, handles: Handles) -> Result<Running> {
-        handover::send_async(&mut self.socket, &Request::Start(start.into()), &handles.descriptors()).await?;
+        ipc::send_async(&mut self.socket, &Request::Start(start.into()), &handles.descriptors()).await?;
         Ok(Running { socket: self.socket, lease: None, presence: None })
     }
 }

@@ -3,9 +3,10 @@
 //!
 //! `client` and `spool` are the daemon's side. The rest runs in the supervisor's own process, on one thread.
 
+pub(crate) mod canary;
 mod client;
+pub(crate) mod fork_server;
 mod memory;
-pub(crate) mod nursery;
 mod output;
 mod overflow;
 mod pause;
@@ -22,11 +23,12 @@ pub(crate) use protocol::{Mark, OVER_BUDGET, Start, Timeout};
 pub(crate) use spool::{Journal, Spool, bind_socket};
 pub(crate) use watch::{AgentState, Watch};
 
-use crate::attestation::canary::Targets;
-use crate::confine::{self, NamespacePlan, Policy, Ruleset};
-use crate::{egress, handover};
+use crate::base::confine::{self, NamespacePlan, Policy, Ruleset};
+use crate::base::ipc;
+use crate::network;
+use crate::supervisor::canary::Targets;
 use anyhow::{Context, Result, anyhow};
-use muster_common::attestation::Probes;
+use muster_common::fleet::attestation::Probes;
 use protocol::{Greeting, Handles, Request};
 use std::net::{Shutdown, TcpListener};
 use std::os::fd::AsFd;
@@ -55,7 +57,7 @@ pub(crate) fn serve_door(socket: &Path) -> Result<()> {
 
 /// A socket stays in the network namespace that it was made in, whoever holds it.
 fn listen_for_proxy() -> Result<TcpListener> {
-    TcpListener::bind(egress::PROXY_ADDRESS).context("the sandbox has no loopback interface of its own")
+    TcpListener::bind(network::PROXY_ADDRESS).context("the sandbox has no loopback interface of its own")
 }
 
 fn serve(daemon: UnixStream, set_up: Result<Option<TcpListener>>, memory: Option<MemoryWatch>) -> Result<()> {
@@ -66,17 +68,17 @@ fn serve(daemon: UnixStream, set_up: Result<Option<TcpListener>>, memory: Option
         landlock_abi: confine::landlock_abi().map_err(|error| error.to_string()),
     };
     let listener = set_up.ok().flatten();
-    handover::send(&daemon, &greeting, listener.as_ref().map(AsFd::as_fd).as_slice())?;
+    ipc::send(&daemon, &greeting, listener.as_ref().map(AsFd::as_fd).as_slice())?;
     // Were it kept open here, a job whose proxy has died would hang, and not be refused.
     drop(listener);
     while greeting.failure.is_none()
-        && let Some((request, descriptors)) = handover::receive(&daemon)?
+        && let Some((request, descriptors)) = ipc::receive(&daemon)?
     {
         match request {
             Request::Probe(policy, targets) => {
-                handover::send(&daemon, &probe(&policy, &targets).map_err(|error| format!("{error:#}")), &[])?
+                ipc::send(&daemon, &probe(&policy, &targets).map_err(|error| format!("{error:#}")), &[])?
             }
-            Request::Shell(plan) => return crate::shell::keeper::keep(&plan, &daemon, memory),
+            Request::Shell(plan) => return crate::shell::helper::keep(&plan, &daemon, memory),
             Request::Start(start) => {
                 let daemon =
                     run::step(&start, Handles::from_descriptors(descriptors)?, daemon, &greeting, memory)?;

@@ -1,8 +1,8 @@
 //! The supervisor's end of the step's pipes, the log and the journal.
 
 use super::protocol::{Entry, OVER_BUDGET};
-use crate::mask::Masker;
-use muster_common::log::{self, LogStream};
+use crate::base::mask::Masker;
+use muster_common::job::log::{self, LogStream};
 use rustix::io::Errno;
 use std::fs::File;
 use std::io::{self, Write};

@@ -2,7 +2,7 @@
 
 use super::output::Appender;
 use bytesize::ByteSize;
-use muster_common::log::{self, LogStream};
+use muster_common::job::log::{self, LogStream};
 use std::collections::VecDeque;
 
 const LONGEST_TAIL: usize = 64 * 1024;

@@ -1,9 +1,9 @@
 //! Starting a step, and finding, signalling and reaping every process that it led to.
 
 use super::protocol::Start;
-use crate::confine::{self, Ruleset};
-use muster_common::report::{Ending, Exit};
-use muster_common::text::quoted;
+use crate::base::confine::{self, Ruleset};
+use muster_common::base::text::quoted;
+use muster_common::job::report::{Ending, Exit};
 use rustix::io::Errno;
 use rustix::process::{self, Pid, Signal, WaitOptions, WaitStatus};
 use std::io;
@@ -170,7 +170,7 @@ fn cannot_start(start: &Start, program: &str, error: &io::Error) -> Exit {
 /// How many processes the kernel has killed in this sandbox for lack of memory.
 pub(super) fn out_of_memory_kills() -> u64 {
     if process::getpid().is_init() {
-        crate::executor::out_of_memory_kills("/sys/fs/cgroup".as_ref())
+        crate::sandbox::executor::out_of_memory_kills("/sys/fs/cgroup".as_ref())
     } else {
         0
     }

@@ -6,14 +6,14 @@
 //! [`PAUSE`], [`GO_ON`] or [`RENEW`].
 
 use super::watch::{AgentState, Watch};
-use crate::attestation::canary::Targets;
-use crate::confine::Policy;
-use crate::mask::Patterns;
+use crate::base::confine::Policy;
+use crate::base::mask::Patterns;
+use crate::supervisor::canary::Targets;
 use anyhow::{Context, Result};
 use jiff::Timestamp;
-use muster_common::ids::CommitId;
-use muster_common::lease::Lease;
-use muster_common::report::Exit;
+use muster_common::base::ids::CommitId;
+use muster_common::fleet::lease::Lease;
+use muster_common::job::report::Exit;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -55,7 +55,7 @@ pub(super) enum Request {
     /// Comes with the [`Handles`].
     Start(Box<Start>),
     /// Keep a person's shell instead, as `shell::keeper` describes.
-    Shell(Box<crate::shell::keeper::Plan>),
+    Shell(Box<crate::shell::helper::Plan>),
 }
 
 #[derive(Default, Serialize, Deserialize)]

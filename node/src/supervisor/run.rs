@@ -7,16 +7,16 @@ use super::pause::{Change, Pause};
 use super::processes::{self, Family};
 use super::protocol::{Entry, GO_ON, Greeting, HALT, Handles, LEAVE, PAUSE, RENEW, STOP, Start};
 use super::watch::Watcher;
-use crate::clock::uptime;
-use crate::confine::Ruleset;
-use crate::handover;
-use crate::mask::Masker;
+use crate::base::clock::uptime;
+use crate::base::confine::Ruleset;
+use crate::base::ipc;
+use crate::base::mask::Masker;
 use anyhow::Result;
 use humantime::format_duration;
 use jiff::Timestamp;
-use muster_common::lease::{Lease, Uptime};
-use muster_common::log::{self, LogStream};
-use muster_common::report::{Ending, Exit};
+use muster_common::fleet::lease::{Lease, Uptime};
+use muster_common::job::log::{self, LogStream};
+use muster_common::job::report::{Ending, Exit};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::process::Signal;
@@ -370,7 +370,7 @@ impl Supervisor<'_> {
             }
         }
         if let Ok((successor, _)) = self.listener.accept()
-            && handover::send(&successor, self.greeting, &[]).is_ok()
+            && ipc::send(&successor, self.greeting, &[]).is_ok()
             && successor.set_nonblocking(true).is_ok()
         {
             self.daemon = Some(successor);

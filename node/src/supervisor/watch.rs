@@ -2,11 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use crate::budget::Budget;
+use crate::agent::budget::Budget;
 use muster_common::agent::SessionId;
 use muster_common::agent::events::{Event, Format, RateLimit, Reader, Summary};
-use muster_common::report::{Ending, Exit};
-use muster_common::usage::{Tokens, Usage};
+use muster_common::agent::usage::{Tokens, Usage};
+use muster_common::job::report::{Ending, Exit};
 use serde::{Deserialize, Serialize};
 
 /// An agent that has run this many tools and reported no usage is not going to.

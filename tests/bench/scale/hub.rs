@@ -2,9 +2,9 @@
 
 use crate::Options;
 use anyhow::{Context, Result, bail};
-use muster_common::credentials::Credentials;
-use muster_common::files::StateFile;
-use muster_common::home::Home;
+use muster_common::base::files::StateFile;
+use muster_common::base::home::Home;
+use muster_common::fleet::credentials::Credentials;
 use muster_hub::Listening;
 use std::fs::{self, File};
 use std::process::{Child, Command, Stdio};

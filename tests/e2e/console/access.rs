@@ -3,7 +3,7 @@
 use super::visitor;
 use crate::lab::fetch::{Visitor, fetch, split};
 use crate::lab::{Lab, assert_has, components, text};
-use muster_common::home::Daemon;
+use muster_common::base::home::Daemon;
 
 #[test]
 fn a_link_works_once_and_a_session_lasts_until_sign_out_or_revocation() {

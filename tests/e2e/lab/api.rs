@@ -139,7 +139,7 @@ impl Api {
         let judge = "import json, sys, jsonschema, openapi_spec_validator as spec; \
                      document, *rest = json.load(open(sys.argv[1])); spec.validate(document); jsonschema.validate(*rest)";
         if let Err(fault) = components::output_of(python, &["-c", judge, file.to_str().unwrap()]) {
-            panic!("hub/src/web/api/shapes.rs does not describe an answer: {fault}");
+            panic!("hub/src/api/rest/shapes.rs does not describe an answer: {fault}");
         }
     }
 }

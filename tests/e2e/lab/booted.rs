@@ -21,7 +21,7 @@ pub(crate) struct Booted(String);
 impl Booted {
     /// The release is at `/srv/dist` there.
     pub(crate) fn start(made: &str, release: &Path) -> Self {
-        let booted = Self(format!("muster-test-booted-{}", muster_common::ids::random_id()));
+        let booted = Self(format!("muster-test-booted-{}", muster_common::base::ids::random_id()));
         let (name, root) = (booted.0.as_str(), format!("{made}/root.tar"));
         output_of("docker", &["import", "--change", "LABEL muster-test=booted", &root, name]).unwrap();
         let flags = "run --detach --network none --cgroupns private --cpu-shares 256 --hostname bare --env container=docker \

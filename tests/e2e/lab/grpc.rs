@@ -1,9 +1,9 @@
 //! Speaking to the hub directly, with a machine's own credentials.
 
 use super::Machine;
-use muster_common::connect;
-use muster_common::credentials::Credentials;
-use muster_common::files::StateFile;
+use muster_common::base::files::StateFile;
+use muster_common::client::connect;
+use muster_common::fleet::credentials::Credentials;
 use tonic::transport::Channel;
 
 pub(crate) fn block_on<T>(work: impl Future<Output = T>) -> T {

@@ -66,7 +66,8 @@ impl Tls {
         )
         .unwrap();
         let chain = vec![params.signed_by(&key, &authority).unwrap().der().clone()];
-        let builder = rustls::ServerConfig::builder_with_provider(muster_common::keys::crypto_provider());
+        let builder =
+            rustls::ServerConfig::builder_with_provider(muster_common::base::keys::crypto_provider());
         let builder = builder.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
         let config =
             builder.with_single_cert(chain, PrivatePkcs8KeyDer::from(key.serialize_der()).into()).unwrap();

@@ -2,8 +2,8 @@
 
 use super::components::output_of;
 use super::{PATIENCE, assert_has, entries, eventually, text, until};
-use muster_common::home::{Daemon, Home};
-use muster_common::keys::{PrivateKey, sha256_hex};
+use muster_common::base::home::{Daemon, Home};
+use muster_common::base::keys::{PrivateKey, sha256_hex};
 use rustix::process::{Pid, Signal, kill_process};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,

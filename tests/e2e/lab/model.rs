@@ -1,7 +1,7 @@
 //! A scripted model on loopback that speaks Anthropic's messages and OpenAI's responses.
 
 use super::http::{self, Request, Stream, Tls};
-use muster_common::usage::Tokens;
+use muster_common::agent::usage::Tokens;
 use serde_json::{Value, json};
 use std::sync::{Arc, Mutex};
 
@@ -159,7 +159,7 @@ fn shell_call(asked: &Asked, command: &str) -> (&'static str, Value) {
 
 /// Ids must differ within a conversation, which may have begun with another server.
 fn new_id(kind: &str) -> String {
-    format!("{kind}_{}", muster_common::ids::random_id())
+    format!("{kind}_{}", muster_common::base::ids::random_id())
 }
 
 fn messages(asked: &Asked, call: Option<(&str, Value)>, text: &str, tokens: Tokens) -> Vec<Value> {

@@ -3,8 +3,8 @@
 use super::components::output_of;
 use super::relay::Relay;
 use super::{Lab, Machine, until};
-use muster_common::home::Daemon;
-use muster_common::ids::random_id;
+use muster_common::base::home::Daemon;
+use muster_common::base::ids::random_id;
 
 pub(crate) struct Shared {
     /// The server's URL, with no database.
@@ -30,7 +30,7 @@ impl Shared {
         let (server, s3, name) =
             (variable("TEST_POSTGRES")?, variable("TEST_S3")?, format!("test_{}", random_id()));
         output_of("psql", &["-Xq", &format!("{server}/postgres"), "-c", &format!("CREATE DATABASE {name}")])?;
-        Ok(Self { server, s3, key: muster_common::keys::sha256_hex(name.as_bytes()), name })
+        Ok(Self { server, s3, key: muster_common::base::keys::sha256_hex(name.as_bytes()), name })
     }
 
     pub(crate) fn database(&self) -> String {

@@ -1,9 +1,9 @@
 //! The address of a model server other than the agent's maker's.
 
-use crate::egress::NODE_LOOPBACK;
-use crate::egress::Rule;
+use crate::base::wire::Invalid;
+use crate::network::NODE_LOOPBACK;
+use crate::network::Rule;
 use crate::require;
-use crate::wire::Invalid;
 
 /// It holds no character that could end a quoted string.
 #[derive(Debug, Clone, PartialEq, Eq)]

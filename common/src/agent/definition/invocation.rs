@@ -3,9 +3,9 @@
 use super::template::{fill, placeholders};
 use super::{Agent, Endpoint};
 use crate::agent::SessionId;
+use crate::base::wire::{self, Invalid};
+use crate::config::settings::values;
 use crate::require;
-use crate::settings::values;
-use crate::wire::{self, Invalid};
 use std::collections::BTreeMap;
 use std::path::Path;
 

@@ -12,7 +12,7 @@ pub use endpoint::Endpoint;
 pub use invocation::{Ask, Invocation};
 
 use super::events::Format;
-use crate::egress::Rule;
+use crate::network::Rule;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

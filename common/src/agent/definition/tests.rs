@@ -1,7 +1,7 @@
 //! Reading definitions, and the commands that come of them.
 
 use super::*;
-use crate::wire::Invalid;
+use crate::base::wire::Invalid;
 use figment::providers::{Format as _, Toml};
 
 fn read(toml: &str) -> Result<Agents, Invalid> {

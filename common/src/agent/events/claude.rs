@@ -2,7 +2,7 @@
 
 use super::json::{content, dollars, items, name, said, text, tokens, tool_call};
 use super::{Event, RateLimit, Spent};
-use crate::usage::{Money, Usage};
+use crate::agent::usage::{Money, Usage};
 use jiff::Timestamp;
 use serde_json::Value;
 use std::time::Duration;

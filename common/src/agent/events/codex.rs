@@ -29,7 +29,8 @@ impl State {
                 }
             }
             // The total at the end leaves out what sub-agents use.
-            let unknown = Event::Usage(Spent::Run { usage: crate::usage::Usage::unknown(), cost: None });
+            let unknown =
+                Event::Usage(Spent::Run { usage: crate::agent::usage::Usage::unknown(), cost: None });
             return Some(if event["type"] == "item.started" {
                 vec![tool_call(text(&item["tool"]), item), unknown]
             } else {

@@ -2,7 +2,7 @@
 
 use super::json::{content, failure, first, said, text, tokens, tool_call};
 use super::{Event, Spent};
-use crate::usage::Usage;
+use crate::agent::usage::Usage;
 use serde_json::Value;
 
 const FIELDS: [&str; 4] = ["inputTokens", "cacheReadTokens", "cacheWriteTokens", "outputTokens"];

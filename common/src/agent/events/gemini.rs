@@ -2,7 +2,7 @@
 
 use super::json::{failure, inclusive_tokens, rate_limit_in, said, text, tool_call};
 use super::{Event, Spent};
-use crate::usage::Usage;
+use crate::agent::usage::Usage;
 use serde_json::Value;
 
 const FIELDS: [&str; 4] = ["input_tokens", "cached", "cache_write", "output_tokens"];

@@ -1,8 +1,8 @@
 //! What the formats have in common. A missing field reads as empty.
 
 use super::{Event, RateLimit};
-use crate::text::shorten;
-use crate::usage::{Money, Tokens};
+use crate::agent::usage::{Money, Tokens};
+use crate::base::text::shorten;
 use serde_json::Value;
 
 pub(super) fn text(value: &Value) -> &str {

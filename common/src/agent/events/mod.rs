@@ -18,8 +18,8 @@ pub use reader::Reader;
 pub use summary::Summary;
 
 use super::SessionId;
+use crate::agent::usage::{Money, Tokens, Usage};
 use crate::job::{Warning, WarningKind};
-use crate::usage::{Money, Tokens, Usage};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -104,7 +104,7 @@ pub enum Spent {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RateLimit {
-    /// The agent's word: pass it through [`crate::usage::reset_time`].
+    /// The agent's word: pass it through [`crate::agent::usage::reset_time`].
     pub until: Option<Timestamp>,
     /// Whether the agent is waiting to try again by itself.
     pub is_retrying: bool,
@@ -129,13 +129,13 @@ pub fn changed_lines<'a>(old: &'a str, new: &'a str) -> (Vec<&'a str>, Vec<&'a s
 fn tool_denied(tool: &str) -> Event {
     Event::Warning(Warning::new(
         WarningKind::ToolDenied,
-        format!("the agent was denied {}", crate::text::shorten(tool, 100)),
+        format!("the agent was denied {}", crate::base::text::shorten(tool, 100)),
     ))
 }
 
 fn subagent_cut_off(why: &str) -> Event {
     Event::Warning(Warning::new(
         WarningKind::SubagentCutOff,
-        format!("a sub-agent was cut off: {}", crate::text::shorten(why, 200)),
+        format!("a sub-agent was cut off: {}", crate::base::text::shorten(why, 200)),
     ))
 }

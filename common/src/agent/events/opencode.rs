@@ -2,7 +2,7 @@
 
 use super::json::{dollars, first, name, number, rate_limit_in, said, text, tool_call};
 use super::{Event, RateLimit, Spent};
-use crate::usage::Tokens;
+use crate::agent::usage::Tokens;
 use serde_json::Value;
 
 pub(super) fn read(event: &Value) -> Option<Vec<Event>> {

@@ -2,7 +2,7 @@
 
 use super::{Event, Format, Lines, claude, codex, copilot, cursor, gemini, opencode};
 use crate::agent::SessionId;
-use crate::text::shorten;
+use crate::base::text::shorten;
 use serde_json::Value;
 
 const LONGEST_UNKNOWN: usize = 2000;

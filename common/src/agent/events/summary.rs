@@ -2,8 +2,8 @@
 
 use super::{Event, RateLimit, Spent};
 use crate::agent::SessionId;
-use crate::text::shorten;
-use crate::usage::{Money, Tokens, Usage};
+use crate::agent::usage::{Money, Tokens, Usage};
+use crate::base::text::shorten;
 use std::collections::VecDeque;
 
 const LONGEST_TEXT: usize = 16_000;

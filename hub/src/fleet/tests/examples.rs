@@ -1,8 +1,8 @@
 //! Cases whose exact figures or words matter, in the world of the generated scenarios.
 
 use super::*;
-use muster_common::ids::{CommitId, PackId};
-use muster_common::spec::{Snapshot, SourceManifest};
+use muster_common::base::ids::{CommitId, PackId};
+use muster_common::job::spec::{Snapshot, SourceManifest};
 
 fn one_node(slots: u32, settings: Settings) -> World {
     let size = Resources { slots, millicpus: 2000, memory_bytes: GIB };

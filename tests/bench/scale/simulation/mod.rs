@@ -4,13 +4,13 @@ mod node;
 mod statements;
 
 use anyhow::{Context, Result, bail, ensure};
-use muster_common::connect;
-use muster_common::credentials::{Applicant, Credentials};
-use muster_common::ids::{Name, random_id};
-use muster_common::keys::sha256_hex;
-use muster_common::log::{self, LogStream};
-use muster_common::receipt::Authority;
-use muster_common::token::Token;
+use muster_common::base::ids::{Name, random_id};
+use muster_common::base::keys::sha256_hex;
+use muster_common::client::connect;
+use muster_common::fleet::credentials::{Applicant, Credentials};
+use muster_common::fleet::token::Token;
+use muster_common::job::log::{self, LogStream};
+use muster_common::job::receipt::Authority;
 use muster_proto::v1::{
     self as proto, access_client::AccessClient, fleet_client::FleetClient, jobs_client::JobsClient,
 };
@@ -203,7 +203,7 @@ impl Fleet {
 }
 
 fn request(command: &[&str], pool: Option<u32>) -> proto::SubmitRequest {
-    let step = proto::Step { command: muster_common::wire::strings(command), ..Default::default() };
+    let step = proto::Step { command: muster_common::base::wire::strings(command), ..Default::default() };
     let labels = pool.map(|pool| ("pool".to_owned(), pool.to_string())).into_iter().collect();
     let spec = proto::JobSpec { steps: vec![step], labels, ..Default::default() };
     proto::SubmitRequest { spec: Some(spec), request_key: random_id(), queue: false }

@@ -4,12 +4,13 @@
 
 use super::statements;
 use anyhow::{Context, Result, bail, ensure};
-use muster_common::attestation::Evidence;
-use muster_common::credentials::Credentials;
-use muster_common::ids::{AttemptId, Name};
-use muster_common::keys::PrivateKey;
-use muster_common::log::{self, LogStream};
-use muster_common::{LINK_PROTOCOL, VERSION, connect};
+use muster_common::base::ids::{AttemptId, Name};
+use muster_common::base::keys::PrivateKey;
+use muster_common::client::connect;
+use muster_common::fleet::attestation::Evidence;
+use muster_common::fleet::credentials::Credentials;
+use muster_common::job::log::{self, LogStream};
+use muster_common::{LINK_PROTOCOL, VERSION};
 use muster_proto::v1::{self as proto, hub_message, node_link_client::NodeLinkClient, node_message::Message};
 use std::collections::VecDeque;
 use std::sync::Arc;

@@ -2,16 +2,16 @@
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
-use muster_common::attestation::{EVIDENCE_FORMAT, Evidence, Outcome, Probe, Probes};
-use muster_common::ids::{AttemptId, JobId, Name};
-use muster_common::keys::{PrivateKey, sha256_hex};
-use muster_common::log::{self, LogStream};
-use muster_common::posture::{AllowHost, Posture};
-use muster_common::progress::{self, Heading, Progress};
-use muster_common::receipt::{Egress, LogDigest, Receipt, Setting, Statement, StepRun, signed_bytes};
-use muster_common::report::{Ending, Exit, Report, Work};
-use muster_common::spec::JobSpec;
-use muster_common::step::{Place, Step};
+use muster_common::base::ids::{AttemptId, JobId, Name};
+use muster_common::base::keys::{PrivateKey, sha256_hex};
+use muster_common::fleet::attestation::{EVIDENCE_FORMAT, Evidence, Outcome, Probe, Probes};
+use muster_common::fleet::posture::{AllowHost, Posture};
+use muster_common::job::log::{self, LogStream};
+use muster_common::job::progress::{self, Heading, Progress};
+use muster_common::job::receipt::{Egress, LogDigest, Receipt, Setting, Statement, StepRun, signed_bytes};
+use muster_common::job::report::{Ending, Exit, Report, Work};
+use muster_common::job::spec::JobSpec;
+use muster_common::job::step::{Place, Step};
 use muster_proto::v1 as proto;
 
 const POSTURE: Posture = Posture::LinuxDockerLandlock;

@@ -1,7 +1,7 @@
 //! A node's machine: a daemon that can die, supervisors that outlive it, and a disk that outlives both.
 
 use super::*;
-use muster_common::lease::Lease;
+use muster_common::fleet::lease::Lease;
 
 #[derive(Clone)]
 pub(super) enum Call {

@@ -7,7 +7,7 @@ mod referee;
 use super::*;
 use fastrand::Rng;
 use machine::{Answer, Call, Host};
-use muster_common::lease::Uptime;
+use muster_common::fleet::lease::Uptime;
 use referee::Referee;
 use std::collections::VecDeque;
 use std::panic::catch_unwind;

@@ -1,8 +1,8 @@
 //! The promises. They are judged by what the machines do and the hub saves, and never by the fleet's memory.
 
 use super::*;
-use muster_common::ids::{CommitId, PackId};
-use muster_common::spec::{Source, SourceManifest};
+use muster_common::base::ids::{CommitId, PackId};
+use muster_common::job::spec::{Source, SourceManifest};
 
 #[derive(Default)]
 pub(super) struct Referee {
@@ -18,7 +18,7 @@ pub(super) struct Referee {
 
 pub(super) fn source() -> Source {
     let source = serde_json::json!({
-        "repository": muster_common::ids::RepositoryId::random(),
+        "repository": muster_common::base::ids::RepositoryId::random(),
         "commit": "a".repeat(40),
         "author": {"name": "owner", "email": "owner@example.com"},
     });

@@ -1,0 +1,47 @@
+//! `muster retry`
+
+use crate::Context;
+use crate::client::Client;
+use crate::commands::JobArg;
+use crate::views::follow;
+use anyhow::Result;
+use muster_common::base::ids;
+use muster_proto::v1::RetryRequest;
+
+/// Run a job that has ended again, as a new job on the same commit
+///
+/// A job that was lost goes on from its last checkpoint.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  muster retry 7f3k
+  muster retry 7f3k --detach")]
+pub(crate) struct Args {
+    #[command(flatten)]
+    job: JobArg,
+    #[command(flatten)]
+    manner: follow::Manner,
+    /// Wait even if no enrolled node could take the job
+    #[arg(long)]
+    queue: bool,
+    /// Start a lost job from the beginning
+    #[arg(long)]
+    afresh: bool,
+}
+
+impl Args {
+    pub(crate) async fn run(self, context: Context) -> Result<u8> {
+        let (client, interrupts) = (Client::connect(&context.home)?, follow::interrupts()?);
+        let request = RetryRequest {
+            id: self.job.id,
+            request_key: ids::random_id(),
+            queue: self.queue,
+            afresh: self.afresh,
+        };
+        let job = client
+            .patiently(|| async { Ok(client.jobs().retry(request.clone()).await?) })
+            .await?
+            .into_inner()
+            .try_into()?;
+        follow::submitted(&context, &client, job, self.manner, interrupts).await
+    }
+}

@@ -1,0 +1,94 @@
+//! `muster run`
+
+mod flags;
+pub(crate) mod input;
+pub(crate) mod submit;
+mod variants;
+
+use crate::Context;
+use crate::checkout::source;
+use crate::client::Client;
+use crate::commands::fleet::up;
+use crate::views::follow;
+use anyhow::Result;
+use muster_common::config::job_file::Options;
+use muster_common::job::spec::JobSpec;
+use muster_common::require;
+use std::path::PathBuf;
+
+/// Run a command or a coding agent on a node, in a worktree of its own
+///
+/// Streams the job's output, and exits with its exit code: 123 if it went over its budget, 124 if it timed out or
+/// stalled, 125 if Muster could not run or publish it, 126 or 127 if the command could not be started, 130 if it was cancelled.
+/// Ctrl-C cancels the job. With no hub configured, it starts one as `muster up` does.
+#[derive(clap::Args)]
+#[command(
+    override_usage = "muster run [OPTIONS] -- <COMMAND>...
+       muster run [OPTIONS] --agent <NAME> <PROMPT>
+       muster run [OPTIONS] --file <FILE>",
+    after_help = "Examples:
+  muster run -- sh -c 'echo hello > NOTE.md'
+  muster run --agent claude --check 'cargo test' --fix 2 --max-cost 5 'Fix the flaky retry test'
+  muster run --agent claude --agent codex --variants 2 --detach - < task.md
+  muster run --agent claude --publish pr 'Add a --quiet flag'
+  muster run --file job.toml --after 7f3k
+  muster run --dirty --timeout 10m -- make test
+  muster run --allow api.example.com --secret API_KEY --setup 'make deps' -- ./agent.sh
+  muster run --image debian:12 --cpus 2 --memory 4GiB --detach -- ./build.sh
+  muster run --repo https://example.com/team/app.git --ref v1.2 --label gpu=yes -- ./train.sh"
+)]
+pub(crate) struct Args {
+    /// What the agent should do, or `-` to read that from standard input. The people on its repository can read it
+    prompt: Vec<String>,
+    /// Read steps and options from this job file, or with `-` from standard input. Flags override it
+    #[arg(short, long)]
+    file: Option<PathBuf>,
+    #[command(flatten)]
+    manner: follow::Manner,
+    #[command(flatten)]
+    flags: flags::Flags,
+}
+
+impl Args {
+    pub(crate) async fn run(self, context: Context) -> Result<u8> {
+        let Self { prompt, file, manner, flags } = self;
+        require!(
+            prompt != [input::STANDARD_INPUT]
+                || file.as_deref().is_none_or(|file| file != input::STANDARD_INPUT),
+            "standard input can hold the prompt or the job file, not both"
+        );
+        let prompt = input::prompt(&prompt, flags.has_agent() || file.is_some())?;
+        let file = file.as_deref().map(input::job_file).transpose()?;
+        let options = flags.into_options(prompt)?.over(file.unwrap_or_default());
+        // Mistakes are found before any daemon is started.
+        let mut specs = options.specs()?;
+        let (client, warning) = settle_source(&context, &options, &mut specs).await?;
+
+        let interrupts = follow::interrupts()?;
+        let jobs = submit::all(&client, specs, &options).await?;
+        warning.given().await;
+        match <[_; 1]>::try_from(jobs) {
+            Ok([job]) => follow::submitted(&context, &client, job, manner, interrupts).await,
+            Err(jobs) => variants::submitted(&context, &client, jobs, manner.detach, interrupts).await,
+        }
+    }
+}
+
+/// Tells each job where it starts, and returns the connection to the hub that now has that.
+async fn settle_source(
+    context: &Context,
+    options: &Options,
+    specs: &mut [JobSpec],
+) -> Result<(Client, source::Warning)> {
+    if let Some(prefix) = &options.after {
+        let client = Client::connect(&context.home)?;
+        let earlier = client.patiently(|| client.job(prefix)).await?.id;
+        specs.iter_mut().for_each(|spec| spec.after = Some(earlier.clone()));
+        return Ok((client, source::Warning::default()));
+    }
+    let (located, warning) = source::locate(options).await?;
+    let client = up::unless_configured(context, options.image.clone()).await?;
+    let source = client.patiently(|| located.clone().send(&client, options.omit.clone())).await?;
+    specs.iter_mut().for_each(|spec| spec.source.clone_from(&source));
+    Ok((client, warning))
+}

@@ -1,0 +1,96 @@
+//! `muster forge`
+
+use crate::Context;
+use crate::client::Client;
+use crate::ui::output;
+use anyhow::Result;
+use muster_common::base::wire::{self, Invalid};
+use muster_common::job::publish::ForgeKind;
+use muster_proto::v1::{AddForgeRequest, Forge, ListForgesRequest, RemoveForgeRequest};
+use serde_json::{Value, json};
+
+/// Give the hub a token for GitHub, GitLab, Gitea or Forgejo, to publish with (admins only)
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Check a token with its forge, and store it in place of any earlier one. No command shows it again
+    ///
+    /// The token comes on standard input. GitHub's needs the scope `repo`, GitLab's `api`, and Gitea's and Forgejo's
+    /// `write:repository`, `read:issue` and `read:user`. The hub uses it only for repositories that an admin has added.
+    #[command(after_help = "Examples:
+  muster forge add github.com < token.txt
+  muster forge add https://git.example.com --kind gitea")]
+    Add {
+        /// Where its web pages are
+        url: String,
+        /// github, gitlab, gitea or forgejo [default: what it was, or what the host's name says]
+        #[arg(long, value_parser = |text: &str| wire::word::<ForgeKind>(text, "kind of forge"))]
+        kind: Option<ForgeKind>,
+    },
+    /// List the forges, and whose tokens the hub has
+    #[command(after_help = "Examples:
+  muster forge list")]
+    List,
+    /// Remove a forge's token. Branches and pull requests stay
+    #[command(after_help = "Examples:
+  muster forge rm https://git.example.com")]
+    Rm { url: String },
+}
+
+fn to_json(forge: &Forge) -> Value {
+    json!({
+        "url": forge.url,
+        "kind": forge.kind,
+        "account": forge.account,
+        "added_by": forge.added_by,
+        "added_at": wire::timestamp(forge.added_at).ok(),
+    })
+}
+
+fn row(forge: Forge) -> Vec<String> {
+    let added = output::or_dash(wire::timestamp(forge.added_at).ok().map(output::moment));
+    vec![forge.url, forge.kind, forge.account, format!("{added} by {}", forge.added_by)]
+}
+
+fn guess_kind(url: &str, known: &[Forge]) -> Result<String, Invalid> {
+    let bare = |url: &str| url.rsplit("://").next().unwrap_or_default().trim_end_matches('/').to_lowercase();
+    let as_before = known.iter().find(|forge| bare(&forge.url) == bare(url)).map(|forge| forge.kind.clone());
+    let by_name = || Some(bare(url).split('.').next()?.parse::<ForgeKind>().ok()?.to_string());
+    let unknown =
+        || Invalid("say which forge this is, with --kind github, gitlab, gitea or forgejo".to_owned());
+    as_before.or_else(by_name).ok_or_else(unknown)
+}
+
+impl Command {
+    pub(crate) async fn run(self, context: Context) -> Result<u8> {
+        let mut hub = Client::connect(&context.home)?.publishing();
+        // For `add` too, so that nobody types a token only to learn that they are no admin.
+        let forges = hub.list_forges(ListForgesRequest {}).await?.into_inner().forges;
+        match self {
+            Self::Add { url, kind } => {
+                let kind = kind.map_or_else(|| guess_kind(&url, &forges), |kind| Ok(kind.to_string()))?;
+                let token = muster_common::job::grant::clean_value(
+                    "TOKEN",
+                    &crate::ui::terminal::read_hidden("Token: ")?,
+                )?;
+                let added = hub.add_forge(AddForgeRequest { url, kind, token }).await?.into_inner();
+                added.warnings.iter().for_each(|warning| output::say(&format!("warning: {warning}")));
+                let forge = wire::required(added.forge, "forge")?;
+                let text = format!(
+                    "the hub publishes to {} as {}, for the repositories from `muster repo add`",
+                    forge.url, forge.account
+                );
+                output::either(context.json, &to_json(&forge), &text)
+            }
+            Self::List if context.json => output::json(&forges.iter().map(to_json).collect()).map(|()| 0),
+            Self::List => {
+                let hint = "no forges yet; `muster forge add URL` adds one";
+                output::listing("URL KIND ACCOUNT ADDED", forges.into_iter().map(row).collect(), hint)
+                    .map(|()| 0)
+            }
+            Self::Rm { url } => {
+                hub.remove_forge(RemoveForgeRequest { url: url.clone() }).await?;
+                output::either(context.json, &json!({"url": url, "removed": true}), &format!("removed {url}"))
+            }
+        }
+    }
+}

@@ -1,0 +1,233 @@
+//! `muster init`
+
+mod answers;
+mod detect;
+mod draft;
+mod hosts;
+mod recipes;
+mod report;
+mod tree;
+mod trial;
+
+use crate::Context;
+use crate::checkout::Checkout;
+use crate::checkout::source::Located;
+use crate::client::Client;
+use crate::commands::fleet::up;
+use crate::commands::jobs::run::submit;
+use crate::commands::repos::repo;
+use crate::ui::{failure, output};
+use crate::views::follow;
+use answers::Answers;
+use anyhow::{Context as _, Result, ensure};
+use draft::Image;
+use muster_common::base::ids::{CommitId, SecretName};
+use muster_common::base::wire;
+use muster_common::config::job_file::{DEFAULTS_FILE, Options, RepositoryDefaults};
+use muster_common::config::settings::{ExecutorChoice, values};
+use muster_common::fleet::node::NodeState;
+use muster_common::fleet::posture::Capability;
+use muster_common::fleet::role::Role;
+use muster_common::job::spec::JobSpec;
+use muster_common::network::Selector;
+use muster_common::require;
+use muster_proto::v1::{ListNodesRequest, Repository};
+use report::Report;
+use std::path::Path;
+use std::time::Duration;
+use trial::Trial;
+
+/// Set up this repository: write .muster.toml, try it as a job, and settle which hosts its jobs may reach
+///
+/// Finds the toolchains in HEAD, and writes their setup, checks and caches into .muster.toml, unless there is one. Then
+/// it runs that file's setup and checks once. An admin is asked about each host that they want while the connection
+/// waits, and the approved ones are added to the repository's defaults. Exits with the job's exit code. With no hub
+/// configured, it starts one as `muster up` does.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  muster init
+  muster init --no-run
+  muster init --allow '*.example.com' --allow @packages < /dev/null")]
+pub(crate) struct Args {
+    /// Approve the hosts that this covers without asking. It becomes a default if the job uses it
+    #[arg(long, value_name = "RULE|@GROUP", conflicts_with = "no_run")]
+    allow: Vec<Selector>,
+    /// Approve every public host without asking. A private address still takes an answer or --allow
+    #[arg(short, long, conflicts_with = "no_run")]
+    yes: bool,
+    /// How long a connection waits for an answer
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = hold)]
+    hold: Duration,
+    /// Write this image into the new file [default: the toolchain's own, if a node runs containers]
+    #[arg(long, value_parser = values::job_image)]
+    image: Option<String>,
+    /// Replace a .muster.toml that is there
+    #[arg(long)]
+    force: bool,
+    /// Only write the file
+    #[arg(long)]
+    no_run: bool,
+}
+
+fn hold(text: &str) -> Result<Duration, wire::Invalid> {
+    let hold = values::duration(text)?;
+    require!(hold <= Duration::from_secs(3600), "give at most 1h");
+    Ok(hold)
+}
+
+impl Args {
+    pub(crate) async fn run(self, context: Context) -> Result<u8> {
+        let checkout = Checkout::open(Path::new("."), "run this in a checkout").await?;
+        let top = checkout.git.ask(&["rev-parse", "--show-toplevel"]).await?;
+        let top = top.context("this repository has no working tree for the file; run this in a checkout")?;
+        let commit = checkout.resolve(None).await.ok();
+        let commit = commit.context("this repository has no commit for a job to start from; make one")?;
+        let mut report = Report { file: Path::new(&top).join(DEFAULTS_FILE), ..Report::default() };
+        if self.force || report.file.symlink_metadata().is_err() {
+            report.projects = detect::projects(&tree::Tree::of(&checkout.git, &commit).await?).await;
+            self.write(&context, &report).await?;
+            report.is_written = true;
+        } else {
+            require!(
+                self.image.is_none(),
+                "{DEFAULTS_FILE} exists; set `image` there, or give --force for a new file"
+            );
+            output::say(&format!("{DEFAULTS_FILE} exists, and stays as it is; --force writes a new one"));
+        }
+
+        ensure!(
+            !report.file.is_symlink(),
+            "{DEFAULTS_FILE} is a symbolic link, which jobs refuse; make it a file"
+        );
+        let bytes =
+            std::fs::read(&report.file).with_context(|| format!("cannot read {}", report.file.display()))?;
+        let defaults = RepositoryDefaults::read(&bytes, &context.settings.agents)?;
+        let changes = async |paths| {
+            checkout.git.run(&["status", "--porcelain", "--untracked-files=no", "--", paths]).await
+        };
+        let is_in_head =
+            checkout.git.ask(&["cat-file", "-e", &format!("{commit}:{DEFAULTS_FILE}")]).await?.is_some();
+        report.is_committed = is_in_head && changes(DEFAULTS_FILE).await?.is_empty();
+        report.has_steps = !defaults.trial(&[]).steps.is_empty();
+        if report.has_steps && !self.no_run {
+            if !changes(":(exclude).muster.toml").await?.is_empty() {
+                output::say(
+                    "warning: the job runs on HEAD, and will not see the checkout's uncommitted changes",
+                );
+            }
+            self.try_out(&context, checkout, commit, &defaults, &mut report).await?;
+        }
+        report.print(context.json)
+    }
+
+    async fn write(&self, context: &Context, Report { file, projects, .. }: &Report) -> Result<()> {
+        let image = match &self.image {
+            Some(image) => Image::Given(image.clone()),
+            None if runs_containers(context).await => Image::Usable,
+            None => Image::Unusable,
+        };
+        // Renamed into place, so that a link at that name leads the text nowhere else.
+        let save = || {
+            let mode = std::os::unix::fs::PermissionsExt::from_mode(0o666);
+            let mut new =
+                tempfile::Builder::new().permissions(mode).tempfile_in(file.parent().unwrap_or(file))?;
+            std::io::Write::write_all(&mut new, draft::write(projects, image).as_bytes())?;
+            anyhow::Ok(if self.force { new.persist(file) } else { new.persist_noclobber(file) }?)
+        };
+        save().with_context(|| format!("cannot write {}", file.display()))?;
+        let found: Vec<_> = projects.iter().map(detect::Project::describe).collect();
+        let found = output::list_or(&found, "no Rust, Node, Python, Go or make project in HEAD");
+        output::say(&format!("found {found}; wrote {DEFAULTS_FILE}"));
+        for folder in projects.iter().flat_map(|project| &project.recipe.unignored) {
+            output::say(&format!(
+                "warning: git does not ignore {folder}/, so it would be in every job's result"
+            ));
+        }
+        Ok(())
+    }
+
+    /// On HEAD, and not on a snapshot with the new file in it, because caches are never saved from a snapshot.
+    async fn try_out(
+        &self,
+        context: &Context,
+        checkout: Checkout,
+        commit: CommitId,
+        defaults: &RepositoryDefaults,
+        report: &mut Report,
+    ) -> Result<()> {
+        let client = up::unless_configured(context, defaults.trial(&[]).image).await?;
+        ensure!(
+            client.login.role.includes(Role::Submitter),
+            "a viewer runs no job; commit {DEFAULTS_FILE}, and ask an admin to run `muster init` in a checkout"
+        );
+        let is_admin = client.login.role == Role::Admin;
+        let answers = match is_admin {
+            true => Some(Answers::new(&client, &self.allow, self.yes, self.hold).await?),
+            false => None,
+        };
+        if self.yes && !is_admin {
+            output::say("only an admin can approve hosts, so --yes does nothing; --allow gives this job one");
+        }
+        let source =
+            Located::Local { checkout, commit, base: None, dirty: None }.send(&client, Vec::new()).await?;
+        let id = source.as_ref().context("the job has no source")?.repository.to_string();
+        let known =
+            if is_admin { hosts::save(&client, &id, &[]).await? } else { repository(&client, &id).await? };
+        let secrets: Vec<SecretName> = wire::parse_all(&[&known.secrets[..], &known.setup_secrets].concat())?;
+        let spec = JobSpec {
+            source,
+            hold_ms: is_admin.then(|| (self.hold.as_millis() as u64).max(1)),
+            allow: if is_admin { Vec::new() } else { self.allow.clone() },
+            ..defaults.trial(&secrets)
+        };
+
+        let interrupts = follow::interrupts()?;
+        let job =
+            submit::all(&client, vec![spec], &Options::default()).await?.pop().context("no job was made")?;
+        tokio::spawn(follow::cancel_on_interrupt(client.clone(), vec![job.id.clone()], interrupts));
+        let (ended, decisions) = Trial::new(&client, &job, &id).follow(!context.json, answers).await;
+        let known = if is_admin { hosts::save(&client, &id, &decisions).await? } else { known };
+        let job = ended?;
+        if is_admin {
+            let is_used = |given| decisions.iter().any(|decision| decision.allowed.as_ref() == Some(given));
+            for given in self.allow.iter().filter(|given| !is_used(given)) {
+                output::say(&format!("the job did not need --allow {given}, so it is not added"));
+            }
+        } else {
+            report.for_admin = hosts::for_an_admin(&client, &known, &job, &self.allow).await?;
+        }
+        let declined = decisions.into_iter().filter(|decision| decision.allowed.is_none());
+        report.declined = declined.map(|decision| decision.question.rule).collect();
+        (report.repository, report.job) = (Some(known), Some(job));
+        Ok(())
+    }
+}
+
+async fn repository(client: &Client, id: &str) -> Result<Repository> {
+    let found = repo::list(client).await?.into_iter().find(|repository| repository.id == id);
+    found.with_context(|| format!("you may no longer use the repository {id}; ask an admin"))
+}
+
+/// With no hub yet, whether the node that `muster up` would start does.
+async fn runs_containers(context: &Context) -> bool {
+    if !context.home.login_file().exists() {
+        let choice = muster_node::choose_executor(&context.settings).await;
+        return choice.is_ok_and(|choice| choice.executor == ExecutorChoice::Docker);
+    }
+    let ask = async {
+        let mut nodes =
+            Client::connect(&context.home)?.fleet().list_nodes(ListNodesRequest {}).await?.into_inner();
+        while let Some(node) = nodes.message().await? {
+            if node.state == NodeState::Ready.to_string()
+                && node.capabilities.contains(&Capability::Container.to_string())
+            {
+                return Ok(true);
+            }
+        }
+        anyhow::Ok(false)
+    };
+    ask.await.unwrap_or_else(|error| {
+        output::say(&format!("warning: the file names no image, since {}", failure::describe(&error)));
+        false
+    })
+}

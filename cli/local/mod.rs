@@ -1,0 +1,3 @@
+//! This machine's own hub and node.
+
+pub(crate) mod daemons;

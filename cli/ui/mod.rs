@@ -1,0 +1,7 @@
+//! Reading from and writing to a terminal.
+
+pub(crate) mod browser;
+pub(crate) mod failure;
+pub(crate) mod output;
+pub(crate) mod screen;
+pub(crate) mod terminal;

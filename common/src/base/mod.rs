@@ -1,0 +1,15 @@
+//! Ids, text, files and keys, with no knowledge of jobs or nodes.
+
+pub mod backoff;
+pub mod cron;
+pub mod disk;
+pub mod files;
+pub mod home;
+pub mod ids;
+pub mod keyed_lock;
+pub mod keys;
+pub mod sealing;
+pub mod sensitive;
+pub mod text;
+pub mod user_text;
+pub mod wire;

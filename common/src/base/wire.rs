@@ -1,0 +1,95 @@
+//! Helpers for checking wire messages as they become domain types.
+
+use crate::base::text::quoted;
+use jiff::Timestamp;
+use std::str::FromStr;
+use strum::VariantNames;
+
+/// Input that breaks a rule. The text names the rule.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Invalid(pub String);
+
+impl From<Invalid> for tonic::Status {
+    fn from(invalid: Invalid) -> Self {
+        Self::invalid_argument(invalid.0)
+    }
+}
+
+/// Returns an [`Invalid`] with the formatted message unless the condition holds.
+#[macro_export]
+macro_rules! require {
+    ($condition:expr, $($message:tt)+) => {
+        if !$condition {
+            return Err($crate::base::wire::Invalid(format!($($message)+)).into());
+        }
+    };
+}
+
+pub fn required<T>(field: Option<T>, name: &str) -> Result<T, Invalid> {
+    field.ok_or_else(|| Invalid(format!("the message has no {name}")))
+}
+
+pub fn parse_optional<T: FromStr>(text: Option<String>) -> Result<Option<T>, T::Err> {
+    text.as_deref().map(str::parse).transpose()
+}
+
+pub fn parse_all<T: FromStr>(texts: &[String]) -> Result<Vec<T>, T::Err> {
+    texts.iter().map(|text| text.parse()).collect()
+}
+
+pub fn convert_all<T: TryFrom<W>, W>(messages: Vec<W>) -> Result<Vec<T>, T::Error> {
+    messages.into_iter().map(T::try_from).collect()
+}
+
+pub fn strings<T: ToString>(values: impl IntoIterator<Item = T>) -> Vec<String> {
+    values.into_iter().map(|value| value.to_string()).collect()
+}
+
+/// Parses one word of a fixed set, and lists the set if it is not in it.
+pub fn word<T: FromStr + VariantNames>(text: &str, what: &str) -> Result<T, Invalid> {
+    text.parse()
+        .map_err(|_| Invalid(format!("{} is no {what}; use one of {}", quoted(text), T::VARIANTS.join(", "))))
+}
+
+/// Refuses a word that is not one of the known ones, and names the near match or else all of them.
+pub(crate) fn check_word(word: &str, known: &[&str], what: &str) -> Result<(), Invalid> {
+    if known.contains(&word) { Ok(()) } else { Err(unknown_word(word, known, what)) }
+}
+
+/// No longer word is near a known one, and measuring that would take long.
+pub(crate) const LONGEST_WORD: usize = 64;
+
+pub(crate) fn unknown_word(word: &str, known: &[&str], what: &str) -> Invalid {
+    let typed = word.to_lowercase().replace('-', "_");
+    let nearest = known
+        .iter()
+        .filter(|_| typed.len() <= LONGEST_WORD)
+        .map(|known| (strsim::damerau_levenshtein(known, &typed), known))
+        .min();
+    Invalid(match nearest.filter(|(distance, known)| *distance <= 1 + known.len() / 6) {
+        Some((_, known)) => format!("{} is no {what}; did you mean `{known}`?", quoted(word)),
+        None => format!("{} is no {what}; use one of {}", quoted(word), known.join(", ")),
+    })
+}
+
+pub fn json<T: serde::de::DeserializeOwned>(text: &str, what: &str) -> Result<T, Invalid> {
+    serde_json::from_str(text).map_err(|error| Invalid(format!("the {what} cannot be read: {error}")))
+}
+
+pub fn timestamp(milliseconds: i64) -> Result<Timestamp, Invalid> {
+    Timestamp::from_millisecond(milliseconds).map_err(|error| Invalid(error.to_string()))
+}
+
+/// Declares an enum whose variants are the same snake-case words in JSON, on the wire and on screen.
+#[macro_export]
+macro_rules! words {
+    ($(#[$meta:meta])* pub enum $name:ident $variants:tt) => {
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(serde::Serialize, serde::Deserialize, strum::Display, strum::EnumString, strum::VariantNames)]
+        #[serde(rename_all = "snake_case")]
+        #[strum(serialize_all = "snake_case")]
+        $(#[$meta])*
+        pub enum $name $variants
+    };
+}

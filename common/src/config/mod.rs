@@ -1,0 +1,4 @@
+//! What people write: settings and job files.
+
+pub mod job_file;
+pub mod settings;

@@ -1,0 +1,13 @@
+//! Nodes, people and what each may do.
+
+pub mod attestation;
+pub mod audit;
+pub mod credentials;
+pub mod doctor;
+pub mod lease;
+pub mod node;
+pub mod posture;
+pub mod role;
+pub mod self_check;
+pub mod shell;
+pub mod token;

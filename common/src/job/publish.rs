@@ -1,0 +1,216 @@
+//! Getting a result to a forge: what is asked for, and how far it has come.
+
+use crate::base::ids::{BranchName, CommitId, Name};
+use crate::base::wire::{self, Invalid};
+use jiff::Timestamp;
+use muster_proto::v1 as proto;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+crate::words! {
+    pub enum ForgeKind { Github, Gitlab, Gitea, Forgejo }
+}
+
+crate::words! {
+    pub enum PublishMode { Branch, Pr }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Publish {
+    pub mode: PublishMode,
+    /// The target branch. The hub fills in the repository's default.
+    pub base: Option<BranchName>,
+    /// Whether the job may start from something that the target branch lacks, which is then published too.
+    pub allow_unpushed: bool,
+}
+
+/// What a follow-up takes up from the forge. It stays on the branch of the job that it follows.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Revision {
+    /// What the hub merges into the earlier result before the job starts, in order.
+    pub merges: Vec<Merge>,
+    /// Digests of the comments in the prompt that nobody can mark as resolved.
+    pub comments: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Merge {
+    pub branch: BranchName,
+    pub commit: CommitId,
+}
+
+crate::words! {
+    pub enum PublicationState {
+        Pending,
+        /// A try has failed, and the hub will make another.
+        Retrying,
+        /// Until a person approves.
+        Held,
+        Published,
+        Failed,
+        /// There was nothing to publish.
+        Skipped,
+    }
+}
+
+impl PublicationState {
+    /// Whether the hub will go on by itself.
+    pub fn is_under_way(self) -> bool {
+        matches!(self, Self::Pending | Self::Retrying)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Publication {
+    pub state: PublicationState,
+    pub request: Publish,
+    pub requested_by: Name,
+    /// Why it is retrying, has failed or was skipped.
+    pub reason: Option<String>,
+    /// What needs approval, or needed it.
+    pub holds: Vec<String>,
+    pub approval: Option<Approval>,
+    /// On the forge. A retry has that of the job that it retries.
+    pub branch: Option<String>,
+    /// Of the branch's pull request.
+    pub url: Option<String>,
+    /// Each as `added PATH`, `modified PATH` or `deleted PATH`.
+    pub changed_tests: Vec<String>,
+    pub retry_at: Option<Timestamp>,
+    /// What it would have pushed when it was held, each as a short id and a subject. A long list is cut.
+    #[serde(default)]
+    pub commits: Vec<String>,
+    /// These two are for the hub alone: how many commits those were, and the tips that the forge had then.
+    #[serde(default)]
+    pub commit_count: usize,
+    #[serde(default)]
+    pub on_forge: Vec<CommitId>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Approval {
+    pub by: Name,
+    pub at: Timestamp,
+    pub commit: CommitId,
+}
+
+impl Publication {
+    pub fn pending(request: Publish, requested_by: Name) -> Self {
+        Self {
+            state: PublicationState::Pending,
+            request,
+            requested_by,
+            reason: None,
+            holds: Vec::new(),
+            approval: None,
+            branch: None,
+            url: None,
+            changed_tests: Vec::new(),
+            retry_at: None,
+            commits: Vec::new(),
+            commit_count: 0,
+            on_forge: Vec::new(),
+        }
+    }
+
+    pub(crate) fn to_json(&self) -> Value {
+        json!({
+            "state": self.state,
+            "mode": self.request.mode,
+            "base": self.request.base,
+            "requested_by": self.requested_by,
+            "reason": self.reason,
+            "holds": self.holds,
+            "approval": self.approval,
+            "branch": self.branch,
+            "url": self.url,
+            "changed_tests": self.changed_tests,
+            "retry_at": self.retry_at,
+            "commits": self.commits,
+        })
+    }
+}
+
+impl From<Publish> for proto::Publish {
+    fn from(Publish { mode, base, allow_unpushed }: Publish) -> Self {
+        Self { mode: mode.to_string(), base: base.map(String::from), allow_unpushed }
+    }
+}
+
+impl TryFrom<proto::Publish> for Publish {
+    type Error = Invalid;
+    fn try_from(proto::Publish { mode, base, allow_unpushed }: proto::Publish) -> Result<Self, Invalid> {
+        Ok(Self {
+            mode: wire::word(&mode, "way to publish")?,
+            base: wire::parse_optional(base)?,
+            allow_unpushed,
+        })
+    }
+}
+
+impl From<Revision> for proto::Revision {
+    fn from(Revision { merges, comments }: Revision) -> Self {
+        let merge = |Merge { branch, commit }| proto::Merge { branch: branch.into(), commit: commit.into() };
+        Self { merges: merges.into_iter().map(merge).collect(), comments }
+    }
+}
+
+impl TryFrom<proto::Revision> for Revision {
+    type Error = Invalid;
+    fn try_from(proto::Revision { merges, comments }: proto::Revision) -> Result<Self, Invalid> {
+        let merge = |proto::Merge { branch, commit }| {
+            Ok(Merge { branch: branch.try_into()?, commit: commit.try_into()? })
+        };
+        Ok(Self { merges: merges.into_iter().map(merge).collect::<Result<_, Invalid>>()?, comments })
+    }
+}
+
+impl From<Publication> for proto::Publication {
+    fn from(publication: Publication) -> Self {
+        Self {
+            state: publication.state.to_string(),
+            request: Some(publication.request.into()),
+            requested_by: publication.requested_by.into(),
+            reason: publication.reason,
+            holds: publication.holds,
+            approval: publication.approval.map(|Approval { by, at, commit }| proto::Approval {
+                by: by.into(),
+                at: at.as_millisecond(),
+                commit: commit.into(),
+            }),
+            branch: publication.branch,
+            url: publication.url,
+            changed_tests: publication.changed_tests,
+            retry_at: publication.retry_at.map(Timestamp::as_millisecond),
+            commits: publication.commits,
+        }
+    }
+}
+
+impl TryFrom<proto::Publication> for Publication {
+    type Error = Invalid;
+    fn try_from(publication: proto::Publication) -> Result<Self, Invalid> {
+        let approval = |proto::Approval { by, at, commit }| {
+            Ok::<_, Invalid>(Approval {
+                by: by.try_into()?,
+                at: wire::timestamp(at)?,
+                commit: commit.try_into()?,
+            })
+        };
+        Ok(Self {
+            state: wire::word(&publication.state, "state of a publication")?,
+            request: wire::required(publication.request, "request")?.try_into()?,
+            requested_by: publication.requested_by.try_into()?,
+            reason: publication.reason,
+            holds: publication.holds,
+            approval: publication.approval.map(approval).transpose()?,
+            branch: publication.branch,
+            url: publication.url,
+            changed_tests: publication.changed_tests,
+            retry_at: publication.retry_at.map(wire::timestamp).transpose()?,
+            commits: publication.commits,
+            commit_count: 0,
+            on_forge: Vec::new(),
+        })
+    }
+}

@@ -1,0 +1,474 @@
+//! What a submitter asks for.
+
+use crate::agent::usage::Money;
+use crate::base::ids::{CommitId, JobId, Name, PackId, RepositoryId, SecretName};
+use crate::base::text::quoted;
+use crate::base::wire::{self, Invalid};
+use crate::fleet::posture::Isolation;
+use crate::git::refs::SourceRefs;
+use crate::job::cache::{self, CachePath};
+use crate::job::publish::{Publish, Revision};
+use crate::network::Selector;
+use crate::require;
+use muster_proto::v1 as proto;
+use prost::Message;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+
+pub use crate::job::step::{AgentTask, Step, StepKind};
+
+const LARGEST_SPEC: usize = 1024 * 1024;
+pub const MOST_RETRIES: u32 = 100;
+const MOST_STEPS: usize = 64;
+pub const MOST_FIXES: u32 = 20;
+const LEAST_MILLICPUS: u64 = 10;
+/// Room for the supervisor and a small program.
+const LEAST_MEMORY: u64 = 16 * 1000 * 1000;
+pub const LONGEST_TIMEOUT_MS: u64 = 366 * 24 * 3600 * 1000;
+const LONGEST_HOLD_MS: u64 = 3600 * 1000;
+
+pub type Labels = BTreeMap<String, String>;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct JobSpec {
+    pub steps: Vec<Step>,
+    pub source: Option<Source>,
+    pub isolation: Isolation,
+    pub image: Option<String>,
+    pub node: Option<Name>,
+    pub labels: Labels,
+    pub millicpus: Option<u64>,
+    pub memory_bytes: Option<u64>,
+    pub timeout_ms: Option<u64>,
+    pub priority: i32,
+    pub retries: u32,
+    pub env: BTreeMap<String, String>,
+    pub allow: Vec<Selector>,
+    pub secrets: Vec<SecretName>,
+    pub caches: Vec<CachePath>,
+    /// How often the output of failed checks goes back to the last agent.
+    pub fix: Option<u32>,
+    pub max_cost: Option<Money>,
+    pub max_tokens: Option<u64>,
+    pub stall_ms: Option<u64>,
+    /// The job from whose result this one starts. `source` is then that job's.
+    pub after: Option<JobId>,
+    /// Whether the first agent goes on with that job's conversation, on its branch.
+    pub continues: bool,
+    /// The same for jobs that do one task in several ways.
+    pub group: Option<Name>,
+    /// Whether the repository's `.muster.toml` is left unread.
+    pub no_defaults: bool,
+    /// How long a connection that no rule allows waits for an admin's answer.
+    pub hold_ms: Option<u64>,
+    pub publish: Option<Publish>,
+    pub revision: Option<Revision>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Source {
+    pub repository: RepositoryId,
+    pub commit: CommitId,
+    pub snapshot: Option<Snapshot>,
+    pub author: GitIdentity,
+    /// Paths from the top of the tree, or `.`, at and beneath which submodules stay empty and LFS files pointers.
+    #[serde(default)]
+    pub omit: Vec<String>,
+    #[serde(default)]
+    pub refs: SourceRefs,
+}
+
+/// A commit in a pack that other jobs do not share: uncommitted changes, or an earlier job's result.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub pack: PackId,
+    pub commit: CommitId,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GitIdentity {
+    pub name: String,
+    pub email: String,
+}
+
+/// Which of a repository's shared objects a job needs. The hub fixes this at submit.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SourceManifest {
+    pub pack: PackId,
+    pub shallow: Vec<CommitId>,
+}
+
+impl Source {
+    /// The commit that the first job starts from. Setup steps run on it, for follow-ups too.
+    pub fn base(&self) -> &CommitId {
+        self.snapshot.as_ref().map_or(&self.commit, |snapshot| &snapshot.commit)
+    }
+
+    /// Whether the two give a job the same files.
+    pub fn is_same_tree(&self, other: &Self) -> bool {
+        *self == Self { author: self.author.clone(), refs: self.refs.clone(), ..other.clone() }
+    }
+}
+
+impl JobSpec {
+    /// Of its protobuf encoding, which a new field does not change for the jobs that do not use it.
+    pub fn sha256(&self) -> String {
+        crate::base::keys::sha256_hex(&proto::JobSpec::from(self.clone()).encode_to_vec())
+    }
+
+    /// Whether it goes on with the branch of the job that it follows.
+    pub fn stays_on_branch(&self) -> bool {
+        self.continues || self.revision.is_some()
+    }
+
+    pub fn has(&self, kind: StepKind) -> bool {
+        self.steps.iter().any(|step| step.kind == kind)
+    }
+
+    /// The Dockerfile's path from the top of the repository, if `image` names one.
+    pub fn dockerfile(&self) -> Option<&str> {
+        dockerfile_in(self.image.as_deref()?)
+    }
+
+    /// Each agent step's index and task.
+    pub fn tasks(&self) -> impl DoubleEndedIterator<Item = (usize, &AgentTask)> {
+        self.steps.iter().enumerate().filter_map(|(index, step)| Some((index, step.agent.as_ref()?)))
+    }
+
+    fn check_agent_options(&self) -> Result<(), Invalid> {
+        for (is_given, flag) in [
+            (self.fix > Some(0), "--fix"),
+            (self.max_cost.is_some(), "--max-cost"),
+            (self.max_tokens.is_some(), "--max-tokens"),
+            (self.continues, "a conversation"),
+        ] {
+            require!(!is_given || self.has(StepKind::Agent), "{flag} is for an agent; give one with --agent");
+        }
+        require!(self.fix <= Some(MOST_FIXES), "--fix must be at most {MOST_FIXES}");
+        require!(self.max_cost != Some(Money(0)), "--max-cost must be more than 0");
+        require!(self.max_tokens != Some(0), "--max-tokens must be more than 0");
+        require!(
+            self.stall_ms.is_none_or(|stall| (1..=LONGEST_TIMEOUT_MS).contains(&stall)),
+            "--stall must be between 1ms and 366days"
+        );
+        require!(
+            !self.stays_on_branch() || self.after.is_some(),
+            "the job does not say which job it continues"
+        );
+        Ok(())
+    }
+
+    pub fn check(&self) -> Result<(), Invalid> {
+        require!(!self.steps.is_empty(), "the job has no step");
+        require!(self.steps.len() <= MOST_STEPS, "a job has at most {MOST_STEPS} steps");
+        require!(
+            self.steps.is_sorted_by_key(|step| (step.kind != StepKind::Setup, step.kind == StepKind::Check)),
+            "setup steps must come first, and checks last"
+        );
+        self.steps.iter().try_for_each(Step::check)?;
+        self.check_agent_options()?;
+        for (name, value) in &self.env {
+            let fits = !name.is_empty() && !name.contains(['=', '\0']) && !value.contains('\0');
+            require!(fits, "{} cannot be an environment variable", quoted(name));
+            require!(
+                name.len() + value.len() + 1 < crate::job::step::MAX_ARGUMENT_BYTES,
+                "the variable {} is longer than 128 KiB, which no program can be started with; put it in a file",
+                quoted(name)
+            );
+        }
+        for name in &self.secrets {
+            require!(!self.env.contains_key(name.as_str()), "{name} is given with both --env and --secret");
+        }
+        require!(
+            self.secrets.len() <= 32 && self.allow.len() <= 256,
+            "a job names at most 32 secrets and 256 rules"
+        );
+        require!(
+            self.allow.is_empty() || self.isolation != Isolation::Host,
+            "--isolation host has all of the node's network, so --allow could not be enforced; leave one of them out"
+        );
+        check_labels(&self.labels)?;
+        cache::check_all(&self.caches)?;
+        if let Some(image) = &self.image {
+            check_job_image(image)?;
+        }
+        let needs_container = self.image.is_some() || self.millicpus.is_some() || self.memory_bytes.is_some();
+        require!(
+            !(needs_container && self.isolation == Isolation::Host),
+            "--isolation host runs without a sandbox, so it cannot have --image, --cpus or --memory"
+        );
+        require!(self.millicpus.is_none_or(|cpus| cpus >= LEAST_MILLICPUS), "--cpus must be at least 0.01");
+        require!(
+            self.memory_bytes.is_none_or(|bytes| bytes >= LEAST_MEMORY),
+            "--memory must be at least 16MB; give a unit, as in 512MiB or 2GiB"
+        );
+        require!(
+            self.timeout_ms.is_none_or(|timeout| (1..=LONGEST_TIMEOUT_MS).contains(&timeout)),
+            "--timeout must be between 1ms and 366days"
+        );
+        require!(
+            self.hold_ms.is_none_or(|hold| (1..=LONGEST_HOLD_MS).contains(&hold)),
+            "--hold must be between 1ms and 1h"
+        );
+        require!(self.retries <= MOST_RETRIES, "--retries must be at most {MOST_RETRIES}");
+        Ok(())
+    }
+}
+
+impl GitIdentity {
+    /// For somebody whose own identity in git is not known.
+    pub fn of(person: &Name) -> Self {
+        Self { name: person.to_string(), email: format!("{person}@muster.invalid") }
+    }
+
+    fn checked(proto::GitIdentity { name, email }: proto::GitIdentity) -> Result<Self, Invalid> {
+        let fits =
+            |text: &str| text.len() <= 256 && !text.contains(|c: char| c.is_control() || "<>".contains(c));
+        require!(
+            fits(&name) && fits(&email) && git2::Signature::now(&name, &email).is_ok(),
+            "{} is no git identity; mend user.name and user.email with `git config`",
+            quoted(&format!("{name} <{email}>"))
+        );
+        Ok(Self { name, email })
+    }
+}
+
+pub fn check_labels(labels: &Labels) -> Result<(), Invalid> {
+    require!(labels.len() <= 64, "there are more than 64 labels");
+    for (key, value) in labels {
+        let fits = |text: &str| text.len() <= 256 && !text.contains(char::is_control);
+        require!(
+            !key.is_empty() && !key.contains('=') && fits(key) && fits(value),
+            "{} is no label; write KEY=VALUE, each of at most 256 printable characters",
+            quoted(&format!("{key}={value}"))
+        );
+    }
+    Ok(())
+}
+
+/// One of the paths of [`Source::omit`], in its plain spelling.
+pub fn omitted_path(text: &str) -> Result<String, Invalid> {
+    let path = text.trim_end_matches('/');
+    let path = path.strip_prefix("./").unwrap_or(path);
+    require!(
+        path == "." || (path.len() <= 4096 && crate::git::gitmodules::is_plain_path(path)),
+        "{} is no path from the top of the repository; `.` stands for all of it",
+        quoted(text)
+    );
+    Ok(path.to_owned())
+}
+
+pub fn omitted_paths(paths: &[String]) -> Result<Vec<String>, Invalid> {
+    require!(paths.len() <= 256, "--omit takes at most 256 paths; name their folders");
+    paths.iter().map(|path| omitted_path(path)).collect()
+}
+
+pub fn dockerfile_in(image: &str) -> Option<&str> {
+    image.strip_prefix("./")
+}
+
+/// A job's image is a reference, or a Dockerfile in its repository.
+pub fn check_job_image(image: &str) -> Result<(), Invalid> {
+    let Some(path) = dockerfile_in(image) else {
+        let is_meant_as_file =
+            image.starts_with(['.', '/']) || (image.ends_with("Dockerfile") && !image.contains(':'));
+        require!(
+            !is_meant_as_file,
+            "{} is no image; name a Dockerfile from the top of the repository, as in `./ci/agent.Dockerfile`",
+            quoted(image)
+        );
+        return check_image(image);
+    };
+    require!(
+        path.len() <= 512
+            && !path.contains(char::is_control)
+            && path.split('/').all(|part| !["", ".", ".."].contains(&part)),
+        "{} is no plain path to a file in the repository; one looks like `./ci/agent.Dockerfile`",
+        quoted(image)
+    );
+    Ok(())
+}
+
+/// The reference goes into the path of a request to the engine, so it must not be able to name another path.
+pub fn check_image(image: &str) -> Result<(), Invalid> {
+    require!(
+        image.len() <= 512
+            && image.split('/').all(|part| part.starts_with(|first: char| first.is_ascii_alphanumeric()))
+            && image
+                .chars()
+                .all(|character| character.is_ascii_alphanumeric() || "._-/:@".contains(character)),
+        "{} is no image reference; one looks like `debian:12` or `example.com/team/tools:1.4`",
+        quoted(image)
+    );
+    Ok(())
+}
+
+impl From<JobSpec> for proto::JobSpec {
+    fn from(spec: JobSpec) -> Self {
+        Self {
+            steps: spec.steps.into_iter().map(Into::into).collect(),
+            source: spec.source.map(|source| proto::Source {
+                repository: source.repository.into(),
+                commit: source.commit.into(),
+                snapshot: source.snapshot.map(Into::into),
+                author: Some(proto::GitIdentity { name: source.author.name, email: source.author.email }),
+                omit: source.omit,
+                refs: source.refs.into_wire(),
+            }),
+            isolation: spec.isolation.to_string(),
+            image: spec.image,
+            node: spec.node.map(String::from),
+            labels: spec.labels,
+            millicpus: spec.millicpus,
+            memory_bytes: spec.memory_bytes,
+            timeout_ms: spec.timeout_ms,
+            priority: spec.priority,
+            retries: spec.retries,
+            env: spec.env,
+            allow: wire::strings(spec.allow),
+            secrets: wire::strings(spec.secrets),
+            caches: wire::strings(spec.caches),
+            fix: spec.fix,
+            max_cost: spec.max_cost.map(|cost| cost.0),
+            max_tokens: spec.max_tokens,
+            stall_ms: spec.stall_ms,
+            after: spec.after.map(String::from),
+            continues: spec.continues,
+            group: spec.group.map(String::from),
+            no_defaults: spec.no_defaults,
+            hold_ms: spec.hold_ms,
+            publish: spec.publish.map(Into::into),
+            revision: spec.revision.map(Into::into),
+        }
+    }
+}
+
+impl TryFrom<proto::JobSpec> for JobSpec {
+    type Error = Invalid;
+    fn try_from(spec: proto::JobSpec) -> Result<Self, Invalid> {
+        require!(
+            spec.encoded_len() <= LARGEST_SPEC,
+            "the commands, prompts and environment together exceed 1 MiB"
+        );
+        let spec = Self {
+            steps: wire::convert_all(spec.steps)?,
+            source: spec.source.map(Source::try_from).transpose()?,
+            isolation: match spec.isolation.as_str() {
+                "" => Isolation::default(),
+                isolation => wire::word(isolation, "isolation")?,
+            },
+            image: spec.image,
+            node: wire::parse_optional(spec.node)?,
+            labels: spec.labels,
+            millicpus: spec.millicpus,
+            memory_bytes: spec.memory_bytes,
+            timeout_ms: spec.timeout_ms,
+            priority: spec.priority,
+            retries: spec.retries,
+            env: spec.env,
+            allow: wire::parse_all(&spec.allow)?,
+            secrets: wire::parse_all(&spec.secrets)?,
+            caches: wire::parse_all(&spec.caches)?,
+            fix: spec.fix,
+            max_cost: spec.max_cost.map(Money),
+            max_tokens: spec.max_tokens,
+            stall_ms: spec.stall_ms,
+            after: wire::parse_optional(spec.after)?,
+            continues: spec.continues,
+            group: wire::parse_optional(spec.group)?,
+            no_defaults: spec.no_defaults,
+            hold_ms: spec.hold_ms,
+            publish: spec.publish.map(Publish::try_from).transpose()?,
+            revision: spec.revision.map(Revision::try_from).transpose()?,
+        };
+        spec.check()?;
+        Ok(spec)
+    }
+}
+
+impl TryFrom<proto::Source> for Source {
+    type Error = Invalid;
+    fn try_from(source: proto::Source) -> Result<Self, Invalid> {
+        Ok(Self {
+            repository: source.repository.try_into()?,
+            commit: source.commit.try_into()?,
+            snapshot: source.snapshot.map(Snapshot::try_from).transpose()?,
+            author: GitIdentity::checked(wire::required(source.author, "author")?)?,
+            omit: omitted_paths(&source.omit)?,
+            refs: SourceRefs::from_wire(source.refs)?,
+        })
+    }
+}
+
+impl From<Snapshot> for proto::Snapshot {
+    fn from(Snapshot { pack, commit }: Snapshot) -> Self {
+        Self { pack: pack.into(), commit: commit.into() }
+    }
+}
+
+impl TryFrom<proto::Snapshot> for Snapshot {
+    type Error = Invalid;
+
+    fn try_from(proto::Snapshot { pack, commit }: proto::Snapshot) -> Result<Self, Invalid> {
+        Ok(Self { pack: pack.try_into()?, commit: commit.try_into()? })
+    }
+}
+
+impl From<SourceManifest> for proto::SourceManifest {
+    fn from(manifest: SourceManifest) -> Self {
+        Self { pack: manifest.pack.into(), shallow: wire::strings(manifest.shallow) }
+    }
+}
+
+impl TryFrom<proto::SourceManifest> for SourceManifest {
+    type Error = Invalid;
+    fn try_from(manifest: proto::SourceManifest) -> Result<Self, Invalid> {
+        Ok(Self { pack: manifest.pack.try_into()?, shallow: wire::parse_all(&manifest.shallow)? })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_image_reference_cannot_name_another_engine_path() {
+        for good in ["debian", "example.com:5000/a/b_c:1.2", "a@sha256:00ff"] {
+            assert_eq!(check_image(good), Ok(()));
+        }
+        for bad in ["", "../containers/x", "a/../b", "a?b", "a b", "-a", "a//b"] {
+            assert!(check_image(bad).is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn a_dockerfile_is_named_from_the_top_and_stays_inside() {
+        for good in ["./Dockerfile", "./.devcontainer/my tools.Dockerfile", "debian:12"] {
+            assert_eq!(check_job_image(good), Ok(()));
+        }
+        for bad in [
+            "./",
+            "./ci/",
+            "./../x",
+            "./a/../b",
+            ".//etc/x",
+            "../x",
+            "/x",
+            ".",
+            "Dockerfile",
+            "ci/Dockerfile",
+        ] {
+            assert!(check_job_image(bad).unwrap_err().0.contains("`./ci/agent.Dockerfile`"), "{bad}");
+        }
+    }
+
+    #[test]
+    fn an_identity_cannot_add_lines_to_a_commit_or_a_config() {
+        let identity =
+            |name: &str| GitIdentity::checked(proto::GitIdentity { name: name.into(), email: "a@b".into() });
+        assert!(identity("Build \"bot\"").is_ok());
+        for bad in ["", " ", "a\n[core]", "a <b>"] {
+            assert!(identity(bad).is_err(), "{bad}");
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! Events about jobs, nodes and containers: their topics, their JSON, and how to tell of one in a line.
+
+use crate::base::ids::JobId;
+use crate::base::text::shorten;
+use crate::base::wire::{self, Invalid};
+use crate::job::{Job, Warning};
+use crate::{json, require};
+use muster_proto::v1::{ContainerPort, ContainerStatus, Event, JobStatus, event::Status};
+use serde_json::{Value, json};
+use strum::VariantNames;
+
+/// Of [`ContainerStatus`].
+pub const CONTAINER_VERSION: u32 = 1;
+pub const LONGEST_REASON: usize = 500;
+const MOST_PORTS: usize = 32;
+const REMOVED: &str = "removed";
+
+crate::words! {
+    pub enum Topic {
+        #[serde(rename = "jobs.status")]
+        #[strum(serialize = "jobs.status")]
+        Jobs,
+        #[serde(rename = "nodes.status")]
+        #[strum(serialize = "nodes.status")]
+        Nodes,
+        #[serde(rename = "containers.status")]
+        #[strum(serialize = "containers.status")]
+        Containers,
+#[serde(rename = "jobs.removed")] #[strum(serialize = "jobs.removed")] RemovedJobs,
+    }
+}
+
+crate::words! {
+    /// In the order of a container's life.
+    pub enum ContainerState { Created, Running, Paused, Restarting, Exited, Removed }
+}
+
+crate::words! {
+    pub enum ContainerKind { Job, Workbench }
+}
+
+crate::words! {
+    pub enum WebhookFormat { Json, Slack }
+}
+
+impl Topic {
+    pub fn of(status: &Status) -> Self {
+        match status {
+            Status::Job(_) => Self::Jobs,
+            Status::JobRemoved(_) => Self::RemovedJobs,
+            Status::Node(_) => Self::Nodes,
+            Status::Container(_) => Self::Containers,
+        }
+    }
+
+    pub fn parse_all(words: &[String]) -> Result<Vec<Self>, Invalid> {
+        words.iter().map(|word| wire::word(word, "topic")).collect()
+    }
+
+    pub fn states(self) -> &'static [&'static str] {
+        match self {
+            Self::Jobs => crate::job::JobState::VARIANTS,
+            Self::Nodes => crate::fleet::node::NodeState::VARIANTS,
+            Self::Containers => ContainerState::VARIANTS,
+            Self::RemovedJobs => &[REMOVED],
+        }
+    }
+}
+
+impl From<&Job> for JobStatus {
+    fn from(job: &Job) -> Self {
+        let reason = job.reason.as_deref().map(crate::git::without_error_codes);
+        Self {
+            id: job.id.to_string(),
+            state: job.state.to_string(),
+            reason: reason.map(|reason| shorten(&reason, LONGEST_REASON)),
+            exit_code: job.exit_code,
+            attempt: job.attempt,
+            node: job.node.as_ref().map(ToString::to_string),
+            posture: job.posture.map(|posture| posture.to_string()),
+            result_commit: job.work.commit.as_ref().map(ToString::to_string),
+            submitter: job.submitter.to_string(),
+            warnings: Warning::into_wire(job.warnings()),
+        }
+    }
+}
+
+pub fn state(status: &Status) -> &str {
+    match status {
+        Status::Job(job) => &job.state,
+        Status::JobRemoved(_) => REMOVED,
+        Status::Node(node) => &node.state,
+        Status::Container(container) => &container.state,
+    }
+}
+
+/// As in "job 7f3k2m9q4xzp failed on build-1: …". It holds other people's text as they wrote it.
+pub fn sentence(status: &Status) -> String {
+    let after = |word: &str, part: &Option<String>| {
+        part.as_ref().map_or(String::new(), |part| format!("{word}{part}"))
+    };
+    match status {
+        Status::Job(JobStatus { id, state, node, reason, submitter, warnings, .. }) => {
+            let verb = match state.as_str() {
+                "succeeded" | "failed" => state.clone(),
+                "timed_out" => "timed out".to_owned(),
+                "cancelled" => "was cancelled".to_owned(),
+                _ => format!("is {state}"),
+            };
+            let mut text =
+                format!("job {id} of {submitter} {verb}{}{}", after(" on ", node), after(": ", reason));
+            for warning in warnings {
+                text += "; warning: ";
+                text += &warning.message;
+            }
+            text
+        }
+        Status::JobRemoved(job) => format!("job {} of {} was removed", job.id, job.submitter),
+        Status::Node(node) => format!("node {} is {}{}", node.name, node.state, after(": ", &node.reason)),
+        Status::Container(ContainerStatus { name, state, job, node, person, .. }) => {
+            let whose = [after(" of job ", job), after(" of ", person), after(" on ", node)].concat();
+            format!("container {name}{whose} is {state}")
+        }
+    }
+}
+
+pub fn to_json(event: &Event) -> Value {
+    let data = event.status.as_ref().map(|status| match status {
+        Status::Job(job) => json!({
+            "id": job.id,
+            "state": job.state,
+            "reason": job.reason,
+            "warnings": Warning::from_wire(job.warnings.clone()),
+            "exit_code": job.exit_code,
+            "attempt": job.attempt,
+            "node": job.node,
+            "posture": job.posture,
+            "result_commit": job.result_commit,
+            "submitter": job.submitter,
+        }),
+        Status::Node(node) => {
+            json!({"name": node.name, "state": node.state, "reason": node.reason, "posture": node.posture})
+        }
+        Status::Container(container) => container_json(container),
+        Status::JobRemoved(job) => json!({"id": job.id, "submitter": job.submitter}),
+    });
+    json!({"id": event.id, "at": json::time(event.at), "topic": event.status.as_ref().map(Topic::of), "data": data})
+}
+
+pub fn container_json(container: &ContainerStatus) -> Value {
+    let port = |port: &ContainerPort| {
+        json!({
+            "host_ip": port.host_ip,
+            "host_port": port.host_port,
+            "container_port": port.container_port,
+            "protocol": port.protocol,
+        })
+    };
+    json!({
+        "version": container.version,
+        "id": container.id,
+        "name": container.name,
+        "image": container.image,
+        "state": container.state,
+        "ports": container.ports.iter().map(port).collect::<Value>(),
+        "started_at": container.started_at.map(json::time),
+        "kind": container.kind,
+        "node": container.node,
+        "person": container.person,
+        "job": container.job,
+    })
+}
+
+/// Of a report, before the hub keeps it.
+pub fn check_container(container: &ContainerStatus) -> Result<(), Invalid> {
+    let ContainerStatus { version, id, image, state, ports, started_at, name, job, .. } = container;
+    require!(
+        *version == CONTAINER_VERSION,
+        "this hub knows version {CONTAINER_VERSION} of a container's status, and this is version {version}"
+    );
+    let state: ContainerState = wire::word(state, "state of a container")?;
+    require!(!name.is_empty() && name.len() <= 255, "a container's name has 1 to 255 bytes");
+    require!(
+        id.len() <= 64 && image.len() <= 512,
+        "a container's id has at most 64 bytes, and its image 512"
+    );
+    require!(!id.is_empty() || state == ContainerState::Removed, "the container has no id");
+    require!(ports.len() <= MOST_PORTS, "a container publishes at most {MOST_PORTS} ports");
+    for ContainerPort { host_ip, host_port, container_port, protocol } in ports {
+        require!(
+            (host_ip.is_empty() || host_ip.parse::<std::net::IpAddr>().is_ok())
+                && *host_port.max(container_port) <= u32::from(u16::MAX)
+                && ["tcp", "udp", "sctp"].contains(&protocol.as_str()),
+            "a port has an IP address, two numbers up to 65535, and tcp, udp or sctp for its protocol"
+        );
+    }
+    started_at.map(wire::timestamp).transpose()?;
+    wire::parse_optional::<JobId>(job.clone()).map(drop)
+}

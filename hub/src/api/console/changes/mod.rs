@@ -1,0 +1,242 @@
+//! A job's change, file by file.
+
+mod highlight;
+mod hunks;
+
+use super::form::Form;
+use super::log::attachment;
+use super::problem::{Page, Problem};
+use super::session::Session;
+use super::view::icons::Icon;
+use super::view::{self, badges, fields, number, rows};
+use crate::repos::{FileChange, Review};
+use crate::storage::store::StoreError;
+use axum::body::Body;
+use axum::extract::Path;
+use axum::http::StatusCode;
+use maud::{Markup, html};
+use muster_common::base::text::one_line;
+use muster_common::job::{Job, summary::DiffSize};
+use muster_proto::v1::{JobRequest, ReadDiffRequest, jobs_server::Jobs};
+use std::sync::Arc;
+use std::time::Duration;
+use tokio_stream::StreamExt;
+
+const FILES_ON_A_PAGE: usize = 50;
+/// A page of files ends once it has this many lines. A file alone is shown this many at a time.
+const LINES_ON_A_PAGE: usize = 2000;
+/// Of a file among others.
+const MOST_LINES: usize = 500;
+const MOST_BYTES: usize = 64 * 1024;
+/// A change that takes longer to work out follows its page.
+const PATIENCE: Duration = Duration::from_millis(50);
+
+pub(super) enum Reading {
+    Ready(Arc<Review>),
+    NoCommit,
+    UnderWay,
+    Refused(String),
+}
+
+/// A query with `wait` waits for as long as it takes.
+pub(super) async fn read(session: &Session, job: &Job, query: &Form) -> Result<Reading, Problem> {
+    let review = session.hub.review(session.ask(JobRequest { id: job.id.to_string() }));
+    let patience = if query.has("wait") { Duration::MAX } else { PATIENCE };
+    Ok(match tokio::time::timeout(patience, review).await.map(|read| read.map_err(Problem::from)) {
+        Ok(Ok(review)) => review.map_or(Reading::NoCommit, Reading::Ready),
+        Ok(Err(why)) if matches!(why.status, StatusCode::FORBIDDEN | StatusCode::CONFLICT) => {
+            Reading::Refused(why.message)
+        }
+        Ok(Err(problem)) => return Err(problem),
+        Err(_) => Reading::UnderWay,
+    })
+}
+
+/// The script follows the link by itself.
+pub(super) fn under_way(link: &str) -> Markup {
+    html! { p.pending { (Icon::Running) "Working out the change. " a href=(link) data-fetch { "Show it" } } }
+}
+
+fn counts(additions: u64, deletions: u64) -> Markup {
+    html! { span.counts { span.plus { "+" (number(additions)) } span.minus { "−" (number(deletions)) } } }
+}
+
+pub(super) fn size(size: DiffSize) -> Markup {
+    html! { (number(size.files)) @if size.files == 1 { " file " } @else { " files " } (counts(size.additions, size.deletions)) }
+}
+
+pub(super) async fn tab(session: &Session, job: &Job, query: &Form) -> Result<Markup, Problem> {
+    let path = format!("{}/changes", rows::address(job));
+    let review = match read(session, job, query).await? {
+        Reading::Ready(review) => review,
+        Reading::UnderWay => {
+            return Ok(under_way(&query.link(&path, &["path", "page", "file"], &[("wait", "1")])));
+        }
+        Reading::Refused(why) => {
+            return Ok(view::empty(Icon::Alert, "The change cannot be shown", &why, None));
+        }
+        Reading::NoCommit if job.state.has_ended() => {
+            return Ok(view::empty(Icon::Branch, "No change", &job.why_no_commit(), None));
+        }
+        Reading::NoCommit => {
+            return Ok(view::empty(
+                Icon::Branch,
+                "No change yet",
+                "Its work shows here from its first checkpoint on.",
+                None,
+            ));
+        }
+    };
+    let files = match query.number::<usize>("file").filter(|index| *index < review.files.len()) {
+        Some(index) => one_file(&review, index, &path, query),
+        None => page_of_files(&review, &path, query),
+    };
+    Ok(html! {
+        @if let Some(checkpoint) = job.checkpoint.as_ref().filter(|_| job.work.commit.is_none()) {
+            (view::notice("info", Icon::Info, html! { "This is not a result: it is a checkpoint from " (view::when(checkpoint.taken_at)) "." }))
+        }
+        form.filters action=(path) role="search" {
+            strong.total { (size(review.size)) }
+            (fields::search("path", "Filter by path", query))
+            a.button href={ (rows::address(job)) "/change.patch" } download { (Icon::Download) "Patch" }
+        }
+        (files.map_err(StoreError::from)?)
+    })
+}
+
+fn page_of_files(review: &Review, path: &str, query: &Form) -> std::io::Result<Markup> {
+    let wanted = query.raw("path").trim().to_lowercase();
+    let is_wanted =
+        |(_, file): &(usize, &FileChange)| wanted.is_empty() || file.path.to_lowercase().contains(&wanted);
+    let matching: Vec<_> = review.files.iter().enumerate().filter(is_wanted).collect();
+    let pages = paginate(&matching);
+    let page = query.number::<usize>("page").unwrap_or(1).clamp(1, pages.len().max(1));
+    let Some(shown) = pages.get(page - 1) else {
+        let title = if wanted.is_empty() {
+            "Its commits change no file"
+        } else {
+            "No changed file has that in its path"
+        };
+        return Ok(view::empty(Icon::Search, title, "", None));
+    };
+    let sections = shown.iter().map(|(index, file)| {
+        let whole = query.link(path, &[], &[("file", &index.to_string())]);
+        Ok(section(Some(*index), file, preview(review, file, &whole)?))
+    });
+    let sections = sections.collect::<std::io::Result<Vec<_>>>()?;
+    let link = |page: usize| {
+        (1..=pages.len()).contains(&page).then(|| query.link(path, &["path"], &[("page", &page.to_string())]))
+    };
+    let pager = view::pager(
+        [("Previous", link(page - 1)), ("Next", link(page + 1))],
+        &format!("Page {page} of {}", pages.len()),
+    );
+    Ok(html! {
+        div.review {
+            nav.files aria-label="Files on this page" {
+                @for (index, file) in *shown {
+                    @let (folder, name) = file.path.rsplit_once('/').unwrap_or(("", &file.path));
+                    a href={ "#file-" (index) } title=(one_line(&file.path)) data-status=(file.status) data-row {
+                        span { (one_line(name)) } small { (one_line(folder)) }
+                    }
+                }
+                @if pages.len() > 1 { p.muted { (shown.len()) " of " (number(matching.len())) " files" } }
+            }
+            div { @for section in sections { (section) } (pager) }
+        }
+    })
+}
+
+fn paginate<'a, 'f>(mut files: &'a [(usize, &'f FileChange)]) -> Vec<&'a [(usize, &'f FileChange)]> {
+    let mut pages = Vec::new();
+    while !files.is_empty() {
+        let mut lines = 0;
+        let has_room = |(_, file): &&(usize, &FileChange)| {
+            let had_room = lines < LINES_ON_A_PAGE;
+            lines += file.lines.max(file.bytes / 128).min(MOST_LINES);
+            had_room
+        };
+        let page;
+        (page, files) = files.split_at(files.iter().take(FILES_ON_A_PAGE).take_while(has_room).count());
+        pages.push(page);
+    }
+    pages
+}
+
+/// A file's first lines, and a link to the rest.
+pub(super) fn preview(review: &Review, file: &FileChange, whole: &str) -> std::io::Result<Markup> {
+    let text = review.hunks(file, MOST_BYTES)?;
+    let lines: Vec<_> =
+        text.split_inclusive('\n').filter_map(|line| line.strip_suffix('\n')).take(MOST_LINES).collect();
+    Ok(html! {
+        (hunks::table(&file.path, &lines, 0..lines.len()))
+        @if lines.len() < file.lines {
+            p.rest { a href=(whole) { "Show the whole file, with " (number(file.lines - lines.len())) " more lines" } }
+        } @else { (remark(file)) }
+    })
+}
+
+fn one_file(review: &Review, index: usize, path: &str, query: &Form) -> std::io::Result<Markup> {
+    let file = &review.files[index];
+    let text = review.hunks(file, usize::MAX)?;
+    let lines: Vec<_> = text.split_terminator('\n').collect();
+    let pages = lines.len().div_ceil(LINES_ON_A_PAGE).max(1);
+    let page = query.number::<usize>("page").unwrap_or(1).clamp(1, pages);
+    let link = |page: usize| {
+        (1..=pages).contains(&page).then(|| query.link(path, &["file"], &[("page", &page.to_string())]))
+    };
+    let table = hunks::table(&file.path, &lines, (page - 1) * LINES_ON_A_PAGE..page * LINES_ON_A_PAGE);
+    Ok(html! {
+        p { a href=(path) { "← All files" } }
+        (section(None, file, html! { (table) @if page == pages { (remark(file)) } }))
+        (view::pager([("Previous", link(page - 1)), ("Next", link(page + 1))], &format!("Page {page} of {pages}")))
+    })
+}
+
+/// Says what the lines do not.
+fn remark(file: &FileChange) -> Markup {
+    html! {
+        @if file.is_cut_short { p.rest { "The rest of this file's change is too large to show. The patch has it." } }
+        @else if file.is_binary { p.rest { "A binary or very large file." } }
+        @else if file.lines == 0 { p.rest { "No line has changed." } }
+    }
+}
+
+pub(super) fn section(index: Option<usize>, file: &FileChange, content: Markup) -> Markup {
+    let mode = match file.modes {
+        (old, new) if old == new || new == 0 || (old, new) == (0, 0o100_644) => None,
+        (_, 0o100_755) => Some("executable"),
+        (_, 0o120_000) => Some("symbolic link"),
+        (_, 0o160_000) => Some("submodule"),
+        _ => Some("plain file"),
+    };
+    html! {
+        details.file id=[index.map(|index| format!("file-{index}"))] open {
+            summary {
+                code {
+                    @if let Some(old) = &file.renamed_from { span.muted { (one_line(old)) " → " } }
+                    (one_line(&file.path))
+                }
+                @if let Some(mode) = mode { (badges::pill("warn", mode)) }
+                @match file.status {
+                    "modified" => {}
+                    "added" => (badges::pill("good", "added")),
+                    "deleted" => (badges::pill("bad", "deleted")),
+                    other => (badges::pill("idle", other)),
+                }
+                (counts(file.additions, file.deletions))
+            }
+            (content)
+        }
+    }
+}
+
+pub(super) async fn download(session: Session, Path(id): Path<String>) -> Page {
+    let id = super::job::fetch(&session, &id).await?.id;
+    let request = ReadDiffRequest { id: id.to_string(), ..Default::default() };
+    let chunks = Jobs::read_diff(&session.hub, session.ask(request)).await?.into_inner();
+    Ok(attachment(
+        &format!("{id}.patch"),
+        Body::from_stream(chunks.map(|chunk| chunk.map(|chunk| chunk.text))),
+    ))
+}

@@ -1,0 +1,150 @@
+//! What a job has tried to reach, and letting it reach more.
+
+use crate::access::Action;
+use crate::api::console::form::Form;
+use crate::api::console::problem::Problem;
+use crate::api::console::session::Session;
+use crate::api::console::view::fields::hidden;
+use crate::api::console::view::icons::Icon;
+use crate::api::console::view::{self, badges, card, rows};
+use maud::{Markup, html};
+use muster_common::job::Job;
+use muster_common::network::{Destination, Host, Rule};
+use muster_proto::v1::{Contact, Egress, jobs_server::Jobs};
+
+/// Something that the job was denied, and that no rule has allowed since.
+pub(in crate::api) struct Denial {
+    pub target: String,
+    /// The narrowest rule that would allow it, if one would.
+    rule: Option<Rule>,
+}
+
+/// `None` for an unconfined job.
+pub(super) async fn fetch(session: &Session, job: &Job) -> Result<Option<Egress>, Problem> {
+    if job.posture.is_some_and(|posture| !posture.is_confined()) {
+        return Ok(None);
+    }
+    Ok(Some(Jobs::get_egress(&session.hub, super::request(session, job)).await?.into_inner()))
+}
+
+fn target(Contact { host, port, method, path, .. }: &Contact) -> String {
+    let method = method.as_ref().map(|method| format!("{method} ")).unwrap_or_default();
+    format!("{method}{host}:{port}{}", path.as_deref().unwrap_or_default())
+}
+
+/// The job chose the host and path, so they are never read as a pattern.
+fn narrowest_rule(contact: &Contact) -> Option<Rule> {
+    let destination = Destination { host: Host::parse(&contact.host)?, port: contact.port.try_into().ok()? };
+    let whole_host = Rule::only(&destination);
+    if contact.method.is_none() {
+        return Some(whole_host);
+    }
+    let written = target(contact);
+    written.parse().ok().filter(|rule| !written.contains(['*', ',']) && whole_host.covers(rule))
+}
+
+fn denial(egress: &Egress, contact: &Contact) -> Option<Denial> {
+    let rule = narrowest_rule(contact);
+    let mut rules = egress.rules.iter().filter_map(|rule| rule.parse::<Rule>().ok());
+    let is_covered = rule.as_ref().is_some_and(|wanted| rules.any(|rule| rule.covers(wanted)));
+    (contact.verdict == "denied" && !is_covered).then(|| Denial { target: target(contact), rule })
+}
+
+pub(in crate::api) fn open_denials(egress: &Egress) -> Vec<Denial> {
+    egress.contacts.iter().filter_map(|contact| denial(egress, contact)).collect()
+}
+
+pub(super) fn allow_button(session: &Session, job: &Job, denial: &Denial) -> Markup {
+    html! {
+        @if let Some(rule) = denial.rule.as_ref().filter(|_| session.may(Action::AllowEgress, job) && !job.state.has_ended()) {
+            form method="post" action={ (rows::address(job)) "/allow" } {
+                (hidden("rule", &rule.to_string()))
+                button.small aria-label={ "Allow " (rule) } { "Allow" }
+            }
+        }
+    }
+}
+
+pub(super) fn tab(session: &Session, job: &Job, egress: Option<&Egress>, form: &Form) -> Markup {
+    let Some(egress) = egress else {
+        let why =
+            "An unconfined job has its node's whole network. Muster neither limits nor sees its traffic.";
+        return html! { section.card { (view::empty(Icon::Unlocked, "Not seen", why, None)) } };
+    };
+    let mut contacts: Vec<_> =
+        egress.contacts.iter().map(|contact| (contact, denial(egress, contact))).collect();
+    contacts.sort_by_key(|(_, denial)| denial.is_none());
+    html! {
+        @if job.spec.steps.iter().any(|step| step.on_host) {
+            (view::notice("warn", Icon::Unlocked, html! { "Its host steps have the node's whole network, and their traffic is not listed here." }))
+        }
+        (card("Hosts", html! {
+            @if contacts.is_empty() { (view::empty(Icon::Globe, "It has not tried to reach anything", "", None)) }
+            ul.rows #contacts { @for (contact, denial) in &contacts { (contact_row(session, job, contact, denial.as_ref())) } }
+        }))
+        (card("Rules", html! {
+            (view::facts([
+                ("Every step", view::chips(&egress.rules).or(Some(html! { span.muted { "nothing" } }))),
+                ("Agent steps", view::chips(&egress.agent_rules)),
+                ("Setup steps", view::chips(&egress.setup_rules)),
+                ("Note", (!egress.in_effect).then(|| html! { "Its node has not applied the latest rule yet." })),
+            ]))
+            @if session.may(Action::AllowEgress, job) && !job.state.has_ended() {
+                form.body method="post" action={ (rows::address(job)) "/allow" } {
+                    (form.field("rule", "Add a rule").example("api.example.com")
+                        .hint("As for `--allow`. It holds until the job ends, and cannot be taken back.").line())
+                    div.send { button { "Add the rule" } (badges::job_place(job)) }
+                }
+            }
+        }))
+    }
+}
+
+fn contact_row(session: &Session, job: &Job, contact: &Contact, denial: Option<&Denial>) -> Markup {
+    let tone = match contact.verdict.as_str() {
+        "allowed" => "good",
+        "denied" if denial.is_some() => "bad",
+        "denied" => "idle",
+        _ => "warn",
+    };
+    html! {
+        li {
+            (badges::pill(tone, &contact.verdict))
+            div.what {
+                (view::code(target(contact)))
+                div.meta {
+                    span { (view::number(contact.count)) @if contact.count == 1 { " time" } @else { " times" } }
+                    @if let Some(reason) = &contact.reason { (view::sentence(reason)) }
+                    @if let Some(rule) = denial.and_then(|denial| denial.rule.as_ref()).filter(|_| job.state.has_ended()) {
+                        span { "next time, allow " (view::code(rule)) }
+                    }
+                }
+            }
+            @match denial {
+                Some(denial) => (allow_button(session, job, denial)),
+                None if contact.verdict == "denied" => span.muted { "a rule names it now" },
+                None => {}
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_cannot_widen_the_rule_behind_its_button() {
+        let rule = |host: &str, method: Option<&str>, path: Option<&str>| {
+            let (method, path) = (method.map(str::to_owned), path.map(str::to_owned));
+            let contact = Contact { host: host.to_owned(), port: 443, method, path, ..Contact::default() };
+            narrowest_rule(&contact).map(|rule| rule.to_string())
+        };
+        assert_eq!(rule("example.com", None, None).unwrap(), "example.com");
+        assert_eq!(rule("example.com", Some("POST"), Some("/a")).unwrap(), "POST example.com/a");
+        assert_eq!(rule("*", None, None), None);
+        assert_eq!(rule("@packages", None, None), None);
+        assert_eq!(rule("example.com", Some("GET"), Some("/*")), None);
+        assert_eq!(rule("example.com", Some("GET,POST"), Some("/a")), None);
+    }
+}

@@ -1,0 +1,139 @@
+//! As many lines of a log as suit one page, from anywhere in it.
+
+use super::pieces::{self, Piece};
+use super::terminal::{Pen, Terminal};
+use crate::Hub;
+use crate::api::console::view::{badges, sentence};
+use crate::storage::store::StoreResult;
+use maud::{Markup, html};
+use muster_common::base::ids::AttemptId;
+use muster_common::base::text::{one_line, shorten};
+use muster_common::job::log::LogStream;
+use muster_common::job::progress::Heading;
+use std::ops::Range;
+
+pub(in crate::api) const SPAN: u64 = 128 * 1024;
+const MOST_LINES: usize = 1500;
+
+#[derive(Clone, Copy)]
+pub(in crate::api) enum Anchor {
+    From(u64),
+    /// Past the log's end means at it.
+    To(u64),
+}
+
+pub(in crate::api) struct Window {
+    /// Of `lines`. The next window starts at its end.
+    pub place: Range<u64>,
+    pub lines: Markup,
+    /// What follows the log's last line break, and may yet change.
+    pub unfinished: Markup,
+    /// Of the whole log.
+    pub length: u64,
+    pub is_last: bool,
+    /// As it is after `lines`.
+    pub pen: Pen,
+}
+
+impl Window {
+    pub(in crate::api) async fn read(
+        hub: &Hub,
+        attempt: &AttemptId,
+        anchor: Anchor,
+        pen: Pen,
+    ) -> StoreResult<Self> {
+        let length = hub.store.log_length(attempt).await?;
+        let range = match anchor {
+            Anchor::From(start) => start.min(length)..start.saturating_add(SPAN).min(length),
+            Anchor::To(end) => end.min(length).saturating_sub(SPAN)..end.min(length),
+        };
+        let pieces = pieces::read(hub, attempt, range.clone()).await?;
+        let ends: Vec<_> = pieces.iter().flat_map(Piece::line_ends).collect();
+        let (place, is_last) = whole_lines(anchor, range, &ends, length);
+        let mut terminal = Terminal::with(pen);
+        let (lines, pen) = (draw(&mut terminal, &pieces, &place), terminal.pen());
+        let rest = place.end..if is_last { length } else { place.end };
+        let status = pieces.last().filter(|last| is_last && last.stream == LogStream::Progress);
+        let unfinished = html! {
+            (draw(&mut terminal, &pieces, &rest))
+            @if let Some(status) = status { div.note { (one_line(&String::from_utf8_lossy(&status.data))) } }
+        };
+        Ok(Self { place, lines, unfinished, length, is_last, pen })
+    }
+}
+
+/// Narrows what was read to whole lines, and says whether those are the log's last.
+fn whole_lines(anchor: Anchor, read: Range<u64>, ends: &[u64], length: u64) -> (Range<u64>, bool) {
+    let start = match anchor {
+        Anchor::To(_) if ends.len() > MOST_LINES => ends[ends.len() - MOST_LINES - 1],
+        Anchor::To(_) if read.start > 0 => {
+            ends.first().copied().filter(|end| *end < read.end).unwrap_or(read.start)
+        }
+        _ => read.start,
+    };
+    match anchor {
+        Anchor::From(_) if ends.len() > MOST_LINES => (start..ends[MOST_LINES - 1], false),
+        _ if read.end == length => (start..ends.last().copied().unwrap_or(start), true),
+        Anchor::From(_) => (start..ends.last().copied().unwrap_or(read.end), false),
+        Anchor::To(_) => (start..read.end, false),
+    }
+}
+
+fn draw(terminal: &mut Terminal, pieces: &[Piece], range: &Range<u64>) -> Markup {
+    for (piece, (at, data)) in pieces.iter().filter_map(|piece| Some((piece, piece.within(range)?))) {
+        let text = || shorten(&String::from_utf8_lossy(data), 4000);
+        match piece.stream {
+            LogStream::Stdout | LogStream::Stderr => {
+                terminal.feed(at, piece.stream == LogStream::Stderr, data)
+            }
+            LogStream::Note => terminal.insert(html! { div.note data-at=(at) { (sentence(&text())) } }),
+            LogStream::Step => {
+                terminal.reset_pen();
+                terminal.insert(match serde_json::from_slice::<Heading>(data) {
+                    // The place comes first, where no title can stand in for it.
+                    Ok(step) => html! { div.step data-at=(at) { (badges::place(step.place)) span { (one_line(&step.title)) } } },
+                    Err(_) => html! { div.note data-at=(at) { "a step begins that this version cannot read: " (one_line(&text())) } },
+                });
+            }
+            LogStream::Progress | LogStream::Unspecified => {}
+        }
+    }
+    terminal.take()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The windows that paging through such a log gives.
+    fn pages(ends: &[u64], length: u64, is_forward: bool) -> Vec<Range<u64>> {
+        let (mut pages, mut at) = (Vec::new(), if is_forward { 0 } else { length });
+        loop {
+            let (anchor, read) = match is_forward {
+                true => (Anchor::From(at), at..(at + SPAN).min(length)),
+                false => (Anchor::To(at), at.saturating_sub(SPAN)..at),
+            };
+            let seen: Vec<_> =
+                ends.iter().copied().filter(|end| read.start < *end && *end <= read.end).collect();
+            let (place, is_last) = whole_lines(anchor, read, &seen, length);
+            pages.push(place.start..if is_last { length } else { place.end });
+            at = if is_forward { place.end } else { place.start };
+            if (is_forward && is_last) || at == 0 {
+                pages.sort_by_key(|page| page.start);
+                return pages;
+            }
+        }
+    }
+
+    #[test]
+    fn paging_either_way_shows_every_byte_once() {
+        let length = 5 * SPAN + 7;
+        for line in [3, 100, SPAN - 1, SPAN, 3 * SPAN, 9 * SPAN] {
+            let ends: Vec<_> = (1..=length / line).map(|number| number * line).collect();
+            for pages in [pages(&ends, length, true), pages(&ends, length, false)] {
+                assert_eq!((pages[0].start, pages[pages.len() - 1].end), (0, length));
+                assert!(pages.windows(2).all(|pair| pair[0].end == pair[1].start), "{line}: {pages:?}");
+            }
+        }
+    }
+}

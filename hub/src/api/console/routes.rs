@@ -1,0 +1,35 @@
+//! Every address of the console.
+
+use super::problem::Problem;
+use super::{admin, assets, compare, job, jobs, live, log, nodes, overview, session, submit};
+use crate::api::grpc::Services;
+use axum::Router;
+use axum::routing::{get, post};
+
+pub(super) fn console(services: &Services) -> Router<Services> {
+    Router::new()
+        .route("/", get(overview::show))
+        .route("/live", get(live::stream))
+        .route("/jobs", get(jobs::list))
+        .route("/jobs/new", get(submit::show).post(submit::send))
+        .route("/jobs/{id}", get(job::show_first_tab))
+        .route("/jobs/{id}/{tab}", get(job::show).post(job::act))
+        .route("/jobs/{id}/log.txt", get(log::download))
+        .route("/jobs/{id}/change.patch", get(super::changes::download))
+        .route("/jobs/{id}/receipt.json", get(job::download_receipt))
+        .route("/compare", get(compare::show))
+        .route("/nodes", get(nodes::list))
+        .route("/nodes/{name}", get(nodes::show))
+        .route("/nodes/{name}/{action}", post(nodes::act))
+        .route("/add-node", get(nodes::show_invitation).post(nodes::invite))
+        .route("/schedules", get(admin::schedules::list).post(admin::schedules::remove))
+        .route("/schedules/new", get(admin::schedules::show_form).post(admin::schedules::add))
+        .route("/secrets", get(admin::secrets::list).post(admin::secrets::act))
+        .route("/people", get(admin::people::list).post(admin::people::act))
+        .route("/audit", get(admin::audit::list))
+        .route("/sign-out", post(session::sign_out))
+        .fallback(async || Problem::not_found())
+        .layer(axum::middleware::from_fn_with_state(services.clone(), session::require))
+        .route("/sign-in/{secret}", get(session::sign_in))
+        .route("/assets/{name}", get(assets::serve))
+}

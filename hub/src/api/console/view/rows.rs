@@ -1,0 +1,77 @@
+//! Jobs in a list.
+
+use super::badges::{job_place, mark};
+use super::icons::Icon;
+use super::when;
+use crate::fleet::JobRecord;
+use maud::{Markup, html};
+use muster_common::base::text::{one_line, shorten};
+use muster_common::git::without_error_codes;
+use muster_common::job::{Job, summary};
+
+/// The first line of its prompt or command.
+pub(in crate::api) fn title(job: &Job) -> String {
+    let step = summary::main_step(job).or(job.spec.steps.first());
+    let text =
+        step.map(|step| step.agent.as_ref().map_or_else(|| step.name(), |task| shorten(&task.prompt, 400)));
+    let text = text.unwrap_or_default();
+    let mut lines = text.lines().map(str::trim).filter(|line| !line.is_empty());
+    let first = one_line(&shorten(&lines.next().unwrap_or_default().replace('\t', " "), 160));
+    if lines.next().is_some() && !first.ends_with('…') { first + " …" } else { first }
+}
+
+pub(in crate::api) fn has_agent(job: &Job) -> bool {
+    job.spec.tasks().next().is_some()
+}
+
+pub(in crate::api) fn address(job: &Job) -> String {
+    format!("/jobs/{}", job.id)
+}
+
+pub(in crate::api) fn job_link(id: impl std::fmt::Display) -> Markup {
+    html! { a.id href={ "/jobs/" (id) } { (id) } }
+}
+
+pub(in crate::api) fn node_link(name: impl std::fmt::Display) -> Markup {
+    html! { a href={ "/nodes/" (name) } { (name) } }
+}
+
+/// The script keeps it counting while the job runs.
+pub(in crate::api) fn took(job: &Job) -> Option<Markup> {
+    let since = job.started_at.filter(|_| job.finished_at.is_none());
+    summary::took(job).map(|took| html! { span data-since=[since.map(|at| at.as_millisecond())] { (took) } })
+}
+
+pub(in crate::api) fn reason(job: &Job) -> Option<String> {
+    job.reason.as_deref().map(without_error_codes)
+}
+
+/// With `can_pick`, each has a box that adds it to the form named `compare`.
+pub(in crate::api) fn job_list(records: &[JobRecord], can_pick: bool) -> Markup {
+    html! {
+        ul.rows.jobs {
+            @for JobRecord { job, .. } in records {
+                li id={ "job-" (job.id) } {
+                    @if can_pick {
+                        input type="checkbox" name="job" value=(job.id) form="compare" aria-label={ "Compare " (job.id) };
+                    }
+                    (mark(job.state))
+                    div.what {
+                        a.title.mono[!has_agent(job)] href=(address(job)) data-row { (title(job)) }
+                        div.meta {
+                            span.id { (job.id) }
+                            @if has_agent(job) { span { (Icon::Spark) (summary::worker(job)) } }
+                            span { (job.submitter) @if let Some(node) = &job.node { " on " (node) } }
+                            @if job.work.commit.is_some() { span { (Icon::Branch) "result" } }
+                            (super::badges::warnings(job))
+                            @if let Some(checks) = summary::checks(job) { span { "checks: " (checks) } }
+                            @if let Some(cost) = summary::cost(job).filter(|_| job.cost.is_some()) { span { (cost) } }
+                        }
+                    }
+                    div.places { (job_place(job)) }
+                    div.times { (when(job.submitted_at)) @if let Some(took) = took(job) { (took) } }
+                }
+            }
+        }
+    }
+}

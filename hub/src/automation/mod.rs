@@ -1,0 +1,4 @@
+//! What acts with nobody at a terminal: schedules and webhooks.
+
+pub(crate) mod schedules;
+pub(crate) mod webhooks;

@@ -1,0 +1,5 @@
+//! Job files that run by cron.
+
+pub(crate) mod rows;
+pub(crate) mod runner;
+pub(crate) mod service;

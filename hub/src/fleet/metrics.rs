@@ -1,0 +1,75 @@
+//! What the metrics tell of the fleet.
+
+use super::Fleet;
+use jiff::Timestamp;
+use muster_common::fleet::node::NodeState;
+use muster_common::job::{Job, JobState};
+
+#[derive(Clone, Default)]
+pub(crate) struct Histogram {
+    /// For each bound, how many were no larger.
+    pub at_most: [u64; Self::BOUNDS.len()],
+    pub count: u64,
+    pub sum: f64,
+}
+
+/// Since the hub started.
+#[derive(Clone, Default)]
+pub(crate) struct Timings {
+    pub waited: Histogram,
+    pub ran: Histogram,
+}
+
+/// Times are in seconds.
+pub(crate) struct Figures {
+    pub slots: u64,
+    pub slots_used: u64,
+    pub oldest_queued: f64,
+    pub timings: Timings,
+}
+
+fn seconds(from: Timestamp, to: Timestamp) -> f64 {
+    to.duration_since(from).as_secs_f64().max(0.0)
+}
+
+impl Histogram {
+    pub(crate) const BOUNDS: [f64; 10] =
+        [0.01, 0.1, 1.0, 10.0, 60.0, 300.0, 900.0, 3600.0, 14_400.0, 86_400.0];
+
+    fn observe(&mut self, value: f64) {
+        self.at_most
+            .iter_mut()
+            .zip(Self::BOUNDS)
+            .for_each(|(count, bound)| *count += u64::from(value <= bound));
+        (self.count, self.sum) = (self.count + 1, self.sum + value);
+    }
+}
+
+impl Timings {
+    /// Of a job whose state has changed.
+    pub(super) fn observe(&mut self, before: JobState, job: &Job) {
+        match (job.started_at, job.finished_at) {
+            (Some(start), Some(end)) if !before.has_ended() => self.ran.observe(seconds(start, end)),
+            (Some(start), None) if before == JobState::Queued && job.attempt == 1 => {
+                self.waited.observe(seconds(job.submitted_at, start));
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Fleet {
+    pub(crate) fn figures(&self, now: Timestamp) -> Figures {
+        let ready = || self.nodes.iter().filter(|(_, node)| node.state().0 == NodeState::Ready);
+        let queued = self.jobs.values().filter(|record| record.job.state == JobState::Queued);
+        Figures {
+            slots: ready().map(|(_, node)| u64::from(node.record.offered.slots)).sum(),
+            slots_used: ready().map(|(name, _)| u64::from(self.scheduler.used(name).slots)).sum(),
+            oldest_queued: queued
+                .map(|record| record.job.submitted_at)
+                .min()
+                .map_or(0.0, |at| seconds(at, now)),
+            timings: self.timings.clone(),
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! Rows of what jobs have used. Each repeats a booking in a job's record, so that it can be found by its day.
+
+use crate::access::ownership::Scope;
+use crate::fleet::{Booking, JobRecord};
+use crate::storage::store::engine::{Row, Statement, sql};
+use crate::storage::store::{Store, StoreResult};
+use jiff::civil::Date;
+use muster_common::base::ids::{JobId, Name, RepositoryId};
+
+pub(crate) struct SpendingRow {
+    pub job: JobId,
+    pub person: Name,
+    pub repository: Option<RepositoryId>,
+    pub booking: Booking,
+}
+
+pub(crate) fn upserts(JobRecord { job, spending, .. }: &JobRecord) -> StoreResult<Vec<Statement>> {
+    let upsert = |(number, booking): (u32, &Booking)| {
+        Ok(sql("INSERT INTO spending (job, number, day, person, repository, booking, submitted_at)
+             VALUES ($1, $2, $3, $4, $5, $6, $7)
+             ON CONFLICT (job, number) DO UPDATE SET booking = excluded.booking")
+        .text(&job.id)
+        .integer(number)
+        .text(booking.day)
+        .text(&job.submitter)
+        .optional_text(job.spec.source.as_ref().map(|source| &source.repository))
+        .text(serde_json::to_string(booking)?)
+        .integer(job.submitted_at.as_millisecond()))
+    };
+    (0..).zip(&spending.bookings).map(upsert).collect()
+}
+
+impl Store {
+    pub(crate) async fn spending_since(&self, scope: &Scope, day: Date) -> StoreResult<Vec<SpendingRow>> {
+        let query = scope.limit_by(sql("SELECT * FROM spending WHERE day >= $1").text(day), "person");
+        let spending = |row: &Row| {
+            Ok(SpendingRow {
+                job: row.parsed("job")?,
+                person: row.parsed("person")?,
+                repository: row.optional("repository")?,
+                booking: row.json("booking")?,
+            })
+        };
+        self.readers.all(query, spending).await
+    }
+}

@@ -1,0 +1,191 @@
+//! Finding jobs among very many, by a small row for each that repeats parts of its record.
+
+use crate::access::ownership::Scope;
+use crate::fleet::JobRecord;
+use crate::fleet::rows::jobs::whole_job;
+use crate::storage::store::engine::{Statement, Value, sql};
+use crate::storage::store::{Store, StoreResult};
+use jiff::Timestamp;
+use muster_common::job::JobState;
+use muster_common::job::spec::StepKind;
+
+const SEARCHED_CHARACTERS: usize = 240;
+const FAILED: &str = "state IN ('failed', 'timed_out', 'lost')";
+const HELD: &str = r#"publications.record LIKE '{"state":"held"%'"#;
+const UNREVIEWED: &str = "has_result AND state = 'succeeded' AND NOT EXISTS (SELECT 1 FROM collected WHERE job = job_summaries.id)";
+
+/// What is unset matches every job.
+#[derive(Default)]
+pub(crate) struct JobFilter {
+    pub states: Vec<JobState>,
+    pub node: Option<String>,
+    pub submitter: Option<String>,
+    pub repository: Option<String>,
+    /// Each must start the job's id, or be in what it runs.
+    pub words: Vec<String>,
+    /// Only results that nobody has pulled or published.
+    pub is_unreviewed: bool,
+    /// Only those whose publication waits for approval.
+    pub is_held: bool,
+}
+
+/// Where a page of jobs is, by their sequence numbers.
+#[derive(Clone, Copy)]
+pub(crate) enum Cursor {
+    Before(i64),
+    After(i64),
+}
+
+/// Which of the jobs that have ended lately.
+#[derive(Clone, Copy)]
+pub(crate) enum Ended {
+    OnANode,
+    Badly,
+    Unreviewed,
+}
+
+fn words(record: &JobRecord) -> String {
+    let spec = &record.job.spec;
+    let of_kind = |is_main: bool| {
+        let steps = spec.steps.iter();
+        steps.filter(move |step| matches!(step.kind, StepKind::Agent | StepKind::Command) == is_main)
+    };
+    let parts = of_kind(true).chain(of_kind(false)).flat_map(|step| {
+        let task = step
+            .agent
+            .iter()
+            .flat_map(|task| [&task.name].into_iter().chain(&task.model).chain([&task.prompt]));
+        step.command.iter().chain(task)
+    });
+    let characters = parts.flat_map(|part| part.chars().chain([' ']));
+    characters.take(SEARCHED_CHARACTERS).flat_map(char::to_lowercase).collect()
+}
+
+pub(crate) fn upsert(record: &JobRecord) -> Statement {
+    let job = &record.job;
+    let time = |known: Option<Timestamp>, is_set: bool| {
+        Value::Integer(is_set.then(|| known.unwrap_or(job.submitted_at).as_millisecond()))
+    };
+    sql("INSERT INTO job_summaries (sequence, id, state, submitter, node, repository, has_result, cost,
+             submitted_at, dequeued_at, finished_at, words)
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)
+         ON CONFLICT (sequence) DO UPDATE SET state = excluded.state, node = excluded.node,
+             has_result = excluded.has_result, cost = excluded.cost, dequeued_at = excluded.dequeued_at,
+             finished_at = excluded.finished_at
+         WHERE job_summaries.state <> excluded.state OR excluded.finished_at IS NOT NULL
+             OR job_summaries.dequeued_at <> excluded.dequeued_at OR job_summaries.node <> excluded.node")
+    .integer(record.sequence)
+    .text(&job.id)
+    .text(job.state)
+    .text(&job.submitter)
+    .optional_text(job.node.as_ref())
+    .optional_text(job.spec.source.as_ref().map(|source| &source.repository))
+    .value(Value::Boolean(job.work.commit.is_some()))
+    // Small enough for the sum of any number of them.
+    .integer(job.cost.map_or(0, |cost| cost.0.min(1 << 40)) as i64)
+    .integer(job.submitted_at.as_millisecond())
+    .value(time(job.started_at.or(job.finished_at), job.state != JobState::Queued))
+    .value(time(job.finished_at, job.state.has_ended()))
+    .text(words(record))
+}
+
+/// A query for whole jobs, to be followed by one for their sequence numbers.
+fn jobs_among(select: &str) -> Statement {
+    sql(format!("SELECT record, publication FROM whole_jobs WHERE sequence IN ({select}"))
+}
+
+impl Store {
+    /// Newest first.
+    async fn fetch_jobs(&self, query: Statement, limit: usize) -> StoreResult<Vec<JobRecord>> {
+        self.readers.all(query.then(format!("LIMIT {limit}) ORDER BY sequence DESC")), whole_job).await
+    }
+
+    pub(crate) async fn search_jobs(
+        &self,
+        scope: &Scope,
+        filter: &JobFilter,
+        cursor: Cursor,
+        limit: usize,
+    ) -> StoreResult<Vec<JobRecord>> {
+        let (side, sequence, order) = match cursor {
+            Cursor::Before(sequence) => ("<", sequence, "DESC"),
+            Cursor::After(sequence) => (">", sequence, "ASC"),
+        };
+        let mut query = jobs_among(&format!("SELECT sequence FROM job_summaries WHERE sequence {side} $1"))
+            .integer(sequence);
+        if !filter.states.is_empty() {
+            query = query.then("AND state IN").then_list(&filter.states);
+        }
+        for (column, value) in
+            [("node", &filter.node), ("submitter", &filter.submitter), ("repository", &filter.repository)]
+        {
+            if let Some(value) = value {
+                query = query.then(format!("AND {column} = ?")).text(value);
+            }
+        }
+        for word in &filter.words {
+            let word = word.to_lowercase().replace('!', "!!").replace('%', "!%").replace('_', "!_");
+            query = query.then("AND (words LIKE ? ESCAPE '!'").text(format!("%{word}%"));
+            query = query.then("OR id LIKE ? ESCAPE '!')").text(format!("{word}%"));
+        }
+        if filter.is_unreviewed {
+            query = query.then(format!("AND {UNREVIEWED}"));
+        }
+        if filter.is_held {
+            query = query.then(format!("AND id IN (SELECT job FROM publications WHERE {HELD})"));
+        }
+        self.fetch_jobs(scope.limit_by(query, "submitter").then(format!("ORDER BY sequence {order}")), limit)
+            .await
+    }
+
+    /// Those that ended last.
+    pub(crate) async fn jobs_ended_since(
+        &self,
+        scope: &Scope,
+        which: Ended,
+        since: Timestamp,
+        limit: usize,
+    ) -> StoreResult<Vec<JobRecord>> {
+        let condition = match which {
+            Ended::OnANode => "node IS NOT NULL",
+            Ended::Badly => FAILED,
+            Ended::Unreviewed => UNREVIEWED,
+        };
+        let select = format!("SELECT sequence FROM job_summaries WHERE {condition} AND finished_at >= $1");
+        let query = scope.limit_by(jobs_among(&select).integer(since.as_millisecond()), "submitter");
+        self.fetch_jobs(query.then("ORDER BY finished_at DESC"), limit).await
+    }
+
+    /// Running or paused.
+    pub(crate) async fn jobs_under_way(&self, scope: &Scope, limit: usize) -> StoreResult<Vec<JobRecord>> {
+        let query = jobs_among("SELECT sequence FROM jobs WHERE state IN ('running', 'paused')");
+        self.fetch_jobs(scope.limit(query, "jobs"), limit).await
+    }
+
+    /// Those whose publication waits for approval.
+    pub(crate) async fn held_jobs(&self, scope: &Scope, limit: usize) -> StoreResult<Vec<JobRecord>> {
+        let query = jobs_among(&format!(
+            "SELECT sequence FROM publications CROSS JOIN jobs WHERE id = job AND {HELD}"
+        ));
+        self.fetch_jobs(scope.limit(query, "jobs").then("ORDER BY sequence DESC"), limit).await
+    }
+
+    /// Jobs under way that have been denied something, the newest of them.
+    pub(crate) async fn jobs_with_denials(&self, scope: &Scope, limit: usize) -> StoreResult<Vec<JobRecord>> {
+        let select = r#"SELECT sequence FROM jobs WHERE state IN ('running', 'paused') AND EXISTS
+            (SELECT 1 FROM egress WHERE job = jobs.id AND contacts LIKE '%"verdict":"denied"%')"#;
+        self.fetch_jobs(scope.limit(jobs_among(select), "jobs").then("ORDER BY sequence DESC"), limit).await
+    }
+
+    /// The last job of each repository that has had one lately.
+    pub(crate) async fn last_jobs_of_repositories(
+        &self,
+        scope: &Scope,
+        limit: usize,
+    ) -> StoreResult<Vec<JobRecord>> {
+        let select = "SELECT MAX(sequence) FROM job_summaries
+            WHERE repository IS NOT NULL AND sequence > (SELECT MAX(sequence) - 10000 FROM job_summaries)";
+        let query = scope.limit_by(jobs_among(select), "submitter");
+        self.fetch_jobs(query.then("GROUP BY repository ORDER BY 1 DESC"), limit).await
+    }
+}

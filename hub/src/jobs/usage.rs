@@ -1,0 +1,113 @@
+//! Sums of what jobs have used.
+
+use crate::access::ownership::Scope;
+use crate::access::people::Principal;
+use crate::access::{Action, scope};
+use crate::api::grpc::{Caller, Services};
+use crate::fleet::rows::spending::SpendingRow;
+use jiff::civil::Date;
+use muster_common::agent::usage::{Dimension, Money, Usage};
+use muster_common::base::ids::JobId;
+use muster_common::base::text::quoted;
+use muster_common::base::wire::{self, Invalid};
+use muster_proto::v1::{GetUsageRequest, UsageReport, UsageSum};
+use std::collections::{BTreeMap, BTreeSet};
+use tonic::Status;
+
+#[derive(Default)]
+struct Sum {
+    jobs: BTreeSet<JobId>,
+    usage: Usage,
+    cost: Option<Money>,
+    lacks_a_price: bool,
+}
+
+impl Sum {
+    fn add(&mut self, SpendingRow { job, booking, .. }: &SpendingRow) {
+        self.jobs.insert(job.clone());
+        self.usage += &booking.usage;
+        match booking.usage.tokens() {
+            Some(_) => self.lacks_a_price |= !booking.is_priced,
+            None => self.usage += &Usage::unknown(),
+        }
+        self.cost = self.cost.into_iter().chain(booking.cost).reduce(|sum, cost| sum + cost);
+    }
+}
+
+impl From<Sum> for UsageSum {
+    fn from(Sum { jobs, usage, cost, lacks_a_price }: Sum) -> Self {
+        Self {
+            jobs: jobs.len() as u64,
+            cost: cost.map(|cost| cost.0),
+            cost_is_partial: lacks_a_price || usage.is_partial(),
+            usage: Some((&usage).into()),
+            ..Self::default()
+        }
+    }
+}
+
+fn sums(rows: &[SpendingRow], by: &[Dimension]) -> Vec<UsageSum> {
+    let mut groups = BTreeMap::<_, Sum>::new();
+    for row in rows {
+        let part = |dimension, value: Option<String>| value.filter(|_| by.contains(&dimension));
+        let key = [
+            part(Dimension::Day, Some(row.booking.day.to_string())),
+            part(Dimension::Person, Some(row.person.to_string())),
+            part(Dimension::Agent, row.booking.agent.clone()),
+            part(Dimension::Repository, row.repository.clone().map(String::from)),
+        ];
+        groups.entry(key).or_default().add(row);
+    }
+    let sum = |([day, person, agent, repository], sum): ([Option<String>; 4], Sum)| UsageSum {
+        day,
+        person,
+        agent,
+        repository,
+        ..sum.into()
+    };
+    groups.into_iter().map(sum).collect()
+}
+
+impl Services {
+    pub(crate) async fn usage(
+        &self,
+        caller: &Caller,
+        request: GetUsageRequest,
+    ) -> Result<UsageReport, Status> {
+        let by = request.by.iter().map(|word| wire::word(word, "way to sum usage"));
+        let by: Vec<Dimension> = by.collect::<Result<_, _>>()?;
+        let day = |text: &str| {
+            text.parse().map_err(|_| Invalid(format!("{} is no day; write YYYY-MM-DD", quoted(text))))
+        };
+        let rows = self
+            .store
+            .spending_since(&scope(caller), request.since.as_deref().map_or(Ok(Date::ZERO), day)?)
+            .await?;
+        let mut origins = BTreeMap::new();
+        for id in rows.iter().filter_map(|row| row.repository.as_ref()).collect::<BTreeSet<_>>() {
+            let visible = self
+                .store
+                .repository(id)
+                .await?
+                .filter(|repository| caller.may(Action::ReadRepository, repository));
+            origins.extend(visible.map(|repository| (id.to_string(), repository.origin)));
+        }
+        Ok(UsageReport {
+            sums: sums(&rows, &by),
+            total: sums(&rows, &[]).pop(),
+            origins,
+            daily_budget: self.settings.daily_budget.map(|budget| budget.0),
+            spent_today: self.spent_today(caller).await?.0,
+        })
+    }
+
+    /// The fleet's spending where a daily budget makes it everybody's concern, and otherwise what the person may read.
+    pub(crate) async fn spent_today(&self, person: &Principal) -> Result<Money, Status> {
+        let scope = scope(person);
+        if scope == Scope::All || self.settings.daily_budget.is_some() {
+            return Ok(self.fleet.apply(|fleet, now| fleet.spent_today(now)).await?);
+        }
+        let rows = self.store.spending_since(&scope, crate::fleet::day_of(jiff::Timestamp::now())).await?;
+        Ok(Money(rows.iter().filter_map(|row| row.booking.cost).map(|cost| cost.0).sum()))
+    }
+}

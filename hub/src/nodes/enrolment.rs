@@ -1,0 +1,127 @@
+//! Turns a token into a certificate.
+
+use crate::access::audit::Subject;
+use crate::access::authority;
+use crate::access::people::Principal;
+use crate::access::people::TokenRow;
+use crate::api::grpc::{Answer, Services, address_of, to_completion};
+use jiff::Timestamp;
+use muster_common::base::ids::Name;
+use muster_common::base::{keys, wire};
+use muster_common::fleet::audit::Via;
+use muster_common::fleet::role::Role;
+use muster_proto::v1::{
+    EnrolRequest, EnrolResponse, RenewRequest, RenewResponse, enrolment_server::Enrolment,
+};
+use rcgen::PublicKeyData;
+use tonic::{Request, Response, Status};
+
+#[tonic::async_trait]
+impl Enrolment for Services {
+    async fn enrol(&self, request: Request<EnrolRequest>) -> Answer<EnrolResponse> {
+        let (services, address) = (self.clone(), address_of(&request)?);
+        self.throttles.may_try_token(address)?;
+        to_completion(async move {
+            let redeemed = services.redeem(request.into_inner()).await;
+            if redeemed.as_ref().is_err_and(|refusal| refusal.code() == tonic::Code::Unauthenticated) {
+                services.throttles.token_failed(address);
+            }
+            redeemed.map(Response::new)
+        })
+        .await
+    }
+
+    /// Needs no client certificate, since the last one may have expired. The request is signed with the node's
+    /// key, and what it gets is of no use to anybody without that key.
+    async fn renew(&self, request: Request<RenewRequest>) -> Answer<RenewResponse> {
+        self.throttles.anonymous_request(address_of(&request)?)?;
+        let signing_request = request.into_inner().signing_request;
+        let key = authority::requested_key(&signing_request).map_err(unusable)?;
+        let holder = self
+            .store
+            .key_holder(&keys::sha256_hex(key.der_bytes()))
+            .await?
+            .filter(|holder| holder.role == Role::Node);
+        let node = holder.ok_or_else(|| {
+            Status::unauthenticated("this key is not an enrolled node's; it may have been revoked")
+        })?;
+        let certificate_pem =
+            self.authority.issue(&signing_request, &node.name, Role::Node).map_err(unusable)?.pem;
+        Ok(Response::new(RenewResponse {
+            certificate_pem,
+            lifetime_ms: self.authority.node_lifetime.as_millis() as u64,
+        }))
+    }
+}
+
+fn unusable(error: anyhow::Error) -> Status {
+    Status::invalid_argument(format!("the signing request is unusable: {error}"))
+}
+
+impl Services {
+    async fn redeem(&self, request: EnrolRequest) -> Result<EnrolResponse, Status> {
+        let now = Timestamp::now();
+        let token = self.store.token(&keys::sha256_hex(&request.secret)).await?;
+        let token = check_token(token, request.as_node, now).map_err(Status::unauthenticated)?;
+        let register = async |name: Name| {
+            let issued =
+                self.authority.issue(&request.signing_request, &name, token.role).map_err(unusable)?;
+            if token.role != Role::Node {
+                self.check_name_is_free(&name).await?;
+            }
+            let newcomer = Principal::new(name.clone(), token.role);
+            let action = if token.role == Role::Node { "node.join" } else { "user.login" };
+            let subject = Subject::named(&name).with("token", Some(&token.id));
+            let entry = self.entry(&newcomer, Via::Grpc.into(), action, subject).await;
+            let enrolled = self.store.enrol(Some(&token), &name, token.role, &issued.key_sha256, now);
+            self.recorded(entry, async { Ok(Response::new(enrolled.await?)) }).await?;
+            Ok::<_, Status>((name, issued))
+        };
+        let hint = Name::from_hint(&request.name_hint);
+        let (name, issued) = match (token.name.clone(), wire::parse_optional::<Name>(request.name.clone())?) {
+            (Some(given), Some(asked)) if given != asked => {
+                return Err(Status::failed_precondition(format!(
+                    "this token is for the name {given}; leave out --name"
+                )));
+            }
+            (Some(given), _) => register(given).await?,
+            // Nodes grant rights to people by name, so no person may pick their own.
+            (None, _) if token.role != Role::Node => register(hint.with_random_suffix()).await?,
+            (None, Some(asked)) => register(asked).await?,
+            // Machines from one image often share a host name.
+            (None, None) => match register(hint.clone()).await {
+                Ok(registered) => registered,
+                Err(_) => register(hint.with_random_suffix()).await?,
+            },
+        };
+        if token.role == Role::Node {
+            let name = name.clone();
+            self.fleet.apply(move |fleet, _| fleet.enrol(&name)).await?;
+        }
+        tracing::info!(%name, role = %token.role, token = token.id, "enrolled");
+        Ok(EnrolResponse {
+            name: name.into(),
+            role: token.role.to_string(),
+            certificate_pem: issued.pem,
+            authority_pem: self.authority.pem(),
+        })
+    }
+}
+
+fn check_token(token: Option<TokenRow>, as_node: bool, now: Timestamp) -> Result<TokenRow, String> {
+    let next_step = "ask an admin for a new one (`muster token create`)";
+    match token {
+        None => Err(format!("the hub does not know this token, which may have been revoked; {next_step}")),
+        Some(token) if token.uses_left == 0 => Err(format!("the token has been used already; {next_step}")),
+        Some(token) if token.expires_at <= now => {
+            Err(format!("the token expired at {:.0}; {next_step}", token.expires_at))
+        }
+        Some(token) if token.role == Role::Node && !as_node => {
+            Err("this token is for a node; use `muster node join`".into())
+        }
+        Some(token) if token.role != Role::Node && as_node => {
+            Err("this token is for a person; use `muster login`".into())
+        }
+        Some(token) => Ok(token),
+    }
+}

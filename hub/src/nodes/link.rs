@@ -1,0 +1,256 @@
+//! One node's stream: its greeting, its attestations, and what it should be running.
+
+use crate::api::grpc::{Caller, Services};
+use crate::fleet::attestation;
+use crate::fleet::{Custody, Desired, Greeting, JobRecord, Session};
+use crate::nodes::doctors::Patient;
+use crate::storage::store::StoreError;
+use muster_common::base::ids::AttemptId;
+use muster_common::job::grant::NodeSecret;
+
+use muster_common::base::wire::{self, Invalid};
+use muster_common::base::{keys, text};
+use muster_common::job::spec;
+use muster_common::{LINK_PROTOCOL, require};
+use muster_proto::v1::{self as proto, HubMessage, NodeMessage, hub_message, node_message};
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
+use tokio::sync::{mpsc, watch};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Status, Streaming};
+
+struct Link {
+    hub: Services,
+    /// Those who wait for the diagnosis that has been asked for.
+    patients: Vec<Patient>,
+    node: Caller,
+    outgoing: mpsc::Sender<Result<HubMessage, Status>>,
+    /// The challenge that has not been answered yet.
+    nonce: Option<String>,
+    /// The attempts whose assignments have gone out on this stream.
+    sent: HashSet<AttemptId>,
+}
+
+pub(crate) fn open(
+    hub: Services,
+    node: Caller,
+    incoming: Streaming<NodeMessage>,
+) -> ReceiverStream<Result<HubMessage, Status>> {
+    let (outgoing, messages) = mpsc::channel(4);
+    let mut link = Link { hub, patients: Vec::new(), node, outgoing, nonce: None, sent: HashSet::new() };
+    tokio::spawn(async move {
+        if let Err(status) = link.run(incoming).await {
+            let _ = link.outgoing.try_send(Err(status));
+        }
+    });
+    ReceiverStream::new(messages)
+}
+
+impl Link {
+    async fn run(&mut self, mut incoming: Streaming<NodeMessage>) -> Result<(), Status> {
+        let Some(node_message::Message::Hello(hello)) =
+            incoming.message().await?.and_then(|first| first.message)
+        else {
+            return Err(Status::invalid_argument("the first message must be a Hello"));
+        };
+        let name = self.node.name.clone();
+        let removed = self.hub.removed_among(&hello).await?;
+        let greeting = greeting(hello)?;
+        for attempt in &greeting.attempts {
+            Box::pin(self.adopt_if_restored(attempt)).await?;
+        }
+        let connected = self.hub.fleet.connect(name.clone(), greeting).await?;
+        let (session, updates) =
+            connected.ok_or_else(|| Status::unauthenticated("this node is not enrolled"))?;
+        tracing::info!(node = %name, "connected");
+        if removed != proto::SweepOrder::default() {
+            self.send(hub_message::Message::Sweep(removed)).await?;
+        }
+        let ended = self.converse(session, incoming, updates).await;
+        tracing::info!(node = %name, "disconnected");
+        self.hub.fleet.apply(move |fleet, now| fleet.disconnect(&name, session, now)).await?;
+        ended
+    }
+
+    async fn adopt_if_restored(&self, attempt: &AttemptId) -> Result<(), Status> {
+        if let Some(record) = self.hub.store.job(&attempt.job).await? {
+            self.hub.adopt_restored(&self.node.name, attempt, record).await?;
+        }
+        Ok(())
+    }
+
+    async fn converse(
+        &mut self,
+        session: Session,
+        mut incoming: Streaming<NodeMessage>,
+        mut updates: watch::Receiver<Arc<Desired>>,
+    ) -> Result<(), Status> {
+        let mut arrivals = self.hub.doctors.open(&self.node.name);
+        self.hub.shells.connect(&self.node.name, &self.outgoing);
+        self.hub.sweepers.connect(&self.node.name, &self.outgoing);
+        self.challenge().await?;
+        let mut roster = self.hub.roster.subscribe();
+        // It may have changed since the node's connection was made.
+        if !roster.borrow().is_empty() {
+            roster.mark_changed();
+        }
+        loop {
+            tokio::select! {
+                Ok(()) = roster.changed() => {
+                    let addresses = roster.borrow_and_update().clone();
+                    self.send(hub_message::Message::Roster(proto::Roster { addresses })).await?;
+                }
+                Some(patient) = arrivals.recv() => {
+                    self.patients.retain(|waiting| !waiting.is_closed());
+                    self.patients.push(patient);
+                    if self.patients.len() == 1 {
+                        self.send(hub_message::Message::DiagnosisRequest(proto::DiagnosisRequest {})).await?;
+                    }
+                }
+                message = incoming.message() => match message? {
+                    Some(message) => self.receive(session, message).await?,
+                    None => return Ok(()),
+                },
+                changed = updates.changed() => {
+                    changed.map_err(|_| Status::unavailable("the hub closed this stream"))?;
+                    let desired = updates.borrow_and_update().clone();
+                    self.tell(&desired).await?;
+                }
+            }
+        }
+    }
+
+    async fn receive(&mut self, session: Session, message: NodeMessage) -> Result<(), Status> {
+        let name = self.node.name.clone();
+        match message.message {
+            Some(node_message::Message::ChallengeRequest(_)) => self.challenge().await,
+            Some(node_message::Message::Attestation(attestation)) => {
+                let nonce = self.nonce.take();
+                let verdict = attestation::verify(
+                    &attestation,
+                    &name,
+                    &self.node.key.public_key,
+                    nonce.as_deref(),
+                    self.node.posture,
+                );
+                let answer = proto::Verdict {
+                    posture: verdict.as_ref().ok().map(|attested| attested.posture.to_string()),
+                    reason: verdict.as_ref().err().cloned(),
+                };
+                tracing::debug!(node = %name, posture = ?answer.posture, quarantine = ?answer.reason, "attested");
+                self.hub.fleet.apply(move |fleet, now| fleet.attest(&name, session, verdict, now)).await?;
+                self.send(hub_message::Message::Verdict(answer)).await
+            }
+            Some(node_message::Message::Accepted(attempt)) => {
+                let attempt = attempt.try_into()?;
+                Ok(self.hub.fleet.post(move |fleet| fleet.accept(&name, &attempt)).await?)
+            }
+            Some(node_message::Message::Diagnosis(diagnosis)) => {
+                self.patients.drain(..).for_each(|patient| drop(patient.send(diagnosis.json.clone())));
+                Ok(())
+            }
+            Some(node_message::Message::Swept(swept)) => {
+                self.hub.sweepers.answer(name, swept.ticket, swept.sweep.unwrap_or_default());
+                Ok(())
+            }
+            Some(node_message::Message::Shortage(proto::Shortage { reason })) => {
+                let reason = reason.map(|reason| text::shorten(&reason, 500));
+                Ok(self.hub.fleet.apply(move |fleet, _| fleet.set_shortage(&name, session, reason)).await?)
+            }
+            Some(node_message::Message::Presence(mut presence)) => {
+                presence.in_use = presence.in_use.map(|why| text::shorten(&why, 500));
+                Ok(self.hub.fleet.apply(move |fleet, _| fleet.set_presence(&name, session, presence)).await?)
+            }
+            Some(node_message::Message::Hello(_)) => Err(Status::invalid_argument("a second Hello")),
+            // From a newer node.
+            None => Ok(()),
+        }
+    }
+
+    async fn challenge(&mut self) -> Result<(), Status> {
+        let nonce = hex::encode(keys::random_secret::<16>().map_err(StoreError::failed)?);
+        self.nonce = Some(nonce.clone());
+        let programs = wire::strings(
+            self.hub.settings.agents.all().map(|agent| &agent.program).collect::<BTreeSet<_>>(),
+        );
+        self.send(hub_message::Message::Challenge(proto::Challenge { nonce, programs })).await
+    }
+
+    async fn tell(&mut self, desired: &Desired) -> Result<(), Status> {
+        let attempts = desired.jobs.iter().map(|record| {
+            let is_new = record.custody == Custody::Assigned && !self.sent.contains(&record.attempt());
+            Ok(proto::DesiredAttempt {
+                attempt: Some((&record.attempt()).into()),
+                cancel: record.cancelled_by.is_some(),
+                parks_over: record.parks_over(),
+                leave: record.checkpoints.is_leaving,
+                checkpoints_asked: record.checkpoints.asked,
+                halt: record.spending.halt.clone(),
+                declined_rules: wire::strings(&record.declined_rules),
+                added_rules: wire::strings(&record.added_rules),
+                assignment: is_new.then(|| assignment(record, &self.hub)).transpose()?,
+            })
+        });
+        let message = proto::Desired {
+            generation: desired.generation,
+            attempts: attempts.collect::<Result<_, Status>>()?,
+        };
+        self.sent = desired.jobs.iter().map(|record| record.attempt()).collect();
+        self.send(hub_message::Message::Desired(message)).await
+    }
+
+    async fn send(&self, message: hub_message::Message) -> Result<(), Status> {
+        let sent = self.outgoing.send(Ok(HubMessage { message: Some(message) })).await;
+        sent.map_err(|_| Status::cancelled("the node hung up"))
+    }
+}
+
+fn assignment(record: &JobRecord, hub: &Services) -> Result<proto::Assignment, Status> {
+    let (mut grant, settings) = (record.grant.clone(), &hub.settings);
+    let limits_are_defaults = record.default_limits.spending && settings.daily_budget.is_none();
+    if let Some(left) = record.spending.max_cost.filter(|left| Some(*left) != record.job.spec.max_cost) {
+        let why = if record.spending.is_held_to_the_day { "the hub's daily budget" } else { "--max-cost" };
+        grant.warnings.push(format!("{left} is left of {why}, and the job stops if it spends that"));
+    }
+    Ok(proto::Assignment {
+        spec: Some(hub.secrets.with_variables(&record.job.spec, record.sealed_env.as_ref())?.into()),
+        posture: record.job.posture.map(|posture| posture.to_string()).unwrap_or_default(),
+        submitter: record.job.submitter.to_string(),
+        submitter_is_admin: record.submitter_is_admin,
+        manifest: record.manifest.clone().map(Into::into),
+        grant: Some(grant.into()),
+        inherited: record.job.inherited.clone().map(Into::into),
+        held: record.job.why_held().cloned(),
+        lease_ms: record.leases.length.map(|length| length.as_millis() as u64),
+        resumption: record.checkpoints.resumption.as_ref().map(|from| serde_json::json!(from).to_string()),
+        branch_of: record.job.branch_of.to_string(),
+        max_cost: record.spending.max_cost.map(|cost| cost.0),
+        max_tokens: record.spending.max_tokens,
+        prices: record.spending.max_cost.map(|_| serde_json::json!(settings.prices).to_string()),
+        max_log_size: Some(settings.max_log_size),
+        limits_are_defaults,
+        max_unpriced_tokens: limits_are_defaults.then(|| settings.agent_max_tokens.unwrap_or(u64::MAX)),
+    })
+}
+
+fn greeting(hello: proto::Hello) -> Result<Greeting, Invalid> {
+    require!(
+        (1..=LINK_PROTOCOL).contains(&hello.protocol),
+        "this node speaks protocol {} and the hub {LINK_PROTOCOL}; upgrade the hub first",
+        hello.protocol
+    );
+    spec::check_labels(&hello.labels)?;
+    Ok(Greeting {
+        version: text::shorten(&hello.version, 64),
+        labels: hello.labels,
+        offered: wire::required(hello.offered, "resources")?.into(),
+        repositories: wire::parse_all(&hello.repositories)?.into_iter().collect(),
+        attempts: wire::convert_all(hello.attempts)?,
+        secrets: node_secrets(hello.secrets)?,
+    })
+}
+
+pub(crate) fn node_secrets(secrets: Vec<proto::NodeSecret>) -> Result<BTreeSet<NodeSecret>, Invalid> {
+    require!(secrets.len() <= 256, "a node keeps at most 256 secrets");
+    Ok(wire::convert_all(secrets)?.into_iter().collect())
+}

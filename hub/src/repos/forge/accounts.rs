@@ -1,0 +1,182 @@
+//! The forges that an admin has added, and their tokens, which leave this module only in a request to their forge.
+
+use super::error::unless;
+use super::gitea::Gitea;
+use super::github::Github;
+use super::gitlab::Gitlab;
+use super::http::{self, Api, Token};
+use super::{Fault, Forge, ForgeUrl, Outcome, ProjectPath};
+use crate::publishing::rows::ForgeRow;
+use crate::repos::rows::RepositoryRow;
+use crate::storage::store::{Store, StoreError};
+use jiff::Timestamp;
+use muster_common::base::ids::Name;
+use muster_common::base::sealing::SealingKey;
+use muster_common::base::{files, keys};
+use muster_common::git::program::Git;
+use muster_common::job::publish::ForgeKind;
+use rustls::pki_types::CertificateDer;
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+use tokio::sync::OnceCell;
+
+pub(crate) struct Forges {
+    store: Store,
+    master_key: Arc<SealingKey>,
+    extra_roots: Vec<CertificateDer<'static>>,
+    /// Where the roots are written for git, if there are extra ones.
+    roots_file: Option<PathBuf>,
+    /// Made when it is first needed, since reading the system's roots takes a while.
+    client: OnceCell<reqwest::Client>,
+    limits: Mutex<HashMap<ForgeUrl, Arc<Mutex<Timestamp>>>>,
+}
+
+/// One forge, as the token's account.
+pub(crate) struct Connection {
+    pub forge: Box<dyn Forge>,
+    pub account: String,
+    api: Api,
+    roots_file: Option<PathBuf>,
+}
+
+/// Authenticated with the token, so that editing the database cannot send it to another host.
+fn purpose(url: &ForgeUrl) -> String {
+    format!("token for {url}")
+}
+
+fn forge_of(kind: ForgeKind, api: Api) -> Box<dyn Forge> {
+    match kind {
+        ForgeKind::Github => Box::new(Github::new(api)),
+        ForgeKind::Gitlab => Box::new(Gitlab(api)),
+        ForgeKind::Gitea | ForgeKind::Forgejo => Box::new(Gitea(api)),
+    }
+}
+
+impl Forges {
+    pub(crate) fn new(
+        hub_folder: &Path,
+        store: Store,
+        master_key: Arc<SealingKey>,
+        extra_ca: &[PathBuf],
+    ) -> anyhow::Result<Self> {
+        let extra_roots = keys::read_extra_ca(extra_ca)?;
+        let roots_file = (!extra_roots.is_empty()).then(|| hub_folder.join("forge-roots.pem"));
+        Ok(Self {
+            store,
+            master_key,
+            extra_roots,
+            roots_file,
+            client: OnceCell::new(),
+            limits: Mutex::default(),
+        })
+    }
+
+    /// Stores the token if the forge takes it. Returns warnings too.
+    pub(crate) async fn add(
+        &self,
+        url: ForgeUrl,
+        kind: ForgeKind,
+        token: Token,
+        by: &Name,
+    ) -> Outcome<(ForgeRow, Vec<String>)> {
+        let sealed_token =
+            self.master_key.seal(&purpose(&url), token.reveal().as_bytes()).map_err(StoreError::failed)?;
+        // Another token has other limits.
+        let api = Api { limited_until: Arc::default(), ..self.api(&url, token).await? };
+        let account = forge_of(kind, api).account().await?;
+        let added_at = Timestamp::now().as_millisecond();
+        let row =
+            ForgeRow { url, kind, account: account.login, sealed_token, added_by: by.clone(), added_at };
+        self.store.set_forge(&row).await?;
+        self.limits.lock().unwrap_or_else(PoisonError::into_inner).remove(&row.url);
+        Ok((row, account.warnings))
+    }
+
+    /// The forge that a repository is on, and its path there. `None` unless an admin has added both.
+    pub(crate) async fn of(&self, repository: &RepositoryRow) -> Outcome<Option<(Connection, ProjectPath)>> {
+        let Some(canonical) = repository.forge_address() else { return Ok(None) };
+        let forges = self.store.forges().await?;
+        let on_it = forges.iter().filter_map(|row| Some((row, row.url.path_of(canonical)?)));
+        let Some((row, path)) = on_it.min_by_key(|(_, path)| path.len()) else { return Ok(None) };
+        let token = self.master_key.unseal(&purpose(&row.url), &row.sealed_token);
+        let token = token.and_then(|bytes| String::from_utf8(bytes).ok()).ok_or_else(|| {
+            Fault::lasting(format!(
+                "the token for {0} cannot be decrypted; give it again: muster forge add {0}",
+                row.url
+            ))
+        })?;
+        let api = self.api(&row.url, Token::new(token)?).await?;
+        let (forge, account) = (forge_of(row.kind, api.clone()), row.account.clone());
+        Ok(Some((Connection { forge, account, api, roots_file: self.roots_file.clone() }, path.parse()?)))
+    }
+
+    async fn api(&self, url: &ForgeUrl, token: Token) -> Outcome<Api> {
+        let client = self.http_client().await?;
+        let mut limits = self.limits.lock().unwrap_or_else(PoisonError::into_inner);
+        let limited_until = limits.entry(url.clone()).or_default().clone();
+        Ok(Api { client: client.clone(), forge: url.clone(), token, limited_until })
+    }
+
+    /// It trusts `extra_ca`, and follows no redirect. Webhooks use it too.
+    pub(crate) async fn http_client(&self) -> Result<&reqwest::Client, StoreError> {
+        self.client.get_or_try_init(async || self.make_client()).await.map_err(StoreError::failed)
+    }
+
+    /// What the hub trusts when it fetches for git, whose own setting adds to the rest.
+    pub(crate) fn git_tls(&self) -> anyhow::Result<rustls::ClientConfig> {
+        let of_git =
+            keys::read_extra_ca(&Vec::from_iter(std::env::var_os("GIT_SSL_CAINFO").map(PathBuf::from)))
+                .unwrap_or_default();
+        keys::client_config(
+            [self.extra_roots.clone(), of_git, rustls_native_certs::load_native_certs().certs].concat(),
+        )
+    }
+
+    fn make_client(&self) -> anyhow::Result<reqwest::Client> {
+        let trusted = [self.extra_roots.clone(), rustls_native_certs::load_native_certs().certs].concat();
+        if let Some(file) = &self.roots_file {
+            let pem: String = trusted.iter().map(|root| keys::certificate_pem(root)).collect();
+            files::write_durably(file, pem.as_bytes())?;
+        }
+        Ok(http::client(keys::client_config(trusted)?)?)
+    }
+}
+
+impl Connection {
+    pub(crate) fn url(&self) -> &ForgeUrl {
+        &self.api.forge
+    }
+
+    pub(crate) fn git_url(&self, project: &ProjectPath) -> String {
+        format!("{}/{project}.git", self.api.forge)
+    }
+
+    pub(crate) fn basic(&self) -> String {
+        self.api.token.basic(&self.account)
+    }
+
+    /// Gives git the token in its environment, and has it follow no redirect.
+    pub(crate) fn authorise(&self, git: Git) -> Git {
+        let header = format!("http.{}/.extraHeader", self.api.forge);
+        let settings = [
+            ("http.followRedirects", "false".to_owned()),
+            (&header, format!("Authorization: Basic {}", self.basic())),
+        ];
+        let git = git.with_env("GIT_ALLOW_PROTOCOL", "https:http").with_settings(&settings);
+        self.roots_file.iter().fold(git, |git, file| git.with_env("GIT_SSL_CAINFO", file))
+    }
+
+    /// For git's messages, which repeat what the forge says.
+    pub(crate) fn without_token(&self, text: &str) -> String {
+        text.replace(self.api.token.reveal(), "[token]").replace(&self.basic(), "[token]")
+    }
+
+    /// Makes the first request of a push. That tells of the token's own rights, where an API tells of its account's.
+    pub(crate) async fn token_may_push(&self, project: &ProjectPath) -> Outcome<bool> {
+        let url = format!("{}/info/refs?service=git-receive-pack", self.git_url(project));
+        let answer =
+            self.api.request(reqwest::Method::GET, &url, &format!("Basic {}", self.basic()), None).await;
+        Ok(unless(&[401, 403, 404], answer)?.is_some())
+    }
+}

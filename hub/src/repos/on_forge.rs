@@ -1,0 +1,141 @@
+//! Fetching from a forge and pushing to it, with the hub's token.
+
+use super::addresses::NamedAddresses;
+use super::clone::{Login, ORIGIN, STALL, git_for};
+use super::lfs_client::Http;
+use super::remote::{Fetch, Fetched};
+use super::{JobObjects, Repositories};
+use crate::access::people::Principal;
+use crate::repos::forge::Forges;
+use crate::repos::forge::{Connection, Fault, Outcome, ProjectPath};
+use muster_common::base::ids::{BranchName, CommitId, JobId, RepositoryId};
+use muster_common::base::text::{plain_lines, shorten};
+use tonic::Status;
+
+/// What git says of a forge that is down or busy. GitHub gives some of these as the reason for a rejection.
+const PASSING: [&str; 11] = [
+    "stale info",
+    "cannot lock ref",
+    "failed to update ref",
+    "error: 408",
+    "error: 429",
+    "error: 50",
+    "Internal Server Error",
+    "(failure)",
+    "unpacker error",
+    "Service Unavailable",
+    "timed out",
+];
+
+fn fault(forge: &Connection, failed_to: &str, error: &anyhow::Error) -> Fault {
+    let said = forge.without_token(&format!("{error:#}"));
+    let has = |phrases: &[&str]| phrases.iter().any(|phrase| said.contains(phrase));
+    let lines: Vec<_> = said.lines().map(str::trim).filter(|line| !["", "remote:"].contains(line)).collect();
+    let why = format!("the hub cannot {failed_to}: {}", plain_lines(&shorten(&lines.join("\n"), 1200)));
+    if has(&["could not read Username", "Authentication failed"]) {
+        Fault::lasting(format!(
+            "the hub cannot {failed_to}: the token is refused; an admin can give another: muster forge add {}",
+            forge.url()
+        ))
+    } else if has(&PASSING) {
+        Fault::passing(why)
+    } else if has(&["rejected]", "error: 3", "error: 4", "not found", "certificate", "cannot run `git`"]) {
+        Fault::lasting(why)
+    } else {
+        Fault::passing(why)
+    }
+}
+
+impl Repositories {
+    /// The branch with all that a job needs. `None` if there is no such branch.
+    pub(crate) async fn fetch_source_from(
+        &self,
+        id: &RepositoryId,
+        (forge, project): (&Connection, &ProjectPath),
+        branch: &BranchName,
+        omit: &[String],
+        caller: &Principal,
+        forges: &Forges,
+    ) -> Outcome<Option<Fetched>> {
+        let clone = self.scratch_clone(id, &forge.git_url(project), Login::Forge(forge)).await?;
+        let tip = clone
+            .fetch_branch(branch, true)
+            .await
+            .map_err(|error| fault(forge, &format!("fetch {branch} from {project}"), &error))?;
+        let Some(tip) = tip else { return Ok(None) };
+        let fetch = Fetch {
+            id,
+            clone,
+            http: Http::new(forges, NamedAddresses::read(&self.store).await?),
+            omit,
+            caller,
+        };
+        let fetched = self.complete(&fetch, tip.clone(), Some((branch.clone(), tip))).await;
+        Ok(Some(fetched.map_err(|status| Status::new(status.code(), forge.without_token(status.message())))?))
+    }
+
+    /// The submodules and Git LFS objects of a commit that [`Self::fetch_branch`] gave.
+    pub(crate) async fn fetch_parts_from(
+        &self,
+        id: &RepositoryId,
+        (forge, project): (&Connection, &ProjectPath),
+        commit: &CommitId,
+        omit: &[String],
+        caller: &Principal,
+        forges: &Forges,
+    ) -> Result<(), Status> {
+        let clone = self.scratch_clone(id, &forge.git_url(project), Login::Forge(forge)).await?;
+        let fetch = Fetch {
+            id,
+            clone,
+            http: Http::new(forges, NamedAddresses::read(&self.store).await?),
+            omit,
+            caller,
+        };
+        self.fetch_parts(&fetch, commit)
+            .await
+            .map_err(|status| Status::new(status.code(), forge.without_token(status.message())))
+    }
+
+    /// Where the branch is now, at a commit that the hub then has. `None` if there is no such branch.
+    pub(crate) async fn fetch_branch(
+        &self,
+        id: &RepositoryId,
+        forge: &Connection,
+        project: &ProjectPath,
+        branch: &BranchName,
+    ) -> Outcome<Option<CommitId>> {
+        let clone = self.scratch_clone(id, &forge.git_url(project), Login::Forge(forge)).await?;
+        let tip = clone
+            .fetch_branch(branch, false)
+            .await
+            .map_err(|error| fault(forge, &format!("fetch {branch} from {project}"), &error))?;
+        if let Some(tip) = &tip {
+            self.import(id, &clone.git, tip).await?;
+        }
+        Ok(tip)
+    }
+}
+
+impl JobObjects {
+    /// The only push that the hub makes. It names the branch by a job, so that it is under `muster/`, and changes it
+    /// only if it is still at `expected`, or still absent.
+    pub(crate) async fn push(
+        &self,
+        forge: &Connection,
+        project: &ProjectPath,
+        branch_of: &JobId,
+        commit: &CommitId,
+        expected: Option<&CommitId>,
+    ) -> Outcome<()> {
+        let branch = branch_of.branch();
+        let lease =
+            format!("--force-with-lease=refs/heads/{branch}:{}", expected.map_or("", CommitId::as_str));
+        let push =
+            ["push", "--quiet", "--no-verify", &lease, "origin", &format!("{commit}:refs/heads/{branch}")];
+        let pushed = git_for(self.folder(), &forge.git_url(project), Login::Forge(forge))
+            .run(&[&[ORIGIN][..], &STALL, &push].concat())
+            .await;
+        pushed.map(drop).map_err(|error| fault(forge, &format!("push {branch} to {project}"), &error))
+    }
+}

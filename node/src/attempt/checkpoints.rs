@@ -1,0 +1,169 @@
+//! Sends the hub a running job's tree and conversation, from time to time and when it asks.
+
+use super::run::Attempt;
+use crate::workspace::worktree::Worktree;
+use anyhow::{Context, Result};
+use muster_common::client::connect;
+use muster_common::git::transfer;
+use muster_common::job::checkpoint::{Position, Standing};
+use muster_common::job::report::Work;
+use muster_proto::v1::{CheckpointHeader, PutCheckpointRequest};
+use std::convert::Infallible;
+use std::hash::{DefaultHasher, Hasher};
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use tokio::time::Instant;
+use tokio_stream::StreamExt;
+
+/// The longest wait before a checkpoint that did not reach the hub is tried again.
+const RETRY: Duration = Duration::from_secs(10);
+
+/// What tells one checkpoint from another.
+#[derive(PartialEq)]
+struct Gist {
+    work: Work,
+    position: Position,
+    conversation: Option<u64>,
+}
+
+struct Taken {
+    gist: Gist,
+    standing: Standing,
+    pack: PathBuf,
+    conversation: Option<PathBuf>,
+}
+
+impl Attempt {
+    /// It may be dropped at any point.
+    pub(super) async fn keep_checkpointing(&self) -> Infallible {
+        let Some(worktree) = self.worktree() else { return std::future::pending().await };
+        let (mut orders, every) = (self.orders.clone(), self.node.settings.checkpoint_every);
+        // What the hub is known to have.
+        let (mut sent, mut answered, mut failure) = (None::<Gist>, 0, None);
+        let mut pause = every;
+        loop {
+            let is_asked = orders.wait_for(|orders| orders.checkpoints_asked > answered);
+            drop(tokio::time::timeout(pause, is_asked).await);
+            let (asked, began) = (orders.borrow().checkpoints_asked, Instant::now());
+            // The hub asks for one when a pause begins, and nothing changes after that.
+            if self.is_machine_in_use() && sent.is_some() && asked <= answered {
+                continue;
+            }
+            let taken = self.take_checkpoint(&worktree).await;
+            // A tree that is slow to read gets at most a tenth of the time.
+            pause = every.max(began.elapsed() * 9);
+            let fault = taken.as_ref().err().map(|error| self.masked(&format!("{error:#}")));
+            let news = taken.ok().flatten().filter(|taken| sent.as_ref() != Some(&taken.gist));
+            if news.is_none() && asked <= answered && fault == failure {
+                continue;
+            }
+            let has_pack = |taken: &Taken| sent.as_ref().is_some_and(|sent| sent.work == taken.gist.work);
+            let needs_pack =
+                news.as_ref().is_some_and(|taken| !taken.gist.work.is_empty() && !has_pack(taken));
+            (answered, failure) = (asked, fault);
+            match self.send_checkpoint(news.as_ref(), needs_pack, asked, failure.clone()).await {
+                Ok(()) => sent = news.map(|taken| taken.gist).or(sent),
+                Err(error) => {
+                    sent = None;
+                    if error.downcast_ref().is_some_and(connect::is_transient) {
+                        pause = pause.min(RETRY.max(began.elapsed()));
+                        continue;
+                    }
+                    let why = error.downcast_ref().map(connect::explain).unwrap_or(error);
+                    failure = Some(format!("the checkpoint was not taken in: {why:#}"));
+                    let _ = self.send_checkpoint(None, false, asked, failure.clone()).await;
+                }
+            }
+            if let Some(why) = &failure {
+                tracing::warn!(attempt = %self.record.attempt, "no checkpoint: {why}");
+            }
+        }
+    }
+
+    /// `None` while the tree holds no work of this attempt's.
+    async fn take_checkpoint(&self, worktree: &Worktree) -> Result<Option<Taken>> {
+        // With one date, an unchanged tree gives the same commit.
+        let Some(at) = self.work_runs().next().map(|(_, journal)| journal.started_at) else {
+            return Ok(None);
+        };
+        let folder = self.sandbox.folder.join("checkpoint");
+        loop {
+            // The tree comes last, so it has all that the position and the conversation speak of.
+            let position = self.position();
+            let conversation = self.pack_conversation(true).await.ok().flatten();
+            let collected = self.collect_from(worktree, Some(folder.clone()), at).await;
+            let (collected, live) = collected.context("its work cannot be collected")?;
+            if self.position() != position {
+                continue;
+            }
+            let mut work = self.search_for_secrets(&live, collected.work).await?;
+            work.held = work.held.or(self.record.held.clone());
+            work.warnings.clear();
+            let (conversation_of, conversation) = conversation.unzip();
+            let file = conversation.clone();
+            let digest = crate::blocking(move || file.as_deref().map(digest).transpose()).await?;
+            return Ok(Some(Taken {
+                gist: Gist { work, position, conversation: digest },
+                standing: self.standing(position, conversation_of)?,
+                pack: live.result_pack(),
+                conversation,
+            }));
+        }
+    }
+
+    async fn send_checkpoint(
+        &self,
+        news: Option<&Taken>,
+        with_pack: bool,
+        answers: u32,
+        failure: Option<String>,
+    ) -> Result<()> {
+        let (commit, side_branches, held) =
+            news.map(|taken| taken.gist.work.clone()).unwrap_or_default().into_wire();
+        let standing = news.map(|taken| serde_json::to_string(&taken.standing)).transpose()?;
+        let attempt = Some((&self.record.attempt).into());
+        let conversation = news.and_then(|taken| taken.conversation.as_deref());
+        let conversation_bytes = conversation.map(Path::metadata).transpose()?.map_or(0, |file| file.len());
+        let header = CheckpointHeader {
+            attempt,
+            answers,
+            standing,
+            commit,
+            side_branches,
+            held,
+            failure,
+            conversation_bytes,
+        };
+        let pack = news.filter(|_| with_pack).map(|taken| taken.pack.as_path());
+        if let Some(pack) = pack {
+            crate::workspace::worktree::send_lfs(&self.node.hub(), &(&self.record.attempt).into(), pack)
+                .await?;
+        }
+        let (conversation, pack) = (open_or_empty(conversation).await?, open_or_empty(pack).await?);
+        let (conversation, pack) = (transfer::outgoing(conversation), transfer::outgoing(pack));
+        let messages =
+            tokio_stream::once(PutCheckpointRequest { header: Some(header), ..Default::default() })
+                .chain(
+                    conversation
+                        .map(|conversation| PutCheckpointRequest { conversation, ..Default::default() }),
+                )
+                .chain(pack.map(|pack| PutCheckpointRequest { pack, ..Default::default() }));
+        self.node.hub().put_checkpoint(messages).await?;
+        Ok(())
+    }
+}
+
+async fn open_or_empty(file: Option<&Path>) -> std::io::Result<tokio::fs::File> {
+    tokio::fs::File::open(file.unwrap_or(Path::new("/dev/null"))).await
+}
+
+fn digest(file: &Path) -> Result<u64> {
+    let (mut reader, mut hasher) = (BufReader::new(std::fs::File::open(file)?), DefaultHasher::new());
+    while let bytes @ [_, ..] = reader.fill_buf()? {
+        hasher.write(bytes);
+        let length = bytes.len();
+        reader.consume(length);
+    }
+    Ok(hasher.finish())
+}

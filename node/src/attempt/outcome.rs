@@ -1,0 +1,128 @@
+//! Turns an attempt whose steps are over into what the hub is told: how it ended, and its work.
+
+use super::run::Attempt;
+use super::sequence::Finale;
+use crate::workspace::worktree::{Collected, Worktree};
+use anyhow::{Result, bail};
+use jiff::Timestamp;
+use muster_common::base::ids::CommitId;
+use muster_common::base::wire;
+use muster_common::job::checkpoint::Standing;
+use muster_common::job::report::{Ending, Exit, SideBranch, Work};
+use muster_common::job::{Warning, WarningKind};
+
+const MOST_NOTED_OMISSIONS: usize = 10;
+
+pub(super) struct Outcome {
+    pub exit: Exit,
+    pub ended_at: Timestamp,
+    pub work: Work,
+    /// Whether the tree holds something that `work` does not.
+    pub keep_tree: bool,
+    /// Set if `work` is all that the job has done.
+    pub standing: Option<Standing>,
+}
+
+impl Attempt {
+    pub(super) async fn conclude(
+        &self,
+        Finale { exit, ended_at, worked_until, checked_commit }: Finale,
+    ) -> Outcome {
+        let mut outcome = Outcome { exit, ended_at, work: Work::default(), keep_tree: false, standing: None };
+        let mut is_whole = false;
+        if let Some((worktree, at)) = self.worktree().zip(worked_until) {
+            match self.collect(&worktree, at, &mut outcome).await {
+                Ok(()) => is_whole = true,
+                Err(error) => outcome = self.undelivered(outcome, &format!("{error:#}")),
+            }
+        } else if self.record.resumption.is_some() && self.spool.has_started(0) {
+            match self.pass_on_checkpoint(&mut outcome) {
+                Ok(()) => is_whole = true,
+                Err(error) => {
+                    outcome = self.undelivered(outcome, &format!("its checkpoint is gone ({error})"))
+                }
+            }
+        }
+        if is_whole {
+            self.match_with_checks(checked_commit, &mut outcome);
+        }
+        outcome.work.held = outcome.work.held.or(self.record.held.clone());
+        let conversation_of = self.save_conversation(is_whole && outcome.exit.ending.is_cut_short()).await;
+        outcome.standing = is_whole.then(|| self.standing(self.position(), conversation_of).ok()).flatten();
+        outcome.exit.reason = outcome.exit.reason.map(|reason| self.masked(&reason));
+        outcome.work.warnings.iter_mut().for_each(|warning| warning.message = self.masked(&warning.message));
+        outcome
+    }
+
+    /// An attempt that has added nothing to its checkpoint has that for its result.
+    fn pass_on_checkpoint(&self, outcome: &mut Outcome) -> std::io::Result<()> {
+        if let Some((worktree, commit)) = self.worktree().zip(self.record.resumed_commit()) {
+            std::fs::copy(worktree.inherited_pack(), worktree.result_pack())?;
+            outcome.work.commit = Some(commit.clone());
+        }
+        Ok(())
+    }
+
+    /// A shell can change the tree while the checks run.
+    fn match_with_checks(&self, checked: Option<CommitId>, Outcome { exit, work, .. }: &mut Outcome) {
+        let result = work.commit.as_ref().or(self.record.base());
+        if let Some(checked) = checked.filter(|checked| Some(checked) != result) {
+            exit.code = exit.code.max(1);
+            exit.add_reason(&format!(
+                "its tree changed after its checks had taken {checked}, so the result is unchecked"
+            ));
+        }
+    }
+
+    async fn collect(&self, worktree: &Worktree, at: Timestamp, outcome: &mut Outcome) -> Result<()> {
+        let Collected { work, left_out } = match self.collect_with_room(worktree, at).await {
+            Ok(collected) => collected,
+            Err(error) => bail!("its work could not be collected ({error:#})"),
+        };
+        outcome.work = self.search_for_secrets(worktree, work).await?;
+        for omission in left_out.iter().take(MOST_NOTED_OMISSIONS) {
+            self.note(&format!("left out of the result: {omission}"));
+        }
+        if let [first, others @ ..] = &left_out[..] {
+            let more = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
+            outcome.exit.add_reason(&format!("left out of the result: {first}{more}; {}", self.where_kept()));
+            outcome.keep_tree = true;
+            outcome.work.warnings.push(Warning::new(
+                WarningKind::WorkLeftBehind,
+                format!("left out of the result: {first}{more}"),
+            ));
+        }
+        Ok(())
+    }
+
+    pub(super) async fn search_for_secrets(&self, worktree: &Worktree, mut work: Work) -> Result<Work> {
+        if work.is_empty() {
+            return Ok(work);
+        }
+        let found = match async { worktree.find_secrets(&work, self.secrets()?).await }.await {
+            Ok(found) => found,
+            Err(error) => bail!("its result could not be searched for secrets ({error:#})"),
+        };
+        if let Some(kept_here) =
+            self.record.grant.secrets.iter().find(|granted| granted.on_node && found.contains(&granted.name))
+        {
+            bail!("its result holds the secret {}, which must not leave the node", kept_here.name);
+        }
+        if !found.is_empty() {
+            work.held = Some(format!("it holds the secret {}", wire::strings(found).join(" and ")));
+            work.side_branches
+                .iter_mut()
+                .for_each(|side| side.name = SideBranch::safe_name(&self.masked(&side.name)));
+        }
+        Ok(work)
+    }
+
+    /// A job whose work did not come back has not succeeded, whatever its own exit code.
+    pub(super) fn undelivered(&self, Outcome { exit, ended_at, .. }: Outcome, why: &str) -> Outcome {
+        let ending =
+            if matches!(exit.ending, Ending::Exited | Ending::Moved) { Ending::NotRun } else { exit.ending };
+        let how = exit.reason.unwrap_or_else(|| "it ended".to_owned());
+        let exit = Exit::because(ending, format!("{how}, but {why}; {}", self.where_kept()));
+        Outcome { exit, ended_at, work: Work::default(), keep_tree: true, standing: None }
+    }
+}

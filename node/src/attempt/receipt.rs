@@ -1,0 +1,98 @@
+//! The node's signed statement of how an attempt ran.
+
+use super::outcome::Outcome;
+use super::record::Prepared;
+use super::run::Attempt;
+
+use anyhow::Result;
+use muster_common::base::keys;
+use muster_common::network::Verdict;
+
+use muster_common::job::progress::Run;
+use muster_common::job::receipt::{Egress, Receipt, Statement, StepRun, signed_bytes};
+use muster_common::job::report::{Ending, Report};
+use muster_proto::v1 as proto;
+
+impl Attempt {
+    /// A receipt that cannot be made costs the job its receipt, and not its result.
+    pub(super) async fn signed_report(&self, outcome: &Outcome) -> proto::Report {
+        let attempt = self.record.attempt.clone();
+        let mut report =
+            proto::Report::from(Report { attempt, exit: outcome.exit.clone(), work: outcome.work.clone() });
+        report.standing = outcome.standing.as_ref().map(|standing| serde_json::json!(standing).to_string());
+        if self.spool.has_started(0) {
+            let signed = async {
+                let statement = serde_json::to_vec(&Statement::about(self.receipt(outcome).await?))?;
+                anyhow::Ok((self.node.key.sign(&signed_bytes(&statement))?, statement))
+            };
+            match signed.await {
+                Ok(signed) => (report.signature, report.statement) = signed,
+                Err(error) => {
+                    tracing::warn!(attempt = %self.record.attempt, "cannot make the receipt: {error:#}")
+                }
+            }
+        }
+        report
+    }
+
+    async fn receipt(&self, Outcome { exit, ended_at, work, .. }: &Outcome) -> Result<Receipt> {
+        let (record, source) = (&self.record, self.record.spec.source.as_ref());
+        let Prepared { setting, enforcement, .. } = self.prepared()?;
+        Ok(Receipt {
+            job: record.attempt.job.clone(),
+            attempt: record.attempt.number,
+            branch_of: record.branch_of.clone(),
+            submitter: record.submitter.clone(),
+            node: self.node.identity.credentials.name.clone(),
+            node_key_sha256: keys::sha256_hex(self.node.key.public_key()),
+            spec_sha256: record.spec.sha256(),
+            repository: source.map(|source| source.repository.clone()),
+            base_commit: record.base().cloned(),
+            result_commit: work.commit.clone(),
+            side_branches: work.side_branches.clone(),
+            held: work.held.clone(),
+            ending: exit.ending,
+            exit_code: (exit.ending == Ending::Exited).then_some(exit.code),
+            posture: record.posture,
+            setting,
+            enforcement,
+            steps: self.step_runs(),
+            earlier_attempts: record.resumption.iter().flat_map(|from| from.earlier.clone()).collect(),
+            shells: self.door.shells()?,
+            egress: record.posture.is_confined().then(|| self.egress()).transpose()?,
+            secrets: record.grant.secrets.iter().map(|secret| secret.name.clone()).collect(),
+            log: self.digest().await?,
+            finished_at: *ended_at,
+        })
+    }
+
+    pub(super) fn step_runs(&self) -> Vec<StepRun> {
+        let step_run = |run: Run| {
+            let step = self.record.spec.steps.get(run.step)?;
+            let (agent, command) = (step.agent.as_ref().map(|task| task.name.clone()), step.command.clone());
+            let Run { place: ran_in, checked_commit, exit_code, .. } = run;
+            Some(StepRun {
+                step: run.step,
+                kind: step.kind,
+                command,
+                agent,
+                ran_in,
+                checked_commit,
+                exit_code,
+            })
+        };
+        self.progress().runs.into_iter().filter_map(step_run).collect()
+    }
+
+    fn egress(&self) -> Result<Egress> {
+        let (grant, contacts) = (&self.record.grant, self.books.contacts()?);
+        let those = |verdict| contacts.iter().filter(|contact| contact.verdict == verdict).cloned().collect();
+        Ok(Egress {
+            rules: [grant.rules.clone(), self.books.added_rules()].concat(),
+            setup_rules: grant.setup_rules.clone(),
+            agent_rules: grant.agents.iter().flat_map(|agent| agent.rules.clone()).collect(),
+            reached: those(Verdict::Allowed),
+            denied: those(Verdict::Denied),
+        })
+    }
+}

@@ -1,0 +1,159 @@
+//! What the node keeps on disk about an attempt. This is a stored format: add fields, with defaults.
+
+use crate::agent::budget::Limits;
+use crate::base::confine::User;
+use crate::sandbox::executor::Platform;
+use anyhow::Context;
+use muster_common::agent::usage::Money;
+use muster_common::base::files::StateFile;
+use muster_common::base::ids::{AttemptId, CommitId, JobId, Name, SandboxId};
+use muster_common::base::sealing::SealingKey;
+use muster_common::base::wire::{self, Invalid};
+use muster_common::fleet::attestation::Probes;
+use muster_common::fleet::posture::Posture;
+use muster_common::job::checkpoint::Resumption;
+use muster_common::job::grant::Grant;
+use muster_common::job::receipt::Setting;
+use muster_common::job::spec::{JobSpec, SourceManifest};
+use muster_proto::v1 as proto;
+use serde::{Deserialize, Serialize};
+use std::time::Duration;
+
+pub(crate) const FILE: &str = "record.json";
+pub(super) const PREPARED: &str = "prepared.json";
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Record {
+    pub attempt: AttemptId,
+    pub spec: JobSpec,
+    pub manifest: Option<SourceManifest>,
+    /// The result of an earlier job, from which this one's work starts.
+    pub inherited: Option<CommitId>,
+    /// Why its result is held back, whatever it does.
+    pub held: Option<String>,
+    pub branch_of: JobId,
+    pub grant: Grant,
+    pub limits: Limits,
+    pub max_log_size: Option<u64>,
+    pub submitter: Name,
+    pub submitter_is_admin: bool,
+    /// These three are the handle by which a later daemon finds the sandbox again.
+    pub posture: Posture,
+    pub sandbox: SandboxId,
+    pub user: User,
+    /// Made anew for each round of checks.
+    pub check_sandbox: SandboxId,
+    /// Set if the hub may start another attempt once it has not heard of this one for so long.
+    #[serde(default)]
+    pub lease: Option<Duration>,
+    #[serde(default)]
+    pub resumption: Option<Resumption>,
+    /// In the file, this holds the values of `spec.env`.
+    #[serde(default)]
+    sealed_env: Option<String>,
+    #[serde(default)]
+    pub free_disk_at_start: Option<u64>,
+}
+
+impl StateFile for Record {
+    const FORMAT: u32 = 1;
+}
+
+const VARIABLES: &str = "variables of a job";
+
+impl Record {
+    /// As it is written to the disk.
+    pub(super) fn sealed(&self, key: &SealingKey) -> anyhow::Result<Self> {
+        let mut record = self.clone();
+        if let env = std::mem::take(&mut record.spec.env)
+            && !env.is_empty()
+        {
+            record.sealed_env = Some(hex::encode(key.seal(VARIABLES, &serde_json::to_vec(&env)?)?));
+        }
+        Ok(record)
+    }
+
+    pub(super) fn open(file: &std::path::Path, key: &SealingKey) -> anyhow::Result<Option<Self>> {
+        let Some(mut record) = Self::load(file)? else { return Ok(None) };
+        if let Some(sealed) = record.sealed_env.take() {
+            let plain = key
+                .unseal(VARIABLES, &hex::decode(sealed)?)
+                .context("the job's variables cannot be decrypted")?;
+            record.spec.env = serde_json::from_slice(&plain)?;
+        }
+        Ok(Some(record))
+    }
+
+    /// The commit that the job's work starts from.
+    pub(super) fn base(&self) -> Option<&CommitId> {
+        self.inherited.as_ref().or(self.spec.source.as_ref().map(|source| source.base()))
+    }
+
+    /// That of the checkpoint which this attempt goes on from.
+    pub(super) fn resumed_commit(&self) -> Option<&CommitId> {
+        self.resumption.as_ref()?.commit.as_ref()
+    }
+
+    /// The commit that the tree is moved to after its setup.
+    pub(super) fn starting_point(&self) -> Option<&CommitId> {
+        self.resumed_commit().or(self.inherited.as_ref())
+    }
+
+    pub(super) fn new(
+        attempt: AttemptId,
+        assignment: proto::Assignment,
+        user: impl Fn(Posture) -> User,
+    ) -> Result<Self, Invalid> {
+        let posture = wire::word(&assignment.posture, "posture")?;
+        let spec: JobSpec = wire::required(assignment.spec, "spec")?.try_into()?;
+        let manifest = assignment.manifest.map(TryInto::try_into).transpose()?;
+        muster_common::require!(
+            spec.source.is_some() == manifest.is_some(),
+            "its source and its manifest disagree"
+        );
+        let cost = match assignment.max_cost {
+            Some(limit) => {
+                Some((Money(limit), wire::json(&wire::required(assignment.prices, "prices")?, "prices")?))
+            }
+            None => None,
+        };
+        Ok(Self {
+            limits: Limits {
+                cost,
+                tokens: assignment.max_tokens,
+                unpriced_tokens: assignment.max_unpriced_tokens,
+                are_defaults: assignment.limits_are_defaults,
+            },
+            sealed_env: None,
+            free_disk_at_start: None,
+            max_log_size: assignment.max_log_size,
+            inherited: wire::parse_optional(assignment.inherited.map(|inherited| inherited.commit))?,
+            held: assignment.held,
+            lease: assignment.lease_ms.map(Duration::from_millis),
+            resumption: assignment.resumption.map(|json| wire::json(&json, "resumption")).transpose()?,
+            branch_of: assignment.branch_of.try_into()?,
+            check_sandbox: SandboxId::random(),
+            attempt,
+            spec,
+            manifest,
+            grant: wire::required(assignment.grant, "grant")?.try_into()?,
+            submitter: assignment.submitter.try_into()?,
+            submitter_is_admin: assignment.submitter_is_admin,
+            posture,
+            sandbox: SandboxId::random(),
+            user: user(posture),
+        })
+    }
+}
+
+/// Written before the first step starts. Every step runs on this same platform, and is held to this same evidence.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Prepared {
+    pub platform: Platform,
+    pub setting: Setting,
+    pub enforcement: Option<Probes>,
+}
+
+impl StateFile for Prepared {
+    const FORMAT: u32 = 1;
+}

@@ -1,0 +1,5 @@
+//! The node's connection to the hub and its membership in the fleet.
+
+pub(crate) mod certificate;
+pub(crate) mod link;
+pub(crate) mod unenrol;

@@ -1,0 +1,25 @@
+//! What a machine forgets when it leaves its fleet.
+
+use crate::base::folders::{self, Folders};
+use crate::base::remove;
+use crate::{Identity, attempt};
+use anyhow::{Context, Result};
+use muster_common::base::home::{Daemon, Home};
+use std::path::PathBuf;
+
+/// Returns the folders with work that no hub has. Those stay, and with them the mirrors that they borrow from.
+pub async fn forget_fleet(home: &Home) -> Result<Vec<PathBuf>> {
+    let _no_daemon = home.lock(Daemon::Node)?;
+    let (folders, identity) = (Folders::create(home)?, Identity::path(home));
+    attempt::abandon_all(&folders).await?;
+    let Folders { root, attempts, kept, caches, mirrors, spares, scratch, .. } = folders;
+    let has_work = |folder: &PathBuf| folders::entries(folder).is_ok_and(|entries| !entries.is_empty());
+    let work: Vec<_> = [attempts, kept].into_iter().filter(has_work).collect();
+    // Secrets belong to people by name, and another hub may give those names to others.
+    let doomed = [root.join("secrets"), caches, spares, scratch].into_iter();
+    for folder in doomed.chain(work.is_empty().then_some(mirrors)).filter(|folder| folder.exists()) {
+        remove::untrusted(&folder).with_context(|| format!("cannot remove {}", folder.display()))?;
+    }
+    std::fs::remove_file(&identity).with_context(|| format!("cannot remove {}", identity.display()))?;
+    Ok(work)
+}

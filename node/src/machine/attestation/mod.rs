@@ -1,0 +1,137 @@
+//! Finds out what this node enforces, by running the canary as it would run a job.
+
+mod current;
+mod probe_targets;
+
+pub(crate) use current::{Attester, Trial};
+pub(crate) use probe_targets::Decoys;
+
+use crate::Node;
+use crate::base::resources;
+use crate::sandbox::helper_job::Errand;
+use anyhow::{Context, Result, bail};
+use muster_common::VERSION;
+use muster_common::base::wire;
+use muster_common::config::settings::ExecutorChoice;
+use muster_common::fleet::attestation::LimitedBy;
+use muster_common::fleet::attestation::{EVIDENCE_FORMAT, Evidence, Outcome, Probe, Probes};
+use muster_common::fleet::posture::{AllowHost, Posture};
+use muster_proto::v1::Challenge;
+
+/// A node that was told to use Docker has that posture or none. The host executor reports a plain host if its
+/// sandbox cannot be had, and the hub then gives it no job that asks for one. Once `baseline` has been accepted,
+/// though, anything less is drift.
+async fn attest(node: &Node, challenge: &Challenge, baseline: Option<&Evidence>) -> Evidence {
+    let mut evidence = if node.settings.executor == ExecutorChoice::Docker {
+        gather(node, Posture::LinuxDockerLandlock, challenge).await
+    } else if cfg!(target_os = "linux") {
+        let sandboxed = gather(node, Posture::LinuxLandlock, challenge).await;
+        match sandboxed.failure {
+            Some(why) if baseline.is_none() => {
+                Evidence { no_sandbox: Some(why), ..gather(node, Posture::LinuxHost, challenge).await }
+            }
+            _ => sandboxed,
+        }
+    } else {
+        let no_sandbox = Some("macOS has none; a Linux node would".to_owned());
+        Evidence { no_sandbox, ..gather(node, Posture::MacosHost, challenge).await }
+    };
+    evidence.allow_host = match &node.settings.allow_host {
+        Some(listed) => listed.clone(),
+        None if evidence.posture.is_confined() => AllowHost::default(),
+        None => AllowHost::only(node.identity.owner.as_ref()),
+    };
+    if let Some(lost) = baseline
+        .filter(|_| evidence.failure.is_none())
+        .and_then(|baseline| shortfall(&baseline.probes, &evidence.probes))
+    {
+        evidence.failure = Some(format!(
+            "it has drifted: {lost}; mend that, or restart the node to have it attest what it now enforces"
+        ));
+    }
+    evidence
+}
+
+/// How `found` falls short of `attested`, if it does.
+pub(crate) fn shortfall(attested: &Probes, found: &Probes) -> Option<String> {
+    let must_hold =
+        attested.iter().filter(|(probe, outcome)| **outcome == Outcome::Denied || **probe == Probe::OwnFiles);
+    let lost = wire::strings(
+        must_hold.filter(|(probe, outcome)| found.get(probe) != Some(outcome)).map(|(probe, _)| probe),
+    );
+    (!lost.is_empty())
+        .then(|| format!("the canary's probes no longer come out as attested ({})", lost.join(", ")))
+}
+
+async fn gather(node: &Node, posture: Posture, challenge: &Challenge) -> Evidence {
+    let mut evidence = Evidence {
+        format: EVIDENCE_FORMAT,
+        node: node.identity.credentials.name.clone(),
+        nonce: challenge.nonce.clone(),
+        posture,
+        probes: Default::default(),
+        failure: None,
+        no_sandbox: None,
+        allow_host: AllowHost::default(),
+        version: VERSION.to_owned(),
+        os: std::env::consts::OS.to_owned(),
+        arch: std::env::consts::ARCH.to_owned(),
+        kernel: resources::kernel(),
+        landlock_abi: None,
+        engine: None,
+        image: node.settings.image.clone().filter(|_| posture == Posture::LinuxDockerLandlock),
+        image_digest: None,
+        policy_digest: None,
+        limited_by: None,
+        programs: Default::default(),
+        host_programs: crate::machine::doctor::on_path(&challenge.programs),
+    };
+    if let Err(error) = run_canary(node, &challenge.programs, &mut evidence).await {
+        let suspects = node.executors.of(posture).suspects().map(|suspects| format!("; {suspects}"));
+        evidence.failure = Some(format!("{error:#}{}", suspects.unwrap_or_default()));
+    }
+    evidence
+}
+
+/// Fills in the evidence as it goes, so that a failure still shows how far it came.
+async fn run_canary(node: &Node, programs: &[String], evidence: &mut Evidence) -> Result<()> {
+    let posture = evidence.posture;
+    evidence.engine = node.executors.of(posture).examine().await?;
+    if posture.is_confined() {
+        // The helper that collects a job's work needs it too, and that runs beside the daemon.
+        crate::base::confine::landlock_abi()?;
+    }
+    let mut errand = Errand::prepare(node, posture).await?;
+    evidence.image_digest = errand.platform.image_digest.clone();
+    let decoys = Decoys::lay(&errand.sandbox, errand.limits)?;
+    let report = errand
+        .run(&["canary", &serde_json::to_string(&decoys.targets)?, &serde_json::to_string(programs)?])
+        .await;
+    evidence.landlock_abi = errand.policy.as_ref().map(|policy| policy.abi);
+    evidence.policy_digest = errand.policy.as_ref().map(|policy| policy.digest());
+    (evidence.probes, evidence.programs) =
+        serde_json::from_str(&report?).context("the canary's report is unreadable")?;
+    if evidence.probes.get(&Probe::OwnFiles) != Some(&Outcome::Allowed) {
+        bail!("the canary could not write in its own folder");
+    }
+    let limited_by = node.executors.of(posture).limited_by();
+    drop_foreign_limits(limited_by, &mut evidence.probes);
+    let holds_memory = match limited_by {
+        Some(LimitedBy::Supervisor) => {
+            crate::supervisor::canary::is_stopped_for_memory(node, posture).await?
+        }
+        _ => evidence.probes.get(&Probe::ExceedMemory) == Some(&Outcome::Denied),
+    };
+    evidence.limited_by = limited_by.filter(|_| holds_memory);
+    Ok(())
+}
+
+/// Outside a container, whatever limit the canary sees is the daemon's own, and not one that a job can be given.
+pub(crate) fn drop_foreign_limits(limited_by: Option<LimitedBy>, probes: &mut Probes) {
+    let foreign: &[Probe] = match limited_by {
+        None => &[Probe::ExceedCpu, Probe::ExceedMemory, Probe::ExceedProcesses],
+        Some(LimitedBy::Supervisor) => &[Probe::ExceedCpu, Probe::ExceedMemory],
+        Some(_) => &[],
+    };
+    probes.retain(|probe, _| !foreign.contains(probe));
+}

@@ -1,0 +1,135 @@
+//! The only way out of a sandbox. Each step has a proxy of its own, in a process outside the sandbox that outlives
+//! the daemon. It accepts connections on a socket that the supervisor made inside, so if it dies there is no network.
+//!
+//! This module and `trust` are the daemon's side. The two sides share nothing but an attempt's [`Books`].
+
+pub(crate) mod proxy;
+mod state_files;
+mod trust;
+
+pub(crate) use state_files::Books;
+pub(crate) use trust::Roots;
+
+use crate::Node;
+use crate::base::{folders, ipc};
+use crate::sandbox::executor::Sandbox;
+use anyhow::{Context, Result};
+use muster_common::base::ids::JobId;
+use muster_common::base::keys;
+use muster_common::fleet::posture::Posture;
+use muster_common::job::grant::Secret;
+use muster_common::network::Rule;
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, OwnedFd};
+
+/// Inside every sandbox. The port is below those that the kernel hands out.
+pub(crate) const PROXY_ADDRESS: &str = "127.0.0.1:23128";
+const PROXY_VARIABLES: [&str; 4] = ["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"];
+const TRUST_VARIABLES: [&str; 8] = [
+    "SSL_CERT_FILE",
+    "CURL_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+    "REQUESTS_CA_BUNDLE",
+    "PIP_CERT",
+    "NODE_EXTRA_CA_CERTS",
+    "CARGO_HTTP_CAINFO",
+    "AWS_CA_BUNDLE",
+];
+
+/// What a job finds in the variable of a secret that is bound to a host. None is the start of another.
+pub(crate) fn placeholder(Secret { name, value, .. }: &Secret) -> String {
+    // copilot and codex tell the kind of a token by how it starts, and refuse one of no kind.
+    let kind = ["github_pat_", "gho_", "ghu_", "at-"]
+        .into_iter()
+        .find(|start| value.starts_with(start))
+        .unwrap_or_default();
+    format!("{kind}muster-placeholder-{}", &keys::sha256_hex(name.as_str().as_bytes())[..24])
+}
+
+/// Points a sandbox's programs at its proxy, whatever the image says.
+pub(crate) fn direct_to_proxy(env: &mut BTreeMap<String, String>, sandbox: &Sandbox) {
+    env.retain(|name, _| !name.eq_ignore_ascii_case("all_proxy"));
+    let mut set = |names: &[&str], value: &str| {
+        env.extend(names.iter().map(|name| ((*name).to_owned(), value.to_owned())))
+    };
+    set(&PROXY_VARIABLES, &format!("http://{PROXY_ADDRESS}"));
+    set(&["NO_PROXY", "no_proxy"], "localhost,127.0.0.1,::1");
+    set(&["NODE_USE_ENV_PROXY"], "1");
+    set(&TRUST_VARIABLES, &sandbox.trust_bundle().1.display().to_string());
+}
+
+/// A proxy's process that knows no job yet. It exits if this is dropped.
+pub(crate) struct IdleProxy(tokio::net::UnixStream);
+
+impl IdleProxy {
+    /// `None` for a posture that has no proxy.
+    pub(crate) fn start_for(posture: Posture) -> Result<Option<Self>> {
+        let start = || {
+            let mut command = crate::helper_command("proxy")?;
+            command.env_clear();
+            ipc::start(command).map(Self).context("cannot start the egress proxy")
+        };
+        posture.is_confined().then(start).transpose()
+    }
+
+    pub(crate) fn is_waiting(&self) -> bool {
+        ipc::is_waiting(&self.0)
+    }
+}
+
+/// What one step may do.
+pub(crate) struct Passage<'a> {
+    pub job: &'a JobId,
+    pub rules: Vec<Rule>,
+    pub secrets: Vec<Secret>,
+    /// Of all the job's secrets, those of other steps too.
+    pub values: Vec<String>,
+    pub books: &'a Books,
+    pub metering: Option<proxy::Metering>,
+    pub asking: Option<proxy::Asking>,
+}
+
+impl Passage<'_> {
+    /// Gives the proxy its job, and returns its lifeline for the supervisor to hold.
+    pub(crate) async fn open(
+        self,
+        node: &Node,
+        sandbox: &Sandbox,
+        IdleProxy(mut ours): IdleProxy,
+        listener: OwnedFd,
+    ) -> Result<OwnedFd> {
+        let (authority, bundle) = (trust::Authority::generate(self.job)?, sandbox.trust_bundle().0);
+        std::fs::write(&bundle, [&authority.certificate_pem, node.roots.pem()].concat())?;
+        folders::set_mode(&bundle, 0o644)?;
+        let config = proxy::Config {
+            job: self.job.clone(),
+            rules: self.rules,
+            ceiling: node.settings.egress_ceiling.clone(),
+            upstream_proxy: node.settings.upstream_proxy.clone(),
+            secrets: self.secrets,
+            values: self.values,
+            authority,
+            bundle,
+            books: self.books.clone(),
+            metering: self.metering,
+            asking: self.asking,
+        };
+        let (lifeline, proxys_end) = lifeline()?;
+        let lock = self.books.lock()?;
+        ipc::send_async(&mut ours, &config, &[listener.as_fd(), proxys_end.as_fd(), lock.as_fd()]).await?;
+        let answer = ipc::receive_async::<Result<(), String>>(&mut ours).await?;
+        answer.context("the egress proxy died as it started")?.0.map_err(anyhow::Error::msg)?;
+        Ok(lifeline)
+    }
+}
+
+#[cfg(target_os = "linux")]
+fn lifeline() -> Result<(OwnedFd, OwnedFd)> {
+    Ok(rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn lifeline() -> Result<(OwnedFd, OwnedFd)> {
+    Ok(rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::empty(), None)?)
+}

@@ -1,0 +1,95 @@
+//! Holds a connection that no rule allows while a person is asked about it. The gate still decides afterwards.
+
+use super::Proxy;
+use muster_common::network::{Destination, Host, MOST_QUESTIONS, Question, Rule, is_public};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+const ANSWER_POLL: Duration = Duration::from_millis(50);
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Asking {
+    pub hold: Duration,
+    /// The hub's, outside which no answer could allow anything.
+    pub ceiling: Option<Vec<Rule>>,
+    pub is_setup: bool,
+}
+
+/// For each rule that this step has asked for, until when its connections wait.
+#[derive(Default)]
+pub(super) struct Deadlines(Mutex<BTreeMap<Rule, Instant>>);
+
+fn any_reaches(rules: &[Rule], destination: &Destination) -> bool {
+    rules.iter().any(|rule| rule.reaches(destination))
+}
+
+impl Proxy {
+    /// Returns once there is an answer, or none can be had. `name` is the host that led to this address.
+    pub(super) async fn ask(&self, destination: &Destination, name: Option<&Host>) {
+        let Some(deadline) = self.put_question(destination, name) else { return };
+        while !self.is_answered(destination) && Instant::now() < deadline {
+            tokio::time::sleep(ANSWER_POLL).await;
+        }
+    }
+
+    /// One address is enough to get through, so there is one question, and none if one is public.
+    pub(super) async fn ask_about_addresses(&self, destination: &Destination, found: &[IpAddr]) {
+        if self.config.asking.is_none() || found.iter().any(|address| is_public(*address)) {
+            return;
+        }
+        let behind = |address: &IpAddr| Destination { host: Host::Address(*address), port: destination.port };
+        if found.iter().any(|address| any_reaches(&self.config.rules, &behind(address))) {
+            return;
+        }
+        let added = self.config.books.added_rules();
+        let open = found.iter().filter(|address| self.may_ask(&behind(address)));
+        if let Some(address) = open.min_by_key(|address| (!any_reaches(&added, &behind(address)), **address))
+        {
+            self.ask(&behind(address), Some(&destination.host)).await;
+        }
+    }
+
+    fn may_ask(&self, destination: &Destination) -> bool {
+        let (config, rule) = (&self.config, Rule::only(destination));
+        let is_within = |ceiling: &Vec<Rule>| ceiling.iter().any(|upper| upper.covers(&rule));
+        config.asking.as_ref().is_some_and(|asking| asking.ceiling.as_ref().is_none_or(is_within))
+            && config.ceiling.as_ref().is_none_or(|ceiling| any_reaches(ceiling, destination))
+            && !any_reaches(&config.rules, destination)
+    }
+
+    fn is_answered(&self, destination: &Destination) -> bool {
+        let books = &self.config.books;
+        any_reaches(&books.added_rules(), destination) || any_reaches(&books.declined_rules(), destination)
+    }
+
+    /// A question that has its answer is recorded too, since it matters which steps need a host.
+    fn put_question(&self, destination: &Destination, name: Option<&Host>) -> Option<Instant> {
+        let asking = self.config.asking.as_ref().filter(|_| self.may_ask(destination))?;
+        let (rule, books) = (Rule::only(destination), &self.config.books);
+        let mut deadlines = self.deadlines.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(deadline) = deadlines.get(&rule) {
+            return Some(*deadline);
+        }
+        // A host's name may hold a secret, and the rule must reach the hub as it is.
+        let text = self.ledger.safe(&rule.to_string());
+        text.parse::<Rule>().ok().filter(|read| *read == rule)?;
+        let mut questions = books.questions();
+        match questions.iter().position(|question| question.rule == rule) {
+            Some(index) => questions[index].is_setup_only &= asking.is_setup,
+            None if questions.len() >= MOST_QUESTIONS => return None,
+            None => questions.push(Question {
+                rule: rule.clone(),
+                name: name.map(|name| self.ledger.safe(&name.to_string())),
+                is_setup_only: asking.is_setup,
+            }),
+        }
+        books.set_questions(&questions).ok()?;
+        if !self.is_answered(destination) {
+            self.ledger.note(&format!("egress held: {text} waits for an admin's answer"));
+        }
+        Some(*deadlines.entry(rule).or_insert(Instant::now() + asking.hold))
+    }
+}

@@ -1,0 +1,137 @@
+//! The proxy's own process. It lives until the step's supervisor has gone.
+//!
+//! A connection goes from `front`, through `gate`, to `tunnel` if nothing in it needs reading, and else to `forward`.
+
+mod approval;
+mod connection_log;
+mod forward;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
+mod gate;
+mod keys;
+mod metering;
+mod server;
+mod tunnel;
+mod upstream;
+
+pub(crate) use approval::Asking;
+pub(crate) use metering::{Metering, Tally};
+
+use super::Books;
+use super::trust::Authority;
+use crate::base::{confine, ipc};
+use anyhow::{Context, Result};
+use muster_common::base::ids::JobId;
+use muster_common::config::settings::values;
+use muster_common::job::grant::Secret;
+use muster_common::network::{Destination, Rule};
+use serde::{Deserialize, Serialize};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
+
+/// More wait their turn. The proxy's memory is not the job's to spend.
+const MOST_CONNECTIONS: usize = 512;
+const COUNT_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Config {
+    pub job: JobId,
+    pub rules: Vec<Rule>,
+    /// The node's own, which narrows the job's.
+    pub ceiling: Option<Vec<Rule>>,
+    pub upstream_proxy: Option<values::Proxy>,
+    pub secrets: Vec<Secret>,
+    /// Of all the job's secrets, for masking: an earlier step may have left one in a file.
+    pub values: Vec<String>,
+    pub authority: Authority,
+    pub bundle: PathBuf,
+    pub books: Books,
+    pub metering: Option<Metering>,
+    pub asking: Option<Asking>,
+}
+
+struct Proxy {
+    config: Config,
+    ledger: connection_log::Ledger,
+    deadlines: approval::Deadlines,
+    till: Option<Arc<metering::Till>>,
+    /// Most jobs never need it.
+    upstream_tls: OnceLock<Result<rustls::ClientConfig, String>>,
+}
+
+pub(crate) fn serve() -> Result<()> {
+    rustix::process::setsid()?;
+    confine::hide_memory()?;
+    let daemon = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
+    let (config, descriptors): (Config, _) = ipc::receive(&daemon)?.context("the daemon hung up")?;
+    let [listener, lifeline, lock]: [OwnedFd; 3] =
+        descriptors.try_into().ok().context("the sockets did not arrive")?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let inside = runtime.enter();
+    let set_up = || {
+        [&listener, &lifeline].iter().try_for_each(|socket| rustix::io::ioctl_fionbio(socket, true))?;
+        let ledger = connection_log::Ledger::open(&config, lifeline.try_clone()?)?;
+        let (books, alarm) = (config.books.clone(), lifeline.try_clone()?);
+        let till =
+            config.metering.clone().map(|metering| Arc::new(metering::Till::new(metering, books, alarm)));
+        let proxy = Arc::new(Proxy {
+            config,
+            ledger,
+            deadlines: Default::default(),
+            till,
+            upstream_tls: OnceLock::new(),
+        });
+        anyhow::Ok((
+            proxy,
+            TcpListener::from_std(listener.into())?,
+            tokio::net::UnixStream::from_std(lifeline.into())?,
+        ))
+    };
+    let ready = set_up();
+    ipc::send(
+        &daemon,
+        &ready.as_ref().map(drop).map_err(|error| format!("the egress proxy cannot start: {error:#}")),
+        &[],
+    )?;
+    let (proxy, listener, mut lifeline) = ready?;
+    runtime.spawn(accept(proxy.clone(), listener));
+    runtime.block_on(async {
+        while tokio::time::timeout(COUNT_INTERVAL, lifeline.read_u8()).await.is_err() {
+            let _ = proxy.ledger.save();
+        }
+    });
+    // This drops the answers that are still open, and so counts them. It waits for no name that is being looked up.
+    drop(inside);
+    runtime.shutdown_background();
+    let closed = proxy.ledger.close();
+    let _ = std::fs::File::from(lock).unlock();
+    closed
+}
+
+impl Proxy {
+    fn till_for(&self, destination: &Destination) -> Option<&Arc<metering::Till>> {
+        self.till.as_ref().filter(|till| till.serves(destination))
+    }
+}
+
+async fn accept(proxy: Arc<Proxy>, listener: TcpListener) {
+    let room = Arc::new(Semaphore::new(MOST_CONNECTIONS));
+    while let Ok(place) = room.clone().acquire_owned().await {
+        let Ok((stream, _)) = listener.accept().await else {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+            continue;
+        };
+        let _ = stream.set_nodelay(true);
+        let proxy = proxy.clone();
+        tokio::spawn(async move {
+            server::serve(proxy, stream).await;
+            drop(place);
+        });
+    }
+}

@@ -1,0 +1,268 @@
+//! The docker executor: one container for each job, with the supervisor as its only entry point.
+
+mod build;
+mod engine;
+mod image;
+mod login;
+
+pub(super) use engine::Engine;
+
+use super::runtime::Runtime;
+use super::{Executor, Launch, Platform, Progress, Recipe, Sandbox};
+use crate::base::confine::Mount;
+use crate::base::folders::{self, Folders};
+use crate::supervisor::{Idle, bind_socket};
+use anyhow::{Context, Result, bail};
+use async_trait::async_trait;
+use bollard::models::{self, ContainerCreateBody, HealthConfig, HostConfig, MountType};
+use bollard::query_parameters::{
+    CreateContainerOptions, ListContainersOptions, LogsOptions, RemoveContainerOptions,
+};
+use engine::{DEADLINE, call};
+use muster_common::config::settings::Settings;
+use muster_common::fleet::attestation::LimitedBy;
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+use tokio::net::UnixListener;
+use tokio_stream::StreamExt;
+
+const NODE_LABEL: &str = "muster.node";
+const SANDBOX_LABEL: &str = "muster.sandbox";
+const DOOR: &str = "/.muster/door";
+const SHARED_MEMORY: i64 = 1 << 30;
+
+pub(super) struct DockerExecutor {
+    host: Option<String>,
+    default_image: Option<String>,
+    builder: build::Builder,
+    engine: Mutex<Option<Arc<Engine>>>,
+    runtime: Arc<Runtime>,
+    /// In the order in which a sandbox passes through them.
+    sandboxes: [PathBuf; 2],
+    /// Tells this node's containers from those of other nodes on the same engine.
+    node_label: String,
+}
+
+pub(crate) fn container_name(sandbox: &Sandbox) -> String {
+    format!("muster-{}", sandbox.id)
+}
+
+impl DockerExecutor {
+    pub(super) fn new(
+        settings: &Settings,
+        folders: &Folders,
+        runtime: Arc<Runtime>,
+        node_label: String,
+    ) -> Self {
+        let (host, default_image) = (settings.docker_host.clone(), settings.image.clone());
+        Self {
+            host,
+            default_image,
+            builder: build::Builder::new(settings, folders, node_label.clone()),
+            engine: Mutex::default(),
+            runtime,
+            sandboxes: [folders.spares.clone(), folders.sandboxes.clone()],
+            node_label,
+        }
+    }
+
+    pub(super) fn own_containers(&self) -> HashMap<String, Vec<String>> {
+        [("label".to_owned(), vec![format!("{NODE_LABEL}={}", self.node_label)])].into()
+    }
+
+    fn known_engine(&self) -> Option<Arc<Engine>> {
+        self.engine.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    async fn engine(&self) -> Result<Arc<Engine>> {
+        match self.known_engine() {
+            Some(engine) => Ok(engine),
+            None => self.connect().await,
+        }
+    }
+
+    async fn connect(&self) -> Result<Arc<Engine>> {
+        let engine = Engine::connect(self.host.as_deref()).await.map(Arc::new);
+        *self.engine.lock().unwrap_or_else(PoisonError::into_inner) = engine.as_ref().ok().cloned();
+        engine
+    }
+
+    /// Removes this node's containers whose sandbox is gone, as a crash or a stopped engine leaves them.
+    async fn sweep(&self, engine: &Engine) -> Result<()> {
+        let options =
+            ListContainersOptions { all: true, filters: Some(self.own_containers()), ..Default::default() };
+        for container in
+            call("list containers", engine.docker.list_containers(Some(options))).await?.unwrap_or_default()
+        {
+            let sandbox = container.labels.as_ref().and_then(|labels| labels.get(SANDBOX_LABEL));
+            if let (Some(id), Some(sandbox)) = (&container.id, sandbox)
+                && !self.sandboxes.iter().any(|folder| folder.join(sandbox).exists())
+                && let Err(error) = remove(engine, id).await
+            {
+                // Its removal may be under way already.
+                tracing::debug!("cannot sweep the container {id}: {error:#}");
+            }
+        }
+        Ok(())
+    }
+
+    fn container(&self, engine: &Engine, launch: &Launch<'_>, door: PathBuf) -> ContainerCreateBody {
+        let Launch { sandbox, platform, limits, objects } = launch;
+        let mut mounts = sandbox.mounts(&self.runtime.folder, *objects);
+        // The supervisor runs before Landlock does, so nothing of the image may be loaded into it.
+        let no_preload =
+            Mount { source: door.join("empty"), target: "/etc/ld.so.preload".into(), writable: false };
+        mounts.extend([no_preload, Mount { source: door, target: DOOR.into(), writable: false }]);
+        let bind = |mount: Mount| models::Mount {
+            typ: Some(MountType::BIND),
+            source: Some(mount.source.display().to_string()),
+            target: Some(mount.target.display().to_string()),
+            read_only: Some(!mount.writable),
+            ..Default::default()
+        };
+        let memory = i64::try_from(limits.memory_bytes).ok();
+        let host_config = HostConfig {
+            mounts: Some(mounts.into_iter().map(bind).collect()),
+            network_mode: Some("none".to_owned()),
+            readonly_rootfs: Some(true),
+            cap_drop: Some(vec!["ALL".to_owned()]),
+            security_opt: Some(vec!["no-new-privileges".to_owned()]),
+            ipc_mode: Some("private".to_owned()),
+            init: Some(false),
+            nano_cpus: engine.most_millicpus.map(|most| limits.millicpus.min(most) as i64 * 1_000_000),
+            memory,
+            memory_swap: memory,
+            pids_limit: Some(limits.processes.into()),
+            shm_size: Some(SHARED_MEMORY),
+            ..Default::default()
+        };
+        let folder_name = sandbox.folder.file_name().unwrap_or_default().to_string_lossy();
+        let labels = [(NODE_LABEL, self.node_label.as_str()), (SANDBOX_LABEL, &folder_name)];
+        ContainerCreateBody {
+            image: platform.image_digest.clone(),
+            entrypoint: Some(self.runtime.helper_command(&[
+                "supervise",
+                "--door",
+                &format!("{DOOR}/socket"),
+            ])),
+            // A name without a value unsets the image's variable. The job gets them from the supervisor.
+            env: Some(platform.env.keys().cloned().collect()),
+            // A health check would be a command of the image's, run outside Landlock.
+            healthcheck: Some(HealthConfig { test: Some(vec!["NONE".to_owned()]), ..Default::default() }),
+            user: Some(format!("{}:{}", sandbox.user.uid, sandbox.user.gid)),
+            hostname: Some("muster".to_owned()),
+            working_dir: Some("/".to_owned()),
+            stop_signal: Some("SIGTERM".to_owned()),
+            labels: Some(labels.map(|(name, value)| (name.to_owned(), value.to_owned())).into()),
+            host_config: Some(host_config),
+            ..Default::default()
+        }
+    }
+}
+
+#[async_trait]
+impl Executor for DockerExecutor {
+    async fn examine(&self) -> Result<Option<String>> {
+        let engine = self.connect().await?;
+        if let Err(error) = self.sweep(&engine).await {
+            tracing::warn!("{error:#}");
+        }
+        Ok(Some(engine.name.clone()))
+    }
+
+    fn limited_by(&self) -> Option<LimitedBy> {
+        Some(LimitedBy::Engine)
+    }
+
+    async fn fingerprint(&self) -> Option<String> {
+        self.known_engine()?.fingerprint(self.default_image.as_deref()?).await
+    }
+
+    fn suspects(&self) -> Option<String> {
+        let suspects = self.known_engine()?.suspects.join(" and ");
+        if suspects.is_empty() && std::path::Path::new("/.dockerenv").exists() {
+            return Some(
+                "a node in a container needs MUSTER_HOME at the same path as its engine sees it".to_owned(),
+            );
+        }
+        (!suspects.is_empty())
+            .then(|| format!("the engine uses {suspects}, which may keep a container from its folders"))
+    }
+
+    async fn prepare(&self, image: Option<&str>, progress: Progress<'_>) -> Result<Platform> {
+        let reference = image
+            .or(self.default_image.as_deref())
+            .context("this node has no image; give one with --image")?;
+        image::platform(image::resolve(&*self.engine().await?, reference, progress).await?)
+    }
+
+    async fn build(&self, recipe: Recipe<'_>) -> Result<Platform> {
+        self.builder.build(&*self.engine().await?, &recipe).await
+    }
+
+    async fn launch(&self, launch: Launch<'_>) -> Result<Idle> {
+        let (engine, name, door) = (
+            self.engine().await?,
+            container_name(launch.sandbox),
+            launch.sandbox.folder.join(format!("door-{}", launch.sandbox.id)),
+        );
+        folders::create_open(&door)?;
+        std::fs::write(door.join("empty"), "")?;
+        let listener = bind_socket(&door, "socket")?;
+        listener.set_nonblocking(true)?;
+        let listener = UnixListener::from_std(listener)?;
+        ["socket", "empty"].iter().try_for_each(|file| folders::set_mode(&door.join(file), 0o666))?;
+
+        let options = CreateContainerOptions { name: Some(name.clone()), ..Default::default() };
+        let create =
+            engine.docker.create_container(Some(options), self.container(&engine, &launch, door.clone()));
+        call("create the container", create).await?.context("the image was removed a moment ago")?;
+        call("start the container", engine.docker.start_container(&name, None)).await?;
+        let socket = tokio::select! {
+            accepted = listener.accept() => accepted?.0,
+            error = early_death(&engine, &name) => bail!("the supervisor did not start in the container: {error}"),
+        };
+        std::fs::remove_file(door.join("socket"))?;
+        Idle::greet(socket).await
+    }
+
+    async fn destroy(&self, sandbox: &Sandbox) -> bool {
+        let name = container_name(sandbox);
+        let destroyed = async {
+            let engine = self.engine().await?;
+            let container =
+                call("look at the container", engine.docker.inspect_container(&name, None)).await?;
+            remove(&engine, &name).await?;
+            anyhow::Ok(container.and_then(|container| container.state?.oom_killed) == Some(true))
+        };
+        destroyed.await.unwrap_or_else(|error| {
+            tracing::warn!(container = name, "{error:#}; it will be removed at the next attestation");
+            false
+        })
+    }
+}
+
+async fn remove(engine: &Engine, container: &str) -> Result<()> {
+    let options = RemoveContainerOptions { force: true, v: true, ..Default::default() };
+    call("remove the container", engine.docker.remove_container(container, Some(options))).await.map(drop)
+}
+
+/// Completes, with the container's last words, if it stops or takes too long to call in.
+async fn early_death(engine: &Engine, name: &str) -> String {
+    let death = async {
+        loop {
+            tokio::time::sleep(Duration::from_millis(250)).await;
+            let container = engine.docker.inspect_container(name, None).await.ok();
+            if container.and_then(|container| container.state?.running) != Some(true) {
+                break;
+            }
+        }
+        let options = LogsOptions { stdout: true, stderr: true, tail: "5".to_owned(), ..Default::default() };
+        let lines =
+            engine.docker.logs(name, Some(options)).map_while(Result::ok).map(|line| line.to_string());
+        lines.collect::<Vec<_>>().await.concat().trim().to_owned()
+    };
+    tokio::time::timeout(DEADLINE, death).await.unwrap_or_else(|_| "it never called in".to_owned())
+}

@@ -1,0 +1,136 @@
+//! Runs one of this program's helpers as the only step of a job, through the very path that jobs take.
+
+use crate::base::confine::Policy;
+use crate::sandbox::executor::{Launch, Limits, Platform, Sandbox};
+use crate::supervisor::{Spool, Timeout};
+use crate::{INTERNAL, Node};
+use anyhow::{Context, Result, bail};
+use muster_common::base::ids::SandboxId;
+use muster_common::fleet::posture::Posture;
+use muster_common::job::log::LogStream;
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+const TIMEOUT: Duration = Duration::from_secs(30);
+const LONGEST_OUTPUT: usize = 1 << 20;
+
+/// A sandbox's folder, which goes when this does.
+pub(crate) struct Errand<'a> {
+    node: &'a Node,
+    pub sandbox: Sandbox,
+    pub platform: Platform,
+    pub limits: Limits,
+    /// Known once the sandbox has started.
+    pub policy: Option<Policy>,
+}
+
+/// Returns the helper's standard output. An unconfined posture runs it as a plain child of the daemon.
+pub(crate) async fn run(node: &Node, posture: Posture, helper: &[&str]) -> Result<String> {
+    Errand::prepare(node, posture).await?.run(helper).await
+}
+
+impl<'a> Errand<'a> {
+    pub(crate) async fn prepare(node: &'a Node, posture: Posture) -> Result<Self> {
+        let errand = Self {
+            node,
+            platform: node.executors.of(posture).prepare(None, &|line| tracing::info!("{line}")).await?,
+            sandbox: Sandbox::at(&node.folders, SandboxId::random(), posture, node.executors.user(posture)),
+            // An odd share of a CPU, which no limit that happens to be there will match.
+            limits: Limits {
+                millicpus: 730,
+                memory_bytes: 256 << 20,
+                processes: node.settings.max_processes,
+            },
+            policy: None,
+        };
+        errand.sandbox.create().map(|()| errand)
+    }
+
+    /// Must not be dropped half way, or a container may stay until the next attestation.
+    pub(crate) async fn run(&mut self, helper: &[&str]) -> Result<String> {
+        let launch =
+            Launch { sandbox: &self.sandbox, platform: &self.platform, limits: self.limits, objects: None };
+        let (output, policy) = run_helper(self.node, launch, helper, &BTreeMap::new(), TIMEOUT).await;
+        self.policy = policy;
+        output
+    }
+}
+
+/// What it takes to start another sandbox on a job's files, with the job's confinement and no network.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Neighbour {
+    pub of: Sandbox,
+    pub platform: Platform,
+    pub limits: Limits,
+    pub objects: Option<PathBuf>,
+    pub env: BTreeMap<String, String>,
+}
+
+impl Neighbour {
+    pub(crate) fn launch<'a>(&'a self, sandbox: &'a Sandbox) -> Launch<'a> {
+        Launch { sandbox, platform: &self.platform, limits: self.limits, objects: self.objects.as_deref() }
+    }
+
+    /// Returns the helper's standard output. The helper runs to its end even if this is dropped.
+    pub(crate) async fn run(
+        self,
+        node: Arc<Node>,
+        helper: &'static [&str],
+        timeout: Duration,
+    ) -> Result<String> {
+        tokio::spawn(async move {
+            run_helper(&node, self.launch(&self.of.beside()), helper, &self.env, timeout).await.0
+        })
+        .await?
+    }
+}
+
+async fn run_helper(
+    node: &Node,
+    launch: Launch<'_>,
+    helper: &[&str],
+    env: &BTreeMap<String, String>,
+    timeout: Duration,
+) -> (Result<String>, Option<Policy>) {
+    let (sandbox, name, mut policy) = (launch.sandbox, helper.first().unwrap_or(&"helper"), None);
+    let executor = node.executors.of(sandbox.posture);
+    let output = async {
+        let folder = tempfile::tempdir_in(&node.folders.scratch)?;
+        let spool = Spool::in_folder(folder.path());
+        let command = if sandbox.posture.is_confined() {
+            node.executors.runtime.helper_command(helper)
+        } else {
+            let program = crate::own_program()?.display().to_string();
+            [&program, INTERNAL].iter().chain(helper).map(|word| (*word).to_owned()).collect()
+        };
+        let supervisor = executor.launch(launch).await?;
+        let mut start = sandbox.plan(&supervisor, launch.platform, &node.settings, command)?;
+        start.env.extend(env.clone());
+        (start.timeout, policy) = (Some(Timeout { left: timeout, total: timeout }), start.policy.clone());
+        let running = supervisor.start(start, spool.handles(0)?).await?;
+        tokio::time::timeout(timeout + TIMEOUT, running.wait(std::future::pending(), || ()))
+            .await
+            .context("the supervisor never ended")?;
+        match spool.journal(0)?.and_then(|journal| journal.end) {
+            Some((exit, _)) if exit.is_success() => {
+                Ok(spool.tail(0, &[LogStream::Stdout], LONGEST_OUTPUT)?)
+            }
+            Some((exit, _)) => {
+                let words = spool.tail(0, &[LogStream::Stderr], 1000)?;
+                bail!("the {name} failed: {}", format!("{} {words}", exit.reason.unwrap_or_default()).trim())
+            }
+            None => bail!("the supervisor died before the {name} had ended"),
+        }
+    }
+    .await;
+    executor.destroy(sandbox).await;
+    (output, policy)
+}
+
+impl Drop for Errand<'_> {
+    fn drop(&mut self) {
+        self.node.folders.discard(&self.sandbox.folder);
+    }
+}

@@ -1,0 +1,195 @@
+//! When an attempt's tree may be entered, who is in it, and who has been.
+
+use crate::sandbox::executor::Sandbox;
+use crate::sandbox::helper_job::Neighbour;
+use anyhow::{Context, Result, bail};
+use jiff::Timestamp;
+use muster_common::base::files::StateFile;
+use muster_common::base::ids::{AttemptId, Name};
+use muster_common::job::receipt::ShellUse;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::time::{Duration, Instant};
+use tokio::sync::watch;
+
+const BOOK: &str = "shells.json";
+/// Each shell's keeper holds a shared lock on this, so even a later daemon can tell when all have gone.
+const LOCK: &str = "shells.lock";
+/// Longer than a keeper takes to give up on a process.
+const CLOSING_PATIENCE: Duration = Duration::from_secs(30);
+
+/// The doors of the attempts that this node holds.
+#[derive(Default)]
+pub(crate) struct Doors(Mutex<BTreeMap<AttemptId, Weak<Door>>>);
+
+impl Doors {
+    /// Shells wait at the new door until it opens or closes. `folder` is the attempt's own.
+    pub(crate) fn add(
+        &self,
+        attempt: &AttemptId,
+        submitter: &Name,
+        folder: &Path,
+        sandbox: &Sandbox,
+    ) -> Arc<Door> {
+        let door = Arc::new(Door {
+            submitter: submitter.clone(),
+            folder: folder.to_owned(),
+            sandbox: sandbox.clone(),
+            state: watch::Sender::new(State::NotReady),
+            writing: Mutex::default(),
+        });
+        let mut doors = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        doors.retain(|_, door| door.strong_count() > 0);
+        doors.insert(attempt.clone(), Arc::downgrade(&door));
+        door
+    }
+
+    pub(super) fn of(&self, attempt: &AttemptId) -> Option<Arc<Door>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).get(attempt)?.upgrade()
+    }
+}
+
+#[derive(Clone, PartialEq)]
+enum State {
+    NotReady,
+    Open(Arc<Neighbour>),
+    /// With words that follow "because".
+    Closed(String),
+}
+
+pub(crate) struct Door {
+    pub(super) submitter: Name,
+    folder: PathBuf,
+    pub(super) sandbox: Sandbox,
+    state: watch::Sender<State>,
+    writing: Mutex<()>,
+}
+
+/// This is a stored format: add fields, with defaults.
+#[derive(Default, Serialize, Deserialize)]
+struct Book {
+    shells: Vec<ShellUse>,
+    /// How many of them the job's log tells of.
+    noted: usize,
+}
+
+impl StateFile for Book {
+    const FORMAT: u32 = 1;
+}
+
+impl Door {
+    pub(crate) fn open(&self, neighbour: Neighbour) {
+        self.state.send_replace(State::Open(neighbour.into()));
+    }
+
+    /// Ends every shell, and returns once their processes are gone. `why` follows "because".
+    pub(crate) async fn close(&self, why: String) {
+        self.state.send_replace(State::Closed(why));
+        let Ok(lock) = File::open(self.folder.join(LOCK)) else { return };
+        let began = Instant::now();
+        while lock.try_lock().is_err() && began.elapsed() < CLOSING_PATIENCE {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        // For a shell that ended with an earlier daemon.
+        self.hand_back().await;
+    }
+
+    /// Every shell that there has been.
+    pub(crate) fn shells(&self) -> Result<Vec<ShellUse>> {
+        Ok(self.book()?.shells)
+    }
+
+    /// The shells that this has not returned before.
+    pub(crate) async fn take_unnoted(self: &Arc<Self>) -> Result<Vec<ShellUse>> {
+        if !self.folder.join(BOOK).exists() {
+            return Ok(Vec::new());
+        }
+        self.amend(|book| {
+            let noted = std::mem::replace(&mut book.noted, book.shells.len());
+            book.shells.iter().skip(noted).cloned().collect()
+        })
+        .await
+    }
+
+    pub(super) async fn enter(self: Arc<Self>) -> Result<Visit> {
+        self.state.subscribe().wait_for(|state| *state != State::NotReady).await?;
+        let lock = File::create(self.folder.join(LOCK)).and_then(|lock| {
+            lock.try_lock_shared()?;
+            Ok(lock)
+        });
+        // Read only now: a `close` that this does not see will wait for the lock.
+        let neighbour = match self.state.borrow().clone() {
+            State::Open(neighbour) => neighbour,
+            State::Closed(why) => bail!("no shell can be opened, because {why}"),
+            State::NotReady => bail!("the job has no worktree yet"),
+        };
+        Ok(Visit { neighbour, lock: lock.context("cannot lock the job's folder")?, door: self })
+    }
+
+    fn book(&self) -> Result<Book> {
+        Ok(Book::load(&self.folder.join(BOOK))?.unwrap_or_default())
+    }
+
+    async fn amend<T: Send + 'static>(
+        self: &Arc<Self>,
+        change: impl FnOnce(&mut Book) -> T + Send + 'static,
+    ) -> Result<T> {
+        let door = self.clone();
+        crate::blocking(move || {
+            let _alone = door.writing.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut book = door.book()?;
+            let answer = change(&mut book);
+            book.save(&door.folder.join(BOOK)).map(|()| answer)
+        })
+        .await
+    }
+
+    async fn hand_back(&self) {
+        if let Err(error) = self.sandbox.hand_back().await {
+            tracing::warn!("cannot give a shell's files to the job's user: {error:#}");
+        }
+    }
+}
+
+/// While this lives, the door cannot finish closing.
+pub(super) struct Visit {
+    door: Arc<Door>,
+    lock: File,
+    pub neighbour: Arc<Neighbour>,
+}
+
+impl Visit {
+    pub(super) fn sandbox(&self) -> &Sandbox {
+        &self.door.sandbox
+    }
+
+    pub(super) fn lock(&self) -> BorrowedFd<'_> {
+        self.lock.as_fd()
+    }
+
+    /// Returns once it is on disk.
+    pub(super) async fn record(&self, person: &Name, confined: bool) -> Result<()> {
+        let shell = ShellUse { by: person.clone(), opened_at: Timestamp::now(), confined };
+        self.door.amend(|book| book.shells.push(shell)).await
+    }
+
+    /// Waits until the door closes, and returns why it does.
+    pub(super) async fn closing(&self) -> String {
+        let mut states = self.door.state.subscribe();
+        loop {
+            if let State::Closed(why) = &*states.borrow_and_update() {
+                return why.clone();
+            }
+            // The sender lives as long as the door.
+            let _ = states.changed().await;
+        }
+    }
+
+    pub(super) async fn leave(self) {
+        self.door.hand_back().await;
+    }
+}

@@ -1,0 +1,63 @@
+//! A few things of several kinds, each made or being made. The oldest gives way.
+
+use std::collections::VecDeque;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+use tokio::task::JoinHandle;
+
+/// It gives `None` if the thing could not be made.
+pub(crate) type Making<T> = JoinHandle<Option<T>>;
+
+pub(crate) struct Shelf<K, T> {
+    room: usize,
+    /// Oldest first.
+    entries: Mutex<VecDeque<Entry<K, T>>>,
+}
+
+struct Entry<K, T> {
+    kind: K,
+    since: Instant,
+    making: Making<T>,
+}
+
+impl<K: PartialEq, T> Shelf<K, T> {
+    pub(crate) fn new(room: usize) -> Self {
+        Self { room, entries: Mutex::default() }
+    }
+
+    fn entries(&self) -> MutexGuard<'_, VecDeque<Entry<K, T>>> {
+        self.entries.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Unless there are `most` of the kind already. Returns what has had to give way.
+    pub(crate) fn add(&self, kind: K, most: usize, make: impl FnOnce() -> Making<T>) -> Vec<Making<T>> {
+        let mut entries = self.entries();
+        if entries.iter().filter(|entry| entry.kind == kind).count() < most.min(self.room) {
+            entries.push_back(Entry { kind, since: Instant::now(), making: make() });
+        }
+        let excess = entries.len().saturating_sub(self.room);
+        entries.drain(..excess).map(|entry| entry.making).collect()
+    }
+
+    /// The newest that is finished.
+    pub(crate) fn take_finished(&self, kind: &K) -> Option<Making<T>> {
+        let mut entries = self.entries();
+        let place = entries.iter().rposition(|entry| entry.kind == *kind && entry.making.is_finished())?;
+        Some(entries.remove(place)?.making)
+    }
+
+    /// Or else the one that was begun first.
+    pub(crate) fn take_soonest(&self, kind: &K) -> Option<Making<T>> {
+        self.take_finished(kind).or_else(|| {
+            let mut entries = self.entries();
+            let place = entries.iter().position(|entry| entry.kind == *kind)?;
+            Some(entries.remove(place)?.making)
+        })
+    }
+
+    pub(crate) fn take_older_than(&self, age: Duration) -> Vec<Making<T>> {
+        let mut entries = self.entries();
+        let old = entries.iter().take_while(|entry| entry.since.elapsed() >= age).count();
+        entries.drain(..old).map(|entry| entry.making).collect()
+    }
+}

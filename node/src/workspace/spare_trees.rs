@@ -1,0 +1,109 @@
+//! Trees that are checked out before their job is known, from the files that an earlier job left untouched.
+
+use crate::Node;
+use crate::base::confine::User;
+use crate::base::folders::{self, Folders};
+use crate::sandbox::executor::Sandbox;
+use crate::workspace::worktree::Worktree;
+use anyhow::Result;
+use muster_common::base::ids::{CommitId, RepositoryId, SandboxId};
+use std::sync::Arc;
+
+/// That of about a hundred files. A smaller tree is made as quickly afresh.
+const LEAST_INDEX: u64 = 8 << 10;
+const BARRED_MARK: &str = "checked-out-again";
+
+impl Sandbox {
+    /// For a tree that is checked out again after a run. That renews the change times of the files that it mends,
+    /// which then no longer show what else a job did to them, such as setting extended attributes.
+    pub(crate) fn bar_from_recycling(&self) -> std::io::Result<()> {
+        std::fs::write(self.folder.join(BARRED_MARK), "")
+    }
+}
+
+#[derive(PartialEq)]
+pub(crate) struct Kind {
+    repository: RepositoryId,
+    user: User,
+    is_confined: bool,
+}
+
+impl Kind {
+    fn of(repository: &RepositoryId, sandbox: &Sandbox) -> Self {
+        Self {
+            repository: repository.clone(),
+            user: sandbox.user,
+            is_confined: sandbox.posture.is_confined(),
+        }
+    }
+}
+
+pub(crate) struct SpareTree {
+    /// Only its tree and the node's git directory are there.
+    place: Sandbox,
+    commit: CommitId,
+    folders: Folders,
+}
+
+impl Drop for SpareTree {
+    fn drop(&mut self) {
+        self.folders.discard(&self.place.folder);
+    }
+}
+
+impl Node {
+    /// Discards a sandbox's folder, and makes a spare tree of what can be had from it. No process of its job may be
+    /// left. `worktree_in` gives the job's worktree as it would be in any sandbox.
+    pub(crate) fn recycle(
+        self: &Arc<Self>,
+        used: &Sandbox,
+        worktree_in: impl Fn(&Sandbox) -> Option<Worktree>,
+    ) {
+        let is_large =
+            used.git_folder().join("index").metadata().is_ok_and(|index| index.len() >= LEAST_INDEX);
+        let is_wanted = is_large && self.wants_spares() && !used.folder.join(BARRED_MARK).exists();
+        let Some(doomed) = self.folders.doom(&used.folder).filter(|_| is_wanted) else {
+            return;
+        };
+        let place =
+            Sandbox { folder: self.folders.spares.join(SandboxId::random().as_str()), ..used.clone() };
+        let remains = worktree_in(&Sandbox { folder: doomed.0.clone(), ..used.clone() });
+        let Some((worktree, remains)) = worktree_in(&place).zip(remains) else { return };
+        let kind = Kind::of(&worktree.source().repository, used);
+        let spare =
+            SpareTree { place, commit: worktree.source().commit.clone(), folders: self.folders.clone() };
+        let make = async move {
+            let made = spare.fill(&worktree, remains).await;
+            drop(doomed);
+            made.inspect_err(|error| tracing::debug!("cannot recycle a tree: {error:#}")).ok().map(|()| spare)
+        };
+        drop(self.spares.trees.add(kind, usize::MAX, || tokio::spawn(make)));
+    }
+
+    /// Puts a spare tree, if there is one, in the place of a new sandbox's empty one, and returns its commit. One
+    /// that is being made is waited for, since that takes less than a checkout.
+    pub(crate) async fn take_tree(
+        &self,
+        repository: &RepositoryId,
+        sandbox: &Sandbox,
+    ) -> Result<Option<CommitId>> {
+        let Some(making) = self.spares.trees.take_soonest(&Kind::of(repository, sandbox)) else {
+            return Ok(None);
+        };
+        let Ok(Some(spare)) = making.await else { return Ok(None) };
+        if std::fs::rename(spare.place.tree(), sandbox.tree()).is_err() {
+            return Ok(None);
+        }
+        std::fs::rename(spare.place.git_folder().join("index"), sandbox.git_folder().join("index"))?;
+        Ok(Some(spare.commit.clone()))
+    }
+}
+
+impl SpareTree {
+    async fn fill(&self, worktree: &Worktree, remains: Worktree) -> Result<()> {
+        for folder in [self.place.tree(), self.place.git_folder()] {
+            folders::create_for(&folder, self.place.user)?;
+        }
+        worktree.salvage(remains).await
+    }
+}

@@ -1,0 +1,26 @@
+//! The helper process's side of a worktree's tasks.
+
+use super::{Task, Worktree, checkout, collect, leaks, live, recycle, warm};
+use anyhow::Result;
+use serde_json::to_value;
+
+pub(crate) fn serve() -> Result<()> {
+    muster_common::git::objects::ignore_machine_configuration()?;
+    crate::base::file_worker::serve(|(worktree, task): (Worktree, Task)| {
+        Ok(match task {
+            Task::CheckOut { from, commit, spare } => {
+                to_value(checkout::run(&worktree, &from, &commit, spare.as_ref())?)?
+            }
+            Task::Salvage { remains } => to_value(recycle::salvage(&worktree, &remains)?)?,
+            Task::Restore { warm, from } => to_value(warm::restore(&worktree, &warm, from.as_deref())?)?,
+            Task::Save { warm, to, most_bytes, secrets } => {
+                to_value(warm::save(&worktree, &warm, &to, most_bytes, &secrets)?)?
+            }
+            Task::Collect(request) => to_value(match &worktree.borrows_from {
+                Some(lender) => live::collect(&worktree, lender, &request)?,
+                None => collect::run(&worktree, &request)?,
+            })?,
+            Task::FindSecrets { work, secrets } => to_value(leaks::find(&worktree, &work, &secrets)?)?,
+        })
+    })
+}
