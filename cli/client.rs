@@ -26,7 +26,7 @@ pub(crate) struct Client {
 }
 
 /// As long as a client waits for one of several hubs to take over.
-const RESTART_PATIENCE: std::time::Duration = std::time::Duration::from_secs(20);
+const RESTART_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(20);
 
 impl Client {
     pub(crate) fn connect(home: &Home) -> Result<Self> {
@@ -55,7 +55,7 @@ impl Client {
                 .err()
                 .and_then(|error| error.downcast_ref())
                 .filter(|status| connect::is_transient(status));
-            let Some(status) = passing.filter(|_| !self.is_hub_stopped && began.elapsed() < RESTART_PATIENCE)
+            let Some(status) = passing.filter(|_| !self.is_hub_stopped && began.elapsed() < RESTART_TIMEOUT)
             else {
                 return answer;
             };
@@ -63,7 +63,7 @@ impl Client {
                 crate::ui::output::say(&format!(
                     "{}; trying again for {} s",
                     connect::explain(status),
-                    RESTART_PATIENCE.as_secs()
+                    RESTART_TIMEOUT.as_secs()
                 ));
             }
             backoff.pause().await;

@@ -15,9 +15,9 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
 
 const POLL: Duration = Duration::from_millis(10);
-const STOP_PATIENCE: Duration = Duration::from_secs(10);
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 /// Longer than any of the node's own deadlines, so that it gets to say what went wrong.
-const LONGEST_SILENCE: Duration = Duration::from_secs(180);
+const MAX_SILENCE: Duration = Duration::from_secs(180);
 
 /// Sets this process up as a daemon. The future completes when TERM or INT comes.
 pub(crate) fn enter_foreground(context: &Context) -> Result<impl Future<Output = ()> + use<>> {
@@ -115,7 +115,7 @@ impl Started {
                 self.daemon,
                 tail.rsplit_once("muster: error: ").map_or(last_line, |(_, why)| why).trim()
             );
-        } else if self.heard.1.elapsed() > LONGEST_SILENCE {
+        } else if self.heard.1.elapsed() > MAX_SILENCE {
             bail!("the {} is not getting ready; its last words were: {last_line}", self.daemon);
         }
         Ok(last_line.split_once("INFO ").map_or(last_line, |(_, message)| message).to_owned())
@@ -134,7 +134,7 @@ pub(crate) async fn stop(home: &Home, daemon: Daemon) -> Result<bool> {
             Err(error) => bail!("cannot stop the {daemon}, process {number}: {error}"),
         }
         let asked = Instant::now();
-        while asked.elapsed() < STOP_PATIENCE {
+        while asked.elapsed() < STOP_TIMEOUT {
             if home.running(daemon) != Some(number) {
                 return Ok(true);
             }

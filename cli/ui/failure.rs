@@ -36,7 +36,7 @@ pub(crate) fn describe(error: &anyhow::Error) -> String {
 }
 
 /// Says where in a job file the refused thing stands.
-pub(crate) fn placed(
+pub(crate) fn with_file_location(
     options: &muster_common::config::job_file::Options,
     refusal: anyhow::Error,
 ) -> anyhow::Error {

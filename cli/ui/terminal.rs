@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use muster_common::base::wire::Invalid;
-use muster_common::job::grant::LARGEST_SECRET;
+use muster_common::job::grant::MAX_SECRET;
 use muster_common::require;
 use muster_proto::v1::WindowSize;
 use rustix::stdio::{stdin, stdout};
@@ -39,13 +39,13 @@ pub(crate) fn window_size() -> Option<WindowSize> {
 pub(crate) fn read_hidden(prompt: &str) -> Result<String> {
     let mut bytes = Vec::new();
     // Room for a byte order mark, a line break, and one byte that shows the value to be too long.
-    let mut input = std::io::stdin().lock().take(2 * LARGEST_SECRET as u64 + 8);
+    let mut input = std::io::stdin().lock().take(2 * MAX_SECRET as u64 + 8);
     if std::io::stdin().is_terminal() {
         without_echo(prompt, || input.read_until(b'\n', &mut bytes))?;
     } else {
         input.read_to_end(&mut bytes).context("cannot read the value from standard input")?;
     }
-    require!(bytes.len() < 2 * LARGEST_SECRET + 8, "a secret holds at most 64 KiB");
+    require!(bytes.len() < 2 * MAX_SECRET + 8, "a secret holds at most 64 KiB");
     let text = muster_common::base::user_text::decode("the value", &bytes).map_err(|_| {
         Invalid("a secret must be UTF-8 text with no NUL byte; encode it, with base64 for one".to_owned())
     })?;

@@ -16,7 +16,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tonic::Status;
 
 /// A job that starts within this long is not worth an explanation.
-const PATIENCE: Duration = Duration::from_millis(1500);
+const TIMEOUT: Duration = Duration::from_millis(1500);
 
 /// Rides out a hub's restart or a broken connection, for as long as it takes.
 #[derive(Default)]
@@ -121,7 +121,7 @@ pub(crate) async fn watch_until(
 
 // The flags of every command that submits a job.
 #[derive(Clone, Copy, clap::Args)]
-pub(crate) struct Manner {
+pub(crate) struct FollowFlags {
     /// Print the new job's id and return at once
     #[arg(short, long)]
     pub detach: bool,
@@ -140,15 +140,15 @@ pub(crate) async fn submitted(
     context: &Context,
     client: &Client,
     job: Job,
-    manner: Manner,
+    follow_flags: FollowFlags,
     interrupts: Signal,
 ) -> Result<u8> {
-    if manner.detach {
+    if follow_flags.detach {
         return output::either(context.json, &job.to_json(), job.id.as_str());
     }
     tokio::spawn(cancel_on_interrupt(client.clone(), vec![job.id.clone()], interrupts));
     let explainer = tokio::spawn(explain_wait(client.clone(), job.id.clone()));
-    let mut screen = Screen::new(&job, manner.raw);
+    let mut screen = Screen::new(&job, follow_flags.raw);
     if !context.json {
         let shown = log(client, &job.id, true, |chunk| {
             explainer.abort();
@@ -180,7 +180,7 @@ pub(crate) fn exit_code(job: &Job) -> u8 {
 }
 
 pub(crate) async fn explain_wait(client: Client, id: JobId) -> Option<()> {
-    tokio::time::sleep(PATIENCE).await;
+    tokio::time::sleep(TIMEOUT).await;
     let why = client.jobs().explain(JobRequest { id: id.to_string() }).await.ok()?.into_inner();
     if why.job?.state == JobState::Queued.to_string() {
         let nearest = why.nodes.iter().find(|node| node.could_ever && !node.reasons.is_empty());

@@ -4,8 +4,8 @@ use muster_common::agent::events::{Event, Format, Lines, Reader, changed_lines};
 use muster_common::base::text::{count, one_line, shorten};
 
 const WIDEST_DETAIL: usize = 200;
-const MOST_DETAIL_LINES: usize = 6;
-const MOST_DIFF_LINES: usize = 10;
+const MAX_DETAIL_LINES: usize = 6;
+const MAX_DIFF_LINES: usize = 10;
 
 /// The codes of a terminal's styles.
 #[derive(Clone, Copy)]
@@ -72,18 +72,18 @@ impl Page {
                 self.say(Style::Plain, "", text)
             }
             Event::Error(text) | Event::Result { is_error: true, text } => self.say(Style::Red, "! ", text),
-            Event::Reasoning(text) => self.excerpt(Style::Dim, "~ ", text.trim().lines(), MOST_DETAIL_LINES),
+            Event::Reasoning(text) => self.excerpt(Style::Dim, "~ ", text.trim().lines(), MAX_DETAIL_LINES),
             Event::ToolCall { tool, detail } => {
                 let mut lines = detail.trim().lines();
                 self.heading(tool, lines.next().unwrap_or_default());
-                self.excerpt(Style::Bold, "    ", lines, MOST_DETAIL_LINES);
+                self.excerpt(Style::Bold, "    ", lines, MAX_DETAIL_LINES);
             }
             Event::ToolResult { output, is_error: false } => {
-                self.excerpt(Style::Dim, "  | ", output.trim_end().lines(), MOST_DETAIL_LINES);
+                self.excerpt(Style::Dim, "  | ", output.trim_end().lines(), MAX_DETAIL_LINES);
             }
             Event::ToolResult { output, is_error: true } => {
                 let output = if output.trim().is_empty() { "failed" } else { output.trim_end() };
-                self.excerpt(Style::Red, "  ! ", output.lines(), MOST_DETAIL_LINES);
+                self.excerpt(Style::Red, "  ! ", output.lines(), MAX_DETAIL_LINES);
             }
             Event::Edit { path, old, new } => self.edit(path, old, new),
             Event::RateLimit(limit) => self.line(Style::Yellow, "! ", &limit.to_string()),
@@ -105,8 +105,8 @@ impl Page {
     fn edit(&mut self, path: &str, old: &str, new: &str) {
         let (old, new) = changed_lines(old, new);
         self.heading("edit", path);
-        self.excerpt(Style::Red, "  - ", old.into_iter(), MOST_DIFF_LINES);
-        self.excerpt(Style::Green, "  + ", new.into_iter(), MOST_DIFF_LINES);
+        self.excerpt(Style::Red, "  - ", old.into_iter(), MAX_DIFF_LINES);
+        self.excerpt(Style::Green, "  + ", new.into_iter(), MAX_DIFF_LINES);
     }
 
     /// Keeps both ends, since a command's verdict comes last.

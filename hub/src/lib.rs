@@ -51,8 +51,8 @@ struct Hub {
     /// Changes whenever somebody is revoked.
     revocations: tokio::sync::watch::Sender<()>,
     /// Empty on SQLite.
-    roster: tokio::sync::watch::Sender<Vec<String>>,
-    schedules: automation::schedules::runner::Timekeeping,
+    hub_addresses: tokio::sync::watch::Sender<Vec<String>>,
+    schedules: automation::schedules::runner::ScheduleRunner,
     secrets: access::secrets::Secrets,
     shells: nodes::shell::Shells,
     settings: Arc<Settings>,

@@ -32,7 +32,7 @@ use tonic::transport::Channel;
 /// The first argument with which the daemon starts its own binary as a helper.
 pub const INTERNAL: &str = "internal";
 
-const CLOSING_PATIENCE: std::time::Duration = std::time::Duration::from_secs(5);
+const CLOSING_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(5);
 
 /// What every part of the daemon works with.
 struct Node {
@@ -49,13 +49,13 @@ struct Node {
     attester: machine::attestation::Attester,
     secrets: NodeSecrets,
     roots: network::Roots,
-    doors: shell::Doors,
+    shell_registry: shell::ShellRegistry,
     spares: sandbox::spares::Spares,
-    occupants: sandbox::containers::Occupants,
+    container_jobs: sandbox::containers::ContainerJobs,
     /// Why it takes no new work, while it is low on disk.
     shortage: watch::Sender<Option<String>>,
     presence: watch::Sender<muster_proto::v1::Presence>,
-    lookout: tokio::sync::Mutex<machine::idle::Lookout>,
+    idle_detector: tokio::sync::Mutex<machine::idle::IdleDetector>,
     disk_use: machine::disk_use::DiskUse,
 }
 
@@ -88,12 +88,12 @@ pub async fn serve(home: &Home, mut settings: Settings, stop: impl Future<Output
         attester: machine::attestation::Attester::default(),
         secrets: NodeSecrets::open(home)?,
         roots: network::Roots::new(&settings.extra_ca)?,
-        doors: shell::Doors::default(),
+        shell_registry: shell::ShellRegistry::default(),
         spares: sandbox::spares::Spares::new(&settings),
-        occupants: sandbox::containers::Occupants::default(),
+        container_jobs: sandbox::containers::ContainerJobs::default(),
         shortage: watch::Sender::default(),
         presence: watch::Sender::default(),
-        lookout: Default::default(),
+        idle_detector: Default::default(),
         disk_use: Default::default(),
         identity,
         key,
@@ -118,7 +118,7 @@ pub async fn serve(home: &Home, mut settings: Settings, stop: impl Future<Output
         () = stop => Ok(()),
     };
     // Whatever is left, the next daemon sweeps.
-    let _ = tokio::time::timeout(CLOSING_PATIENCE, node.close_spares()).await;
+    let _ = tokio::time::timeout(CLOSING_TIMEOUT, node.close_spares()).await;
     ended
 }
 
@@ -132,11 +132,11 @@ pub fn unsettled_attempts(home: &Home) -> usize {
 pub fn run_helper(arguments: &[String]) -> Result<()> {
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["supervise"] => supervisor::fork_server::serve(),
-        ["supervise", "--door", socket] => supervisor::serve_door(socket.as_ref()),
+        ["supervise", "--socket", socket] => supervisor::serve_socket(socket.as_ref()),
         ["survey"] => machine::doctor::survey::print(),
-        ["canary", targets, programs] => supervisor::canary::fly(targets, programs),
+        ["canary", targets, programs] => supervisor::canary::run(targets, programs),
         ["free-space"] => machine::disk_use::serve(),
-        ["hoard"] => supervisor::canary::hoard(),
+        ["use-up-memory"] => supervisor::canary::use_up_memory(),
         ["git", "stage"] => workspace::worktree::job_git::print_staging(),
         ["git", "convert"] => workspace::worktree::job_git::convert_files(),
         ["conversation"] => agent::conversation::serve(),

@@ -8,7 +8,7 @@ use tonic_prost::{ProstDecoder, ProstEncoder};
 /// Each call has two, and a hub has tens of thousands of calls open. They grow to fit a message.
 const FIRST_BUFFER: usize = 512;
 /// A stream sends once it has gathered this much, or has no more.
-const MOST_GATHERED: usize = 32 * 1024;
+const MAX_GATHERED: usize = 32 * 1024;
 
 pub(crate) struct Codec<Sent, Received>(PhantomData<(Sent, Received)>);
 
@@ -27,10 +27,10 @@ impl<Sent: Message + 'static, Received: Message + Default + 'static> tonic::code
     type Decoder = ProstDecoder<Received>;
 
     fn encoder(&mut self) -> Self::Encoder {
-        ProstEncoder::new(BufferSettings::new(FIRST_BUFFER, MOST_GATHERED))
+        ProstEncoder::new(BufferSettings::new(FIRST_BUFFER, MAX_GATHERED))
     }
 
     fn decoder(&mut self) -> Self::Decoder {
-        ProstDecoder::new(BufferSettings::new(FIRST_BUFFER, MOST_GATHERED))
+        ProstDecoder::new(BufferSettings::new(FIRST_BUFFER, MAX_GATHERED))
     }
 }

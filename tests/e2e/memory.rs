@@ -8,7 +8,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 const GIB: u64 = 1 << 30;
-const MOST_KIB: u32 = 200 * 1024;
+const MAX_KIB: u32 = 200 * 1024;
 
 /// Every 10 ms, looks at the daemons, one command, and all of Muster and git that they have started.
 struct Gauge {
@@ -73,7 +73,7 @@ impl Gauge {
         // Written directly, since the test runner hides what a passing test prints.
         let _ = writeln!(std::io::stderr(), "MiB of heap for {case}: {in_mib:?}");
         assert!(must_have_seen.iter().all(|name| self.peaks.get(*name) > Some(&0)), "{in_mib:?}");
-        assert!(self.peaks.values().all(|peak| *peak < MOST_KIB), "{in_mib:?}");
+        assert!(self.peaks.values().all(|peak| *peak < MAX_KIB), "{in_mib:?}");
     }
 }
 

@@ -37,7 +37,7 @@ fn furnished(lab: &Lab, uid: Option<u32>, [rustup, cargo, nvm, pyenv]: [&str; 4]
     machine
 }
 
-const USUAL: [&str; 4] = [".rustup", ".cargo", ".nvm", ".pyenv"];
+const DEFAULT: [&str; 4] = [".rustup", ".cargo", ".nvm", ".pyenv"];
 const VERSIONS: &str = "cargo; node; npm; global-tool; python3";
 const DEFAULTS: &str = "cargo stable stable\nnode 20.9.0\nnpm of 20.9.0\nnode 20.9.0\npython 3.12.1\n";
 
@@ -56,7 +56,7 @@ fn assert_works_and_hides(machine: &Machine, cargo: &str) {
 fn toolchains_in_an_ordinary_users_home_work_and_their_credentials_stay_hidden() {
     need!(Kind::host());
     let lab = Lab::new();
-    assert_works_and_hides(&furnished(&lab, components::ordinary_user(), USUAL), ".cargo");
+    assert_works_and_hides(&furnished(&lab, components::ordinary_user(), DEFAULT), ".cargo");
 }
 
 #[test]
@@ -75,7 +75,7 @@ fn a_root_node_finds_toolchains_where_their_variables_say() {
 fn the_nearest_nvmrc_chooses_among_the_versions_that_are_installed_now() {
     need!(Kind::host());
     let lab = Lab::new();
-    let machine = furnished(&lab, None, USUAL);
+    let machine = furnished(&lab, None, DEFAULT);
     let repo = Repo::new(&machine, "repo");
     repo.commit(r"echo 20 > .nvmrc; mkdir -p web/src; touch web/src/a.js; printf '# pinned\r\nv22.1.0\r\n' > web/.nvmrc");
     let script = "node; global-tool; cd web/src; npm; for name in node lts/iron 9.11; do echo $name > .nvmrc; node; done";
@@ -92,7 +92,7 @@ fn the_nearest_nvmrc_chooses_among_the_versions_that_are_installed_now() {
 fn credentials_are_blank_even_in_a_folder_that_is_shown_whole() {
     need!(Kind::host());
     let lab = Lab::new();
-    let machine = furnished(&lab, None, USUAL);
+    let machine = furnished(&lab, None, DEFAULT);
     machine.configure("toolchains = ['~/.cargo', '~/.pyenv', '~/.nvm/versions']");
     let home = machine.user_home.display();
     let ran = machine.run(&["--no-repo"], &format!("grep -Rl {DECOY} {home}; ls {home}/.cargo | wc -l"));
@@ -103,7 +103,7 @@ fn credentials_are_blank_even_in_a_folder_that_is_shown_whole() {
 fn a_link_that_a_step_leaves_does_not_move_the_next_steps_mounts() {
     need!(Kind::host());
     let lab = Lab::new();
-    let (machine, elsewhere) = (furnished(&lab, None, USUAL), lab.path("elsewhere"));
+    let (machine, elsewhere) = (furnished(&lab, None, DEFAULT), lab.path("elsewhere"));
     std::fs::create_dir(&elsewhere).unwrap();
     // The lab, and so this home, lies beneath /tmp, which in a sandbox is the job's.
     let setup = format!("cd /tmp; at=$(echo muster-test-*); mv $at moved; ln -s {} $at", elsewhere.display());
@@ -115,7 +115,7 @@ fn a_link_that_a_step_leaves_does_not_move_the_next_steps_mounts() {
 fn doctor_knows_of_them_and_a_setting_hides_them() {
     need!(Kind::host().and(components::system_program("python3")));
     let lab = Lab::new();
-    let machine = furnished(&lab, None, USUAL);
+    let machine = furnished(&lab, None, DEFAULT);
     machine.shell(r"printf '#!/bin/sh\necho python 2.0.1\n' > .pyenv/versions/3.12.1/bin/python3");
     let python = || {
         let rows = machine.json(&["doctor"])["rows"].as_array().unwrap().clone();

@@ -29,7 +29,7 @@ use tokio_stream::StreamExt;
 
 /// As much of a source as can be settled without a hub.
 #[derive(Clone)]
-pub(crate) enum Located {
+pub(crate) enum ResolvedSource {
     Nothing,
     Remote {
         url: String,
@@ -82,13 +82,13 @@ async fn warn_of_changes(checkout: Checkout) {
     }
 }
 
-pub(crate) async fn locate(options: &Options) -> Result<(Located, Warning)> {
+pub(crate) async fn locate(options: &Options) -> Result<(ResolvedSource, Warning)> {
     require!(
         options.dirty || options.include.is_empty(),
         "--include names files for --dirty to take; add --dirty"
     );
     if options.no_repo {
-        return Ok((Located::Nothing, Warning(None)));
+        return Ok((ResolvedSource::Nothing, Warning(None)));
     }
     let is_from_target = options.publish.is_some() && options.r#ref.is_none() && !options.allow_unpushed;
     let given = options.repo.as_deref().unwrap_or(".");
@@ -99,12 +99,12 @@ pub(crate) async fn locate(options: &Options) -> Result<(Located, Warning)> {
             let (identity, git) =
                 (Identity::RemoteUrl(format!("https://{canonical}")), Git::in_folder(Path::new(".")));
             return Ok((
-                Located::Target { identity, branch: options.base.clone(), git, head: None },
+                ResolvedSource::Target { identity, branch: options.base.clone(), git, head: None },
                 Warning(None),
             ));
         }
         return Ok((
-            Located::Remote { url: given.to_owned(), reference: options.r#ref.clone() },
+            ResolvedSource::Remote { url: given.to_owned(), reference: options.r#ref.clone() },
             Warning(None),
         ));
     }
@@ -119,12 +119,17 @@ pub(crate) async fn locate(options: &Options) -> Result<(Located, Warning)> {
     if is_from_target {
         let identity = checkout.identity(&commit).await?;
         return Ok((
-            Located::Target { identity, branch: options.base.clone(), git: checkout.git, head: Some(commit) },
+            ResolvedSource::Target {
+                identity,
+                branch: options.base.clone(),
+                git: checkout.git,
+                head: Some(commit),
+            },
             Warning(warning),
         ));
     }
     Ok((
-        Located::Local {
+        ResolvedSource::Local {
             checkout,
             commit,
             base: options.base.clone(),
@@ -134,7 +139,7 @@ pub(crate) async fn locate(options: &Options) -> Result<(Located, Warning)> {
     ))
 }
 
-impl Located {
+impl ResolvedSource {
     pub(crate) async fn send(self, client: &Client, omit: Vec<String>) -> Result<Option<Source>> {
         match self {
             Self::Nothing => Ok(None),

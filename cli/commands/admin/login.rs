@@ -5,7 +5,7 @@ use crate::ui::output;
 use anyhow::Result;
 use muster_common::base::files;
 use muster_common::config::settings::values;
-use muster_common::fleet::credentials::{Applicant, Credentials};
+use muster_common::fleet::credentials::{Credentials, EnrolAs};
 use muster_common::fleet::token::Token;
 use serde_json::json;
 
@@ -46,7 +46,7 @@ impl Args {
         let token = self.token.read()?;
         // Before the token is spent.
         files::create_private_folder(context.home.path())?;
-        let login = Credentials::enrol(&token, Applicant::Person).await?;
+        let login = Credentials::enrol(&token, EnrolAs::Person).await?;
         if let Some(kept) = login.log_in(&context.home)? {
             output::say(&format!("the login to your other hub is now in {}", kept.display()));
         }

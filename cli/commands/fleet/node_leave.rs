@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 const POLL: Duration = Duration::from_millis(250);
 /// A revoked daemon stops its jobs, which have `grace` to end, and then exits by itself.
-const EXIT_PATIENCE: Duration = Duration::from_secs(15);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Take this machine's node out of its fleet, once its jobs have ended. It needs no login
 ///
@@ -45,7 +45,7 @@ impl Args {
             }
             Err(error) => return Err(error).context("the node has not left, as it would with --force"),
         };
-        let (told, patience) = (Instant::now(), EXIT_PATIENCE + context.settings.grace);
+        let (told, patience) = (Instant::now(), EXIT_TIMEOUT + context.settings.grace);
         let has_work = || home.running(Daemon::Node).is_some() && muster_node::unsettled_attempts(home) > 0;
         while hub_knows && has_work() && told.elapsed() < patience {
             tokio::time::sleep(POLL).await;

@@ -12,7 +12,7 @@ use muster_proto::v1::JobRequest;
 use std::time::Duration;
 
 /// Enough for the usual grace period, and for collecting the work.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Stop a job, and keep the work that it has done
 ///
@@ -35,7 +35,7 @@ impl Args {
             client.jobs().cancel(JobRequest { id: self.job.id }).await?.into_inner().try_into()?;
         if !job.state.has_ended() && !self.detach {
             let _spinner = Spinner::new(&format!("stopping job {}", job.id));
-            job = tokio::time::timeout(PATIENCE, follow::end(&client, &job.id)).await.unwrap_or(Ok(job))?;
+            job = tokio::time::timeout(TIMEOUT, follow::end(&client, &job.id)).await.unwrap_or(Ok(job))?;
         }
         if context.json {
             output::json(&job.to_json())?;

@@ -54,7 +54,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "NAME")]
     node: Option<Name>,
     #[command(flatten)]
-    manner: follow::Manner,
+    follow_flags: follow::FollowFlags,
     /// Wait even if no enrolled node could take the job
     #[arg(long)]
     queue: bool,
@@ -87,6 +87,6 @@ impl Args {
             .into_inner()
             .try_into()?;
         drop(spinner);
-        follow::submitted(&context, &client, job, self.manner, interrupts).await
+        follow::submitted(&context, &client, job, self.follow_flags, interrupts).await
     }
 }

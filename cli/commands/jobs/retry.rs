@@ -19,7 +19,7 @@ pub(crate) struct Args {
     #[command(flatten)]
     job: JobArg,
     #[command(flatten)]
-    manner: follow::Manner,
+    follow_flags: follow::FollowFlags,
     /// Wait even if no enrolled node could take the job
     #[arg(long)]
     queue: bool,
@@ -42,6 +42,6 @@ impl Args {
             .await?
             .into_inner()
             .try_into()?;
-        follow::submitted(&context, &client, job, self.manner, interrupts).await
+        follow::submitted(&context, &client, job, self.follow_flags, interrupts).await
     }
 }

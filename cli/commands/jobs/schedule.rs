@@ -1,6 +1,6 @@
 //! `muster schedule`
 
-use crate::checkout::source::{self, Located};
+use crate::checkout::source::{self, ResolvedSource};
 use crate::client::Client;
 use crate::commands::jobs::run::input;
 use crate::ui::{failure, output};
@@ -112,7 +112,7 @@ impl Add {
             .schedules()
             .add(request)
             .await
-            .map_err(|refusal| failure::placed(&options, refusal.into()));
+            .map_err(|refusal| failure::with_file_location(&options, refusal.into()));
         let schedule = added?.into_inner();
         match (refresh, source) {
             (Refresh::Target, _) => output::say("each run fetches the target branch from the forge"),
@@ -168,11 +168,11 @@ async fn settle_source(client: &Client, options: &Options) -> Result<(Option<Sou
     let (located, warning) = source::locate(&options).await?;
     warning.given().await;
     let refresh = match &located {
-        Located::Remote { url, reference } => {
+        ResolvedSource::Remote { url, reference } => {
             Refresh::Remote { url: url.clone(), reference: reference.clone() }
         }
-        Located::Target { .. } => Refresh::Target,
-        Located::Nothing | Located::Local { .. } => Refresh::Never,
+        ResolvedSource::Target { .. } => Refresh::Target,
+        ResolvedSource::Nothing | ResolvedSource::Local { .. } => Refresh::Never,
     };
     let source = located.send(client, options.omit.clone()).await?;
     Ok((source.map(|source| Source { author: author.unwrap_or(source.author), ..source }), refresh))

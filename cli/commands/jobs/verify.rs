@@ -21,7 +21,7 @@ use std::path::{Path, PathBuf};
 
 const EXIT_REJECTED: u8 = 1;
 /// Far more than a hub countersigns. What is cut short here is rejected as damaged.
-const LARGEST_FILE: u64 = 64 * 1024 * 1024;
+const MAX_FILE: u64 = 64 * 1024 * 1024;
 
 /// Check a receipt, with no hub
 ///
@@ -91,8 +91,8 @@ impl Args {
 fn read(path: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     let read = match path == Path::new("-") {
-        true => std::io::stdin().take(LARGEST_FILE).read_to_end(&mut bytes),
-        false => std::fs::File::open(path).and_then(|file| file.take(LARGEST_FILE).read_to_end(&mut bytes)),
+        true => std::io::stdin().take(MAX_FILE).read_to_end(&mut bytes),
+        false => std::fs::File::open(path).and_then(|file| file.take(MAX_FILE).read_to_end(&mut bytes)),
     };
     read.with_context(|| format!("cannot read {}", path.display()))?;
     Ok(muster_common::base::user_text::decode(&path.display().to_string(), &bytes)?.into_bytes())

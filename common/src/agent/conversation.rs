@@ -13,8 +13,8 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::path::Path;
 
-const MOST_BYTES: u64 = 256 << 20;
-const MOST_ENTRIES: usize = 10_000;
+const MAX_BYTES: u64 = 256 << 20;
+const MAX_ENTRIES: usize = 10_000;
 const DEEPEST: usize = 12;
 
 /// Files by their paths in the state folder, with `/` between the parts.
@@ -126,7 +126,7 @@ impl Search {
             let path = format!("{prefix}{name}");
             let Ok(status) = rustix::fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW) else { continue };
             self.entries += usize::from(rest.is_empty());
-            ensure!(self.entries <= MOST_ENTRIES, "it has more than {MOST_ENTRIES} files");
+            ensure!(self.entries <= MAX_ENTRIES, "it has more than {MAX_ENTRIES} files");
             match FileType::from_raw_mode(status.st_mode) {
                 FileType::Directory if path.split('/').count() < DEEPEST => {
                     self.walk(&open(folder, name, OFlags::DIRECTORY)?, &format!("{path}/"), rest)?;
@@ -135,9 +135,9 @@ impl Search {
                     let mut bytes = Vec::new();
                     let file = open(folder, name, OFlags::NONBLOCK)?;
                     self.written.push((file.metadata()?.modified()?, path.clone()));
-                    file.take(MOST_BYTES + 1 - self.bytes).read_to_end(&mut bytes)?;
+                    file.take(MAX_BYTES + 1 - self.bytes).read_to_end(&mut bytes)?;
                     self.bytes += bytes.len() as u64;
-                    ensure!(self.bytes <= MOST_BYTES, "it is larger than {} MiB", MOST_BYTES >> 20);
+                    ensure!(self.bytes <= MAX_BYTES, "it is larger than {} MiB", MAX_BYTES >> 20);
                     self.found.files.insert(path, bytes);
                 }
                 _ => {}

@@ -12,7 +12,7 @@ use std::time::Duration;
 #[derive(Debug, Clone)]
 pub struct Home(PathBuf);
 
-crate::words! {
+crate::string_enum! {
     pub enum Daemon { Hub, Node }
 }
 

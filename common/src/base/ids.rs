@@ -8,7 +8,7 @@ use std::{fmt, str::FromStr};
 
 const ID_ALPHABET: &[u8; 32] = b"0123456789abcdefghjkmnpqrstvwxyz";
 const ID_LENGTH: usize = 12;
-const LONGEST_NAME: usize = 63;
+const MAX_NAME: usize = 63;
 
 macro_rules! checked_string {
     ($(#[$meta:meta])* $name:ident, $is_valid:expr, $rule:literal) => {
@@ -112,7 +112,7 @@ fn is_name_character(character: char) -> bool {
 }
 
 fn is_name(text: &str) -> bool {
-    text.len() <= LONGEST_NAME
+    text.len() <= MAX_NAME
         && text.starts_with(|first: char| first.is_ascii_alphanumeric())
         && text.chars().all(is_name_character)
 }

@@ -58,13 +58,13 @@ pub(crate) fn check_word(word: &str, known: &[&str], what: &str) -> Result<(), I
 }
 
 /// No longer word is near a known one, and measuring that would take long.
-pub(crate) const LONGEST_WORD: usize = 64;
+pub(crate) const MAX_WORD: usize = 64;
 
 pub(crate) fn unknown_word(word: &str, known: &[&str], what: &str) -> Invalid {
     let typed = word.to_lowercase().replace('-', "_");
     let nearest = known
         .iter()
-        .filter(|_| typed.len() <= LONGEST_WORD)
+        .filter(|_| typed.len() <= MAX_WORD)
         .map(|known| (strsim::damerau_levenshtein(known, &typed), known))
         .min();
     Invalid(match nearest.filter(|(distance, known)| *distance <= 1 + known.len() / 6) {
@@ -83,7 +83,7 @@ pub fn timestamp(milliseconds: i64) -> Result<Timestamp, Invalid> {
 
 /// Declares an enum whose variants are the same snake-case words in JSON, on the wire and on screen.
 #[macro_export]
-macro_rules! words {
+macro_rules! string_enum {
     ($(#[$meta:meta])* pub enum $name:ident $variants:tt) => {
         #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
         #[derive(serde::Serialize, serde::Deserialize, strum::Display, strum::EnumString, strum::VariantNames)]

@@ -10,7 +10,7 @@ use x509_parser::extensions::GeneralName;
 
 /// A hub's certificate names each as a URI with this in front.
 pub const SCHEME: &str = "muster://";
-const MOST: usize = 32;
+const MAX_ADDRESSES: usize = 32;
 
 static FILE: OnceLock<PathBuf> = OnceLock::new();
 
@@ -40,7 +40,7 @@ pub(crate) fn of(authority_sha256: &str) -> Vec<String> {
 /// If it cannot be saved, the addresses from the token are still there.
 pub fn note(authority_sha256: &str, addresses: &[String]) {
     let valid = addresses.iter().filter_map(|address| crate::config::settings::values::address(address).ok());
-    let addresses: Vec<_> = valid.take(MOST).collect();
+    let addresses: Vec<_> = valid.take(MAX_ADDRESSES).collect();
     let Some(file) = FILE.get().filter(|_| !addresses.is_empty()) else { return };
     let mut book = load();
     if book.fleets.insert(authority_sha256.to_owned(), addresses.clone()) != Some(addresses) {

@@ -8,14 +8,14 @@ use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 
 /// The first Landlock ABI that lets a process link and rename between folders, which git and compilers need.
-pub const LEAST_LANDLOCK_ABI: u32 = 2;
+pub const MIN_LANDLOCK_ABI: u32 = 2;
 
 pub const EVIDENCE_FORMAT: u32 = 1;
 
 /// Keeps a signature over evidence from being taken for a signature over anything else.
 const SIGNING_CONTEXT: &str = "muster attestation v1\n";
 
-crate::words! {
+crate::string_enum! {
     /// Something that the canary tries from inside a job.
     pub enum Probe {
         /// Write in its own folder. This must work, or the denials below would prove nothing.
@@ -40,11 +40,11 @@ crate::words! {
     }
 }
 
-crate::words! {
+crate::string_enum! {
     pub enum Outcome { Allowed, Denied }
 }
 
-crate::words! {
+crate::string_enum! {
     /// What holds a sandbox to its limits. A supervisor watches memory, and cannot limit CPU.
     pub enum LimitedBy { Engine, CgroupV2, CgroupV1, Supervisor }
 }

@@ -1,6 +1,6 @@
 //! The words of the audit log.
 
-crate::words! {
+crate::string_enum! {
     pub enum Outcome {
         Ok,
         /// The caller may not do that.
@@ -13,7 +13,7 @@ crate::words! {
     }
 }
 
-crate::words! {
+crate::string_enum! {
     /// The way by which a call came.
     pub enum Via { Grpc, Api, Console, Schedule }
 }

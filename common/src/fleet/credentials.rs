@@ -29,19 +29,19 @@ impl StateFile for Credentials {
     const FORMAT: u32 = 1;
 }
 
-pub enum Applicant {
+pub enum EnrolAs {
     Person,
     Node { name: Option<Name> },
 }
 
 impl Credentials {
     /// Makes a key, which never leaves this machine, and spends the token on a certificate for it.
-    pub async fn enrol(token: &Token, applicant: Applicant) -> Result<Self> {
+    pub async fn enrol(token: &Token, applicant: EnrolAs) -> Result<Self> {
         let hub = Hub { addresses: token.addresses.clone(), authority_sha256: token.authority_sha256() };
         let key = PrivateKey::generate()?;
         let (as_node, name, name_hint) = match applicant {
-            Applicant::Person => (false, None, crate::base::home::os_user()),
-            Applicant::Node { name } => (true, name.map(String::from), crate::base::home::host_name()),
+            EnrolAs::Person => (false, None, crate::base::home::os_user()),
+            EnrolAs::Node { name } => (true, name.map(String::from), crate::base::home::host_name()),
         };
         let request = EnrolRequest {
             secret: token.secret.to_vec(),

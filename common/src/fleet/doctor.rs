@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-crate::words! {
+crate::string_enum! {
     pub enum Topic { Tool, Path, User, Cache, Credential, Network, Idle }
 }
 

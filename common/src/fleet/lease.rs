@@ -6,7 +6,7 @@
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
-const LONGEST_BETWEEN_RENEWALS: Duration = Duration::from_secs(5);
+const MAX_BETWEEN_RENEWALS: Duration = Duration::from_secs(5);
 
 /// A reading of a clock that is never set, and goes on while its machine sleeps. It means nothing after a reboot.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -23,7 +23,7 @@ pub struct Lease {
 
 impl Lease {
     pub fn renewal_interval(length: Duration) -> Duration {
-        (length / 10).min(LONGEST_BETWEEN_RENEWALS)
+        (length / 10).min(MAX_BETWEEN_RENEWALS)
     }
 
     pub fn renew(&mut self, asked_at: Uptime) {

@@ -4,7 +4,7 @@ use crate::fleet::posture::Capability;
 use muster_proto::v1 as proto;
 use serde::{Deserialize, Serialize};
 
-crate::words! {
+crate::string_enum! {
     pub enum NodeState { Ready, Draining, InUse, Quarantined, Offline, Revoked }
 }
 

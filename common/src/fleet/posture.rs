@@ -5,7 +5,7 @@ use crate::base::wire::Invalid;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 
-crate::words! {
+crate::string_enum! {
     /// A way of running jobs that a node has shown to work.
     pub enum Posture { LinuxDockerLandlock, LinuxLandlock, LinuxHost, MacosHost }
 }
@@ -21,7 +21,7 @@ impl Posture {
     }
 }
 
-crate::words! {
+crate::string_enum! {
     /// One thing that a node has shown it enforces. The hub derives these from attestations.
     pub enum Capability {
         /// Files outside the job's own are out of reach, and the job holds no privilege.
@@ -42,7 +42,7 @@ crate::words! {
 
 pub type Capabilities = BTreeSet<Capability>;
 
-crate::words! {
+crate::string_enum! {
     #[derive(Default)]
     pub enum Isolation {
         #[default]

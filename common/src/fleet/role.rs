@@ -1,6 +1,6 @@
 //! What a login or a node's certificate entitles its holder to.
 
-crate::words! {
+crate::string_enum! {
     pub enum Role { Node, Viewer, Submitter, Admin }
 }
 

@@ -6,7 +6,7 @@ use crate::base::wire::Invalid;
 use crate::fleet::posture::Isolation;
 use crate::job::spec::{JobSpec, Step, StepKind};
 
-const MOST_TOOLS: usize = 64;
+const MAX_TOOLS: usize = 64;
 const TIMEOUT_MS: u64 = 60_000;
 
 /// Prints a line for each tool: its name, and its path if it has one.
@@ -35,7 +35,7 @@ pub fn tool(text: &str) -> Result<String, Invalid> {
 }
 
 pub fn spec(node: &Name, tools: &[String]) -> Result<JobSpec, Invalid> {
-    crate::require!(tools.len() <= MOST_TOOLS, "a check looks for at most {MOST_TOOLS} programs");
+    crate::require!(tools.len() <= MAX_TOOLS, "a check looks for at most {MAX_TOOLS} programs");
     let tools = tools.iter().map(|name| tool(name));
     let command =
         COMMAND.into_iter().map(|word| Ok(word.to_owned())).chain(tools).collect::<Result<_, _>>()?;

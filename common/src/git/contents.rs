@@ -12,11 +12,11 @@ use std::path::{Path, PathBuf};
 
 pub const SUBMODULE_MODE: u32 = 0o160000;
 /// Nested ones included.
-pub const MOST_SUBMODULES: usize = 1000;
+pub const MAX_SUBMODULES: usize = 1000;
 /// A few small trees that name each other can stand for any number of paths.
-const MOST_PATHS: usize = 10_000_000;
-const MOST_LFS_FILES: usize = 250_000;
-const LONGEST_PATH: usize = 4096;
+const MAX_PATHS: usize = 10_000_000;
+const MAX_LFS_FILES: usize = 250_000;
+const MAX_PATH: usize = 4096;
 const FOLDER_MODE: u32 = 0o040000;
 const PLAIN_MODE: u32 = 0o100644;
 
@@ -66,8 +66,8 @@ impl Contents {
                 && lfs::is_tracked(&judge, path, AttrCheckFlags::INDEX_ONLY)?
             {
                 ensure!(
-                    contents.lfs_files.len() < MOST_LFS_FILES,
-                    "it has over {MOST_LFS_FILES} Git LFS files"
+                    contents.lfs_files.len() < MAX_LFS_FILES,
+                    "it has over {MAX_LFS_FILES} Git LFS files"
                 );
                 contents.lfs_files.push((path.to_owned(), pointer));
             }
@@ -78,7 +78,7 @@ impl Contents {
 }
 
 pub fn check_count(submodules: usize) -> Result<()> {
-    ensure!(submodules <= MOST_SUBMODULES, "it has over {MOST_SUBMODULES} submodules");
+    ensure!(submodules <= MAX_SUBMODULES, "it has over {MAX_SUBMODULES} submodules");
     Ok(())
 }
 
@@ -127,8 +127,8 @@ fn walk(
         for entry in &repository.find_tree(tree)? {
             let path = folder.join(OsStr::from_bytes(entry.name_bytes()));
             paths += 1;
-            ensure!(paths <= MOST_PATHS, "it has over {MOST_PATHS} files and folders");
-            ensure!(path.as_os_str().len() <= LONGEST_PATH, "it has a path of over {LONGEST_PATH} bytes");
+            ensure!(paths <= MAX_PATHS, "it has over {MAX_PATHS} files and folders");
+            ensure!(path.as_os_str().len() <= MAX_PATH, "it has a path of over {MAX_PATH} bytes");
             match entry.filemode() as u32 {
                 FOLDER_MODE => pending.push((path, entry.id())),
                 mode => visit(&path, mode, entry.id())?,

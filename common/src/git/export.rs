@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use std::fs::File;
 use std::path::PathBuf;
 
-pub const MOST_COMMITS_IN_A_QUESTION: usize = 16_384;
+pub const MAX_COMMITS_IN_A_QUESTION: usize = 16_384;
 const FIRST_QUESTION: usize = 64;
 
 /// What the sender learns about the receiver before it starts.
@@ -95,7 +95,7 @@ async fn common_commits<F: Future<Output = Result<Vec<CommitId>>>>(
             git.run_with_input(&["rev-list", &limit, "--stdin"], &excluding(commit, &common)).await?;
         question =
             commits(&listed)?.into_iter().filter(|commit| !asked.contains(commit)).take(size).collect();
-        size = (size * 8).min(MOST_COMMITS_IN_A_QUESTION);
+        size = (size * 8).min(MAX_COMMITS_IN_A_QUESTION);
     }
     Ok(common)
 }

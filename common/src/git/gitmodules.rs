@@ -4,7 +4,7 @@ use git2::{Repository, Tree};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-const LARGEST_FILE: usize = 1 << 20;
+const MAX_FILE: usize = 1 << 20;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Declared {
@@ -19,7 +19,7 @@ pub type Declarations = BTreeMap<PathBuf, Declared>;
 pub fn in_tree(repository: &Repository, tree: &Tree<'_>) -> Declarations {
     let read = || {
         let id = tree.get_name(".gitmodules")?.id();
-        (repository.odb().ok()?.read_header(id).ok()?.0 <= LARGEST_FILE).then_some(())?;
+        (repository.odb().ok()?.read_header(id).ok()?.0 <= MAX_FILE).then_some(())?;
         Some(parse(&String::from_utf8_lossy(repository.find_blob(id).ok()?.content())))
     };
     read().unwrap_or_default()

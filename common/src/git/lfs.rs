@@ -14,8 +14,8 @@ use tokio::io::AsyncRead;
 use tokio_stream::{Stream, StreamExt};
 use tonic::Status;
 
-const LARGEST_POINTER: usize = 1024;
-pub const MOST_OBJECTS_IN_A_REQUEST: usize = 1000;
+const MAX_POINTER: usize = 1024;
+pub const MAX_OBJECTS_IN_A_REQUEST: usize = 1000;
 const VERSION: &str = "version https://git-lfs.github.com/spec/v1";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -27,7 +27,7 @@ pub struct Pointer {
 impl Pointer {
     /// `None` also for one with extensions, whose object only that extension's program can read.
     pub fn parse(bytes: &[u8]) -> Option<Self> {
-        let text = str::from_utf8(bytes).ok().filter(|text| text.len() <= LARGEST_POINTER)?;
+        let text = str::from_utf8(bytes).ok().filter(|text| text.len() <= MAX_POINTER)?;
         let [VERSION, object, size] = text.trim().lines().collect::<Vec<_>>()[..] else { return None };
         Some(Self {
             object: object.strip_prefix("oid sha256:")?.parse().ok()?,
@@ -37,7 +37,7 @@ impl Pointer {
 
     pub fn in_blob(repository: &Repository, id: Oid) -> Result<Option<Self>> {
         let (size, kind) = repository.odb()?.read_header(id)?;
-        if kind != git2::ObjectType::Blob || size > LARGEST_POINTER {
+        if kind != git2::ObjectType::Blob || size > MAX_POINTER {
             return Ok(None);
         }
         Ok(Self::parse(repository.find_blob(id)?.content()))
@@ -45,7 +45,7 @@ impl Pointer {
 
     pub fn in_file(path: &Path) -> io::Result<Option<Self>> {
         let mut start = Vec::new();
-        std::fs::File::open(path)?.take(LARGEST_POINTER as u64 + 1).read_to_end(&mut start)?;
+        std::fs::File::open(path)?.take(MAX_POINTER as u64 + 1).read_to_end(&mut start)?;
         Ok(Self::parse(&start))
     }
 
@@ -120,12 +120,12 @@ pub fn outgoing(files: Vec<(LfsId, PathBuf)>) -> impl Stream<Item = LfsChunk> {
 }
 
 /// Turns chunks into files, each with the content that its name is the hash of.
-pub struct Arrivals<S> {
+pub struct LfsReceiver<S> {
     chunks: S,
     next: Option<LfsChunk>,
 }
 
-impl<S: Stream<Item = Result<LfsChunk, Status>> + Unpin> Arrivals<S> {
+impl<S: Stream<Item = Result<LfsChunk, Status>> + Unpin> LfsReceiver<S> {
     pub fn new(chunks: S) -> Self {
         Self { chunks, next: None }
     }

@@ -6,7 +6,7 @@ use crate::require;
 use serde::{Deserialize, Serialize};
 use std::path::Path;
 
-const MOST_CACHES: usize = 32;
+const MAX_CACHES: usize = 32;
 
 /// A folder beneath the tree, or after `~/` beneath the job's home.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -58,7 +58,7 @@ impl std::fmt::Display for CachePath {
 }
 
 pub(crate) fn check_all(caches: &[CachePath]) -> Result<(), Invalid> {
-    require!(caches.len() <= MOST_CACHES, "a job has at most {MOST_CACHES} caches");
+    require!(caches.len() <= MAX_CACHES, "a job has at most {MAX_CACHES} caches");
     for (index, one) in caches.iter().enumerate() {
         for other in &caches[..index] {
             let (a, b) = (Path::new(&one.0), Path::new(&other.0));

@@ -35,18 +35,18 @@ pub struct Position {
 
 /// What a node says of a tree that it has collected.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Standing {
+pub struct ResumePoint {
     pub position: Position,
     /// By the runs that another attempt would not repeat, in all attempts.
     pub time_spent: Duration,
     /// The step whose conversation goes with it.
     pub conversation_of: Option<usize>,
-    pub account: Account,
+    pub account: Provenance,
 }
 
 /// What has had a hand in the tree during one attempt.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Account {
+pub struct Provenance {
     pub steps: Vec<StepRun>,
     pub shells: Vec<ShellUse>,
     /// As `host:port`. `None` for an unconfined attempt, whose traffic nobody saw.
@@ -63,7 +63,7 @@ pub struct EarlierAttempt {
     /// That of its checkpoint.
     pub commit: Option<CommitId>,
     #[serde(flatten)]
-    pub account: Account,
+    pub account: Provenance,
 }
 
 /// What the hub tells an attempt that goes on from a checkpoint.

@@ -9,7 +9,7 @@ use crate::require;
 use muster_proto::v1 as proto;
 use serde::{Deserialize, Serialize};
 
-pub const LARGEST_SECRET: usize = 64 * 1024;
+pub const MAX_SECRET: usize = 64 * 1024;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grant {
@@ -83,7 +83,7 @@ pub struct NodeSecret {
 
 impl Secret {
     pub fn new(name: SecretName, value: String, hosts: &[String]) -> Result<Self, Invalid> {
-        require!(value.len() <= LARGEST_SECRET, "a secret holds at most 64 KiB");
+        require!(value.len() <= MAX_SECRET, "a secret holds at most 64 KiB");
         require!(!value.contains('\0'), "a secret cannot hold a NUL byte; encode it, with base64 for one");
         require!(hosts.len() <= 64, "a secret has at most 64 hosts");
         require!(

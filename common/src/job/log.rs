@@ -4,9 +4,9 @@
 pub use muster_proto::v1::LogStream;
 
 pub const HEADER: usize = 5;
-pub const LARGEST_FRAME: usize = 256 * 1024;
+pub const MAX_FRAME: usize = 256 * 1024;
 /// The most that one call carries. It holds any frame.
-pub const LARGEST_CHUNK: usize = 1024 * 1024;
+pub const MAX_CHUNK: usize = 1024 * 1024;
 
 /// Frames `data`, in several frames if it is long.
 pub fn encode(stream: LogStream, data: &[u8]) -> Vec<u8> {
@@ -16,7 +16,7 @@ pub fn encode(stream: LogStream, data: &[u8]) -> Vec<u8> {
 }
 
 pub fn append(frames: &mut Vec<u8>, stream: LogStream, data: &[u8]) {
-    for part in data.chunks(LARGEST_FRAME) {
+    for part in data.chunks(MAX_FRAME) {
         frames.push(stream as u8);
         frames.extend((part.len() as u32).to_be_bytes());
         frames.extend_from_slice(part);
@@ -29,7 +29,7 @@ pub fn decode(mut bytes: &[u8]) -> impl Iterator<Item = (LogStream, &[u8])> {
         let ([stream, length @ ..], rest) = bytes.split_first_chunk::<HEADER>()?;
         let stream = LogStream::try_from(i32::from(*stream)).ok()?;
         let length = u32::from_be_bytes(*length) as usize;
-        if stream == LogStream::Unspecified || length > LARGEST_FRAME {
+        if stream == LogStream::Unspecified || length > MAX_FRAME {
             return None;
         }
         let data;
@@ -49,7 +49,7 @@ mod tests {
 
     #[test]
     fn long_data_is_split_and_comes_back_whole() {
-        let data: Vec<u8> = (0..=255).cycle().take(LARGEST_FRAME * 2 + 1).collect();
+        let data: Vec<u8> = (0..=255).cycle().take(MAX_FRAME * 2 + 1).collect();
         let frames = encode(LogStream::Stderr, &data);
         assert_eq!(decode(&frames).count(), 3);
         assert_eq!(decode(&frames).flat_map(|(_, part)| part.to_vec()).collect::<Vec<_>>(), data);

@@ -37,7 +37,7 @@ pub const EXIT_TIMED_OUT: u8 = 124;
 pub const EXIT_MUSTER_FAILED: u8 = 125;
 pub const EXIT_CANCELLED: u8 = 130;
 
-crate::words! {
+crate::string_enum! {
     pub enum JobState { Queued, Running, Paused, Succeeded, Failed, Cancelled, TimedOut, Lost }
 }
 

@@ -13,8 +13,8 @@ use muster_proto::v1 as proto;
 use serde::{Deserialize, Serialize};
 
 /// More than the most steps, fixes and parks can come to.
-const MOST_RUNS: usize = 2000;
-const LONGEST_SUMMARY: usize = 16_000;
+const MAX_RUNS: usize = 2000;
+const MAX_SUMMARY: usize = 16_000;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Progress {
@@ -88,7 +88,7 @@ impl TryFrom<proto::Progress> for Progress {
     fn try_from(
         proto::Progress { runs, summary, parks, parked_until, warnings }: proto::Progress,
     ) -> Result<Self, Invalid> {
-        require!(runs.len() <= MOST_RUNS, "the attempt has run too many steps");
+        require!(runs.len() <= MAX_RUNS, "the attempt has run too many steps");
         let run = |run: proto::Run| {
             Ok(Run {
                 step: run.step as usize,
@@ -103,7 +103,7 @@ impl TryFrom<proto::Progress> for Progress {
         };
         Ok(Self {
             runs: runs.into_iter().map(run).collect::<Result<_, Invalid>>()?,
-            summary: summary.map(|summary| shorten(&summary, LONGEST_SUMMARY)),
+            summary: summary.map(|summary| shorten(&summary, MAX_SUMMARY)),
             parks,
             warnings: Warning::from_wire(warnings),
             parked_until: parked_until.map(wire::timestamp).transpose()?,

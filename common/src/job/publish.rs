@@ -7,11 +7,11 @@ use muster_proto::v1 as proto;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-crate::words! {
+crate::string_enum! {
     pub enum ForgeKind { Github, Gitlab, Gitea, Forgejo }
 }
 
-crate::words! {
+crate::string_enum! {
     pub enum PublishMode { Branch, Pr }
 }
 
@@ -39,7 +39,7 @@ pub struct Merge {
     pub commit: CommitId,
 }
 
-crate::words! {
+crate::string_enum! {
     pub enum PublicationState {
         Pending,
         /// A try has failed, and the hub will make another.

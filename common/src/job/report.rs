@@ -8,9 +8,9 @@ use crate::require;
 use muster_proto::v1 as proto;
 use serde::{Deserialize, Serialize};
 
-pub const MOST_SIDE_BRANCHES: usize = 100;
+pub const MAX_SIDE_BRANCHES: usize = 100;
 
-crate::words! {
+crate::string_enum! {
     pub enum Ending {
         /// The job's own exit code stands.
         Exited,
@@ -152,7 +152,7 @@ impl From<Report> for proto::Report {
 impl TryFrom<proto::Report> for Report {
     type Error = Invalid;
     fn try_from(report: proto::Report) -> Result<Self, Invalid> {
-        require!(report.side_branches.len() <= MOST_SIDE_BRANCHES, "the result has too many side branches");
+        require!(report.side_branches.len() <= MAX_SIDE_BRANCHES, "the result has too many side branches");
         require!((0..=255).contains(&report.exit_code), "{} is no exit code", report.exit_code);
         Ok(Self {
             attempt: wire::required(report.attempt, "attempt")?.try_into()?,

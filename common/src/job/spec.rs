@@ -17,15 +17,15 @@ use std::collections::BTreeMap;
 
 pub use crate::job::step::{AgentTask, Step, StepKind};
 
-const LARGEST_SPEC: usize = 1024 * 1024;
-pub const MOST_RETRIES: u32 = 100;
-const MOST_STEPS: usize = 64;
-pub const MOST_FIXES: u32 = 20;
-const LEAST_MILLICPUS: u64 = 10;
+const MAX_SPEC: usize = 1024 * 1024;
+pub const MAX_RETRIES: u32 = 100;
+const MAX_STEPS: usize = 64;
+pub const MAX_FIXES: u32 = 20;
+const MIN_MILLICPUS: u64 = 10;
 /// Room for the supervisor and a small program.
-const LEAST_MEMORY: u64 = 16 * 1000 * 1000;
-pub const LONGEST_TIMEOUT_MS: u64 = 366 * 24 * 3600 * 1000;
-const LONGEST_HOLD_MS: u64 = 3600 * 1000;
+const MIN_MEMORY: u64 = 16 * 1000 * 1000;
+pub const MAX_TIMEOUT_MS: u64 = 366 * 24 * 3600 * 1000;
+const MAX_HOLD_MS: u64 = 3600 * 1000;
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -144,11 +144,11 @@ impl JobSpec {
         ] {
             require!(!is_given || self.has(StepKind::Agent), "{flag} is for an agent; give one with --agent");
         }
-        require!(self.fix <= Some(MOST_FIXES), "--fix must be at most {MOST_FIXES}");
+        require!(self.fix <= Some(MAX_FIXES), "--fix must be at most {MAX_FIXES}");
         require!(self.max_cost != Some(Money(0)), "--max-cost must be more than 0");
         require!(self.max_tokens != Some(0), "--max-tokens must be more than 0");
         require!(
-            self.stall_ms.is_none_or(|stall| (1..=LONGEST_TIMEOUT_MS).contains(&stall)),
+            self.stall_ms.is_none_or(|stall| (1..=MAX_TIMEOUT_MS).contains(&stall)),
             "--stall must be between 1ms and 366days"
         );
         require!(
@@ -160,7 +160,7 @@ impl JobSpec {
 
     pub fn check(&self) -> Result<(), Invalid> {
         require!(!self.steps.is_empty(), "the job has no step");
-        require!(self.steps.len() <= MOST_STEPS, "a job has at most {MOST_STEPS} steps");
+        require!(self.steps.len() <= MAX_STEPS, "a job has at most {MAX_STEPS} steps");
         require!(
             self.steps.is_sorted_by_key(|step| (step.kind != StepKind::Setup, step.kind == StepKind::Check)),
             "setup steps must come first, and checks last"
@@ -197,20 +197,20 @@ impl JobSpec {
             !(needs_container && self.isolation == Isolation::Host),
             "--isolation host runs without a sandbox, so it cannot have --image, --cpus or --memory"
         );
-        require!(self.millicpus.is_none_or(|cpus| cpus >= LEAST_MILLICPUS), "--cpus must be at least 0.01");
+        require!(self.millicpus.is_none_or(|cpus| cpus >= MIN_MILLICPUS), "--cpus must be at least 0.01");
         require!(
-            self.memory_bytes.is_none_or(|bytes| bytes >= LEAST_MEMORY),
+            self.memory_bytes.is_none_or(|bytes| bytes >= MIN_MEMORY),
             "--memory must be at least 16MB; give a unit, as in 512MiB or 2GiB"
         );
         require!(
-            self.timeout_ms.is_none_or(|timeout| (1..=LONGEST_TIMEOUT_MS).contains(&timeout)),
+            self.timeout_ms.is_none_or(|timeout| (1..=MAX_TIMEOUT_MS).contains(&timeout)),
             "--timeout must be between 1ms and 366days"
         );
         require!(
-            self.hold_ms.is_none_or(|hold| (1..=LONGEST_HOLD_MS).contains(&hold)),
+            self.hold_ms.is_none_or(|hold| (1..=MAX_HOLD_MS).contains(&hold)),
             "--hold must be between 1ms and 1h"
         );
-        require!(self.retries <= MOST_RETRIES, "--retries must be at most {MOST_RETRIES}");
+        require!(self.retries <= MAX_RETRIES, "--retries must be at most {MAX_RETRIES}");
         Ok(())
     }
 }
@@ -347,7 +347,7 @@ impl TryFrom<proto::JobSpec> for JobSpec {
     type Error = Invalid;
     fn try_from(spec: proto::JobSpec) -> Result<Self, Invalid> {
         require!(
-            spec.encoded_len() <= LARGEST_SPEC,
+            spec.encoded_len() <= MAX_SPEC,
             "the commands, prompts and environment together exceed 1 MiB"
         );
         let spec = Self {

@@ -7,7 +7,7 @@ use crate::require;
 use muster_proto::v1 as proto;
 use serde::{Deserialize, Serialize};
 
-crate::words! {
+crate::string_enum! {
     pub enum StepKind { Setup, Agent, Command, Check }
 }
 
@@ -29,7 +29,7 @@ pub struct AgentTask {
     pub endpoint: Option<String>,
 }
 
-crate::words! {
+crate::string_enum! {
     pub enum Place { Container, HostSandbox, Unconfined }
 }
 

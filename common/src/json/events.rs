@@ -11,11 +11,11 @@ use strum::VariantNames;
 
 /// Of [`ContainerStatus`].
 pub const CONTAINER_VERSION: u32 = 1;
-pub const LONGEST_REASON: usize = 500;
-const MOST_PORTS: usize = 32;
+pub const MAX_REASON: usize = 500;
+const MAX_PORTS: usize = 32;
 const REMOVED: &str = "removed";
 
-crate::words! {
+crate::string_enum! {
     pub enum Topic {
         #[serde(rename = "jobs.status")]
         #[strum(serialize = "jobs.status")]
@@ -30,16 +30,16 @@ crate::words! {
     }
 }
 
-crate::words! {
+crate::string_enum! {
     /// In the order of a container's life.
     pub enum ContainerState { Created, Running, Paused, Restarting, Exited, Removed }
 }
 
-crate::words! {
+crate::string_enum! {
     pub enum ContainerKind { Job, Workbench }
 }
 
-crate::words! {
+crate::string_enum! {
     pub enum WebhookFormat { Json, Slack }
 }
 
@@ -73,7 +73,7 @@ impl From<&Job> for JobStatus {
         Self {
             id: job.id.to_string(),
             state: job.state.to_string(),
-            reason: reason.map(|reason| shorten(&reason, LONGEST_REASON)),
+            reason: reason.map(|reason| shorten(&reason, MAX_REASON)),
             exit_code: job.exit_code,
             attempt: job.attempt,
             node: job.node.as_ref().map(ToString::to_string),
@@ -185,7 +185,7 @@ pub fn check_container(container: &ContainerStatus) -> Result<(), Invalid> {
         "a container's id has at most 64 bytes, and its image 512"
     );
     require!(!id.is_empty() || state == ContainerState::Removed, "the container has no id");
-    require!(ports.len() <= MOST_PORTS, "a container publishes at most {MOST_PORTS} ports");
+    require!(ports.len() <= MAX_PORTS, "a container publishes at most {MAX_PORTS} ports");
     for ContainerPort { host_ip, host_port, container_port, protocol } in ports {
         require!(
             (host_ip.is_empty() || host_ip.parse::<std::net::IpAddr>().is_ok())

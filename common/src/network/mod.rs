@@ -24,11 +24,11 @@ pub fn is_loopback(host: &str) -> bool {
 /// must name all the same.
 pub const NODE_LOOPBACK: &str = "node.muster.internal";
 /// How many different contacts are recorded for one attempt. Hosts that were reached have as many again.
-pub const MOST_CONTACTS: usize = 500;
+pub const MAX_CONTACTS: usize = 500;
 /// How many different hosts one attempt may ask about. Further ones are denied at once.
-pub const MOST_QUESTIONS: usize = 64;
+pub const MAX_QUESTIONS: usize = 64;
 
-crate::words! {
+crate::string_enum! {
     pub enum Verdict {
         Allowed,
         Denied,

@@ -3,7 +3,7 @@
 use crate::access::Action;
 use crate::access::http::Visitor;
 use crate::access::people::Principal;
-use crate::access::service::LONGEST_TTL_MS;
+use crate::access::service::MAX_TTL_MS;
 use crate::access::{Resource, authorize};
 use crate::api::grpc::{Answer, Services, to_completion};
 use crate::storage::store::StoreError;
@@ -18,7 +18,7 @@ use tonic::{Request, Response, Status};
 
 /// So that a person, or a scanner for leaks, knows one on sight.
 const PREFIX: &str = "muster_api_";
-const MOST_FOR_A_PERSON: usize = 100;
+const MAX_FOR_A_PERSON: usize = 100;
 
 fn unknown() -> Status {
     Status::unauthenticated(
@@ -73,11 +73,11 @@ impl ApiTokens for Services {
             let (name, role): (Name, Role) = (request.name.try_into()?, wire::word(&request.role, "role")?);
             require!(role != Role::Node, "an API token is for a viewer, a submitter or an admin");
             authorize(&caller, Action::CreateApiToken, Resource::Role(role))?;
-            require!((1..=LONGEST_TTL_MS).contains(&request.ttl_ms), "--ttl must be between 1ms and 366days");
+            require!((1..=MAX_TTL_MS).contains(&request.ttl_ms), "--ttl must be between 1ms and 366days");
             let now = Timestamp::now();
             require!(
-                self.store.api_tokens(Some(&caller.name), now).await?.len() < MOST_FOR_A_PERSON,
-                "a person has at most {MOST_FOR_A_PERSON} API tokens; `muster api-token revoke` makes room"
+                self.store.api_tokens(Some(&caller.name), now).await?.len() < MAX_FOR_A_PERSON,
+                "a person has at most {MAX_FOR_A_PERSON} API tokens; `muster api-token revoke` makes room"
             );
             let text =
                 format!("{PREFIX}{}", hex::encode(keys::random_secret::<24>().map_err(StoreError::failed)?));

@@ -104,13 +104,14 @@ impl Authority {
     }
 
     /// TLS with a fresh server key. A client may come without a certificate, in order to enrol. The
-    /// certificate names the `roster`, so that every caller learns of the other hubs with no call of its own.
-    pub(crate) fn server_config(&self, roster: &[String]) -> Result<rustls::ServerConfig> {
+    /// certificate names the `list of hubs`, so that every caller learns of the other hubs with no call of its own.
+    pub(crate) fn server_config(&self, hub_addresses: &[String]) -> Result<rustls::ServerConfig> {
         let key = KeyPair::generate()?;
         let mut params = parameters("Muster hub", CERTIFICATE_LIFETIME);
         params.subject_alt_names.push(rcgen::SanType::DnsName(HUB_TLS_NAME.try_into()?));
-        let uris =
-            roster.iter().filter_map(|address| format!("{}{address}", address_book::SCHEME).try_into().ok());
+        let uris = hub_addresses
+            .iter()
+            .filter_map(|address| format!("{}{address}", address_book::SCHEME).try_into().ok());
         params.subject_alt_names.extend(uris.map(rcgen::SanType::URI));
         params.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
         let chain = vec![params.signed_by(&key, &self.issuer)?.der().clone(), self.certificate.clone()];

@@ -14,7 +14,7 @@ use muster_common::require;
 use muster_proto::v1::{self as proto, access_server::Access};
 use tonic::{Request, Response, Status};
 
-pub(crate) const LONGEST_TTL_MS: u64 = 366 * 24 * 3600 * 1000;
+pub(crate) const MAX_TTL_MS: u64 = 366 * 24 * 3600 * 1000;
 
 impl From<TokenRow> for proto::Token {
     fn from(token: TokenRow) -> Self {
@@ -57,7 +57,7 @@ impl Access for Services {
         self.audited(Action::CreateToken, request, |caller, request| async move {
             let role: Role = wire::word(&request.role, "role")?;
             let name: Option<Name> = wire::parse_optional(request.name)?;
-            require!((1..=LONGEST_TTL_MS).contains(&request.ttl_ms), "--ttl must be between 1ms and 366days");
+            require!((1..=MAX_TTL_MS).contains(&request.ttl_ms), "--ttl must be between 1ms and 366days");
             let posture = request.posture.map(|posture| wire::word(&posture, "posture")).transpose()?;
             require!(posture.is_none() || role == Role::Node, "--posture is for tokens with --role node");
             require!(

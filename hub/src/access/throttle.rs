@@ -11,10 +11,10 @@ use tonic::Status;
 
 /// A caller who has been quiet may make this long's worth of requests at once.
 const BURST: Duration = Duration::from_secs(10);
-const MOST_FAILED_TOKENS_A_MINUTE: u32 = 20;
-const MOST_RECORDED_DENIALS_A_MINUTE: u32 = 120;
-const MOST_SELF_CHECKS_AT_ONCE: u32 = 20;
-const MOST_CALLERS: usize = 100_000;
+const MAX_FAILED_TOKENS_A_MINUTE: u32 = 20;
+const MAX_RECORDED_DENIALS_A_MINUTE: u32 = 120;
+const MAX_SELF_CHECKS_AT_ONCE: u32 = 20;
+const MAX_CALLERS: usize = 100_000;
 const MAX_HTTP_STREAMS: usize = 256;
 const MAX_GRPC_STREAMS: usize = 1024;
 
@@ -39,11 +39,11 @@ impl Throttles {
             per_second,
             by_key: Throttle::new(cost, BURST),
             by_address: Throttle::new(cost, BURST),
-            failed_tokens: Throttle::new(minute / MOST_FAILED_TOKENS_A_MINUTE, minute),
-            failed_api_tokens: Throttle::new(minute / MOST_FAILED_TOKENS_A_MINUTE, minute),
+            failed_tokens: Throttle::new(minute / MAX_FAILED_TOKENS_A_MINUTE, minute),
+            failed_api_tokens: Throttle::new(minute / MAX_FAILED_TOKENS_A_MINUTE, minute),
             proven_api_tokens: Mutex::default(),
-            denials: Throttle::new(minute / MOST_RECORDED_DENIALS_A_MINUTE, minute),
-            self_checks: Throttle::new(minute, minute * MOST_SELF_CHECKS_AT_ONCE),
+            denials: Throttle::new(minute / MAX_RECORDED_DENIALS_A_MINUTE, minute),
+            self_checks: Throttle::new(minute, minute * MAX_SELF_CHECKS_AT_ONCE),
             streams: Mutex::default(),
         }
     }
@@ -77,7 +77,7 @@ impl Throttles {
             Some(id) => self.failed_api_tokens.has_room(&network, now) && proven.insert(id.to_owned()),
             None => self.failed_api_tokens.take(network, now),
         };
-        if proven.len() > MOST_CALLERS {
+        if proven.len() > MAX_CALLERS {
             proven.clear();
         }
         has_room.then_some(()).ok_or_else(|| too_many_bad_tokens(address))
@@ -92,7 +92,7 @@ impl Throttles {
     pub(crate) fn self_check(&self, key_sha256: &str) -> Result<(), Status> {
         self.self_checks.take(key_sha256.to_owned(), Instant::now()).then_some(()).ok_or_else(|| {
             Status::resource_exhausted(format!(
-                "a node may check itself {MOST_SELF_CHECKS_AT_ONCE} times, and then once a minute; wait, and try again"
+                "a node may check itself {MAX_SELF_CHECKS_AT_ONCE} times, and then once a minute; wait, and try again"
             ))
         })
     }
@@ -120,7 +120,7 @@ impl Throttles {
 
 fn too_many_bad_tokens(address: IpAddr) -> Status {
     Status::resource_exhausted(format!(
-        "too many bad tokens have come from {address}, past {MOST_FAILED_TOKENS_A_MINUTE} a minute; \
+        "too many bad tokens have come from {address}, past {MAX_FAILED_TOKENS_A_MINUTE} a minute; \
              wait a minute, and try again"
     ))
 }
@@ -160,10 +160,10 @@ impl<K: Hash + Eq> Throttle<K> {
     fn take(&self, caller: K, now: Instant) -> bool {
         let mut debts = self.debts();
         let Some(paid_off_at) = self.after_one_more(debts.get(&caller), now) else { return false };
-        if debts.len() >= MOST_CALLERS {
+        if debts.len() >= MAX_CALLERS {
             debts.retain(|_, at| *at > now);
             // Refusing newcomers instead would let a crowd lock everybody out.
-            if debts.len() >= MOST_CALLERS / 2 {
+            if debts.len() >= MAX_CALLERS / 2 {
                 debts.clear();
             }
         }
@@ -188,8 +188,8 @@ mod tests {
     #[test]
     fn a_crowd_of_callers_takes_bounded_memory() {
         let (throttle, now) = (Throttle::new(BURST, BURST), Instant::now());
-        assert!((0..=MOST_CALLERS).all(|caller| throttle.take(caller, now)));
-        assert!(throttle.debts().len() <= MOST_CALLERS);
+        assert!((0..=MAX_CALLERS).all(|caller| throttle.take(caller, now)));
+        assert!(throttle.debts().len() <= MAX_CALLERS);
     }
 
     #[test]

@@ -40,8 +40,8 @@ pub(crate) struct Connection {
 pub(crate) type Connections = ReceiverStream<io::Result<Connection>>;
 
 pub(crate) fn accept(listener: TcpListener, hub: Arc<crate::Hub>) -> anyhow::Result<Connections> {
-    let mut roster = hub.roster.subscribe();
-    let mut config = Arc::new(hub.authority.server_config(&roster.borrow_and_update())?);
+    let mut hub_addresses = hub.hub_addresses.subscribe();
+    let mut config = Arc::new(hub.authority.server_config(&hub_addresses.borrow_and_update())?);
     let (sender, receiver) = mpsc::channel(64);
     tokio::spawn(async move {
         while !sender.is_closed() {
@@ -54,8 +54,9 @@ pub(crate) fn accept(listener: TcpListener, hub: Arc<crate::Hub>) -> anyhow::Res
                     continue;
                 }
             };
-            if roster.has_changed().is_ok_and(|has_changed| has_changed) {
-                config = hub.authority.server_config(&roster.borrow_and_update()).map_or(config, Arc::new);
+            if hub_addresses.has_changed().is_ok_and(|has_changed| has_changed) {
+                config =
+                    hub.authority.server_config(&hub_addresses.borrow_and_update()).map_or(config, Arc::new);
             }
             let (acceptor, sender) = (TlsAcceptor::from(config.clone()), sender.clone());
             tokio::spawn(async move {

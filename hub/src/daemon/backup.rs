@@ -1,7 +1,7 @@
 //! A backup is a folder with all that a hub must keep. It is made from the hub's files, so no key crosses a network.
 
 use crate::access::authority;
-use crate::daemon::storage_check::Elsewhere;
+use crate::daemon::storage_check::ExternalStorage;
 use crate::storage::blobs::Folder;
 use crate::storage::store::sqlite_copy;
 use crate::{BLOBS, DATABASE, MASTER_KEY};
@@ -40,7 +40,7 @@ impl Backup {
     pub fn make(home: &Home, destination: &Path, has_master_key: bool) -> Result<Self> {
         let (hub, destination) = (home.folder(Daemon::Hub), std::path::absolute(destination)?);
         ensure!(
-            Elsewhere::of(&hub)? == Elsewhere::default(),
+            ExternalStorage::of(&hub)? == ExternalStorage::default(),
             "this hub keeps its data in PostgreSQL or a bucket; back those up with their own tools, as docs/scaling.md says"
         );
         let settings = files::read_if_present(&home.settings_file())?;

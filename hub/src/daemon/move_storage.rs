@@ -1,7 +1,7 @@
 //! Moves a stopped hub from SQLite to PostgreSQL, from its folder to a bucket, or both.
 
 use crate::access::authority::Authority;
-use crate::daemon::storage_check::Elsewhere;
+use crate::daemon::storage_check::ExternalStorage;
 use crate::storage::blobs::Blobs;
 use crate::storage::master_key::MasterKey;
 use crate::storage::store::{Candidate, Postgres, Store, Transfer};
@@ -21,7 +21,7 @@ impl Migration {
     /// It deletes nothing, and can be stopped and run again.
     pub async fn run(home: &Home, settings: &Settings) -> Result<Self> {
         let folder = home.folder(Daemon::Hub);
-        let (earlier, file) = (Elsewhere::of(&folder)?, folder.join(DATABASE));
+        let (earlier, file) = (ExternalStorage::of(&folder)?, folder.join(DATABASE));
         let moves_blobs = settings.blobs.is_some() && !earlier.blobs;
         ensure!(!earlier.database || moves_blobs, "this hub is on PostgreSQL already");
         ensure!(
@@ -69,10 +69,10 @@ impl Migration {
         let mut rows = 0;
         if let Some(transfer) = transfer {
             rows = transfer.copy(&file).await?;
-            Elsewhere::note_moving(&folder)?;
+            ExternalStorage::note_moving(&folder)?;
             transfer.commit(settings).await?;
         }
-        Elsewhere::note(&folder, settings)?;
+        ExternalStorage::note(&folder, settings)?;
         Ok(Self { rows, blobs, blob_bytes })
     }
 }

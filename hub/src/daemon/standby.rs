@@ -3,7 +3,7 @@
 use crate::access::authority::Authority;
 use crate::daemon::start::Start;
 use crate::nodes::hub_addresses;
-use crate::storage::store::{Candidate, Postgres, Store, StoreError, StoreResult, Tenure};
+use crate::storage::store::{Candidate, LeaderLease, Postgres, Store, StoreError, StoreResult};
 use anyhow::Result;
 use muster_common::client::connect::Refusal;
 use std::convert::Infallible;
@@ -16,14 +16,14 @@ use tokio::sync::watch;
 const POLL: Duration = Duration::from_millis(200);
 const AFTER_A_FAILURE: Duration = Duration::from_secs(1);
 /// A database that says nothing for this long counts as away.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// It waits out an outage, and fails at what only an operator can mend.
 pub(crate) async fn await_turn(
     start: &mut Start<'_>,
     database: &Postgres,
     state: &watch::Sender<Refusal>,
-) -> Result<(Store, Arc<Tenure>)> {
+) -> Result<(Store, Arc<LeaderLease>)> {
     let mut last_complaint = String::new();
     loop {
         match stand_by(start, database, state).await {
@@ -47,7 +47,7 @@ async fn stand_by(
     start: &mut Start<'_>,
     database: &Postgres,
     state: &watch::Sender<Refusal>,
-) -> Result<Option<(Store, Arc<Tenure>)>> {
+) -> Result<Option<(Store, Arc<LeaderLease>)>> {
     let candidate = promptly(Candidate::connect(database)).await?;
     let (store, mut announced_at) = (candidate.store(), None::<Instant>);
     state.send_replace(Refusal::StandsBy);
@@ -56,9 +56,9 @@ async fn stand_by(
         // authority, and chooses the blobs' place.
         if announced_at.is_none_or(|at| at.elapsed() > hub_addresses::REPEAT_EVERY)
             && let Some((authority, _)) = Authority::load(&store, &start.master_key, start.settings).await?
-            && store.accord().await?.has_place_for_blobs
+            && store.cluster_settings().await?.has_place_for_blobs
         {
-            start.settle_in(&store, &authority).await?;
+            start.finish_startup(&store, &authority).await?;
             hub_addresses::announce(&store, &start.listening.advertised, &authority.sha256()).await?;
             if announced_at.replace(Instant::now()).is_none() {
                 tracing::info!(address = %start.listening.bound, "the hub stands by");
@@ -72,7 +72,7 @@ async fn stand_by(
 }
 
 async fn promptly<T>(work: impl Future<Output = StoreResult<T>>) -> StoreResult<T> {
-    tokio::time::timeout(PATIENCE, work)
+    tokio::time::timeout(TIMEOUT, work)
         .await
         .map_err(|_| StoreError::failed("the database does not answer"))?
 }
@@ -85,7 +85,7 @@ pub(crate) async fn turn_away(listener: &TcpListener, state: &watch::Sender<Refu
             continue;
         };
         let alert = state.borrow().as_alert();
-        tokio::spawn(tokio::time::timeout(PATIENCE, async move {
+        tokio::spawn(tokio::time::timeout(TIMEOUT, async move {
             stream.write_all(&alert).await?;
             // Closing with the greeting unread would reset the connection, and might lose the alert.
             tokio::io::copy(&mut stream.take(1 << 16), &mut tokio::io::sink()).await

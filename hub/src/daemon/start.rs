@@ -64,7 +64,7 @@ async fn serve_locked(home: &Home, settings: &Settings, stop: impl Future<Output
     };
     let (database, state) =
         (Postgres::at(&url.0, &settings.extra_ca)?, watch::Sender::new(Refusal::StandsBy));
-    let (store, tenure) = tokio::select! {
+    let (store, leader_lease) = tokio::select! {
         led = standby::await_turn(&mut start, &database, &state) => led?,
         never = standby::turn_away(&listener, &state) => match never {},
         never = web_listener.turn_away(state.subscribe()) => match never {},
@@ -72,7 +72,7 @@ async fn serve_locked(home: &Home, settings: &Settings, stop: impl Future<Output
     };
     tracing::info!("this hub leads now");
     let ending = tokio::select! {
-        why = tenure.ended() => {
+        why = leader_lease.ended() => {
             tracing::warn!("this hub no longer leads: {why}");
             return Ok(Ending::Deposed);
         }
@@ -86,7 +86,7 @@ async fn serve_locked(home: &Home, settings: &Settings, stop: impl Future<Output
         },
         () = stop => Ok(Ending::Stopped),
     };
-    let _ = tokio::time::timeout(BRIEFLY, tenure.resign()).await;
+    let _ = tokio::time::timeout(BRIEFLY, leader_lease.resign()).await;
     ending
 }
 
@@ -103,12 +103,12 @@ pub(crate) struct Start<'a> {
 
 impl Start<'_> {
     /// Checks the blobs' place, logs the home in, and notes there that the hub is up. It does so once.
-    pub(crate) async fn settle_in(&mut self, store: &Store, authority: &Authority) -> Result<()> {
+    pub(crate) async fn finish_startup(&mut self, store: &Store, authority: &Authority) -> Result<()> {
         if self.has_settled {
             return Ok(());
         }
         self.claim_blobs(store, authority).await?;
-        storage_check::Elsewhere::note(&self.home.folder(Daemon::Hub), self.settings)?;
+        storage_check::ExternalStorage::note(&self.home.folder(Daemon::Hub), self.settings)?;
         self.listening.local.authority_sha256 = authority.sha256();
         self.listening.console = Some(self.console.clone());
         let admin = bootstrap_admin::ensure(self.home, store, authority, &self.listening.local).await?;
@@ -125,9 +125,9 @@ impl Start<'_> {
             return Ok(());
         }
         let (owner, earlier) =
-            (authority.sha256(), storage_check::Elsewhere::of(&self.home.folder(Daemon::Hub))?);
+            (authority.sha256(), storage_check::ExternalStorage::of(&self.home.folder(Daemon::Hub))?);
         let has_place = match self.settings.database {
-            Some(_) => store.accord().await?.has_place_for_blobs,
+            Some(_) => store.cluster_settings().await?.has_place_for_blobs,
             None => store.has_work().await?,
         };
         if !has_place || !earlier.blobs {
@@ -154,7 +154,7 @@ impl Start<'_> {
             // Exiting gives up the lease, so that another hub or the service manager takes over.
             () = hub.fleet.stopped() => anyhow::bail!("the scheduler has failed, so the hub stops; its log has the cause"),
             () = hub.store.stopped() => anyhow::bail!("the database's writer has failed, so the hub stops; its log has the cause"),
-            never = events::keep_books(&hub) => match never {},
+            never = events::flush_and_prune(&hub) => match never {},
             never = webhooks::run(hub.clone()) => match never {},
             never = publishing::run(hub.clone()) => match never {},
             never = hub_addresses::keep_current(&hub) => match never {},
@@ -166,7 +166,7 @@ impl Start<'_> {
         let (mut settings, folder, blobs) =
             (self.settings.clone(), self.home.folder(Daemon::Hub), self.blobs.clone());
         if settings.database.is_some() {
-            settings.inherit(&store.accord().await?.settings)?;
+            settings.inherit(&store.cluster_settings().await?.settings)?;
         }
         let settings = &settings;
         let (authority, master_key) = Authority::open(&store, &self.master_key, settings).await?;
@@ -185,8 +185,8 @@ impl Start<'_> {
             }
             store.set_accord(settings).await?;
         }
-        self.settle_in(&store, &authority).await?;
-        let roster = match settings.database {
+        self.finish_startup(&store, &authority).await?;
+        let hub_addresses = match settings.database {
             Some(_) => {
                 hub_addresses::announce(&store, &self.listening.advertised, &authority.sha256()).await?
             }
@@ -209,8 +209,8 @@ impl Start<'_> {
             retention: retention::Retention::default(),
             reviews: repos::Reviews::default(),
             revocations: watch::Sender::default(),
-            roster: watch::Sender::new(roster),
-            schedules: crate::automation::schedules::runner::Timekeeping::default(),
+            hub_addresses: watch::Sender::new(hub_addresses),
+            schedules: crate::automation::schedules::runner::ScheduleRunner::default(),
             secrets,
             shells: crate::nodes::shell::Shells::default(),
             settings: shared_settings,

@@ -11,18 +11,18 @@ const FILE: &str = "elsewhere.json";
 
 /// What a hub keeps outside its folder. This is a stored format.
 #[derive(Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Elsewhere {
+pub(crate) struct ExternalStorage {
     pub database: bool,
     pub blobs: bool,
     /// PostgreSQL may have the hub by now, so SQLite must not serve it too.
     pub is_moving: bool,
 }
 
-impl StateFile for Elsewhere {
+impl StateFile for ExternalStorage {
     const FORMAT: u32 = 1;
 }
 
-impl Elsewhere {
+impl ExternalStorage {
     pub(crate) fn of(folder: &Path) -> Result<Self> {
         Ok(Self::load(&folder.join(FILE))?.unwrap_or_default())
     }
@@ -52,7 +52,7 @@ impl Elsewhere {
 }
 
 pub(crate) fn check(folder: &Path, settings: &Settings) -> Result<()> {
-    let (earlier, file) = (Elsewhere::of(folder)?, folder.join(DATABASE));
+    let (earlier, file) = (ExternalStorage::of(folder)?, folder.join(DATABASE));
     ensure!(!earlier.is_moving, "`muster hub migrate` was interrupted; run it again, with the same options");
     earlier.check_kept(settings)?;
     if settings.database.is_some() {

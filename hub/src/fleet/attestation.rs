@@ -2,13 +2,13 @@
 
 use muster_common::base::ids::Name;
 use muster_common::base::text::shorten;
-use muster_common::fleet::attestation::{EVIDENCE_FORMAT, Evidence, LEAST_LANDLOCK_ABI, Outcome, Probe};
+use muster_common::fleet::attestation::{EVIDENCE_FORMAT, Evidence, MIN_LANDLOCK_ABI, Outcome, Probe};
 use muster_common::fleet::posture::{AllowHost, Capabilities, Capability, Posture};
 use muster_proto::v1::Attestation;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 
-const LARGEST_EVIDENCE: usize = 64 * 1024;
+const MAX_EVIDENCE: usize = 64 * 1024;
 
 const SANDBOX_PROBES: [(Probe, &str); 6] = [
     (Probe::Read, "read a file outside its own"),
@@ -49,7 +49,7 @@ pub(crate) fn verify(
     demanded: Option<Posture>,
 ) -> Result<Attested, String> {
     let refused = |why: &str| format!("its attestation was refused: {}", shorten(why, 300));
-    if attestation.evidence_json.len() > LARGEST_EVIDENCE {
+    if attestation.evidence_json.len() > MAX_EVIDENCE {
         return Err(refused("it is too large"));
     }
     let evidence = Evidence::open(attestation, public_key).map_err(|error| refused(&error.to_string()))?;
@@ -111,8 +111,8 @@ fn capabilities(evidence: &Evidence) -> Result<Capabilities, String> {
     if !escapes.is_empty() {
         return Err(format!("the sandbox does not hold: the canary could {}", escapes.join(", and ")));
     }
-    if evidence.landlock_abi.is_none_or(|abi| abi < LEAST_LANDLOCK_ABI) || evidence.policy_digest.is_none() {
-        return Err(format!("it shows no Landlock policy of ABI {LEAST_LANDLOCK_ABI} or later"));
+    if evidence.landlock_abi.is_none_or(|abi| abi < MIN_LANDLOCK_ABI) || evidence.policy_digest.is_none() {
+        return Err(format!("it shows no Landlock policy of ABI {MIN_LANDLOCK_ABI} or later"));
     }
     capabilities.extend([Capability::Sandbox, Capability::NetworkIsolation]);
     capabilities.extend(OPTIONAL_PROBES.iter().filter(|(probe, _)| denied(*probe)).map(|(_, shown)| *shown));

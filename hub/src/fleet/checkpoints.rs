@@ -5,7 +5,7 @@ use super::{Fleet, JobRecord};
 use jiff::Timestamp;
 use muster_common::base::ids::{AttemptId, JobId, Name, PackId};
 use muster_common::job::JobState;
-use muster_common::job::checkpoint::{Checkpoint, EarlierAttempt, Resumption, Standing};
+use muster_common::job::checkpoint::{Checkpoint, EarlierAttempt, ResumePoint, Resumption};
 use muster_common::job::report::{Report, Work};
 use muster_common::job::spec::{Snapshot, SourceManifest, StepKind};
 use serde::{Deserialize, Serialize};
@@ -38,7 +38,7 @@ pub(crate) enum Blob {
 
 /// A checkpoint whose blobs are on disk.
 pub(crate) struct Upload {
-    pub standing: Standing,
+    pub standing: ResumePoint,
     pub work: Work,
     /// With the shared objects that it builds on. `None` if there is no work, or it is as in the checkpoint before.
     pub pack: Option<(PackId, SourceManifest)>,
@@ -135,7 +135,7 @@ impl JobRecord {
             None if job.checkpoint.as_ref().is_some_and(|last| last.work.tips() == work.tips()) => {}
             None => return false,
         }
-        let Standing { position, time_spent, conversation_of, account } = standing;
+        let ResumePoint { position, time_spent, conversation_of, account } = standing;
         let mut known_of = checkpoints.resumption.as_ref().and_then(|last| last.conversation_of);
         if conversation_of.is_some() && conversation.is_some() {
             (known_of, checkpoints.conversation) = (conversation_of, conversation);
@@ -159,10 +159,10 @@ impl Fleet {
         node: &Name,
         attempt: &AttemptId,
         answers: u32,
-        news: Result<Option<Upload>, String>,
+        pending_events: Result<Option<Upload>, String>,
         now: Timestamp,
     ) -> bool {
-        let (upload, failure) = news.map_or_else(|why| (None, Some(why)), |upload| (upload, None));
+        let (upload, failure) = pending_events.map_or_else(|why| (None, Some(why)), |upload| (upload, None));
         let mut blobs = Vec::new();
         if let Some(Upload { pack, conversation, .. }) = &upload {
             blobs.extend(pack.clone().map(|(pack, _)| Blob::Pack(pack)));
@@ -173,7 +173,7 @@ impl Fleet {
         {
             record.checkpoints.answered = record.checkpoints.answered.max(answers);
             record.checkpoints.failure = failure;
-            self.keep(record);
+            self.save_job(record);
             return true;
         }
         self.garbage.extend(blobs);
@@ -187,7 +187,7 @@ impl Fleet {
         node: &Name,
         report: Report,
         result: Option<(PackId, SourceManifest)>,
-        standing: Standing,
+        standing: ResumePoint,
         now: Timestamp,
     ) -> bool {
         let Some(mut record) = self.held(node, &report.attempt).map(|held| (*held).clone()) else {
@@ -205,7 +205,7 @@ impl Fleet {
             (checkpoints.resumption, checkpoints.pack, checkpoints.conversation) = (None, None, None);
             record.job.checkpoint = None;
         }
-        self.keep(record);
+        self.save_job(record);
         self.finish(node, report, result, now)
     }
 
@@ -217,7 +217,7 @@ impl Fleet {
         record.checkpoints.asked = record.checkpoints.asked.saturating_add(1);
         let asked = record.checkpoints.asked;
         self.nodes_to_tell.insert(name);
-        self.keep(record);
+        self.save_job(record);
         Some(asked)
     }
 
@@ -231,7 +231,7 @@ impl Fleet {
             if why_not.is_none() && !record.checkpoints.is_leaving {
                 record.checkpoints.is_leaving = true;
                 self.nodes_to_tell.insert(name.clone());
-                self.keep(record);
+                self.save_job(record);
             }
         }
         verdicts
@@ -240,7 +240,7 @@ impl Fleet {
     /// For a job whose node takes no work.
     pub(super) fn why_staying(&self, record: &JobRecord) -> Option<&'static str> {
         // Its tree could not be delivered either, whereas it loses nothing by waiting.
-        let is_stuck = record.is_yielding && record.checkpoints.failure.is_some();
+        let is_stuck = record.is_paused_for_owner && record.checkpoints.failure.is_some();
         (record.cancelled_by.is_some().then_some("it is being cancelled"))
             .or(record.is_restored.then_some("it comes from a backup, and is not started again"))
             .or(record.why_immovable())
@@ -255,7 +255,7 @@ impl Fleet {
         for mut record in self.jobs_of(name).into_iter().filter(|record| record.checkpoints.is_leaving) {
             record.checkpoints.is_leaving = false;
             self.nodes_to_tell.insert(name.clone());
-            self.keep(record);
+            self.save_job(record);
         }
     }
 }

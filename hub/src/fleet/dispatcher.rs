@@ -2,7 +2,7 @@
 //! write, and only then answers callers and tells nodes.
 
 use super::watchers::Watchers;
-use super::{Blob, Desired, Fleet, Greeting, JobRecord, Session};
+use super::{Blob, Desired, Fleet, JobRecord, NodeHello, Session};
 use crate::fleet::rows::outcomes::LastRows;
 use crate::storage::blobs::{Blobs, Key};
 use crate::storage::store::{Store, StoreError, StoreResult};
@@ -23,7 +23,7 @@ const LINGER: Duration = Duration::from_millis(20);
 
 /// Runs once the event's changes are saved, or have failed to be.
 type Reply = Box<dyn FnOnce(StoreResult<()>) + Send>;
-type Action = Box<dyn FnOnce(&mut Owner, Timestamp) -> Reply + Send>;
+type Action = Box<dyn FnOnce(&mut FleetTask, Timestamp) -> Reply + Send>;
 
 struct Event {
     act: Action,
@@ -57,7 +57,7 @@ pub(crate) struct Dispatcher {
     pub watchers: Watchers,
 }
 
-struct Owner {
+struct FleetTask {
     fleet: Fleet,
     held: HeldJobs,
     /// Of the attempts that have ended since the last write.
@@ -74,7 +74,7 @@ impl Dispatcher {
         let fleet = Fleet::restore(store.load_fleet().await?, settings, Timestamp::now());
         let (watchers, held) = (Watchers::default(), HeldJobs::default());
         let (events, queue) = mpsc::channel(QUEUE);
-        let owner = Owner {
+        let owner = FleetTask {
             fleet,
             held: held.clone(),
             last_rows: Vec::new(),
@@ -140,7 +140,7 @@ impl Dispatcher {
     pub(crate) async fn connect(
         &self,
         name: Name,
-        greeting: Greeting,
+        greeting: NodeHello,
     ) -> StoreResult<Option<(Session, DesiredUpdates)>> {
         self.send(move |owner, now| {
             owner.sessions += 1;
@@ -156,7 +156,7 @@ impl Dispatcher {
 
     async fn send<T: Send + 'static>(
         &self,
-        event: impl FnOnce(&mut Owner, Timestamp) -> T + Send + 'static,
+        event: impl FnOnce(&mut FleetTask, Timestamp) -> T + Send + 'static,
     ) -> StoreResult<T> {
         let (reply, answer) = oneshot::channel();
         let act: Action = Box::new(move |owner, now| {
@@ -181,7 +181,7 @@ async fn linger(queue: &mut mpsc::Receiver<Event>, events: &mut Vec<Event>) {
     }
 }
 
-impl Owner {
+impl FleetTask {
     async fn run(mut self, mut queue: mpsc::Receiver<Event>) {
         let mut events = Vec::new();
         let mut backoff = Backoff::default();
@@ -213,7 +213,7 @@ impl Owner {
     async fn commit(&mut self, now: Timestamp) -> StoreResult<()> {
         let changes = self.fleet.settle(now);
         let last_rows = std::mem::take(&mut self.last_rows);
-        self.store.save_fleet(&changes.jobs, &changes.nodes, last_rows, changes.news).await?;
+        self.store.save_fleet(&changes.jobs, &changes.nodes, last_rows, changes.pending_events).await?;
         changes.jobs.iter().for_each(|record| self.held.update(record));
         for (name, desired) in changes.desired {
             match (desired, self.links.get(&name)) {

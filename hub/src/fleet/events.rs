@@ -4,7 +4,7 @@ use super::{Fleet, JobRecord};
 use muster_common::base::ids::Name;
 use muster_common::base::text::shorten;
 use muster_common::fleet::node::NodeState;
-use muster_common::json::events::LONGEST_REASON;
+use muster_common::json::events::MAX_REASON;
 use muster_proto::v1::{NodeStatus, event::Status};
 
 impl Fleet {
@@ -12,14 +12,14 @@ impl Fleet {
     pub(super) fn announce_job(&mut self, JobRecord { job, .. }: &JobRecord) {
         let before = self.jobs.get(&job.id).map(|before| (before.job.state, before.job.attempt));
         if before != Some((job.state, job.attempt)) {
-            self.news.push(Status::Job(job.into()));
+            self.pending_events.push(Status::Job(job.into()));
             before.into_iter().for_each(|(state, _)| self.timings.observe(state, job));
         }
     }
 
     /// After a failed write. They alone would fail the next one too, and with it every read and `muster gc`.
     pub(super) fn forget_news_of_nodes(&mut self) {
-        self.news.retain(|status| !matches!(status, Status::Node(_)));
+        self.pending_events.retain(|status| !matches!(status, Status::Node(_)));
     }
 
     pub(super) fn announce_node(&mut self, name: &Name) {
@@ -30,10 +30,10 @@ impl Fleet {
         let before = node.announced.replace(now);
         // A hub that starts has nothing new to say of a revoked node.
         if before != Some(now) && (before.is_some() || state != NodeState::Revoked) {
-            self.news.push(Status::Node(NodeStatus {
+            self.pending_events.push(Status::Node(NodeStatus {
                 name: name.to_string(),
                 state: state.to_string(),
-                reason: reason.map(|reason| shorten(&reason, LONGEST_REASON)),
+                reason: reason.map(|reason| shorten(&reason, MAX_REASON)),
                 posture: now.1.map(|posture| posture.to_string()),
             }));
         }

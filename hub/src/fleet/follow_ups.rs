@@ -1,7 +1,7 @@
 //! Jobs that start from another job's result, and wait for it if they must.
 
 use super::jobs::conclude;
-use super::{Custody, Fleet, JobRecord};
+use super::{AssignmentState, Fleet, JobRecord};
 use jiff::Timestamp;
 use muster_common::base::ids::{AttemptId, Name};
 use muster_common::base::text::shorten;
@@ -45,8 +45,8 @@ impl JobRecord {
     pub(crate) fn conversation_to_pass_on(&self) -> Option<String> {
         let reached_agent = self.job.progress.runs.iter().any(|run| self.is_agents(run));
         // Until its node has reported, `conversation` is no newer than the checkpoint's.
-        let own = match self.custody {
-            Custody::Settled => self.conversation.clone(),
+        let own = match self.assignment {
+            AssignmentState::Settled => self.conversation.clone(),
             _ => None,
         };
         own.or(self.last_agents_conversation()).or(self.continued.clone().filter(|_| !reached_agent))
@@ -63,7 +63,7 @@ impl Fleet {
     /// Returns false if the attempt is stale or another node's.
     pub(crate) fn set_conversation(&mut self, node: &Name, attempt: &AttemptId, blob: String) -> bool {
         let Some(held) = self.held(node, attempt) else { return false };
-        self.keep(JobRecord { conversation: Some(blob), ..(*held).clone() });
+        self.save_job(JobRecord { conversation: Some(blob), ..(*held).clone() });
         true
     }
 
@@ -84,7 +84,7 @@ impl Fleet {
                     Ok(()) => self.enqueue(&record),
                     Err(why) => conclude(&mut record, Exit::because(Ending::NotRun, why), now),
                 }
-                self.keep(record);
+                self.save_job(record);
             }
         }
     }

@@ -13,15 +13,17 @@ impl Fleet {
         }
         let is_in_use = in_use.is_some();
         let is_draining = self.nodes.get(name).is_some_and(|node| node.record.draining);
-        for mut record in self.jobs_of(name).into_iter().filter(|record| record.is_yielding != is_in_use) {
-            record.is_yielding = is_in_use;
+        for mut record in
+            self.jobs_of(name).into_iter().filter(|record| record.is_paused_for_owner != is_in_use)
+        {
+            record.is_paused_for_owner = is_in_use;
             record.checkpoints.is_leaving &= is_in_use || is_draining;
             if record.job.state != JobState::Lost {
                 record.show_as_held();
             }
             let id = record.job.id.clone();
             self.nodes_to_tell.insert(name.clone());
-            self.keep(record);
+            self.save_job(record);
             if is_in_use {
                 // The owner may shut the lid next.
                 self.ask_for_checkpoint(&id);

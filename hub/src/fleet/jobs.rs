@@ -1,6 +1,6 @@
 //! Everything that can happen to a job.
 
-use super::{Custody, Fleet, JobRecord};
+use super::{AssignmentState, Fleet, JobRecord};
 use crate::fleet::scheduler::{AgentNeeds, Placement, SecretNeeds, Waiting};
 use crate::jobs::policy::DefaultLimits;
 use jiff::Timestamp;
@@ -53,7 +53,7 @@ impl Fleet {
         self.last_sequence += 1;
         self.enqueue(&record);
         let job = record.job.clone();
-        self.keep(record);
+        self.save_job(record);
         Ok(job)
     }
 
@@ -116,7 +116,7 @@ impl Fleet {
             agent_needs,
             added_rules: Vec::new(),
             declined_rules: Vec::new(),
-            custody: Custody::Nobody,
+            assignment: AssignmentState::Nobody,
             is_restored: false,
             retries_used: 0,
             cancelled_by: None,
@@ -128,7 +128,7 @@ impl Fleet {
             checkpoints: Default::default(),
             leases: Default::default(),
             has_merges: false,
-            is_yielding: false,
+            is_paused_for_owner: false,
             sealed_env,
             request_sha256,
             default_limits,
@@ -160,7 +160,7 @@ impl Fleet {
                 conclude(&mut record, Exit { ending: Ending::Cancelled, code: 0, reason: None }, now);
             }
         }
-        self.keep(record);
+        self.save_job(record);
     }
 
     pub(crate) fn cancel_all_of(&mut self, submitter: &Name, by: &Name, now: Timestamp) {
@@ -183,7 +183,7 @@ impl Fleet {
             }
         }
         self.nodes_to_tell.extend(record.holder().cloned());
-        self.keep(record);
+        self.save_job(record);
         true
     }
 
@@ -195,10 +195,10 @@ impl Fleet {
     /// The node has the attempt. If it had been given up for lost, it is running again.
     pub(crate) fn accept(&mut self, node: &Name, attempt: &AttemptId) {
         let Some(held) = self.held(node, attempt) else { return };
-        if held.custody == Custody::Assigned || held.job.state == JobState::Lost {
-            let mut record = JobRecord { custody: Custody::Accepted, ..(*held).clone() };
+        if held.assignment == AssignmentState::Assigned || held.job.state == JobState::Lost {
+            let mut record = JobRecord { assignment: AssignmentState::Accepted, ..(*held).clone() };
             record.show_as_held();
-            self.keep(record);
+            self.save_job(record);
         }
     }
 
@@ -213,8 +213,8 @@ impl Fleet {
     ) -> bool {
         let Some(held) = self.held(node, &report.attempt) else { return false };
         let mut record = (*held).clone();
-        self.release(&mut record, Custody::Settled);
-        self.close_books(&mut record, now);
+        self.release(&mut record, AssignmentState::Settled);
+        self.finalise_usage(&mut record, now);
         let (pack, manifest) = result.unzip();
         record.manifest = manifest.or(record.manifest);
         let Report { attempt, mut exit, work } = report;
@@ -242,7 +242,7 @@ impl Fleet {
             result.warnings = work.warnings;
             conclude(&mut record, exit, now);
         }
-        self.keep(record);
+        self.save_job(record);
         true
     }
 
@@ -254,10 +254,10 @@ impl Fleet {
         let posture = node.record.attested.as_ref().map(|attested| attested.posture);
         node.jobs.insert(placement.job);
         self.nodes_to_tell.insert(placement.node.clone());
-        record.custody = Custody::Assigned;
+        record.assignment = AssignmentState::Assigned;
         record.leases.length = may_retry(&record).then_some(self.settings.lease);
         record.go_on_from_checkpoint();
-        self.open_books(&mut record, now);
+        self.set_attempt_budget(&mut record, now);
         record.job = Job {
             state: JobState::Running,
             reason: None,
@@ -267,22 +267,22 @@ impl Fleet {
             started_at: Some(now),
             ..record.job
         };
-        self.keep(record);
+        self.save_job(record);
     }
 
     /// The node has been away too long. A job that may not run twice stays the node's, in case it comes back.
     pub(super) fn end_lease(&mut self, node: &Name, now: Timestamp) {
         for mut record in self.jobs_of(node).into_iter().filter(|record| record.job.state != JobState::Lost) {
             let reason = format!("node {node} went away, and did not come back within the lease");
-            self.close_books(&mut record, now);
+            self.finalise_usage(&mut record, now);
             if may_retry(&record) {
                 record.note_given_up();
-                self.release(&mut record, Custody::Nobody);
+                self.release(&mut record, AssignmentState::Nobody);
                 self.retry(&mut record, Some(reason));
             } else {
                 conclude(&mut record, Exit::because(Ending::Lost, reason), now);
             }
-            self.keep(record);
+            self.save_job(record);
         }
     }
 
@@ -297,18 +297,18 @@ impl Fleet {
         for mut record in self.jobs_of(node) {
             if attempts.contains(&record.attempt()) {
                 self.accept(node, &record.attempt());
-            } else if record.custody == Custody::Accepted || record.job.state == JobState::Lost {
+            } else if record.assignment == AssignmentState::Accepted || record.job.state == JobState::Lost {
                 self.give_up(record, format!("node {node} came back without the job"), now);
             } else {
                 // It never arrived there, so it has not run.
-                self.release(&mut record, Custody::Nobody);
+                self.release(&mut record, AssignmentState::Nobody);
                 match record.cancelled_by {
                     Some(_) => {
                         conclude(&mut record, Exit { ending: Ending::Cancelled, code: 0, reason: None }, now)
                     }
                     None => self.requeue(&mut record, None),
                 }
-                self.keep(record);
+                self.save_job(record);
             }
         }
     }
@@ -322,8 +322,8 @@ impl Fleet {
                 self.nodes.entry(name.clone()).or_default().jobs.insert(record.job.id.clone());
             }
             None if record.is_restored => {
-                record.strand(self.settled_at);
-                return self.keep(record);
+                record.mark_lost_after_restore(self.settled_at);
+                return self.save_job(record);
             }
             None => self.enqueue(&record),
         }
@@ -332,19 +332,19 @@ impl Fleet {
 
     fn give_up(&mut self, mut record: JobRecord, reason: String, now: Timestamp) {
         record.note_given_up();
-        self.release(&mut record, Custody::Nobody);
-        self.close_books(&mut record, now);
+        self.release(&mut record, AssignmentState::Nobody);
+        self.finalise_usage(&mut record, now);
         if record.is_restored {
-            record.strand(now);
+            record.mark_lost_after_restore(now);
         } else if may_retry(&record) {
             self.retry(&mut record, Some(reason));
         } else {
             conclude(&mut record, Exit::because(Ending::Lost, reason), now);
         }
-        self.keep(record);
+        self.save_job(record);
     }
 
-    fn release(&mut self, record: &mut JobRecord, custody: Custody) {
+    fn release(&mut self, record: &mut JobRecord, assignment: AssignmentState) {
         if let Some(name) = record.holder() {
             if !record.is_parked() {
                 self.scheduler.vacate(name, record.needs().demand);
@@ -354,8 +354,8 @@ impl Fleet {
                 node.jobs.remove(&record.job.id);
             }
         }
-        (record.custody, record.job.progress.parked_until) = (custody, None);
-        record.is_yielding = false;
+        (record.assignment, record.job.progress.parked_until) = (assignment, None);
+        record.is_paused_for_owner = false;
     }
 
     fn retry(&mut self, record: &mut JobRecord, why: Option<String>) {
@@ -365,9 +365,9 @@ impl Fleet {
 
     fn requeue(&mut self, record: &mut JobRecord, reason: Option<String>) {
         if record.is_restored {
-            return record.strand(self.settled_at);
+            return record.mark_lost_after_restore(self.settled_at);
         }
-        record.custody = Custody::Nobody;
+        record.assignment = AssignmentState::Nobody;
         let job = &mut record.job;
         (job.state, job.reason, job.node, job.posture, job.started_at) =
             (JobState::Queued, reason, None, None, None);
@@ -396,7 +396,7 @@ impl Fleet {
     }
 
     /// Every change to a job ends here.
-    pub(super) fn keep(&mut self, record: JobRecord) {
+    pub(super) fn save_job(&mut self, record: JobRecord) {
         self.announce_job(&record);
         self.keep_unannounced(record);
     }

@@ -78,7 +78,7 @@ impl Fleet {
         self.lease_ends.extend(end.map(|end| (end, name.clone())));
     }
 
-    /// Books what an attempt that was given up has spent, or keeps its work on side branches. Neither changes the
+    /// Records what an attempt that was given up has spent, or keeps its work on side branches. Neither changes the
     /// job's state or result. Returns false if `stored` is out of date, and must be read again.
     pub(crate) fn take_late(&mut self, stored: JobRecord, attempt: u32, late: Late, now: Timestamp) -> bool {
         let id = &stored.job.id;

@@ -31,9 +31,9 @@ pub(crate) use dispatcher::Dispatcher;
 pub(crate) use jobs::Submission;
 pub(crate) use leases::Late;
 pub(crate) use metrics::Histogram;
-pub(crate) use nodes::{Greeting, Session};
-pub(crate) use records::{Custody, JobRecord, NodeRecord};
-pub(crate) use spending::{Booking, day_of};
+pub(crate) use nodes::{NodeHello, Session};
+pub(crate) use records::{AssignmentState, JobRecord, NodeRecord};
+pub(crate) use spending::{UsageEntry, day_of};
 pub(crate) use watchers::Watchers;
 
 use crate::fleet::scheduler::Scheduler;
@@ -55,7 +55,7 @@ pub(crate) struct Saved {
     pub jobs: Vec<JobRecord>,
     pub last_sequence: i64,
     /// At least today's.
-    pub bookings: Vec<Booking>,
+    pub bookings: Vec<UsageEntry>,
 }
 
 /// The jobs that one node should be running.
@@ -73,7 +73,7 @@ struct Changes {
     desired: Vec<(Name, Option<Desired>)>,
     /// To delete once the rest is saved.
     garbage: Vec<Blob>,
-    news: Vec<event::Status>,
+    pending_events: Vec<event::Status>,
 }
 
 #[derive(Default)]
@@ -81,7 +81,7 @@ struct Node {
     record: NodeRecord,
     session: Option<Session>,
     /// Whether it has attested on this session.
-    vetted: bool,
+    is_attested: bool,
     /// Why it takes no new work for now, in words that follow "is".
     shortage: Option<String>,
     /// Why it counts as its owner's for now.
@@ -121,7 +121,7 @@ pub(crate) struct Fleet {
     changed_nodes: BTreeSet<Name>,
     nodes_to_tell: BTreeSet<Name>,
     garbage: Vec<Blob>,
-    news: Vec<event::Status>,
+    pending_events: Vec<event::Status>,
 }
 
 impl Fleet {
@@ -154,9 +154,9 @@ impl Fleet {
             changed_nodes: BTreeSet::new(),
             nodes_to_tell: BTreeSet::new(),
             garbage: Vec::new(),
-            news: Vec::new(),
+            pending_events: Vec::new(),
         };
-        for Booking { day, cost, .. } in saved.bookings {
+        for UsageEntry { day, cost, .. } in saved.bookings {
             let spent = fleet.spent.entry(day).or_default();
             *spent = *spent + cost.unwrap_or_default();
         }
@@ -202,7 +202,7 @@ impl Fleet {
             desired: to_tell.into_iter().map(|name| (name.clone(), self.desired(&name))).collect(),
             jobs: std::mem::take(&mut self.changed_jobs).into_values().collect(),
             garbage: std::mem::take(&mut self.garbage),
-            news: std::mem::take(&mut self.news),
+            pending_events: std::mem::take(&mut self.pending_events),
         }
     }
 

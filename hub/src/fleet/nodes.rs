@@ -18,7 +18,7 @@ use std::collections::{BTreeMap, BTreeSet};
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Session(pub u64);
 
-pub(crate) struct Greeting {
+pub(crate) struct NodeHello {
     pub version: String,
     pub labels: Labels,
     pub offered: Resources,
@@ -35,7 +35,7 @@ impl Node {
 
     pub(super) fn state(&self) -> (NodeState, Option<String>) {
         let record = &self.record;
-        match (self.session, self.vetted) {
+        match (self.session, self.is_attested) {
             _ if record.revoked => (NodeState::Revoked, None),
             (None, _) if record.version.is_none() => {
                 (NodeState::Offline, Some("it has never connected".into()))
@@ -72,15 +72,15 @@ impl Fleet {
         &mut self,
         name: &Name,
         session: Session,
-        greeting: Greeting,
+        greeting: NodeHello,
         now: Timestamp,
     ) -> bool {
         if !self.is_enrolled(name) {
             return false;
         }
         self.change_node(name, |node| {
-            (node.session, node.vetted) = (Some(session), false);
-            let Greeting { version, labels, offered, secrets, .. } = &greeting;
+            (node.session, node.is_attested) = (Some(session), false);
+            let NodeHello { version, labels, offered, secrets, .. } = &greeting;
             node.record = NodeRecord {
                 version: Some(version.clone()),
                 labels: labels.clone(),
@@ -105,7 +105,7 @@ impl Fleet {
     ) {
         if self.is_current(name, session) {
             self.change_node(name, |node| {
-                node.vetted = true;
+                node.is_attested = true;
                 node.record.attested_at = Some(now);
                 node.record.quarantine = verdict.as_ref().err().cloned();
                 if let Some(before) = std::mem::replace(&mut node.record.attested, verdict.ok()) {

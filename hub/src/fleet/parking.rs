@@ -44,7 +44,7 @@ impl JobRecord {
         (job.exit_code, job.finished_at) = (None, None);
         (job.state, job.reason) = match job.progress.parked_until {
             Some(until) => (JobState::Paused, Some(format!("parked by a rate limit until {until:.0}"))),
-            None if self.is_yielding => (JobState::Paused, Some("its node is in use".to_owned())),
+            None if self.is_paused_for_owner => (JobState::Paused, Some("its node is in use".to_owned())),
             None => (JobState::Running, None),
         };
     }
@@ -84,8 +84,8 @@ impl Fleet {
         if record.parks_over() != held.parks_over() {
             self.nodes_to_tell.insert(node.clone());
         }
-        self.book(&mut record, now);
-        self.keep(record);
+        self.record_usage(&mut record, now);
+        self.save_job(record);
         true
     }
 
@@ -108,7 +108,7 @@ impl Fleet {
             record.show_as_held();
             self.scheduler.occupy(&node, demand);
             self.nodes_to_tell.insert(node);
-            self.keep(record);
+            self.save_job(record);
         }
         self.scheduler.set_claims(claims);
         self.scheduler.set_agent_room(agent_room);
@@ -118,6 +118,6 @@ impl Fleet {
     pub(super) fn can_go_on(&self, name: &Name) -> bool {
         let node = self.nodes.get(name);
         node.filter(|node| node.in_use.is_none())
-            .is_some_and(|node| node.session.is_some() && node.vetted && node.record.attested.is_some())
+            .is_some_and(|node| node.session.is_some() && node.is_attested && node.record.attested.is_some())
     }
 }

@@ -20,7 +20,7 @@ use std::collections::BTreeSet;
 /// Where a job's latest attempt is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Custody {
+pub(crate) enum AssignmentState {
     /// No node has it, or may report on it any more.
     Nobody,
     /// It was sent to a node, which may or may not have it.
@@ -45,7 +45,8 @@ pub(crate) struct JobRecord {
     pub added_rules: Vec<Rule>,
     /// Of the questions that were answered with no.
     pub declined_rules: Vec<Rule>,
-    pub custody: Custody,
+    #[serde(rename = "custody")]
+    pub assignment: AssignmentState,
     /// Whether it was unfinished in a backup from which the hub was restored.
     #[serde(default)]
     pub is_restored: bool,
@@ -67,7 +68,8 @@ pub(crate) struct JobRecord {
     pub has_merges: bool,
     /// Whether its node has paused it for the machine's owner.
     #[serde(default)]
-    pub is_yielding: bool,
+    #[serde(rename = "is_yielding")]
+    pub is_paused_for_owner: bool,
     /// The values of `job.spec.env`, which has only the names.
     #[serde(default)]
     pub sealed_env: Option<String>,
@@ -85,7 +87,10 @@ impl JobRecord {
 
     /// The node that may be running the job.
     pub(crate) fn holder(&self) -> Option<&Name> {
-        self.job.node.as_ref().filter(|_| matches!(self.custody, Custody::Assigned | Custody::Accepted))
+        self.job
+            .node
+            .as_ref()
+            .filter(|_| matches!(self.assignment, AssignmentState::Assigned | AssignmentState::Accepted))
     }
 
     /// Whether this is its latest attempt, and that node's to report on.

@@ -3,7 +3,7 @@
 //! Any of them may have run since, so none is ever placed. Only a node that still has one can bring it to an end.
 
 use super::jobs::conclude;
-use super::{Custody, Fleet, JobRecord};
+use super::{AssignmentState, Fleet, JobRecord};
 use crate::fleet::scheduler::Obstacle;
 use jiff::Timestamp;
 use muster_common::base::ids::{AttemptId, Name};
@@ -12,20 +12,20 @@ use muster_common::job::report::{Ending, Exit};
 
 impl JobRecord {
     /// Takes the place of going back in the queue.
-    pub(super) fn strand(&mut self, now: Timestamp) {
+    pub(super) fn mark_lost_after_restore(&mut self, now: Timestamp) {
         let reason = format!(
             "it was unfinished in the backup that the hub was restored from, and may have run since; \
              `muster retry {}` runs it again",
             self.job.id
         );
-        self.custody = Custody::Nobody;
+        self.assignment = AssignmentState::Nobody;
         conclude(self, Exit::because(Ending::Lost, reason), now);
     }
 
     /// Whether the hub could have made that attempt after the backup. What a waiting job inherited is not known.
     fn may_have_begun(&self, attempt: &AttemptId) -> bool {
         self.is_restored
-            && self.custody == Custody::Nobody
+            && self.assignment == AssignmentState::Nobody
             && !self.is_waiting
             && attempt.number > self.job.attempt
     }
@@ -47,12 +47,12 @@ impl Fleet {
         let Some(posture) = attested.map(|attested| attested.posture).filter(|_| suits) else {
             return;
         };
-        self.open_books(&mut record, now);
-        record.custody = Custody::Accepted;
+        self.set_attempt_budget(&mut record, now);
+        record.assignment = AssignmentState::Accepted;
         let job = &mut record.job;
         (job.attempt, job.node, job.started_at) = (attempt.number, Some(node.clone()), Some(now));
         job.posture = Some(if needs.isolation == Isolation::Host { posture.unconfined() } else { posture });
         self.restore_job(record.clone());
-        self.keep(record);
+        self.save_job(record);
     }
 }

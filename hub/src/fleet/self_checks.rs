@@ -15,7 +15,7 @@ impl Fleet {
         spec: JobSpec,
         now: Timestamp,
     ) -> Result<(), String> {
-        let node = self.nodes.get(name).filter(|node| node.session.is_some() && node.vetted);
+        let node = self.nodes.get(name).filter(|node| node.session.is_some() && node.is_attested);
         let node = node.ok_or_else(|| format!("node {name} is offline"))?;
         if let Some(shortage) = &node.shortage {
             return Err(format!("node {name} is {shortage}"));
@@ -43,7 +43,7 @@ impl Fleet {
         let record = self.record_for(submission, None, now)?;
         self.last_sequence += 1;
         self.scheduler.occupy(name, record.needs().demand);
-        self.keep(record);
+        self.save_job(record);
         self.assign(Placement { job: id, node: name.clone(), confined }, now);
         Ok(())
     }

@@ -10,15 +10,15 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
 /// Keeps a day's sum exact, whatever a job claims to have used.
-const LARGEST_BOOKING: Money = Money(1 << 50);
+const MAX_BOOKING: Money = Money(1 << 50);
 
-/// One job's books. This is a stored format, as is [`Booking`].
+/// One job's books. This is a stored format, as is [`UsageEntry`].
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Spending {
     /// Of the attempts before the latest.
     earlier: Usage,
     /// None is ever removed, so its place in the list names it.
-    pub bookings: Vec<Booking>,
+    pub bookings: Vec<UsageEntry>,
     /// These three are for the latest attempt's node to enforce.
     pub max_cost: Option<Money>,
     pub max_tokens: Option<u64>,
@@ -29,7 +29,7 @@ pub(crate) struct Spending {
 
 /// What one attempt reported on one day for one agent.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Booking {
+pub(crate) struct UsageEntry {
     pub attempt: u32,
     pub day: Date,
     pub agent: Option<String>,
@@ -46,7 +46,7 @@ pub(crate) fn day_of(moment: Timestamp) -> Date {
 
 fn known_cost(prices: &Prices, usage: &Usage) -> Option<Money> {
     let costs = usage.models().filter_map(|(model, tokens)| prices.cost(&Usage::of(Some(model), tokens)));
-    costs.reduce(|sum, cost| sum + cost).map(|cost| cost.min(LARGEST_BOOKING))
+    costs.reduce(|sum, cost| sum + cost).map(|cost| cost.min(MAX_BOOKING))
 }
 
 impl JobRecord {
@@ -96,7 +96,7 @@ impl Fleet {
     }
 
     /// Gives a new attempt what the earlier ones and the day have left.
-    pub(super) fn open_books(&self, record: &mut JobRecord, now: Timestamp) {
+    pub(super) fn set_attempt_budget(&self, record: &mut JobRecord, now: Timestamp) {
         let of_day = self.left_today(now).filter(|_| record.job.spec.has(StepKind::Agent));
         record.spending.max_cost = record.cost_left().into_iter().chain(of_day).min();
         record.spending.is_held_to_the_day = of_day.is_some() && record.spending.max_cost == of_day;
@@ -107,15 +107,15 @@ impl Fleet {
     }
 
     /// An agent that was not seen to end may have used more than was reported.
-    pub(super) fn close_books(&mut self, record: &mut JobRecord, now: Timestamp) {
+    pub(super) fn finalise_usage(&mut self, record: &mut JobRecord, now: Timestamp) {
         if let Some(index) = record.working_agent() {
             record.job.progress.runs[index].usage += &Usage::unknown();
-            self.book(record, now);
+            self.record_usage(record, now);
         }
     }
 
-    /// Books to this day whatever the attempt has used beyond its bookings on other days.
-    pub(super) fn book(&mut self, record: &mut JobRecord, now: Timestamp) {
+    /// Records to this day whatever the attempt has used beyond its bookings on other days.
+    pub(super) fn record_usage(&mut self, record: &mut JobRecord, now: Timestamp) {
         let (JobRecord { job, spending, .. }, prices, day) = (record, &self.settings.prices, day_of(now));
         job.usage = [&spending.earlier, &job.progress.usage()].into_iter().sum();
         job.cost = prices.cost(&job.usage);
@@ -128,14 +128,14 @@ impl Fleet {
             }
         }
         for (agent, usage) in by_agent {
-            let is_theirs = |booking: &Booking| booking.attempt == job.attempt && booking.agent == agent;
+            let is_theirs = |booking: &UsageEntry| booking.attempt == job.attempt && booking.agent == agent;
             let other_days: Vec<_> =
                 spending.bookings.iter().filter(|booking| is_theirs(booking) && booking.day != day).collect();
             let usage = usage.beyond(&other_days.iter().map(|booking| &booking.usage).sum());
             let is_news = other_days.is_empty() || usage != Usage::default();
             let place = spending.bookings.iter().position(|booking| is_theirs(booking) && booking.day == day);
             let (cost, is_priced) = (known_cost(prices, &usage), prices.cost(&usage).is_some());
-            let booking = Booking { attempt: job.attempt, day, agent, usage, cost, is_priced };
+            let booking = UsageEntry { attempt: job.attempt, day, agent, usage, cost, is_priced };
             let replaced = match place {
                 Some(place) => std::mem::replace(&mut spending.bookings[place], booking).cost,
                 None if is_news => {
@@ -149,7 +149,7 @@ impl Fleet {
         }
     }
 
-    /// Books what an earlier attempt used after it was given up.
+    /// Records what an earlier attempt used after it was given up.
     pub(super) fn book_late(&mut self, record: &mut JobRecord, attempt: u32, usage: Usage, now: Timestamp) {
         if usage.tokens().is_none_or(|tokens| tokens.total() == 0) {
             return;
@@ -162,7 +162,7 @@ impl Fleet {
         job.cost = prices.cost(&job.usage);
         let agent = job.spec.tasks().next_back().map(|(_, task)| task.name.clone());
         let (cost, is_priced) = (known_cost(prices, &usage), prices.cost(&usage).is_some());
-        spending.bookings.push(Booking { attempt, day, agent, usage, cost, is_priced });
+        spending.bookings.push(UsageEntry { attempt, day, agent, usage, cost, is_priced });
         let spent = self.spent.entry(day).or_default();
         *spent = *spent + cost.unwrap_or_default();
     }
@@ -174,7 +174,7 @@ impl Fleet {
         for mut record in must_change.iter().filter_map(|id| self.copy(id)).collect::<Vec<_>>() {
             record.spending.halt.clone_from(&stop);
             self.nodes_to_tell.extend(record.holder().cloned());
-            self.keep(record);
+            self.save_job(record);
         }
     }
 }

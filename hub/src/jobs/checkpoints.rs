@@ -2,15 +2,15 @@
 
 use crate::api::grpc::{Services, to_completion};
 use crate::fleet::{JobRecord, Upload};
-use crate::jobs::conversations::LARGEST_CONVERSATION;
+use crate::jobs::conversations::MAX_CONVERSATION;
 use crate::jobs::receipts::steps_agree;
 use crate::storage::blobs::Key;
 use crate::storage::store::StoreError;
 use muster_common::base::ids::{AttemptId, JobId, Name};
 use muster_common::base::text;
 use muster_common::base::wire::{self, Invalid};
-use muster_common::job::checkpoint::Standing;
-use muster_common::job::report::{MOST_SIDE_BRANCHES, Work};
+use muster_common::job::checkpoint::ResumePoint;
+use muster_common::job::report::{MAX_SIDE_BRANCHES, Work};
 use muster_common::require;
 use muster_proto::v1::{PutCheckpointRequest, TakeCheckpointResponse};
 use std::time::Duration;
@@ -19,11 +19,11 @@ use tokio_stream::StreamExt;
 use tonic::{Status, Streaming};
 
 /// How long somebody who asks for a checkpoint waits for it.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What a node says of its tree, if that can be true of this job.
-pub(crate) fn standing(record: &JobRecord, json: &str) -> Result<Standing, Invalid> {
-    let (job, standing): (_, Standing) = (&record.job, wire::json(json, "standing")?);
+pub(crate) fn standing(record: &JobRecord, json: &str) -> Result<ResumePoint, Invalid> {
+    let (job, standing): (_, ResumePoint) = (&record.job, wire::json(json, "standing")?);
     require!(
         job.posture.is_some_and(|posture| steps_agree(&job.spec, posture, &standing.account.steps)),
         "the checkpoint's steps are not the job's"
@@ -41,7 +41,7 @@ impl Services {
         let attempt: AttemptId = wire::required(header.attempt, "attempt")?.try_into()?;
         let record = self.held(&node, &attempt).await?;
         require!(
-            header.side_branches.len() <= MOST_SIDE_BRANCHES,
+            header.side_branches.len() <= MAX_SIDE_BRANCHES,
             "the checkpoint has too many side branches"
         );
         let work = Work::from_wire(header.commit, header.side_branches, header.held)?;
@@ -78,7 +78,7 @@ impl Services {
         let (mut conversation, mut size, mut pack) = (self.repositories.incoming()?, 0, None);
         while let Some(message) = messages.message().await? {
             size += message.conversation.len();
-            require!(size <= LARGEST_CONVERSATION, "a conversation holds at most 400 MiB");
+            require!(size <= MAX_CONVERSATION, "a conversation holds at most 400 MiB");
             conversation.append(&message.conversation).await.map_err(StoreError::from)?;
             if !message.pack.is_empty() {
                 pack = Some(
@@ -101,7 +101,7 @@ impl Services {
     async fn store_checkpoint(
         &self,
         record: &JobRecord,
-        standing: Standing,
+        standing: ResumePoint,
         work: Work,
         conversation: Option<TempPath>,
         pack: Option<TempPath>,
@@ -123,7 +123,7 @@ impl Services {
     pub(crate) async fn fresh_checkpoint(&self, id: JobId) -> Result<TakeCheckpointResponse, Status> {
         let (mut watcher, wanted) = (self.fleet.watchers.watch(&id), id.clone());
         let asked = self.fleet.apply(move |fleet, _| fleet.ask_for_checkpoint(&wanted)).await?;
-        let deadline = tokio::time::Instant::now() + PATIENCE;
+        let deadline = tokio::time::Instant::now() + TIMEOUT;
         loop {
             let record = self.stored_job(&id).await?;
             let warning = match (record.holder(), asked) {

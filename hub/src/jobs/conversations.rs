@@ -11,7 +11,7 @@ use muster_proto::v1::ConversationChunk;
 use tokio_stream::{Stream, StreamExt};
 use tonic::{Status, Streaming};
 
-pub(crate) const LARGEST_CONVERSATION: usize = 400 << 20;
+pub(crate) const MAX_CONVERSATION: usize = 400 << 20;
 
 impl Services {
     pub(crate) async fn keep_conversation(
@@ -26,7 +26,7 @@ impl Services {
         let rest = chunks.map(move |chunk| {
             let data = chunk?.data;
             size += data.len();
-            require!(size <= LARGEST_CONVERSATION, "a conversation holds at most 400 MiB");
+            require!(size <= MAX_CONVERSATION, "a conversation holds at most 400 MiB");
             Ok(data)
         });
         let key = Key::new_conversation();

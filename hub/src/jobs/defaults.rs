@@ -3,7 +3,7 @@
 use crate::access::people::Principal;
 use crate::api::grpc::Services;
 use muster_common::base::wire::Invalid;
-use muster_common::config::job_file::{DEFAULTS_FILE, Filled};
+use muster_common::config::job_file::{AppliedDefaults, DEFAULTS_FILE};
 use muster_common::job::spec::{JobSpec, StepKind};
 use muster_common::require;
 use tonic::Status;
@@ -14,8 +14,8 @@ impl Services {
         &self,
         caller: &Principal,
         spec: &mut JobSpec,
-    ) -> Result<Filled, Status> {
-        let mut filled = Filled::default();
+    ) -> Result<AppliedDefaults, Status> {
+        let mut filled = AppliedDefaults::default();
         if let Some(source) = spec.source.clone().filter(|_| !spec.no_defaults) {
             // First, because a mistake in the file quotes from it.
             let granted = self.usable_repository(caller, source.repository.as_str()).await?.defaults;
@@ -42,7 +42,7 @@ impl Services {
 }
 
 /// The submitter may not know that the job asks for what it is refused.
-pub(crate) fn explain_refusal(filled: &Filled, refusal: Status) -> Status {
+pub(crate) fn explain_refusal(filled: &AppliedDefaults, refusal: Status) -> Status {
     if filled.keys.is_empty() {
         return refusal;
     }

@@ -12,9 +12,9 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 use tonic::Status;
 
-const MOST_ADDED_RULES: usize = 256;
+const MAX_ADDED_RULES: usize = 256;
 /// How long to wait for the node to say that new rules are in effect.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Services {
     pub(crate) async fn egress(&self, record: &JobRecord) -> Result<Egress, Status> {
@@ -46,13 +46,13 @@ impl Services {
             .await?
             .pick_all(&wire::parse_all(&request.allow)?, caller.is_admin())?;
         require!(
-            record.added_rules.len() + rules.len() <= MOST_ADDED_RULES,
-            "at most {MOST_ADDED_RULES} rules can be added to a job"
+            record.added_rules.len() + rules.len() <= MAX_ADDED_RULES,
+            "at most {MAX_ADDED_RULES} rules can be added to a job"
         );
         let declined: Vec<Rule> = wire::parse_all(&request.decline)?;
         require!(
-            record.declined_rules.len() + declined.len() <= MOST_ADDED_RULES,
-            "at most {MOST_ADDED_RULES} rules can be declined for a job"
+            record.declined_rules.len() + declined.len() <= MAX_ADDED_RULES,
+            "at most {MAX_ADDED_RULES} rules can be declined for a job"
         );
         let (id, changed) = (record.job.id.clone(), record.job.id);
         let mut watcher = self.fleet.watchers.watch(&id);
@@ -61,7 +61,7 @@ impl Services {
                 "job {id} has ended; run it again with --allow"
             )));
         }
-        let deadline = tokio::time::Instant::now() + PATIENCE;
+        let deadline = tokio::time::Instant::now() + TIMEOUT;
         loop {
             let record = self.stored_job(&id).await?;
             let egress = self.egress(&record).await?;

@@ -5,7 +5,7 @@ use muster_common::base::wire::Invalid;
 use muster_common::job::spec::JobSpec;
 use tonic::Status;
 
-const LARGEST_DOCKERFILE: usize = 1024 * 1024;
+const MAX_DOCKERFILE: usize = 1024 * 1024;
 
 impl Services {
     pub(crate) async fn check_build(&self, spec: &JobSpec, is_allowed: bool) -> Result<(), Status> {
@@ -28,7 +28,7 @@ impl Services {
                 source.base().short()
             ))
         };
-        self.repositories.base_file(source, path, LARGEST_DOCKERFILE).await?.ok_or_else(absent)??;
+        self.repositories.base_file(source, path, MAX_DOCKERFILE).await?.ok_or_else(absent)??;
         Ok(())
     }
 }

@@ -13,9 +13,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 /// Up to this size a row costs less than a blob.
-const LARGEST_INLINE_CHUNK: usize = 64 * 1024;
+const MAX_INLINE_CHUNK: usize = 64 * 1024;
 /// How long frames that were sent ahead wait for those before them.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What all readers together may have in one message each. A reader that has stalled keeps its last one in memory.
 const READ_BUDGET: usize = 4 << 20;
@@ -36,10 +36,10 @@ impl Reader<'_> {
     pub(crate) async fn read(&self, attempt: &AttemptId, offset: u64) -> StoreResult<Option<LogChunk>> {
         let Self(logs) = self;
         let readers = logs.readers.load(Ordering::Relaxed).max(1);
-        let mut room = (READ_BUDGET / readers / readers).clamp(SMALLEST_READ, 2 * log::LARGEST_CHUNK);
+        let mut room = (READ_BUDGET / readers / readers).clamp(SMALLEST_READ, 2 * log::MAX_CHUNK);
         let mut position = logs.store.log_chunk_start(attempt, offset).await?;
         let _turn = logs.reading.acquire().await;
-        let span = (offset - position).saturating_add(room.min(log::LARGEST_CHUNK / 2) as u64);
+        let span = (offset - position).saturating_add(room.min(log::MAX_CHUNK / 2) as u64);
         let mut piece = LogChunk { attempt: attempt.number, next_offset: offset, frames: Vec::new() };
         for (start, length, content) in
             logs.store.log_chunks(attempt, position, span.try_into().unwrap_or(u32::MAX)).await?
@@ -115,7 +115,7 @@ impl Logs {
             return Ok(length);
         }
         let added = frames.len() as u64;
-        let (content, blob) = if frames.len() <= LARGEST_INLINE_CHUNK {
+        let (content, blob) = if frames.len() <= MAX_INLINE_CHUNK {
             (ChunkContent::Inline(frames.into()), None)
         } else {
             let key = Key::new_log_chunk(&attempt.job);
@@ -160,7 +160,7 @@ impl Logs {
             (self.store.log_length(attempt).await?, offset.saturating_add(frames.len() as u64));
         while (offset..end).contains(&length) {
             let rest = frames.slice((length - offset) as usize..);
-            if rest.len() <= LARGEST_INLINE_CHUNK {
+            if rest.len() <= MAX_INLINE_CHUNK {
                 rows.end_log(attempt, length, rest.into());
                 return Ok(end);
             }
@@ -172,9 +172,7 @@ impl Logs {
     /// The frames from `offset` on, as many as suit one message. `None` at the end of the log.
     pub(crate) async fn read(&self, attempt: &AttemptId, offset: u64) -> StoreResult<Option<LogChunk>> {
         let mut chunk = LogChunk { attempt: attempt.number, next_offset: offset, frames: Vec::new() };
-        for (start, _, content) in
-            self.store.log_chunks(attempt, offset, log::LARGEST_CHUNK as u32 / 2).await?
-        {
+        for (start, _, content) in self.store.log_chunks(attempt, offset, log::MAX_CHUNK as u32 / 2).await? {
             let bytes = self.bytes_of(content).await?;
             let frame = |(stream, data): (log::LogStream, &[u8])| LogFrame {
                 stream: stream.into(),
@@ -189,7 +187,7 @@ impl Logs {
     /// Returns the log's length once that is at least `wanted`, or patience has run out.
     async fn await_length(&self, attempt: &AttemptId, wanted: u64) -> StoreResult<u64> {
         let (mut watcher, deadline) =
-            (self.watchers.watch(&attempt.job), tokio::time::Instant::now() + PATIENCE);
+            (self.watchers.watch(&attempt.job), tokio::time::Instant::now() + TIMEOUT);
         loop {
             let length = self.store.log_length(attempt).await?;
             if length >= wanted || tokio::time::timeout_at(deadline, watcher.changed()).await.is_err() {

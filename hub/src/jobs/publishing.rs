@@ -3,7 +3,7 @@
 use crate::access::Action;
 use crate::api::grpc::{Answer, Caller, Services};
 use crate::fleet::JobRecord;
-use crate::publishing::Wish;
+use crate::publishing::PublishOptions;
 use crate::publishing::rows::ForgeRow;
 use crate::repos::forge::{ForgeUrl, Token};
 use crate::repos::rows::RepositoryRow;
@@ -89,7 +89,7 @@ impl Publishing for Services {
     async fn publish(&self, request: Request<proto::PublishRequest>) -> Answer<proto::Job> {
         self.audited(Action::PublishJob, request, |caller, request| async move {
             let (record, repository) = self.result_for(&caller, Action::PublishJob, &request.id).await?;
-            let wish = Wish {
+            let wish = PublishOptions {
                 mode: request.mode.map(|mode| wire::word(&mode, "way to publish")).transpose()?,
                 base: wire::parse_optional(request.base)?,
                 allow_unpushed: request.allow_unpushed,

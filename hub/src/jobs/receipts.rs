@@ -11,7 +11,7 @@ use muster_common::job::report::{Ending, Report};
 use muster_common::job::spec::JobSpec;
 use muster_common::job::step::Place;
 
-pub(crate) struct Witness<'a> {
+pub(crate) struct ReceiptCheck<'a> {
     pub record: &'a JobRecord,
     pub report: &'a Report,
     /// Of the connection that the report came on, so its certificate is valid now.
@@ -19,7 +19,7 @@ pub(crate) struct Witness<'a> {
     pub log_length: u64,
 }
 
-impl Witness<'_> {
+impl ReceiptCheck<'_> {
     /// Returns the envelope as JSON.
     pub(crate) fn countersign(
         &self,

@@ -15,7 +15,7 @@ use tokio::task::JoinSet;
 use tonic::Status;
 
 /// A node that takes longer still erases. The answer just does not wait for it.
-const NODE_PATIENCE: Duration = Duration::from_secs(10);
+const NODE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A larger database is not rewritten, since deleted rows are overwritten in any case.
 const MAX_BYTES_TO_REWRITE: u64 = 64 << 20;
 
@@ -113,7 +113,7 @@ impl Services {
             let (services, ticket) = (self.clone(), random_id());
             let message = Message::Sweep(SweepOrder { ticket: ticket.clone(), ..order.clone() });
             asked.spawn(async move {
-                let failure = services.sweepers.ask(&node, ticket, message, NODE_PATIENCE).await?.failure?;
+                let failure = services.sweepers.ask(&node, ticket, message, NODE_TIMEOUT).await?.failure?;
                 Some(format!("node {node} could not erase its part: {failure}"))
             });
         }

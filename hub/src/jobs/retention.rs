@@ -19,8 +19,8 @@ use std::time::Duration;
 use tokio::sync::{Mutex, RwLock, RwLockReadGuard};
 use tonic::Status;
 
-const LONGEST_PAUSE: Duration = Duration::from_secs(6 * 3600);
-const LONGEST_FIRST_PAUSE: Duration = Duration::from_secs(600);
+const MAX_PAUSE: Duration = Duration::from_secs(6 * 3600);
+const MAX_FIRST_PAUSE: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub(crate) struct Retention {
@@ -81,8 +81,8 @@ fn whatever_may_name_a_blob(record: &JobRecord) -> StoreResult<Vec<String>> {
 /// Sweeps for as long as the hub runs.
 pub(crate) async fn keep_sweeping(hub: Arc<Hub>) {
     let shortest = hub.settings.keep_logs.min(hub.settings.keep_results);
-    let pause = shortest.clamp(Duration::from_secs(1), LONGEST_PAUSE);
-    tokio::time::sleep(pause.min(LONGEST_FIRST_PAUSE)).await;
+    let pause = shortest.clamp(Duration::from_secs(1), MAX_PAUSE);
+    tokio::time::sleep(pause.min(MAX_FIRST_PAUSE)).await;
     loop {
         let Sweep { freed, failure, .. } = sweep(&hub, SweepRequest::default()).await;
         freed.iter().for_each(|pile| tracing::info!(pile.count, pile.bytes, "freed old {}", pile.kind));

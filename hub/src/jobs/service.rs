@@ -7,7 +7,7 @@ use crate::jobs::submit::RequestKey;
 use crate::access::Action;
 use crate::access::people::Principal;
 use crate::api::grpc::{Answer, Caller, Items, Services, pack_chunks};
-use crate::fleet::{Custody, JobRecord};
+use crate::fleet::{AssignmentState, JobRecord};
 use crate::jobs::submodules_and_lfs;
 use crate::nodes::late_reports;
 use muster_common::base::ids::JobId;
@@ -204,14 +204,17 @@ impl Jobs for Services {
         let (caller, request) = self.admit(request, Action::ReadJob).await?;
         let record = self.job_for(&caller, Action::ReadJob, &request.id).await?;
         let (id, state) = (&record.job.id, record.job.state);
-        let why_none =
-            match self.store.receipt(&record.attempt()).await?.filter(|_| record.custody == Custody::Settled)
-            {
-                Some(Ok(json)) => return Ok(Response::new(proto::Receipt { json })),
-                Some(Err(refusal)) => format!("the hub did not countersign it: {refusal}"),
-                None if !state.has_ended() => format!("it is still {state}; `muster wait {id}` waits for it"),
-                None => "it never started, or its node never reported its end".to_owned(),
-            };
+        let why_none = match self
+            .store
+            .receipt(&record.attempt())
+            .await?
+            .filter(|_| record.assignment == AssignmentState::Settled)
+        {
+            Some(Ok(json)) => return Ok(Response::new(proto::Receipt { json })),
+            Some(Err(refusal)) => format!("the hub did not countersign it: {refusal}"),
+            None if !state.has_ended() => format!("it is still {state}; `muster wait {id}` waits for it"),
+            None => "it never started, or its node never reported its end".to_owned(),
+        };
         Err(Status::failed_precondition(format!("job {id} has no receipt: {why_none}")))
     }
 

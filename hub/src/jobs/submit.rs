@@ -7,7 +7,7 @@ use crate::jobs::defaults::explain_refusal;
 use crate::jobs::policy::{self, DefaultLimits};
 use muster_common::base::ids::{self, JobId};
 use muster_common::base::keys::sha256_hex;
-use muster_common::config::job_file::Filled;
+use muster_common::config::job_file::AppliedDefaults;
 use muster_common::job::Job;
 use muster_common::job::spec::{JobSpec, StepKind};
 use muster_common::require;
@@ -40,7 +40,7 @@ impl RequestKey {
 pub(crate) struct Prepared {
     submission: Submission,
     earlier: Option<JobRecord>,
-    filled: Filled,
+    filled: AppliedDefaults,
 }
 
 impl Services {

@@ -6,7 +6,7 @@ use crate::repos::{JobObjects, Parts};
 use muster_common::base::ids::{CommitId, LfsId, Name, RepositoryId};
 use muster_common::base::text::quoted;
 use muster_common::base::wire;
-use muster_common::git::lfs::MOST_OBJECTS_IN_A_REQUEST;
+use muster_common::git::lfs::MAX_OBJECTS_IN_A_REQUEST;
 use muster_common::job::spec::Source;
 use muster_common::require;
 use muster_proto::v1 as proto;
@@ -14,7 +14,7 @@ use std::path::Path;
 use tonic::Status;
 
 pub(crate) fn lfs_ids(objects: &[String]) -> Result<Vec<LfsId>, Status> {
-    require!(objects.len() <= MOST_OBJECTS_IN_A_REQUEST, "too many Git LFS objects in one request");
+    require!(objects.len() <= MAX_OBJECTS_IN_A_REQUEST, "too many Git LFS objects in one request");
     Ok(wire::parse_all(objects)?)
 }
 
@@ -25,7 +25,8 @@ impl Services {
         node: &Name,
         attempt: Option<proto::Attempt>,
     ) -> Result<RepositoryId, Status> {
-        let (record, _) = self.owed(node, &wire::required(attempt, "attempt")?.try_into()?).await?;
+        let (record, _) =
+            self.attempt_awaiting_report(node, &wire::required(attempt, "attempt")?.try_into()?).await?;
         Ok(wire::required(record.job.spec.source.as_ref(), "repository")?.repository.clone())
     }
 

@@ -1,6 +1,6 @@
 //! Turns a token into a certificate.
 
-use crate::access::audit::Subject;
+use crate::access::audit::AuditTarget;
 use crate::access::authority;
 use crate::access::people::Principal;
 use crate::access::people::TokenRow;
@@ -71,7 +71,7 @@ impl Services {
             }
             let newcomer = Principal::new(name.clone(), token.role);
             let action = if token.role == Role::Node { "node.join" } else { "user.login" };
-            let subject = Subject::named(&name).with("token", Some(&token.id));
+            let subject = AuditTarget::named(&name).with("token", Some(&token.id));
             let entry = self.entry(&newcomer, Via::Grpc.into(), action, subject).await;
             let enrolled = self.store.enrol(Some(&token), &name, token.role, &issued.key_sha256, now);
             self.recorded(entry, async { Ok(Response::new(enrolled.await?)) }).await?;

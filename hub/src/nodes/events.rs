@@ -16,8 +16,8 @@ use muster_proto::v1::events_server::Events;
 use muster_proto::v1::{self as proto, ContainerStatus, EventPage, event};
 use tonic::{Request, Response, Status};
 
-const MOST_ON_A_NODE: usize = 8192;
-const MOST_WORKBENCHES: usize = 64;
+const MAX_ON_A_NODE: usize = 8192;
+const MAX_WORKBENCHES: usize = 64;
 
 fn freed(after: u64, through: u64) -> Status {
     Status::out_of_range(format!(
@@ -99,10 +99,10 @@ impl Services {
     ) -> Answer<proto::ReportContainersResponse> {
         let (services, name) = (self.clone(), reporter.clone());
         let (owner, kind, most) = match role {
-            Role::Node => ("node", ContainerKind::Job, MOST_ON_A_NODE),
-            _ => ("person", ContainerKind::Workbench, MOST_WORKBENCHES),
+            Role::Node => ("node", ContainerKind::Job, MAX_ON_A_NODE),
+            _ => ("person", ContainerKind::Workbench, MAX_WORKBENCHES),
         };
-        require!(reported.len() <= MOST_ON_A_NODE, "a report holds at most {MOST_ON_A_NODE} containers");
+        require!(reported.len() <= MAX_ON_A_NODE, "a report holds at most {MAX_ON_A_NODE} containers");
         for container in &mut reported {
             events::check_container(container)?;
             container.kind = kind.to_string();

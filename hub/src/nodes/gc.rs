@@ -1,12 +1,12 @@
 //! `muster gc`, on the hub and on its nodes.
 
 use crate::access::Action;
-use crate::access::audit::Change;
+use crate::access::audit::AuditedRequest;
 use crate::access::{Resource, authorize};
 use crate::api::grpc::{Answer, Items, Services, to_completion};
 use crate::fleet::JobRecord;
 use crate::jobs::retention::{self, check_kept};
-use crate::nodes::node_requests::Switchboard;
+use crate::nodes::node_requests::NodeRequests;
 use crate::storage::blobs::Key;
 use jiff::Timestamp;
 use muster_common::base::ids::{JobId, Name, random_id};
@@ -20,7 +20,7 @@ use tonic::{Request, Response, Status};
 
 const NODE_DEADLINE: Duration = Duration::from_secs(600);
 
-pub(crate) type Sweepers = Switchboard<Sweep>;
+pub(crate) type Sweepers = NodeRequests<Sweep>;
 
 impl Services {
     async fn sweep_node(self, node: Name, request: SweepRequest) -> Sweep {

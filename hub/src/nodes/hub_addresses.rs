@@ -21,7 +21,7 @@ pub(crate) async fn announce(
     Ok(all)
 }
 
-/// For the leader. A hub on SQLite has no roster.
+/// For the leader. A hub on SQLite has no list of hubs.
 pub(crate) async fn keep_current(hub: &Hub) -> Infallible {
     if hub.settings.database.is_none() {
         return std::future::pending().await;
@@ -33,10 +33,10 @@ pub(crate) async fn keep_current(hub: &Hub) -> Infallible {
             announced_at = Instant::now();
         }
         if let Ok(all) = hub.store.hub_addresses().await
-            && all != *hub.roster.borrow()
+            && all != *hub.hub_addresses.borrow()
         {
             address_book::note(&hub.authority.sha256(), &all);
-            hub.roster.send_replace(all);
+            hub.hub_addresses.send_replace(all);
         }
     }
 }
@@ -44,6 +44,6 @@ pub(crate) async fn keep_current(hub: &Hub) -> Infallible {
 impl Hub {
     /// Its own come first.
     pub(crate) fn addresses(&self) -> Vec<String> {
-        address_book::joined(&self.advertised, &self.roster.borrow())
+        address_book::joined(&self.advertised, &self.hub_addresses.borrow())
     }
 }

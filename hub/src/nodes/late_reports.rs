@@ -11,7 +11,7 @@ use tonic::{Code, Status};
 
 impl Services {
     /// The job, if the node has yet to report on this attempt, and whether it is too late for that to be its result.
-    pub(crate) async fn owed(
+    pub(crate) async fn attempt_awaiting_report(
         &self,
         node: &Name,
         attempt: &AttemptId,
@@ -35,7 +35,7 @@ impl Services {
         // The fleet does not keep a job that has ended, so two of these must not each change their own copy.
         let _one_at_a_time = self.submits.lock(&attempt.job).await;
         loop {
-            let (record, _) = self.owed(node, attempt).await?;
+            let (record, _) = self.attempt_awaiting_report(node, attempt).await?;
             let (stored, number, late) = ((*record).clone(), attempt.number, late.clone());
             if self.fleet.apply(move |fleet, now| fleet.take_late(stored, number, late, now)).await? {
                 return Ok(());

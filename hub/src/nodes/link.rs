@@ -2,7 +2,7 @@
 
 use crate::api::grpc::{Caller, Services};
 use crate::fleet::attestation;
-use crate::fleet::{Custody, Desired, Greeting, JobRecord, Session};
+use crate::fleet::{AssignmentState, Desired, JobRecord, NodeHello, Session};
 use crate::nodes::doctors::Patient;
 use crate::storage::store::StoreError;
 use muster_common::base::ids::AttemptId;
@@ -89,15 +89,15 @@ impl Link {
         self.hub.shells.connect(&self.node.name, &self.outgoing);
         self.hub.sweepers.connect(&self.node.name, &self.outgoing);
         self.challenge().await?;
-        let mut roster = self.hub.roster.subscribe();
+        let mut hub_addresses = self.hub.hub_addresses.subscribe();
         // It may have changed since the node's connection was made.
-        if !roster.borrow().is_empty() {
-            roster.mark_changed();
+        if !hub_addresses.borrow().is_empty() {
+            hub_addresses.mark_changed();
         }
         loop {
             tokio::select! {
-                Ok(()) = roster.changed() => {
-                    let addresses = roster.borrow_and_update().clone();
+                Ok(()) = hub_addresses.changed() => {
+                    let addresses = hub_addresses.borrow_and_update().clone();
                     self.send(hub_message::Message::Roster(proto::Roster { addresses })).await?;
                 }
                 Some(patient) = arrivals.recv() => {
@@ -178,7 +178,8 @@ impl Link {
 
     async fn tell(&mut self, desired: &Desired) -> Result<(), Status> {
         let attempts = desired.jobs.iter().map(|record| {
-            let is_new = record.custody == Custody::Assigned && !self.sent.contains(&record.attempt());
+            let is_new =
+                record.assignment == AssignmentState::Assigned && !self.sent.contains(&record.attempt());
             Ok(proto::DesiredAttempt {
                 attempt: Some((&record.attempt()).into()),
                 cancel: record.cancelled_by.is_some(),
@@ -233,14 +234,14 @@ fn assignment(record: &JobRecord, hub: &Services) -> Result<proto::Assignment, S
     })
 }
 
-fn greeting(hello: proto::Hello) -> Result<Greeting, Invalid> {
+fn greeting(hello: proto::Hello) -> Result<NodeHello, Invalid> {
     require!(
         (1..=LINK_PROTOCOL).contains(&hello.protocol),
         "this node speaks protocol {} and the hub {LINK_PROTOCOL}; upgrade the hub first",
         hello.protocol
     );
     spec::check_labels(&hello.labels)?;
-    Ok(Greeting {
+    Ok(NodeHello {
         version: text::shorten(&hello.version, 64),
         labels: hello.labels,
         offered: wire::required(hello.offered, "resources")?.into(),

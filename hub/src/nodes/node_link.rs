@@ -2,7 +2,7 @@
 
 use crate::access::Action;
 use crate::api::grpc::{Answer, Items, Services, pack_chunks, to_completion};
-use crate::fleet::{Custody, JobRecord, Late};
+use crate::fleet::{AssignmentState, JobRecord, Late};
 use crate::jobs::submodules_and_lfs;
 use crate::nodes::{link, reports};
 use muster_common::base::ids::{AttemptId, Name};
@@ -44,7 +44,7 @@ impl Services {
         let Some(record) = self.store.job(&attempt.job).await? else {
             return Ok(Status::not_found(format!("the hub has no job {}", attempt.job)));
         };
-        let is_settled = record.custody == Custody::Settled
+        let is_settled = record.assignment == AssignmentState::Settled
             && record.attempt() == *attempt
             && record.job.node.as_ref() == Some(node);
         // A node's other calls may get here before its greeting does.
@@ -195,7 +195,7 @@ impl NodeLink for Services {
     ) -> Answer<proto::AppendLogResponse> {
         let (node, request) = self.admit(request, Action::RunAttempts).await?;
         let attempt = wire::required(request.attempt, "attempt")?.try_into()?;
-        self.owed(&node.name, &attempt).await?;
+        self.attempt_awaiting_report(&node.name, &attempt).await?;
         let (services, frames) = (self.clone(), reports::frames(request.frames)?);
         // A blob must not be left without its row, nor a row without word to its followers.
         let length = to_completion(async move {
@@ -222,7 +222,7 @@ impl NodeLink for Services {
     ) -> Answer<proto::ReportEgressResponse> {
         let (node, mut request) = self.admit(request, Action::RunAttempts).await?;
         let attempt = wire::required(request.attempt.take(), "attempt")?.try_into()?;
-        self.owed(&node.name, &attempt).await?;
+        self.attempt_awaiting_report(&node.name, &attempt).await?;
         self.store.set_egress(&attempt, &reports::egress(request)?).await?;
         self.fleet.watchers.wake(&attempt.job);
         Ok(Response::new(proto::ReportEgressResponse {}))

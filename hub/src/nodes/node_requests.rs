@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::sync::{mpsc, oneshot};
 use tonic::Status;
 
-pub(crate) struct Switchboard<Answer>(Mutex<Lines<Answer>>);
+pub(crate) struct NodeRequests<Answer>(Mutex<Lines<Answer>>);
 
 struct Lines<Answer> {
     /// Holding a link would keep its stream open after the hub had ended it.
@@ -17,13 +17,13 @@ struct Lines<Answer> {
     waiting: HashMap<(Name, String), oneshot::Sender<Answer>>,
 }
 
-impl<Answer> Default for Switchboard<Answer> {
+impl<Answer> Default for NodeRequests<Answer> {
     fn default() -> Self {
         Self(Mutex::new(Lines { links: HashMap::new(), waiting: HashMap::new() }))
     }
 }
 
-impl<Answer> Switchboard<Answer> {
+impl<Answer> NodeRequests<Answer> {
     fn lines(&self) -> MutexGuard<'_, Lines<Answer>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }

@@ -4,7 +4,7 @@ use crate::api::grpc::{Caller, Services};
 use crate::fleet::Late;
 use crate::fleet::rows::outcomes::{EgressRow, LastRows};
 use crate::jobs::checkpoints;
-use crate::jobs::receipts::Witness;
+use crate::jobs::receipts::ReceiptCheck;
 use bytes::Bytes;
 use muster_common::base::ids::AttemptId;
 use muster_common::base::wire::{self, Invalid};
@@ -18,7 +18,7 @@ use tokio_stream::StreamExt;
 use tonic::{Status, Streaming};
 
 pub(crate) fn frames(frames: Bytes) -> Result<Bytes, Invalid> {
-    require!(frames.len() <= log::LARGEST_CHUNK, "a log chunk holds at most {} bytes", log::LARGEST_CHUNK);
+    require!(frames.len() <= log::MAX_CHUNK, "a log chunk holds at most {} bytes", log::MAX_CHUNK);
     require!(log::whole_length(&frames) == frames.len(), "the log chunk is not made of whole frames");
     Ok(frames)
 }
@@ -34,8 +34,8 @@ pub(crate) fn progress(request: proto::ReportProgressRequest) -> Result<Progress
 }
 
 pub(crate) fn egress(request: proto::ReportEgressRequest) -> Result<EgressRow, Invalid> {
-    require!(request.contacts.len() <= 4 * network::MOST_CONTACTS, "the report has too many contacts");
-    require!(request.questions.len() <= network::MOST_QUESTIONS, "the report has too many questions");
+    require!(request.contacts.len() <= 4 * network::MAX_CONTACTS, "the report has too many contacts");
+    require!(request.questions.len() <= network::MAX_QUESTIONS, "the report has too many questions");
     Ok(EgressRow {
         added_rules: request.added_rules,
         contacts: wire::convert_all(request.contacts)?,
@@ -62,7 +62,7 @@ impl Services {
         let standing = report.standing.take();
         let mut report = Report::try_from(report)?;
         let attempt = report.attempt.clone();
-        let (record, is_late) = self.owed(&node.name, &attempt).await?;
+        let (record, is_late) = self.attempt_awaiting_report(&node.name, &attempt).await?;
 
         let mut rows = LastRows::default();
         let log_length = self.end_log(&attempt, first.log.unwrap_or_default(), &mut rows).await?;
@@ -99,7 +99,7 @@ impl Services {
         }
         if !statement.is_empty() && !is_late {
             // A receipt that cannot be vouched for costs the job its receipt, and not its result.
-            let witness = Witness { record: &record, report: &report, key: &node.key, log_length };
+            let witness = ReceiptCheck { record: &record, report: &report, key: &node.key, log_length };
             let countersigned = witness.countersign(&self.authority, &statement, &signature);
             rows.set_receipt(&attempt, countersigned.map_err(|error| format!("{error:#}")));
         }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use tonic::Status;
 
 /// Beyond the job's own timeout, for a node that never reports.
-const PATIENCE: Duration = Duration::from_secs(150);
+const TIMEOUT: Duration = Duration::from_secs(150);
 
 impl Services {
     /// The hub writes the job. It has no repository, secret or network, and goes to the caller alone.
@@ -27,7 +27,7 @@ impl Services {
         let start = self.fleet.apply(move |fleet, now| fleet.start_self_check(&name, started, spec, now));
         start.await?.map_err(Status::failed_precondition)?;
 
-        let job = tokio::time::timeout(PATIENCE, self.off_its_node(&id)).await.ok().transpose()?;
+        let job = tokio::time::timeout(TIMEOUT, self.off_its_node(&id)).await.ok().transpose()?;
         let Some(job) = job.filter(|job| job.state.has_ended()) else {
             let (cancelled, by) = (id.clone(), caller.name.clone());
             self.fleet.apply(move |fleet, now| fleet.cancel(&cancelled, &by, now)).await?;

@@ -1,10 +1,10 @@
 //! Decides who may have a shell, and joins their stream to the one that the job's node opens.
 
 use crate::access::Action;
-use crate::access::audit::Subject;
+use crate::access::audit::AuditTarget;
 use crate::api::grpc::{Answer, Caller, Items, Services};
-use crate::fleet::Custody;
-use crate::nodes::node_requests::{Switchboard, silent};
+use crate::fleet::AssignmentState;
+use crate::nodes::node_requests::{NodeRequests, silent};
 use muster_common::base::ids::{self, JobId, Name};
 use muster_common::fleet::node::NodeState;
 use muster_common::fleet::shell::QUEUE;
@@ -31,7 +31,7 @@ pub(crate) struct End<From, To> {
 type PersonEnd = End<ShellInput, ShellOutput>;
 type NodeEnd = End<ShellOutput, ShellInput>;
 
-pub(crate) type Shells = Switchboard<NodeEnd>;
+pub(crate) type Shells = NodeRequests<NodeEnd>;
 
 #[tonic::async_trait]
 impl Shell for Services {
@@ -45,8 +45,9 @@ impl Shell for Services {
         else {
             return Err(Status::invalid_argument("the first message must say which shell to open"));
         };
-        let entry =
-            self.entry(&caller, caller.via.into(), Action::OpenShell.name(), Subject::job(&open.job)).await;
+        let entry = self
+            .entry(&caller, caller.via.into(), Action::OpenShell.name(), AuditTarget::job(&open.job))
+            .await;
         self.recorded(entry, self.connect_shell(caller, open, incoming)).await
     }
 
@@ -99,8 +100,8 @@ impl Services {
         let mut watcher = self.fleet.watchers.watch(id);
         loop {
             let record = self.stored_job(id).await?;
-            let (Custody::Assigned, JobState::Running, Some(node)) =
-                (record.custody, record.job.state, &record.job.node)
+            let (AssignmentState::Assigned, JobState::Running, Some(node)) =
+                (record.assignment, record.job.state, &record.job.node)
             else {
                 return Ok(record.job);
             };

@@ -4,7 +4,7 @@ use super::destination::Destination;
 use super::lineage::Lineage;
 use crate::Hub;
 use crate::repos::JobObjects;
-use crate::repos::forge::{Fault, Outcome, Pull, PullState};
+use crate::repos::forge::{ForgeError, Outcome, Pull, PullState};
 use jiff::{SignedDuration, Timestamp};
 use muster_common::base::ids::{CommitId, JobId};
 use muster_common::require;
@@ -129,9 +129,9 @@ pub(super) fn require_open(pull: &Pull) -> Outcome<()> {
     match pull.state {
         PullState::Open => Ok(()),
         PullState::Closed => {
-            Err(Fault::lasting(format!("the pull request {url} is closed; reopen it first")))
+            Err(ForgeError::permanent(format!("the pull request {url} is closed; reopen it first")))
         }
-        PullState::Merged => Err(Fault::lasting(format!(
+        PullState::Merged => Err(ForgeError::permanent(format!(
             "the pull request {url} is merged; further work needs a new job: muster run"
         ))),
     }

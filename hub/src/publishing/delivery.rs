@@ -9,7 +9,7 @@ use crate::Hub;
 use crate::access::Action;
 use crate::fleet::JobRecord;
 use crate::repos::JobObjects;
-use crate::repos::forge::{Fault, NewPull, Outcome, Pull, PullState};
+use crate::repos::forge::{ForgeError, NewPull, Outcome, Pull, PullState};
 use crate::repos::paths::Paths;
 use jiff::{SignedDuration, Timestamp};
 use muster_common::base::ids::{BranchName, CommitId};
@@ -34,7 +34,7 @@ struct Delivery<'a> {
 }
 
 /// How the result gets onto the branch.
-enum Way {
+enum PushKind {
     /// It is there, perhaps beneath later commits.
     There,
     Forward,
@@ -50,7 +50,7 @@ pub(super) async fn deliver(
 ) -> Outcome<PublicationState> {
     let lineage = Lineage::of(&hub.store, record).await?;
     let job = &lineage.newest.job;
-    let source = job.finished_source().map_err(Fault::lasting)?;
+    let source = job.finished_source().map_err(ForgeError::permanent)?;
     check_has_no_secret(job)?;
     let Some(result) = job.tip() else {
         publication.reason = Some(NO_CHANGE.to_owned());
@@ -78,7 +78,7 @@ pub(super) async fn deliver(
 impl Delivery<'_> {
     async fn run(mut self) -> Outcome<PublicationState> {
         let (hub, record, result) = (self.hub, &self.lineage.newest, self.result);
-        let (job, source) = (&record.job, record.job.finished_source().map_err(Fault::lasting)?);
+        let (job, source) = (&record.job, record.job.finished_source().map_err(ForgeError::permanent)?);
         let pull = self.find_pull().await?;
         if let Some(pull) = &pull {
             if pull.state == PullState::Merged && pull.head.as_ref() == Some(result) {
@@ -105,24 +105,24 @@ impl Delivery<'_> {
             self.publication.reason = Some(NO_CHANGE.to_owned());
             return Ok(PublicationState::Skipped);
         };
-        if !matches!(way, Way::There)
+        if !matches!(way, PushKind::There)
             && let Some(why) = objects.unpushable(result, &on_forge).await?
         {
-            return Err(Fault::lasting(format!(
+            return Err(ForgeError::permanent(format!(
                 "{why}, and the hub pushes neither submodule commits nor Git LFS objects; `muster pull {}` and push it yourself",
                 job.id
             )));
         }
 
-        let novelty = objects.novelty(result, &target_tip, published.as_ref()).await?;
-        self.publication.changed_tests = holds::changed_tests(&novelty);
-        let replaced = published.iter().filter(|_| matches!(way, Way::Replace));
+        let unpublished = objects.unpublished(result, &target_tip, published.as_ref()).await?;
+        self.publication.changed_tests = holds::changed_tests(&unpublished);
+        let replaced = published.iter().filter(|_| matches!(way, PushKind::Replace));
         let replaced = replaced.filter_map(|tip| self.branch.pusher_of(tip)).find(|id| !self.lineage.has(id));
         let replacing = replaced.map(|id| format!("it would replace what job {id} has published"));
         let mut holds = holds::of_job(job, result);
         holds.extend(holds::of_merged_work(self.lineage));
-        holds.extend(holds::of_change(&novelty, &Paths::protected(&self.destination.rules.protected)));
-        holds.extend(holds::of_closed_issues(&novelty, self.lineage));
+        holds.extend(holds::of_change(&unpublished, &Paths::protected(&self.destination.rules.protected)));
+        holds.extend(holds::of_closed_issues(&unpublished, self.lineage));
         holds.extend(match hub.repositories.defaults_of(source, &hub.settings.agents).await? {
             Some(Ok(defaults)) => holds::of_skipped_checks(job, defaults.checks()),
             Some(Err(_)) => vec![format!(
@@ -134,7 +134,7 @@ impl Delivery<'_> {
             .edited_checks(&job.spec, &target_tip, result)
             .await?
             .into_iter()
-            .filter(|(path, _)| novelty.touched.contains(path));
+            .filter(|(path, _)| unpublished.touched.contains(path));
         holds.extend(holds::capped(edits.map(|(_, what)| format!("it {what}")).collect(), 20));
         // It could bring back an old workflow without changing one.
         if !objects.reaches(result, &source.commit).await? {
@@ -142,14 +142,14 @@ impl Delivery<'_> {
         }
         holds.extend(replacing);
         // The forge may have moved since, so an approval counts only if it was given for all of this.
-        let (publication, commits) = (&mut *self.publication, holds::commit_lines(&novelty));
+        let (publication, commits) = (&mut *self.publication, holds::commit_lines(&unpublished));
         let is_approved = publication.approval.as_ref().is_some_and(|approval| approval.commit == *result)
             && holds.iter().all(|hold| publication.holds.contains(hold))
-            && (publication.on_forge.is_empty() || novelty.commits.len() <= publication.commit_count);
+            && (publication.on_forge.is_empty() || unpublished.commits.len() <= publication.commit_count);
         if !is_approved {
             (publication.holds, publication.approval) = (holds, None);
             if !publication.holds.is_empty() {
-                (publication.commits, publication.commit_count) = (commits, novelty.commits.len());
+                (publication.commits, publication.commit_count) = (commits, unpublished.commits.len());
                 publication.on_forge = on_forge.into_iter().cloned().collect();
                 return Ok(PublicationState::Held);
             }
@@ -180,8 +180,8 @@ impl Delivery<'_> {
     }
 
     /// `None` if the job has nothing to put on the branch, or to say about what is there.
-    async fn way(&self, objects: &JobObjects, published: Option<&CommitId>) -> Outcome<Option<Way>> {
-        let Some(published) = published else { return Ok(Some(Way::Forward)) };
+    async fn way(&self, objects: &JobObjects, published: Option<&CommitId>) -> Outcome<Option<PushKind>> {
+        let Some(published) = published else { return Ok(Some(PushKind::Forward)) };
         if objects.reaches(published, self.result).await? {
             let job = &self.lineage.newest.job;
             // The tip is then of a job that this one retries.
@@ -190,10 +190,10 @@ impl Delivery<'_> {
             if job.new_tip().is_none() && (is_behind || job.state != JobState::Succeeded) {
                 return Ok(None);
             } else if !is_behind {
-                return Ok(Some(Way::There));
+                return Ok(Some(PushKind::There));
             }
         } else if objects.reaches(self.result, published).await? {
-            return Ok(Some(Way::Forward));
+            return Ok(Some(PushKind::Forward));
         }
         require!(
             self.branch.may_be_replaced(objects, published, self.result).await?,
@@ -202,13 +202,19 @@ impl Delivery<'_> {
             self.branch.name(),
             self.lineage.newest.job.id
         );
-        Ok(Some(Way::Replace))
+        Ok(Some(PushKind::Replace))
     }
 
     /// Returns whether this job is now the latest on the branch.
-    async fn push(&mut self, objects: &JobObjects, way: Way, published: Option<CommitId>) -> Outcome<bool> {
+    async fn push(
+        &mut self,
+        objects: &JobObjects,
+        way: PushKind,
+        published: Option<CommitId>,
+    ) -> Outcome<bool> {
         let pusher = published.as_ref().and_then(|tip| self.branch.pusher_of(tip));
-        let (is_foreign, is_there) = (published.is_some() && pusher.is_none(), matches!(way, Way::There));
+        let (is_foreign, is_there) =
+            (published.is_some() && pusher.is_none(), matches!(way, PushKind::There));
         if is_there && pusher.is_some_and(|id| !self.lineage.has(id)) {
             return Ok(false);
         }
@@ -233,7 +239,7 @@ impl Delivery<'_> {
             self.branch.opening_since.map(|since| since + SETTLING).filter(|settled| *settled > now)
         {
             let why = "the forge has not said whether it opened the pull request".to_owned();
-            return Err(Fault::Passing { why, not_before: Some(settled) });
+            return Err(ForgeError::Transient { why, not_before: Some(settled) });
         }
         let (branch, title, description) =
             (self.branch.name(), description::title(self.lineage), self.section().await?);
@@ -253,7 +259,7 @@ impl Delivery<'_> {
         if let Ok(pull) = &opened {
             (self.branch.pull, self.publication.url) = (Some(pull.number), Some(pull.url.clone()));
         }
-        let is_unanswered = matches!(opened, Err(Fault::Passing { not_before: None, .. }));
+        let is_unanswered = matches!(opened, Err(ForgeError::Transient { not_before: None, .. }));
         self.branch.opening_since = is_unanswered.then(Timestamp::now);
         self.save().await?;
         opened.map(drop)

@@ -12,9 +12,9 @@ const END: &str = "<!-- Muster's end mark -->";
 const JOINER: char = '\u{2060}';
 const WIDTH: usize = 100;
 /// With these, a description stays below the 65,536 characters that GitHub takes.
-const LONGEST_BLOCK: usize = 8000;
-const LONGEST_EARLIER_SUMMARY: usize = 2000;
-const MOST_EARLIER_JOBS: usize = 8;
+const MAX_BLOCK: usize = 8000;
+const MAX_EARLIER_SUMMARY: usize = 2000;
+const MAX_EARLIER_JOBS: usize = 8;
 
 /// Leaves nothing that a forge acts on: no mention, no number or link of an issue for a keyword to close, no line that
 /// starts with a quick action, and no end of a code block. GitLab closes issues even from within a code block.
@@ -86,7 +86,7 @@ fn summary(job: &Job, longest: usize) -> String {
 /// `receipt` is the SHA-256 of the newest job's.
 pub(super) fn section(lineage: &Lineage, publication: &Publication, receipt: Option<&str>) -> String {
     let job = &lineage.newest.job;
-    let mut text = summary(job, LONGEST_BLOCK);
+    let mut text = summary(job, MAX_BLOCK);
     let receipt = receipt.map_or_else(|| "none".to_owned(), |digest| format!("`sha256:{digest}`"));
     text += &format!(
         "| Job | Submitter | Commit | Cost |\n|---|---|---|---|\n| `{}` | `{}` | `{}` | {} |\n\nReceipt: {receipt}\n\n",
@@ -111,17 +111,17 @@ pub(super) fn section(lineage: &Lineage, publication: &Publication, receipt: Opt
         ("Warnings", job.result_warnings()),
     ] {
         if !lines.is_empty() {
-            text += &format!("**{heading}**\n\n{}", block(&lines.join("\n"), LONGEST_BLOCK));
+            text += &format!("**{heading}**\n\n{}", block(&lines.join("\n"), MAX_BLOCK));
         }
     }
-    for earlier in lineage.contributors().skip(1).take(MOST_EARLIER_JOBS).map(|record| &record.job) {
+    for earlier in lineage.contributors().skip(1).take(MAX_EARLIER_JOBS).map(|record| &record.job) {
         text +=
             &format!("**Earlier: job `{}`** by `{}`, cost {}", earlier.id, earlier.submitter, cost(earlier));
         if let Some(approval) = earlier.publication.as_ref().and_then(|published| published.approval.as_ref())
         {
             text += &format!(", held and approved by `{}`", approval.by);
         }
-        text += &format!("\n\n{}", summary(earlier, LONGEST_EARLIER_SUMMARY));
+        text += &format!("\n\n{}", summary(earlier, MAX_EARLIER_SUMMARY));
     }
     format!("{BEGIN}\n\n{text}{END}")
 }

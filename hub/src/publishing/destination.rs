@@ -1,7 +1,7 @@
 //! Where a repository's results go, and whether the hub may put them there.
 
 use crate::Hub;
-use crate::repos::forge::{Connection, Fault, Outcome, Project, ProjectPath, Route};
+use crate::repos::forge::{Connection, ForgeError, Outcome, Project, ProjectPath, Route};
 use crate::repos::paths::PathPattern;
 use crate::repos::rows::RepositoryRow;
 use muster_common::base::ids::{BranchName, CommitId, RepositoryId};
@@ -41,7 +41,7 @@ impl Hub {
     pub(crate) async fn destination(&self, repository: &RepositoryRow) -> Outcome<Destination> {
         let (Some(rules), Some((connection, path))) = (repository.rules(), self.forges.of(repository).await?)
         else {
-            return Err(Fault::lasting(match (repository.rules(), repository.forge_address()) {
+            return Err(ForgeError::permanent(match (repository.rules(), repository.forge_address()) {
                 (None, _) => {
                     "the hub publishes only for repositories that an admin has added, and for the people on \
                               their lists: muster repo add, muster repo set --user PERSON"
@@ -70,7 +70,7 @@ impl Hub {
 
 async fn project(connection: &Connection, path: &ProjectPath) -> Outcome<Project> {
     connection.forge.project(path).await.map_err(|fault| match fault.status() {
-        Some(404) => Fault::lasting(format!(
+        Some(404) => ForgeError::permanent(format!(
             "{} has no repository {path} that {} can see with the hub's token",
             connection.url(),
             connection.account
@@ -131,11 +131,11 @@ impl Destination {
     fn target_branch<'a>(&'a self, asked: Option<&'a BranchName>) -> Outcome<&'a BranchName> {
         let Project { path, default_branch, .. } = &self.route.target;
         let branch = asked.or(self.rules.base.as_ref()).or(default_branch.as_ref());
-        branch.ok_or_else(|| Fault::lasting(format!("{path} has no default branch; give --base")))
+        branch.ok_or_else(|| ForgeError::permanent(format!("{path} has no default branch; give --base")))
     }
 
-    fn no_such_branch(&self, branch: &BranchName) -> Fault {
-        Fault::lasting(format!(
+    fn no_such_branch(&self, branch: &BranchName) -> ForgeError {
+        ForgeError::permanent(format!(
             "{} has no branch `{branch}`; push it, or give another with --base",
             self.route.target.path
         ))

@@ -6,9 +6,9 @@ use muster_common::base::keys;
 use muster_common::base::text::{count, one_line, plain_lines, shorten};
 use std::collections::{HashMap, HashSet};
 
-const LONGEST_COMMENT: usize = 4000;
+const MAX_COMMENT: usize = 4000;
 /// In bytes. Some agents take their prompt as an argument, which Linux holds to 128 KiB.
-const LONGEST_FEEDBACK: usize = 60_000;
+const MAX_FEEDBACK: usize = 60_000;
 
 #[derive(Default)]
 pub(super) struct Feedback {
@@ -21,7 +21,7 @@ pub(super) struct Feedback {
 }
 
 fn indented(text: &str) -> String {
-    let text = plain_lines(&shorten(text.trim(), LONGEST_COMMENT).replace('\t', "    "));
+    let text = plain_lines(&shorten(text.trim(), MAX_COMMENT).replace('\t', "    "));
     text.lines().map(|line| format!("    {line}\n")).collect()
 }
 
@@ -77,8 +77,8 @@ impl Feedback {
 
     /// Returns whether there was room for it.
     fn add(&mut self, item: String) -> bool {
-        let item = shorten(&item, LONGEST_FEEDBACK / 5);
-        let fits = self.items.iter().map(String::len).sum::<usize>() + item.len() <= LONGEST_FEEDBACK;
+        let item = shorten(&item, MAX_FEEDBACK / 5);
+        let fits = self.items.iter().map(String::len).sum::<usize>() + item.len() <= MAX_FEEDBACK;
         self.without_room += usize::from(!fits);
         self.items.extend(fits.then_some(item));
         fits

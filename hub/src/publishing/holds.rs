@@ -2,16 +2,16 @@
 
 use super::closing;
 use super::lineage::Lineage;
-use crate::repos::Novelty;
+use crate::repos::UnpublishedChanges;
 use crate::repos::paths::Paths;
 use muster_common::base::ids::CommitId;
 use muster_common::base::text::{one_line, quoted, shorten};
 use muster_common::job::spec::Step;
 use muster_common::job::{Job, JobState};
 
-const MOST_NAMED: usize = 10;
-const MOST_TESTS: usize = 100;
-const MOST_COMMITS: usize = 100;
+const MAX_NAMED: usize = 10;
+const MAX_TESTS: usize = 100;
+const MAX_COMMITS: usize = 100;
 const PROTECTED: &str = "it changes what is protected";
 
 /// Whether only an admin, or somebody who had no hand in the work, may approve these.
@@ -24,25 +24,25 @@ pub(super) fn of_skipped_checks(job: &Job, of_repository: &[Step]) -> Vec<String
     skipped.map(|check| format!("it has not run the repository's check {}", quoted(&check.name()))).collect()
 }
 
-pub(super) fn of_closed_issues(novelty: &Novelty, lineage: &Lineage) -> Option<String> {
+pub(super) fn of_closed_issues(unpublished: &UnpublishedChanges, lineage: &Lineage) -> Option<String> {
     let prompts = || lineage.jobs().flat_map(|job| job.spec.tasks()).map(|(_, task)| &task.prompt);
     let closed: std::collections::BTreeSet<_> =
-        novelty.commits.iter().flat_map(|(_, message)| closing::closed_by(message)).collect();
+        unpublished.commits.iter().flat_map(|(_, message)| closing::closed_by(message)).collect();
     let mut unasked = closed
         .into_iter()
         .filter(|issue| !prompts().any(|prompt| closing::is_named_in(prompt, issue)))
         .peekable();
     unasked.peek()?;
-    let named = capped(unasked.take(100).map(|issue| quoted(&issue)).collect(), MOST_NAMED);
+    let named = capped(unasked.take(100).map(|issue| quoted(&issue)).collect(), MAX_NAMED);
     Some(format!("a commit's message would close {}, which the prompt does not name", named.join(", ")))
 }
 
 /// Each as its short id and its subject.
-pub(super) fn commit_lines(novelty: &Novelty) -> Vec<String> {
+pub(super) fn commit_lines(unpublished: &UnpublishedChanges) -> Vec<String> {
     let line = |(id, message): &(CommitId, String)| {
         format!("{} {}", id.short(), one_line(&shorten(message.lines().next().unwrap_or_default(), 100)))
     };
-    capped(novelty.commits.iter().map(line).collect(), MOST_COMMITS)
+    capped(unpublished.commits.iter().map(line).collect(), MAX_COMMITS)
 }
 
 /// What is wrong with how the job went.
@@ -85,29 +85,29 @@ fn bad_ending(job: &Job) -> Option<String> {
 }
 
 /// What is wrong with what it changed.
-pub(super) fn of_change(novelty: &Novelty, protected: &Paths) -> Vec<String> {
-    let touched: Vec<_> = novelty.touched.iter().filter(|path| protected.contains(path)).collect();
+pub(super) fn of_change(unpublished: &UnpublishedChanges, protected: &Paths) -> Vec<String> {
+    let touched: Vec<_> = unpublished.touched.iter().filter(|path| protected.contains(path)).collect();
     let found = [
         (PROTECTED, touched),
-        ("it adds a private key or a token", novelty.credentials.keys().collect()),
-        ("it has conflict markers", novelty.marked.iter().collect()),
+        ("it adds a private key or a token", unpublished.credentials.keys().collect()),
+        ("it has conflict markers", unpublished.marked.iter().collect()),
     ];
     let found = found.into_iter().filter(|(_, paths)| !paths.is_empty());
     found
         .map(|(what, paths)| {
-            let named = capped(paths.into_iter().map(|path| quoted(path)).collect(), MOST_NAMED);
+            let named = capped(paths.into_iter().map(|path| quoted(path)).collect(), MAX_NAMED);
             format!("{what}: {}", named.join(", "))
         })
         .collect()
 }
 
 /// A test that was deleted or changed can hide more than a new one, so those come first.
-pub(super) fn changed_tests(novelty: &Novelty) -> Vec<String> {
+pub(super) fn changed_tests(unpublished: &UnpublishedChanges) -> Vec<String> {
     let tests = Paths::tests();
-    let mut changed: Vec<_> = novelty.changes.iter().filter(|(path, _)| tests.contains(path)).collect();
+    let mut changed: Vec<_> = unpublished.changes.iter().filter(|(path, _)| tests.contains(path)).collect();
     changed.sort_by_key(|(_, change)| (**change == "added", **change));
     let line = |(path, change): (&String, &&str)| format!("{change} {}", one_line(&shorten(path, 200)));
-    capped(changed.into_iter().map(line).collect(), MOST_TESTS)
+    capped(changed.into_iter().map(line).collect(), MAX_TESTS)
 }
 
 pub(super) fn capped(mut items: Vec<String>, most: usize) -> Vec<String> {

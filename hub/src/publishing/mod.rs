@@ -16,5 +16,5 @@ pub(crate) mod rows;
 pub(crate) use branch::PublishedBranch;
 pub(crate) use destination::Rules;
 pub(crate) use publisher::run;
-pub(crate) use requests::Wish;
+pub(crate) use requests::PublishOptions;
 pub(crate) use revision::Plan;

@@ -3,7 +3,7 @@
 use super::delivery;
 use crate::Hub;
 use crate::publishing::rows::PublicationRow;
-use crate::repos::forge::Fault;
+use crate::repos::forge::ForgeError;
 use crate::storage::store::{StoreError, StoreResult};
 use jiff::{SignedDuration, Timestamp};
 use muster_common::base::ids::JobId;
@@ -15,28 +15,28 @@ use std::sync::Arc;
 use std::time::Duration;
 use tokio::task::JoinSet;
 
-const MOST_AT_ONCE: usize = 32;
+const MAX_AT_ONCE: usize = 32;
 /// So that a forge that hangs cannot take every place.
-const MOST_OF_A_REPOSITORY: usize = 8;
+const MAX_OF_A_REPOSITORY: usize = 8;
 /// For rows that another hub wrote.
 const LOOK_AGAIN: Duration = Duration::from_secs(30);
 const AFTER_A_STORAGE_FAILURE: Duration = Duration::from_secs(5);
-const LONGEST_PAUSE: i64 = 600;
+const MAX_PAUSE: i64 = 600;
 /// About a day's worth.
-const MOST_FAILURES: u32 = 150;
+const MAX_FAILURES: u32 = 150;
 
 pub(crate) async fn run(hub: Arc<Hub>) -> Infallible {
     let (mut tries, mut busy) = (JoinSet::new(), HashMap::new());
     loop {
         let mut pause = LOOK_AGAIN;
-        let next = hub.store.next_publications(16 * MOST_AT_ONCE).await;
+        let next = hub.store.next_publications(16 * MAX_AT_ONCE).await;
         for (job, due) in next.inspect_err(|error| tracing::error!("{error}")).unwrap_or_default() {
             if let Ok(left @ 1..) = u64::try_from(due - Timestamp::now().as_millisecond()) {
                 pause = pause.min(Duration::from_millis(left));
-            } else if busy.len() < MOST_AT_ONCE && !busy.values().any(|(other, _)| *other == job) {
+            } else if busy.len() < MAX_AT_ONCE && !busy.values().any(|(other, _)| *other == job) {
                 let repository =
                     hub.store.ownership(&job).await.ok().flatten().and_then(|whose| whose.repository);
-                if busy.values().filter(|(_, other)| *other == repository).count() < MOST_OF_A_REPOSITORY {
+                if busy.values().filter(|(_, other)| *other == repository).count() < MAX_OF_A_REPOSITORY {
                     busy.insert(tries.spawn(try_once(hub.clone(), job.clone())).id(), (job, repository));
                 }
             }
@@ -78,12 +78,12 @@ async fn advance(hub: &Hub, job: &JobId) -> StoreResult<()> {
     hub.store.save_publication(&row).await
 }
 
-fn note_failure(row: &mut PublicationRow, fault: &Fault, now: Timestamp) {
+fn note_failure(row: &mut PublicationRow, fault: &ForgeError, now: Timestamp) {
     let publication = &mut row.publication;
     publication.reason = Some(without_error_codes(&fault.to_string()));
     (publication.state, publication.retry_at) = match fault {
-        Fault::Passing { not_before, .. } if row.failures < MOST_FAILURES => {
-            let pause = SignedDuration::from_secs((1 << row.failures.min(10)).min(LONGEST_PAUSE));
+        ForgeError::Transient { not_before, .. } if row.failures < MAX_FAILURES => {
+            let pause = SignedDuration::from_secs((1 << row.failures.min(10)).min(MAX_PAUSE));
             (PublicationState::Retrying, Some(now + pause).max(*not_before))
         }
         _ => (PublicationState::Failed, None),
@@ -110,7 +110,7 @@ mod tests {
         };
         let mut now = Timestamp::UNIX_EPOCH;
         while row.publication.state.is_under_way() {
-            note_failure(&mut row, &Fault::passing("down"), now);
+            note_failure(&mut row, &ForgeError::transient("down"), now);
             now = row.publication.retry_at.unwrap_or(now);
         }
         assert_eq!((row.publication.state, now.as_second() / 3600), (PublicationState::Failed, 23));

@@ -7,7 +7,7 @@ use crate::access::{Action, Resource};
 use crate::fleet::JobRecord;
 use crate::publishing::rows::PublicationRow;
 use crate::repos::JobObjects;
-use crate::repos::forge::{Fault, Outcome};
+use crate::repos::forge::{ForgeError, Outcome};
 use crate::repos::rows::RepositoryRow;
 use crate::storage::store::StoreResult;
 use jiff::Timestamp;
@@ -19,7 +19,7 @@ use muster_common::job::spec::Source;
 use muster_common::require;
 
 /// What is unset stays as it was last asked for.
-pub(crate) struct Wish {
+pub(crate) struct PublishOptions {
     pub mode: Option<PublishMode>,
     pub base: Option<BranchName>,
     pub allow_unpushed: bool,
@@ -28,7 +28,7 @@ pub(crate) struct Wish {
 pub(super) fn check_has_no_secret(job: &Job) -> Outcome<()> {
     match job.why_held() {
         Some(why) => {
-            Err(Fault::lasting(format!("the result of job {} can never be published: {why}", job.id)))
+            Err(ForgeError::permanent(format!("the result of job {} can never be published: {why}", job.id)))
         }
         None => Ok(()),
     }
@@ -47,7 +47,7 @@ pub(super) async fn check_start(
         }
     }
     let target = request.base.as_ref().map_or("the target", BranchName::as_str);
-    Err(Fault::lasting(match source.snapshot {
+    Err(ForgeError::permanent(match source.snapshot {
         Some(_) => "the job starts from uncommitted changes, which would be published too; --allow-unpushed allows that"
             .to_owned(),
         None => format!(
@@ -83,11 +83,11 @@ impl Hub {
         &self,
         repository: &RepositoryRow,
         record: &JobRecord,
-        wish: Wish,
+        wish: PublishOptions,
         by: &Name,
     ) -> Outcome<()> {
         let job = &record.job;
-        let source = job.finished_source().map_err(Fault::lasting)?;
+        let source = job.finished_source().map_err(ForgeError::permanent)?;
         require!(!record.is_active(), "job {} is lost, and its node may still bring back its work", job.id);
         check_has_no_secret(job)?;
         require!(job.tip().is_some(), "{}", job.why_no_commit());
@@ -108,7 +108,7 @@ impl Hub {
         {
             let is_same_target = old.request.base == publication.request.base;
             if let Some(url) = old.url.as_ref().filter(|_| !is_same_target) {
-                return Err(Fault::lasting(format!(
+                return Err(ForgeError::permanent(format!(
                     "the pull request {url} has its target; change it there"
                 )));
             } else if old.state == PublicationState::Published && old.request == publication.request {
@@ -169,7 +169,7 @@ impl Hub {
         check_has_no_secret(job)?;
         let (id, row) = (&job.id, self.store.publication(&job.id).await?);
         let (Some(mut row), Some(commit)) = (row, job.tip()) else {
-            return Err(Fault::lasting(format!(
+            return Err(ForgeError::permanent(format!(
                 "nothing of job {id} is held; `muster publish {id}` publishes a result"
             )));
         };

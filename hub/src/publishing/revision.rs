@@ -8,7 +8,7 @@ use super::requests::check_has_no_secret;
 use crate::Hub;
 use crate::access::people::Principal;
 use crate::fleet::JobRecord;
-use crate::repos::forge::{Fault, Outcome, Route};
+use crate::repos::forge::{ForgeError, Outcome, Route};
 use crate::repos::rows::RepositoryRow;
 use muster_common::base::text::count;
 use muster_common::base::wire;
@@ -18,7 +18,7 @@ use muster_common::job::spec::Snapshot;
 use muster_common::require;
 use tonic::Status;
 
-const MOST_CONFLICTS_NAMED: usize = 200;
+const MAX_CONFLICTS_NAMED: usize = 200;
 
 pub(crate) struct Plan {
     pub revision: Revision,
@@ -41,10 +41,10 @@ impl Hub {
     ) -> Outcome<Plan> {
         let lineage = Lineage::of(&self.store, earlier).await?;
         let (job, id) = (&lineage.newest.job, &lineage.newest.job.id);
-        let source = job.finished_source().map_err(Fault::lasting)?;
+        let source = job.finished_source().map_err(ForgeError::permanent)?;
         check_has_no_secret(job)?;
         require!(job.state != JobState::Lost, "job {id} is lost; `muster retry {id}` runs it again");
-        let tip = job.tip().ok_or_else(|| Fault::lasting(job.why_no_commit()))?;
+        let tip = job.tip().ok_or_else(|| ForgeError::permanent(job.why_no_commit()))?;
         let destination = self.destination(repository).await?;
         let mut branch = PublishedBranch::of(self, &lineage, &destination).await?;
         let pull = branch.find_pull(&destination).await?;
@@ -96,7 +96,7 @@ impl Hub {
             tasks.push(format!(
                 "The merge has conflicts, and is committed with them. Resolve each so that what both sides meant \
                  holds, and leave no conflict marker.\n\n  {}",
-                capped(conflicts, MOST_CONFLICTS_NAMED).join("\n  ")
+                capped(conflicts, MAX_CONFLICTS_NAMED).join("\n  ")
             ));
         }
         match &pull {

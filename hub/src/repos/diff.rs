@@ -12,11 +12,11 @@ use tonic::Status;
 const FILES_IN_A_CHUNK: usize = 500;
 const STAT_WIDTH: usize = 80;
 /// Comparing two files takes several times their size in memory. A larger one counts as binary.
-const LARGEST_TEXT_FILE: i64 = 32 << 20;
-const MOST_DIFFS: usize = 128;
+const MAX_TEXT_FILE: i64 = 32 << 20;
+const MAX_DIFFS: usize = 128;
 
 /// Each holds a thread for as long as its reader takes, and storing logs and results needs such threads too.
-static DIFFS: Semaphore = Semaphore::const_new(MOST_DIFFS);
+static DIFFS: Semaphore = Semaphore::const_new(MAX_DIFFS);
 
 type Sender = mpsc::Sender<Result<DiffChunk, Status>>;
 
@@ -58,7 +58,7 @@ impl JobObjects {
                     &repository.diff_tree_to_tree(
                         before.as_ref(),
                         Some(&commit.tree()?),
-                        Some(options.max_size(LARGEST_TEXT_FILE)),
+                        Some(options.max_size(MAX_TEXT_FILE)),
                     )?,
                     None,
                     sender,
@@ -75,7 +75,7 @@ impl JobObjects {
         let (sender, chunks) = mpsc::channel(4);
         tokio::task::spawn_blocking(move || {
             let Ok(_place) = DIFFS.try_acquire() else {
-                let why = format!("the hub is sending {MOST_DIFFS} diffs already; try again later");
+                let why = format!("the hub is sending {MAX_DIFFS} diffs already; try again later");
                 return drop(sender.blocking_send(Err(Status::resource_exhausted(why))));
             };
             if let Err(error) = send(&self, &sender) {
@@ -113,7 +113,7 @@ pub(super) fn compare<'a>(
     let tree = |commit: &CommitId| repository.find_commit(commit.oid())?.tree();
     let [from, to] = super::parts::with_submodules_inline(repository, [tree(from)?, tree(to)?])?;
     let mut diff =
-        repository.diff_tree_to_tree(Some(&from), Some(&to), Some(options.max_size(LARGEST_TEXT_FILE)))?;
+        repository.diff_tree_to_tree(Some(&from), Some(&to), Some(options.max_size(MAX_TEXT_FILE)))?;
     diff.find_similar(Some(git2::DiffFindOptions::new().renames(true)))?;
     Ok(diff)
 }

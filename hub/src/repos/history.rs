@@ -10,10 +10,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use tonic::Status;
 
 /// A larger file is not searched for conflict markers, and the hub writes none into one.
-pub(super) const LARGEST_TEXT: usize = 16 << 20;
+pub(super) const MAX_TEXT: usize = 16 << 20;
 
 #[derive(Default)]
-pub(crate) struct Novelty {
+pub(crate) struct UnpublishedChanges {
     /// The paths that the commits which the forge lacks change, even if a later one changes them back.
     pub touched: BTreeSet<String>,
     /// What merging it would do to the target: `added`, `modified` or `deleted`, by path.
@@ -34,20 +34,25 @@ impl JobObjects {
     }
 
     /// `published` is where the result's branch is on the forge.
-    pub(crate) async fn novelty(
+    pub(crate) async fn unpublished(
         &self,
         result: &CommitId,
         target: &CommitId,
         published: Option<&CommitId>,
-    ) -> Result<Novelty, Status> {
+    ) -> Result<UnpublishedChanges, Status> {
         let (objects, result, target, published) =
             (self.clone(), result.oid(), target.oid(), published.map(CommitId::oid));
-        blocking(move || novelty(&objects.open()?, result, target, published)).await
+        blocking(move || unpublished(&objects.open()?, result, target, published)).await
     }
 }
 
-fn novelty(repository: &Repository, result: Oid, target: Oid, published: Option<Oid>) -> Result<Novelty> {
-    let mut novelty = Novelty::default();
+fn unpublished(
+    repository: &Repository,
+    result: Oid,
+    target: Oid,
+    published: Option<Oid>,
+) -> Result<UnpublishedChanges> {
+    let mut unpublished = UnpublishedChanges::default();
     let known: Vec<_> = [target].into_iter().chain(published).collect();
     for commit in muster_common::git::objects::commits_between(repository, &known, &[result])? {
         let commit = repository.find_commit(commit)?;
@@ -55,14 +60,16 @@ fn novelty(repository: &Repository, result: Oid, target: Oid, published: Option<
         for delta in diff(repository, commit.parent_ids().next(), commit.id())?.deltas() {
             let path = path_of(delta.new_file());
             if changed.contains(&path) {
-                novelty.credentials.extend(added_credential(repository, &delta)?.map(|kind| (path, kind)));
+                unpublished
+                    .credentials
+                    .extend(added_credential(repository, &delta)?.map(|kind| (path, kind)));
             }
         }
-        novelty.credentials.extend(
+        unpublished.credentials.extend(
             sensitive::find(message).next().map(|found| ("a commit's message".to_owned(), found.kind)),
         );
-        novelty.touched.extend(changed);
-        novelty.commits.push((commit.id().into(), String::from_utf8_lossy(message).into_owned()));
+        unpublished.touched.extend(changed);
+        unpublished.commits.push((commit.id().into(), String::from_utf8_lossy(message).into_owned()));
     }
 
     // A merge can undo one side's change while it differs in nothing from its other side.
@@ -79,22 +86,22 @@ fn novelty(repository: &Repository, result: Oid, target: Oid, published: Option<
         },
     );
     for (index, delta) in diff.deltas().enumerate() {
-        novelty.changes.insert(path_of(delta.new_file()), status_of(delta.status()));
+        unpublished.changes.insert(path_of(delta.new_file()), status_of(delta.status()));
         if adds_commits && !before.contains(&outcome(&delta)) {
-            novelty.touched.insert(path_of(delta.new_file()));
+            unpublished.touched.insert(path_of(delta.new_file()));
             if adds_markers(&diff, index)? {
-                novelty.marked.push(path_of(delta.new_file()));
+                unpublished.marked.push(path_of(delta.new_file()));
             }
         }
     }
-    Ok(novelty)
+    Ok(unpublished)
 }
 
 /// A rename shows as both of its paths.
 fn diff(repository: &Repository, from: Option<Oid>, to: Oid) -> Result<Diff<'_>> {
     let tree = |commit| repository.find_commit(commit)?.tree();
     let mut options = git2::DiffOptions::new();
-    options.max_size(2 * LARGEST_TEXT as i64).context_lines(0);
+    options.max_size(2 * MAX_TEXT as i64).context_lines(0);
     Ok(repository.diff_tree_to_tree(
         from.map(tree).transpose()?.as_ref(),
         Some(&tree(to)?),
@@ -122,7 +129,7 @@ fn added_credential(repository: &Repository, delta: &DiffDelta<'_>) -> Result<Op
     let blob = |id| {
         odb.read_header(id)
             .ok()
-            .filter(|(size, _)| *size <= 4 * LARGEST_TEXT)
+            .filter(|(size, _)| *size <= 4 * MAX_TEXT)
             .and_then(|_| repository.find_blob(id).ok())
     };
     let Some(new) = blob(delta.new_file().id()) else { return Ok(None) };

@@ -5,7 +5,7 @@ use crate::storage::blobs::Key;
 use crate::storage::store::StoreError;
 use bytesize::ByteSize;
 use muster_common::base::ids::{LfsId, RepositoryId};
-use muster_common::git::lfs::{self, Arrivals};
+use muster_common::git::lfs::{self, LfsReceiver};
 use muster_common::require;
 use muster_proto::v1::LfsChunk;
 use tempfile::TempPath;
@@ -39,7 +39,7 @@ impl Repositories {
             );
             Ok::<_, Status>(chunk)
         });
-        let (mut arrivals, folder) = (Arrivals::new(chunks), self.blobs.incoming());
+        let (mut arrivals, folder) = (LfsReceiver::new(chunks), self.blobs.incoming());
         while let Some((object, file)) = arrivals.next(&folder).await.map_err(blame)? {
             self.add_lfs(id, &object, file).await?;
         }

@@ -1,6 +1,6 @@
 //! Merges commits from a forge into a result, and leaves the conflicts in the files for an agent.
 
-use super::history::LARGEST_TEXT;
+use super::history::MAX_TEXT;
 use super::{JobObjects, Repositories, blocking};
 use crate::storage::store::StoreError;
 use anyhow::Result;
@@ -149,6 +149,6 @@ fn settle(
 
 fn is_text(repository: &Repository, entry: &IndexEntry) -> Result<bool> {
     Ok([FileMode::Blob, FileMode::BlobExecutable].map(u32::from).contains(&entry.mode)
-        && repository.odb()?.read_header(entry.id)?.0 <= LARGEST_TEXT
+        && repository.odb()?.read_header(entry.id)?.0 <= MAX_TEXT
         && !repository.find_blob(entry.id)?.is_binary())
 }

@@ -58,7 +58,7 @@ impl Missing {
 pub(super) struct WholeCommits(Mutex<VecDeque<(RepositoryId, CommitId)>>);
 
 impl WholeCommits {
-    const MOST: usize = 256;
+    const MAX_COMMITS: usize = 256;
 
     fn list(&self) -> MutexGuard<'_, VecDeque<(RepositoryId, CommitId)>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
@@ -67,7 +67,7 @@ impl WholeCommits {
     fn add(&self, commit: (RepositoryId, CommitId)) {
         let mut list = self.list();
         list.push_front(commit);
-        list.truncate(Self::MOST);
+        list.truncate(Self::MAX_COMMITS);
     }
 }
 

@@ -25,7 +25,7 @@ pub(crate) mod service;
 mod size;
 pub(crate) mod upload_limits;
 
-pub(crate) use history::Novelty;
+pub(crate) use history::UnpublishedChanges;
 pub(crate) use missing::Missing;
 pub(crate) use parts::Parts;
 pub(crate) use remote::Fetched;

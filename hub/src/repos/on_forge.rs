@@ -7,13 +7,13 @@ use super::remote::{Fetch, Fetched};
 use super::{JobObjects, Repositories};
 use crate::access::people::Principal;
 use crate::repos::forge::Forges;
-use crate::repos::forge::{Connection, Fault, Outcome, ProjectPath};
+use crate::repos::forge::{Connection, ForgeError, Outcome, ProjectPath};
 use muster_common::base::ids::{BranchName, CommitId, JobId, RepositoryId};
 use muster_common::base::text::{plain_lines, shorten};
 use tonic::Status;
 
 /// What git says of a forge that is down or busy. GitHub gives some of these as the reason for a rejection.
-const PASSING: [&str; 11] = [
+const TRANSIENT: [&str; 11] = [
     "stale info",
     "cannot lock ref",
     "failed to update ref",
@@ -27,22 +27,22 @@ const PASSING: [&str; 11] = [
     "timed out",
 ];
 
-fn fault(forge: &Connection, failed_to: &str, error: &anyhow::Error) -> Fault {
+fn fault(forge: &Connection, failed_to: &str, error: &anyhow::Error) -> ForgeError {
     let said = forge.without_token(&format!("{error:#}"));
     let has = |phrases: &[&str]| phrases.iter().any(|phrase| said.contains(phrase));
     let lines: Vec<_> = said.lines().map(str::trim).filter(|line| !["", "remote:"].contains(line)).collect();
     let why = format!("the hub cannot {failed_to}: {}", plain_lines(&shorten(&lines.join("\n"), 1200)));
     if has(&["could not read Username", "Authentication failed"]) {
-        Fault::lasting(format!(
+        ForgeError::permanent(format!(
             "the hub cannot {failed_to}: the token is refused; an admin can give another: muster forge add {}",
             forge.url()
         ))
-    } else if has(&PASSING) {
-        Fault::passing(why)
+    } else if has(&TRANSIENT) {
+        ForgeError::transient(why)
     } else if has(&["rejected]", "error: 3", "error: 4", "not found", "certificate", "cannot run `git`"]) {
-        Fault::lasting(why)
+        ForgeError::permanent(why)
     } else {
-        Fault::passing(why)
+        ForgeError::transient(why)
     }
 }
 

@@ -161,7 +161,7 @@ pub(super) fn with_submodules_inline<'a>(
             }
         }
         inlined += moved.len();
-        if moved.is_empty() || inlined > contents::MOST_SUBMODULES {
+        if moved.is_empty() || inlined > contents::MAX_SUBMODULES {
             return Ok(trees);
         }
         for (side, tree) in trees.iter_mut().enumerate() {

@@ -14,12 +14,12 @@ use std::time::Duration;
 use tokio::sync::{OnceCell, Semaphore};
 use tonic::Status;
 
-const MOST_KEPT: usize = 32;
+const MAX_KEPT: usize = 32;
 /// A small pack can name one large file any number of times.
-const MOST_SPOOLED: u64 = 256 << 20;
+const MAX_SPOOLED: u64 = 256 << 20;
 const KEPT_FOR: Duration = Duration::from_secs(600);
 /// Of one file's hunks.
-const MOST_BYTES: usize = 4 << 20;
+const MAX_BYTES: usize = 4 << 20;
 
 pub(crate) struct Review {
     pub files: Vec<FileChange>,
@@ -66,7 +66,7 @@ impl JobObjects {
                 let (_, additions, deletions) =
                     patch.as_ref().map(Patch::line_stats).transpose()?.unwrap_or_default();
                 let (text, is_cut_short) = match &patch {
-                    Some(patch) if start >= MOST_SPOOLED => (Vec::new(), patch.num_hunks() > 0),
+                    Some(patch) if start >= MAX_SPOOLED => (Vec::new(), patch.num_hunks() > 0),
                     Some(patch) => hunks_of(patch)?,
                     None => Default::default(),
                 };
@@ -115,7 +115,7 @@ fn hunks_of(patch: &Patch<'_>) -> Result<(Vec<u8>, bool), git2::Error> {
         for number in 0..lines {
             let line = patch.line_in_hunk(index, number)?;
             let content = line.content();
-            if text.len() + content.len() > MOST_BYTES {
+            if text.len() + content.len() > MAX_BYTES {
                 return Ok((text, true));
             }
             match line.origin() {
@@ -170,7 +170,7 @@ impl Reviews {
             return slot.clone();
         }
         let (slot, all) = (Slot::default(), self.kept.clone());
-        kept.truncate(MOST_KEPT - 1);
+        kept.truncate(MAX_KEPT - 1);
         kept.push_front((key.clone(), slot.clone()));
         tokio::spawn(async move {
             tokio::time::sleep(KEPT_FOR).await;

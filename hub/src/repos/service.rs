@@ -9,7 +9,7 @@ use crate::repos::rows::RepositoryRow;
 use crate::repos::upload_limits::Limit;
 use muster_common::base::ids::{CommitId, PackId, RepositoryId};
 use muster_common::base::wire;
-use muster_common::git::export::MOST_COMMITS_IN_A_QUESTION;
+use muster_common::git::export::MAX_COMMITS_IN_A_QUESTION;
 use muster_common::git::url;
 use muster_common::job::spec::{self, Snapshot};
 use muster_common::require;
@@ -79,7 +79,7 @@ impl Repositories for Services {
     ) -> Answer<proto::FindCommitsResponse> {
         let (caller, request) = self.admit(request, Action::UseRepository).await?;
         let repository = self.usable_repository(&caller, &request.repository).await?.id;
-        require!(request.commits.len() <= MOST_COMMITS_IN_A_QUESTION, "too many commits in one question");
+        require!(request.commits.len() <= MAX_COMMITS_IN_A_QUESTION, "too many commits in one question");
         let found = self.repositories.find_commits(&repository, wire::parse_all(&request.commits)?).await?;
         Ok(Response::new(proto::FindCommitsResponse { commits: wire::strings(found) }))
     }

@@ -10,12 +10,12 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-const MOST_ON_A_PAGE: usize = 1000;
+const MAX_ON_A_PAGE: usize = 1000;
 /// So a busy hub reads for each follower at most 40 times a second.
 const GATHER: Duration = Duration::from_millis(25);
 /// How long an audit entry waits for a write to take it along.
 const AUDIT_DELAY: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(600);
+const MAX_PAUSE: Duration = Duration::from_secs(600);
 
 /// One reader's place among the events. It holds none of them, so a slow reader costs nothing and misses nothing.
 pub(crate) struct Subscription {
@@ -41,7 +41,7 @@ impl Subscription {
 
     pub(crate) async fn read(&mut self) -> StoreResult<Read> {
         self.written.mark_unchanged();
-        let mut events = self.store.events_after(self.cursor, MOST_ON_A_PAGE).await?;
+        let mut events = self.store.events_after(self.cursor, MAX_ON_A_PAGE).await?;
         let (Some(first), Some(last)) = (events.first(), events.last()) else { return Ok(Read::End) };
         if let freed @ 1.. = first.id - self.cursor - 1 {
             self.cursor += freed;
@@ -62,7 +62,7 @@ impl Subscription {
 }
 
 /// Writes the audit entries that no other write has taken along, and frees old events and entries.
-pub(crate) async fn keep_books(Hub { store, settings, folder, .. }: &Hub) -> Infallible {
+pub(crate) async fn flush_and_prune(Hub { store, settings, folder, .. }: &Hub) -> Infallible {
     let write = async {
         loop {
             store.audit_queued().await;
@@ -75,7 +75,7 @@ pub(crate) async fn keep_books(Hub { store, settings, folder, .. }: &Hub) -> Inf
     };
     let free = async {
         loop {
-            sleep(settings.keep_events.min(settings.keep_audit).clamp(Duration::from_secs(1), LONGEST_PAUSE))
+            sleep(settings.keep_events.min(settings.keep_audit).clamp(Duration::from_secs(1), MAX_PAUSE))
                 .await;
             let before = |age: Duration| Timestamp::now().checked_sub(age).unwrap_or(Timestamp::MIN);
             let (events, audit) = tokio::join!(

@@ -2,7 +2,7 @@
 
 use crate::base::file_worker::{self, Reach};
 use crate::base::mask::Patterns;
-use crate::sandbox::executor::Sandbox;
+use crate::sandbox::executor::SandboxDir;
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use muster_common::agent::usage::Tokens;
@@ -26,7 +26,7 @@ pub(crate) struct Thread {
 
 /// This is a stored format: add fields, with defaults.
 #[derive(Serialize, Deserialize)]
-struct Parcel {
+struct ConversationArchive {
     format: u32,
     thread: Thread,
     /// In base64.
@@ -50,7 +50,7 @@ enum Task {
     Pack { thread: Thread, masks: Patterns, to: PathBuf, is_live: bool },
 }
 
-impl Sandbox {
+impl SandboxDir {
     /// These lie where a file worker reaches them, and the job does not.
     pub(crate) fn inherited_conversation(&self) -> PathBuf {
         self.git_folder().join("inherited-conversation.json")
@@ -65,7 +65,7 @@ impl StateFolder {
     /// `None` if Muster knows of none. `env` is the job's.
     pub(crate) fn of(
         agent: &Agent,
-        sandbox: &Sandbox,
+        sandbox: &SandboxDir,
         env: &BTreeMap<String, String>,
         has_endpoint: bool,
     ) -> Option<Self> {
@@ -95,7 +95,7 @@ impl StateFolder {
     }
 
     /// A folder in the place of the user's own, whose login the agent would send to the endpoint.
-    fn without_login(mut self, sandbox: &Sandbox) -> Self {
+    fn without_login(mut self, sandbox: &SandboxDir) -> Self {
         for (file, keys) in &self.agent.kept_settings {
             let text = File::open(self.on_host.join(file))
                 .ok()
@@ -109,7 +109,7 @@ impl StateFolder {
         Self { on_host: folder.clone(), in_sandbox: Some(folder), ..self }
     }
 
-    pub(crate) async fn create(&self, sandbox: &Sandbox) -> Result<()> {
+    pub(crate) async fn create(&self, sandbox: &SandboxDir) -> Result<()> {
         match self.in_sandbox {
             Some(_) => self.run(sandbox, Task::Create).await.context("cannot make the agent's state folder"),
             None => Ok(()),
@@ -117,7 +117,7 @@ impl StateFolder {
     }
 
     /// Puts the inherited conversation in place.
-    pub(crate) async fn unpack(&self, sandbox: &Sandbox) -> Result<Thread> {
+    pub(crate) async fn unpack(&self, sandbox: &SandboxDir) -> Result<Thread> {
         let task = Task::Unpack(sandbox.inherited_conversation());
         self.run(sandbox, task).await.context("cannot hand the agent its conversation")
     }
@@ -126,7 +126,7 @@ impl StateFolder {
     /// that it may be writing.
     pub(crate) async fn pack(
         &self,
-        sandbox: &Sandbox,
+        sandbox: &SandboxDir,
         thread: Thread,
         masks: Patterns,
         is_live: bool,
@@ -135,7 +135,7 @@ impl StateFolder {
             .await
     }
 
-    async fn run<T: serde::de::DeserializeOwned>(&self, sandbox: &Sandbox, task: Task) -> Result<T> {
+    async fn run<T: serde::de::DeserializeOwned>(&self, sandbox: &SandboxDir, task: Task) -> Result<T> {
         let is_confined = sandbox.posture.is_confined();
         if !is_confined {
             muster_common::base::files::create_private_folder(&self.on_host)?;
@@ -167,7 +167,7 @@ pub(crate) fn serve() -> Result<()> {
             Ok(Value::Null)
         }
         Task::Unpack(file) => {
-            let Parcel { format, thread, files } =
+            let ConversationArchive { format, thread, files } =
                 serde_json::from_reader(BufReader::new(File::open(file)?))?;
             ensure!(format <= FORMAT, "a newer Muster stored it; upgrade this node");
             let files = files.into_iter().map(|(path, text)| Ok((path, BASE64_STANDARD.decode(text)?)));
@@ -186,7 +186,10 @@ pub(crate) fn serve() -> Result<()> {
                 .into_iter()
                 .map(|(path, bytes)| (masks.mask_text(&path), BASE64_STANDARD.encode(masks.mask(&bytes))));
             let mut file = BufWriter::new(File::create(to)?);
-            serde_json::to_writer(&mut file, &Parcel { format: FORMAT, thread, files: files.collect() })?;
+            serde_json::to_writer(
+                &mut file,
+                &ConversationArchive { format: FORMAT, thread, files: files.collect() },
+            )?;
             Ok(file.flush().map(|()| Value::Null)?)
         }
     })

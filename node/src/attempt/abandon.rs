@@ -3,7 +3,7 @@
 use super::record::{self, Record};
 use super::{secrets, set_aside};
 use crate::base::folders::{self, Folders};
-use crate::sandbox::executor::Sandbox;
+use crate::sandbox::executor::SandboxDir;
 use crate::supervisor::{Running, Spool, Stop};
 use anyhow::Result;
 use muster_common::base::files::StateFile;
@@ -21,7 +21,7 @@ pub(crate) async fn abandon_all(folders: &Folders) -> Result<()> {
     for folder in &attempts {
         let _ = std::fs::remove_file(folder.join(secrets::FILE));
         if let Ok(Some(Record { sandbox, posture, user, .. })) = Record::load(&folder.join(record::FILE)) {
-            let tree = Sandbox::at(folders, sandbox, posture, user).tree();
+            let tree = SandboxDir::at(folders, sandbox, posture, user).tree();
             if tree.exists() {
                 std::fs::rename(tree, folder.join("tree"))?;
             }

@@ -1,9 +1,9 @@
 //! An agent's turn: run it, sit out rate limits, and carry its conversation in and out.
 
-use super::prepare::from_hub;
+use super::prepare::retry_while_unavailable;
 use super::run::Attempt;
-use super::sequence::Course;
-use super::steps::Ran;
+use super::sequence::StepSequence;
+use super::steps::RunResult;
 use crate::agent::budget::Budget;
 use crate::agent::conversation::{StateFolder, Thread};
 use crate::base::mask::Patterns;
@@ -21,9 +21,9 @@ use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
 use tokio_stream::StreamExt;
 
-const MOST_PARKS: u32 = 200;
+const MAX_PARKS: u32 = 200;
 /// A key that has no credit left is answered like one that has met its rate limit, and for ever.
-const MOST_PARKS_IN_VAIN: u32 = 30;
+const MAX_PARKS_IN_VAIN: u32 = 30;
 
 #[derive(Clone)]
 pub(super) enum Resume {
@@ -34,7 +34,7 @@ pub(super) enum Resume {
 }
 
 /// What one run of an agent is asked.
-pub(super) struct Conversing {
+pub(super) struct AgentTurn {
     pub prompt: String,
     pub resume: Resume,
     /// By the attempt's earlier runs.
@@ -62,9 +62,9 @@ fn thread(state: &AgentState) -> Option<Thread> {
     Some(Thread { session: state.session.clone()?, tokens: state.conversation_tokens })
 }
 
-impl Course<'_> {
+impl StepSequence<'_> {
     /// `afresh` takes the place of `prompt` for an agent that has no conversation to go on with.
-    pub(super) async fn converse(&mut self, step: usize, prompt: &str, afresh: &str) -> Result<(), Exit> {
+    pub(super) async fn run_agent(&mut self, step: usize, prompt: &str, afresh: &str) -> Result<(), Exit> {
         let attempt = self.attempt;
         let agent = &attempt
             .granted(step)
@@ -78,7 +78,7 @@ impl Course<'_> {
                 return Err(over_budget(&why));
             }
             let prompt = if matches!(self.resume, Resume::Nothing) { afresh } else { prompt };
-            let conversing = Conversing {
+            let conversing = AgentTurn {
                 prompt: format!("{opening}{prompt}"),
                 resume: self.resume.clone(),
                 spent: self.usage.clone(),
@@ -99,7 +99,7 @@ impl Course<'_> {
                 parks_in_vain = 0;
             }
             match limit {
-                Some(until) if parks_in_vain < MOST_PARKS_IN_VAIN && self.parks < MOST_PARKS => {
+                Some(until) if parks_in_vain < MAX_PARKS_IN_VAIN && self.parks < MAX_PARKS => {
                     (self.parks, parks_in_vain) = (self.parks + 1, parks_in_vain + 1);
                     attempt.park(Park { number: self.parks, until, next_run: self.next_run }).await?;
                 }
@@ -116,7 +116,7 @@ impl Course<'_> {
                 None if (ran.agent.succeeded.is_some()
                     || agent.events.to_string() == agent.name.as_str())
                     && !ran.agent.has_been_answered()
-                    && !attempt.books.tally(run).was_answered =>
+                    && !attempt.state_files.metered_usage(run).was_answered =>
                 {
                     return Err(Exit {
                         code: 1,
@@ -131,7 +131,7 @@ impl Course<'_> {
         }
     }
 
-    fn agent_failure(&self, mut ran: Ran, opening: &str) -> Exit {
+    fn agent_failure(&self, mut ran: RunResult, opening: &str) -> Exit {
         if ran.exit.is_success() {
             ran.exit = Exit { code: 1, ..Exit::because(Ending::Exited, "it reported an error") };
         }
@@ -155,9 +155,13 @@ impl Attempt {
     }
 
     /// When to try again, if the last thing that this run met was a rate limit.
-    fn rate_limit(&self, run: usize, ran: &Ran) -> Option<Timestamp> {
+    fn rate_limit(&self, run: usize, ran: &RunResult) -> Option<Timestamp> {
         let by_events = ran.agent.rate_limit.map(|limit| usage::reset_time(limit.until, ran.ended_at));
-        self.books.tally(run).limited_until.or(by_events).filter(|_| ran.exit.ending == Ending::Exited)
+        self.state_files
+            .metered_usage(run)
+            .limited_until
+            .or(by_events)
+            .filter(|_| ran.exit.ending == Ending::Exited)
     }
 
     pub(super) fn latest_park(&self) -> Option<Park> {
@@ -181,7 +185,7 @@ impl Attempt {
             ));
         }
         let mut orders = self.orders.clone();
-        let is_over = |orders: &super::Orders| {
+        let is_over = |orders: &super::DesiredState| {
             orders.parks_over >= number || orders.stop || orders.leave || orders.halt.is_some()
         };
         let _ = orders.wait_for(is_over).await;
@@ -204,7 +208,7 @@ impl Attempt {
             Ok(incoming.finish().await?)
         };
         let file = self.sandbox.inherited_conversation();
-        from_hub(fetch).await.context("cannot fetch the conversation")?.persist(&file)?;
+        retry_while_unavailable(fetch).await.context("cannot fetch the conversation")?.persist(&file)?;
         crate::base::folders::set_mode(&file, 0o644)
     }
 
@@ -253,6 +257,6 @@ impl Attempt {
                 tokio_stream::once(first).chain(pieces.map(|data| ConversationChunk { attempt: None, data }));
             Ok(self.node.hub().put_conversation(chunks).await?)
         };
-        from_hub(send).await.map(drop)
+        retry_while_unavailable(send).await.map(drop)
     }
 }

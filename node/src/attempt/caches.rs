@@ -1,7 +1,7 @@
 //! When an attempt's trees get their caches, and when they may leave one for other jobs.
 
 use super::run::Attempt;
-use crate::sandbox::executor::{Platform, Sandbox};
+use crate::sandbox::executor::{ResolvedImage, SandboxDir};
 use crate::workspace::caches::{Key, Label, Saved};
 use crate::workspace::worktree::{Warm, Worktree};
 use anyhow::Result;
@@ -14,7 +14,7 @@ use muster_common::job::step::{Place, StepKind};
 use serde_json::json;
 
 impl Attempt {
-    fn cache_key(&self, source: &Source, platform: &Platform, kinds: &[StepKind]) -> Key {
+    fn cache_key(&self, source: &Source, platform: &ResolvedImage, kinds: &[StepKind]) -> Key {
         let record = &self.record;
         let steps: Vec<_> = record.spec.steps.iter().filter(|step| kinds.contains(&step.kind)).collect();
         let kind = json!([
@@ -42,7 +42,7 @@ impl Attempt {
         .await
     }
 
-    fn warm(&self, sandbox: &Sandbox) -> Warm {
+    fn warm(&self, sandbox: &SandboxDir) -> Warm {
         Warm {
             paths: self.record.spec.caches.clone(),
             home: sandbox.posture.is_confined().then(|| sandbox.home().0),
@@ -50,12 +50,12 @@ impl Attempt {
     }
 
     /// `None` unless the job has caches.
-    fn cached_tree(&self, sandbox: &Sandbox) -> Option<(Worktree, &Source)> {
+    fn cached_tree(&self, sandbox: &SandboxDir) -> Option<(Worktree, &Source)> {
         let spec = &self.record.spec;
         self.worktree_in(sandbox).zip(spec.source.as_ref()).filter(|_| !spec.caches.is_empty())
     }
 
-    pub(super) async fn restore_caches(&self, sandbox: &Sandbox, platform: &Platform) -> Result<()> {
+    pub(super) async fn restore_caches(&self, sandbox: &SandboxDir, platform: &ResolvedImage) -> Result<()> {
         let Some((tree, source)) = self.cached_tree(sandbox) else { return Ok(()) };
         let keys = [&[StepKind::Setup, StepKind::Check][..], &[StepKind::Setup]]
             .map(|kinds| self.cache_key(source, platform, kinds));
@@ -74,8 +74,9 @@ impl Attempt {
         };
         let saved = saved.or_else(|| self.node.caches.find_by(is_own));
         self.write_log(LogStream::Progress, "copying the caches");
-        let warnings =
-            tree.restore(self.warm(sandbox), saved.as_ref().map(|saved| saved.shelf.content())).await?;
+        let warnings = tree
+            .restore(self.warm(sandbox), saved.as_ref().map(|saved| saved.cache_folder.content()))
+            .await?;
         self.note(&match saved.as_deref() {
             Some(Saved { label, .. }) => {
                 format!("caches: {} from commit {}", ByteSize(label.bytes), label.commit.short())
@@ -88,20 +89,20 @@ impl Attempt {
 
     /// Only steps of these kinds may have run in that tree, on the source's base, and all must have succeeded. A
     /// command may be an agent, so it is never among them.
-    pub(super) async fn save_caches(&self, sandbox: &Sandbox, kinds: &[StepKind]) {
+    pub(super) async fn save_caches(&self, sandbox: &SandboxDir, kinds: &[StepKind]) {
         if let Some(Err(error)) = self.unless_stopped(self.try_to_save(sandbox, kinds)).await {
             self.note(&format!("warning: the caches are not saved: {error:#}"));
         }
     }
 
-    async fn try_to_save(&self, sandbox: &Sandbox, kinds: &[StepKind]) -> Result<()> {
+    async fn try_to_save(&self, sandbox: &SandboxDir, kinds: &[StepKind]) -> Result<()> {
         let (record, caches) = (&self.record, &self.node.caches);
         let ran: Vec<_> = record.spec.steps.iter().filter(|step| kinds.contains(&step.kind)).collect();
         let Some((tree, source)) = self.cached_tree(sandbox).filter(|_| !ran.is_empty()) else {
             return Ok(());
         };
         let is_mixed = record.posture.is_confined() && ran.iter().any(|step| step.on_host);
-        if source.snapshot.is_some() || is_mixed || !self.door.shells()?.is_empty() {
+        if source.snapshot.is_some() || is_mixed || !self.sessions.shells()?.is_empty() {
             return Ok(());
         }
         let key = self.cache_key(source, &self.prepared()?.platform, kinds);
@@ -110,10 +111,10 @@ impl Attempt {
         }
         self.write_log(LogStream::Progress, "saving the caches");
         let seen = self.secrets()?.iter().filter(|secret| secret.hosts.is_empty()).cloned().collect();
-        let shelf = caches.empty_shelf(sandbox.user)?;
-        let bytes = tree.save(self.warm(sandbox), shelf.content(), caches.most_bytes, seen).await?;
+        let cache_folder = caches.empty_cache_folder(sandbox.user)?;
+        let bytes = tree.save(self.warm(sandbox), cache_folder.content(), caches.most_bytes, seen).await?;
         // One may have opened while the copy was made.
-        if !self.door.shells()?.is_empty() {
+        if !self.sessions.shells()?.is_empty() {
             return Ok(());
         }
         let label = Label {
@@ -124,7 +125,7 @@ impl Attempt {
             bytes,
             saved_at: Timestamp::now(),
         };
-        caches.keep(Saved { label, shelf }).await?;
+        caches.keep(Saved { label, cache_folder }).await?;
         self.note(&format!("caches: saved {}", ByteSize(bytes)));
         Ok(())
     }

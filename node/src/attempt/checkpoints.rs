@@ -5,7 +5,7 @@ use crate::workspace::worktree::Worktree;
 use anyhow::{Context, Result};
 use muster_common::client::connect;
 use muster_common::git::transfer;
-use muster_common::job::checkpoint::{Position, Standing};
+use muster_common::job::checkpoint::{Position, ResumePoint};
 use muster_common::job::report::Work;
 use muster_proto::v1::{CheckpointHeader, PutCheckpointRequest};
 use std::convert::Infallible;
@@ -21,15 +21,15 @@ const RETRY: Duration = Duration::from_secs(10);
 
 /// What tells one checkpoint from another.
 #[derive(PartialEq)]
-struct Gist {
+struct CheckpointFingerprint {
     work: Work,
     position: Position,
     conversation: Option<u64>,
 }
 
 struct Taken {
-    gist: Gist,
-    standing: Standing,
+    gist: CheckpointFingerprint,
+    standing: ResumePoint,
     pack: PathBuf,
     conversation: Option<PathBuf>,
 }
@@ -40,7 +40,7 @@ impl Attempt {
         let Some(worktree) = self.worktree() else { return std::future::pending().await };
         let (mut orders, every) = (self.orders.clone(), self.node.settings.checkpoint_every);
         // What the hub is known to have.
-        let (mut sent, mut answered, mut failure) = (None::<Gist>, 0, None);
+        let (mut sent, mut answered, mut failure) = (None::<CheckpointFingerprint>, 0, None);
         let mut pause = every;
         loop {
             let is_asked = orders.wait_for(|orders| orders.checkpoints_asked > answered);
@@ -104,7 +104,7 @@ impl Attempt {
             let file = conversation.clone();
             let digest = crate::blocking(move || file.as_deref().map(digest).transpose()).await?;
             return Ok(Some(Taken {
-                gist: Gist { work, position, conversation: digest },
+                gist: CheckpointFingerprint { work, position, conversation: digest },
                 standing: self.standing(position, conversation_of)?,
                 pack: live.result_pack(),
                 conversation,

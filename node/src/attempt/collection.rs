@@ -1,8 +1,8 @@
 //! Has an attempt's work collected: with the job's own git where that matters, and under a message that says what it is.
 
 use super::run::Attempt;
-use crate::sandbox::executor::{Platform, Sandbox};
-use crate::sandbox::helper_job::Neighbour;
+use crate::sandbox::executor::{ResolvedImage, SandboxDir};
+use crate::sandbox::helper_job::SiblingSandbox;
 use crate::workspace::worktree::job_git::Staging;
 use crate::workspace::worktree::{Collected, JobGit, Request, Worktree};
 use anyhow::{Context, Result};
@@ -75,7 +75,7 @@ impl Attempt {
     }
 
     /// Has the job's git rewrite the files that have an encoding or a filter, as its own checkout would.
-    pub(super) async fn convert_files(&self, sandbox: &Sandbox, platform: &Platform) {
+    pub(super) async fn convert_files(&self, sandbox: &SandboxDir, platform: &ResolvedImage) {
         let converted = async {
             self.for_job_git(sandbox, platform)?
                 .run(self.node.clone(), &["git", "convert"], GIT_TIMEOUT)
@@ -89,8 +89,8 @@ impl Attempt {
     }
 
     /// A filter may need a secret that the job has in the clear.
-    fn for_job_git(&self, sandbox: &Sandbox, platform: &Platform) -> Result<Neighbour> {
-        let mut neighbour = self.neighbour(sandbox, platform);
+    fn for_job_git(&self, sandbox: &SandboxDir, platform: &ResolvedImage) -> Result<SiblingSandbox> {
+        let mut sibling = self.sibling(sandbox, platform);
         let granted =
             self.record.grant.secrets.iter().filter(|granted| {
                 !granted.setup_only && !granted.agent_only && granted.maker_hosts.is_empty()
@@ -98,8 +98,8 @@ impl Attempt {
         let names: Vec<_> = granted.map(|granted| &granted.name).collect();
         let plain =
             self.secrets()?.iter().filter(|secret| secret.hosts.is_empty() && names.contains(&&secret.name));
-        neighbour.env.extend(plain.map(|secret| (secret.name.to_string(), secret.value.clone())));
-        Ok(neighbour)
+        sibling.env.extend(plain.map(|secret| (secret.name.to_string(), secret.value.clone())));
+        Ok(sibling)
     }
 
     fn commit_message(&self) -> String {

@@ -1,6 +1,6 @@
 //! Gets an attempt's report to the hub, however long the hub is away.
 
-use super::uploader::Courier;
+use super::uploader::Uploader;
 use crate::Node;
 use muster_common::base::backoff::Backoff;
 use muster_common::client::connect;
@@ -18,18 +18,18 @@ pub(super) enum Refusal {
     Unknown,
 }
 
-/// Whatever the courier has not sent goes along.
+/// Whatever the uploader has not sent goes along.
 pub(super) async fn report(
     node: &Node,
     report: &Report,
     pack: Option<&Path>,
-    mut courier: Option<&mut Courier<'_>>,
+    mut uploader: Option<&mut Uploader<'_>>,
 ) -> Result<(), Refusal> {
     let attempt = &report.attempt.clone().unwrap_or_default();
     let mut backoff = Backoff::default();
     loop {
         let size = pack.and_then(|pack| pack.metadata().ok()).map_or(0, |pack| pack.len());
-        let rest = match courier.as_deref().map(Courier::rest).transpose() {
+        let rest = match uploader.as_deref().map(Uploader::rest).transpose() {
             Ok(rest) => rest.unwrap_or_default(),
             Err(error) => {
                 tracing::warn!(%error, "cannot read the end of a log");
@@ -55,9 +55,9 @@ pub(super) async fn report(
         let Err(status) = answer else { return Ok(()) };
         match status.code() {
             _ if connect::is_transient(&status) => backoff.pause().await,
-            Code::OutOfRange if let Some(courier) = &mut courier => {
+            Code::OutOfRange if let Some(uploader) = &mut uploader => {
                 backoff.pause().await;
-                courier.start_over().await;
+                uploader.start_over().await;
             }
             Code::AlreadyExists => return Ok(()),
             Code::NotFound => return Err(Refusal::Unknown),

@@ -9,9 +9,9 @@ use ring::digest::{Context, SHA256};
 use std::sync::{Arc, Mutex, PoisonError};
 
 #[derive(Clone)]
-pub(super) struct Digests(Arc<Mutex<SoFar>>);
+pub(super) struct Digests(Arc<Mutex<DigestState>>);
 
-struct SoFar {
+struct DigestState {
     bytes: u64,
     /// Of the whole, of standard output and of standard error.
     contexts: [Context; 3],
@@ -19,11 +19,14 @@ struct SoFar {
 
 impl Default for Digests {
     fn default() -> Self {
-        Self(Arc::new(Mutex::new(SoFar { bytes: 0, contexts: [(); 3].map(|()| Context::new(&SHA256)) })))
+        Self(Arc::new(Mutex::new(DigestState {
+            bytes: 0,
+            contexts: [(); 3].map(|()| Context::new(&SHA256)),
+        })))
     }
 }
 
-impl SoFar {
+impl DigestState {
     fn add(&mut self, frames: &[u8]) {
         let [whole, stdout, stderr] = &mut self.contexts;
         self.bytes += frames.len() as u64;

@@ -10,7 +10,7 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 /// It may be the job's own files that fill the disk, and then no room ever comes.
-const LONGEST_WAIT: Duration = Duration::from_secs(6 * 3600);
+const MAX_WAIT: Duration = Duration::from_secs(6 * 3600);
 /// A repository that fits on no node would otherwise go round for ever.
 const LAST_ATTEMPT_TO_GIVE_BACK: u32 = 5;
 const ROOM_FOR_A_STEP: u64 = 16 << 20;
@@ -89,7 +89,7 @@ impl Attempt {
         self.note("the node is low on disk, so the job waits for room there");
         let mut shortage = self.node.shortage.subscribe();
         let room = async { shortage.wait_for(Option::is_none).await.is_ok() };
-        self.unless_stopped(tokio::time::timeout(LONGEST_WAIT, room)).await == Some(Ok(true))
+        self.unless_stopped(tokio::time::timeout(MAX_WAIT, room)).await == Some(Ok(true))
     }
 
     /// Gives back a job that could not be started, if the disk is the likely cause.

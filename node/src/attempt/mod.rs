@@ -48,7 +48,7 @@ pub(crate) const USED_MARK: &str = "used";
 
 /// What the hub wants of an attempt, beyond its assignment.
 #[derive(Default, PartialEq)]
-struct Orders {
+struct DesiredState {
     stop: bool,
     added_rules: Vec<Rule>,
     declined_rules: Vec<Rule>,
@@ -63,7 +63,7 @@ struct Orders {
 
 pub(crate) struct Attempts {
     node: Arc<Node>,
-    held: watch::Sender<BTreeMap<AttemptId, watch::Sender<Orders>>>,
+    held: watch::Sender<BTreeMap<AttemptId, watch::Sender<DesiredState>>>,
     /// What the hub's latest message on this stream has assigned. A short job may be over, and forgotten, before
     /// the hub stops repeating its assignment.
     assigned: Mutex<BTreeSet<AttemptId>>,
@@ -95,7 +95,7 @@ impl Attempts {
         let attempts = Arc::new(Self { node, held: watch::Sender::default(), assigned: Mutex::default() });
         for record in records {
             tracing::info!(attempt = %record.attempt, "picking up");
-            attempts.hold(record.attempt.clone(), Orders::default(), |node, orders| {
+            attempts.hold(record.attempt.clone(), DesiredState::default(), |node, orders| {
                 run::Attempt::new(node, record, orders).resume()
             });
         }
@@ -118,7 +118,7 @@ impl Attempts {
         let (mut wanted, known) = (BTreeMap::new(), std::mem::take(&mut *assigned));
         for entry in desired.attempts {
             let Some(Ok(attempt)) = entry.attempt.map(AttemptId::try_from) else { continue };
-            let orders = || Orders {
+            let orders = || DesiredState {
                 stop: entry.cancel,
                 parks_over: entry.parks_over,
                 leave: entry.leave,
@@ -138,7 +138,8 @@ impl Attempts {
             wanted.insert(attempt, orders());
         }
         for (attempt, orders) in self.held.borrow().iter() {
-            let mut new = wanted.remove(attempt).unwrap_or(Orders { stop: true, ..Orders::default() });
+            let mut new =
+                wanted.remove(attempt).unwrap_or(DesiredState { stop: true, ..DesiredState::default() });
             orders.send_if_modified(|old| {
                 new.stop |= old.stop;
                 std::mem::replace(old, new) != *old
@@ -155,8 +156,8 @@ impl Attempts {
     fn hold<F>(
         self: &Arc<Self>,
         attempt: AttemptId,
-        orders: Orders,
-        work: impl FnOnce(Arc<Node>, watch::Receiver<Orders>) -> F,
+        orders: DesiredState,
+        work: impl FnOnce(Arc<Node>, watch::Receiver<DesiredState>) -> F,
     ) where
         F: Future<Output = ()> + Send + 'static,
     {
@@ -174,7 +175,7 @@ async fn begin(
     node: Arc<Node>,
     attempt: AttemptId,
     assignment: proto::Assignment,
-    orders: watch::Receiver<Orders>,
+    orders: watch::Receiver<DesiredState>,
     link: mpsc::Sender<Message>,
 ) {
     let declined = low_disk::declined_for_disk(&node);

@@ -1,17 +1,17 @@
 //! Turns an attempt whose steps are over into what the hub is told: how it ended, and its work.
 
 use super::run::Attempt;
-use super::sequence::Finale;
+use super::sequence::StepsOutcome;
 use crate::workspace::worktree::{Collected, Worktree};
 use anyhow::{Result, bail};
 use jiff::Timestamp;
 use muster_common::base::ids::CommitId;
 use muster_common::base::wire;
-use muster_common::job::checkpoint::Standing;
+use muster_common::job::checkpoint::ResumePoint;
 use muster_common::job::report::{Ending, Exit, SideBranch, Work};
 use muster_common::job::{Warning, WarningKind};
 
-const MOST_NOTED_OMISSIONS: usize = 10;
+const MAX_NOTED_OMISSIONS: usize = 10;
 
 pub(super) struct Outcome {
     pub exit: Exit,
@@ -20,13 +20,13 @@ pub(super) struct Outcome {
     /// Whether the tree holds something that `work` does not.
     pub keep_tree: bool,
     /// Set if `work` is all that the job has done.
-    pub standing: Option<Standing>,
+    pub standing: Option<ResumePoint>,
 }
 
 impl Attempt {
     pub(super) async fn conclude(
         &self,
-        Finale { exit, ended_at, worked_until, checked_commit }: Finale,
+        StepsOutcome { exit, ended_at, worked_until, checked_commit }: StepsOutcome,
     ) -> Outcome {
         let mut outcome = Outcome { exit, ended_at, work: Work::default(), keep_tree: false, standing: None };
         let mut is_whole = false;
@@ -80,7 +80,7 @@ impl Attempt {
             Err(error) => bail!("its work could not be collected ({error:#})"),
         };
         outcome.work = self.search_for_secrets(worktree, work).await?;
-        for omission in left_out.iter().take(MOST_NOTED_OMISSIONS) {
+        for omission in left_out.iter().take(MAX_NOTED_OMISSIONS) {
             self.note(&format!("left out of the result: {omission}"));
         }
         if let [first, others @ ..] = &left_out[..] {

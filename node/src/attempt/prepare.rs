@@ -1,7 +1,7 @@
 //! What an attempt needs before its first step: the node's standing, the image, the source and the secrets.
 
 use super::run::Attempt;
-use crate::sandbox::executor::{Platform, Recipe, Sandbox};
+use crate::sandbox::executor::{ImageBuildRequest, ResolvedImage, SandboxDir};
 use crate::workspace::worktree::CheckedOut;
 use crate::workspace::worktree::Worktree;
 use anyhow::{Context, Result, ensure};
@@ -19,14 +19,14 @@ use std::sync::Arc;
 
 impl Attempt {
     /// This may take long, and may be dropped at any point.
-    pub(super) async fn gather(&self) -> Result<(Arc<Evidence>, Platform)> {
+    pub(super) async fn fetch_inputs(&self) -> Result<(Arc<Evidence>, ResolvedImage)> {
         self.note(&self.first_line());
         if let Some(from) = self.record.resumption.as_ref().and_then(|from| from.earlier.last()) {
             let (job, attempt, node) = (&from.job, from.attempt, &from.node);
             self.note(&format!("it goes on from the checkpoint of job {job}, attempt {attempt}, on {node}"));
         }
         self.record.grant.warnings.iter().for_each(|warning| self.note(warning));
-        let evidence = self.node.attester.standing().await.map_err(anyhow::Error::msg)?;
+        let evidence = self.node.attester.current().await.map_err(anyhow::Error::msg)?;
         self.check_standing(&evidence)?;
         self.create(&self.sandbox)?;
         let progress = |line: &str| self.write_log(LogStream::Progress, line);
@@ -46,14 +46,14 @@ impl Attempt {
     }
 
     /// From the source's base, which for a follow-up is the first job's: never from what a job wrote.
-    async fn build_image(&self, dockerfile: &str) -> Result<Platform> {
+    async fn build_image(&self, dockerfile: &str) -> Result<ResolvedImage> {
         ensure!(
             self.node.settings.egress_ceiling.is_none(),
             "this node has an `egress_ceiling`, to which it cannot hold a build; name a ready image, or another node"
         );
         let source = self.record.spec.source.as_ref().zip(self.worktree());
         let (source, worktree) = source.context("the job has no repository to build its image from")?;
-        let recipe = Recipe {
+        let recipe = ImageBuildRequest {
             repository: &source.repository,
             commit: source.base(),
             dockerfile,
@@ -66,7 +66,7 @@ impl Attempt {
         self.executor().build(recipe).await.with_context(|| format!("cannot build ./{dockerfile}"))
     }
 
-    pub(super) fn create(&self, sandbox: &Sandbox) -> Result<()> {
+    pub(super) fn create(&self, sandbox: &SandboxDir) -> Result<()> {
         if !self.is_spare(sandbox) {
             sandbox.create()?;
         }
@@ -177,7 +177,7 @@ impl Attempt {
                 node.mirrors.fetch_lfs(&node.hub(), &self.record.attempt, &source.repository, &objects).await
             };
             // No step starts in a job that has been told to stop.
-            let Some(fetched) = self.unless_stopped(from_hub(fetch)).await else {
+            let Some(fetched) = self.unless_stopped(retry_while_unavailable(fetch)).await else {
                 return Ok(CheckedOut::default());
             };
             fetched.context("cannot fetch the Git LFS objects")?;
@@ -229,12 +229,14 @@ impl Attempt {
             }
             Ok(())
         };
-        from_hub(fetch).await.map_err(|error| error.context("cannot fetch the repository"))
+        retry_while_unavailable(fetch).await.map_err(|error| error.context("cannot fetch the repository"))
     }
 }
 
 /// Tries for as long as the hub is away.
-pub(super) async fn from_hub<T, F: Future<Output = Result<T>>>(fetch: impl Fn() -> F) -> Result<T> {
+pub(super) async fn retry_while_unavailable<T, F: Future<Output = Result<T>>>(
+    fetch: impl Fn() -> F,
+) -> Result<T> {
     let mut backoff = Backoff::default();
     loop {
         match fetch().await.map_err(anyhow::Error::downcast::<tonic::Status>) {

@@ -48,7 +48,7 @@ impl Attempt {
 
     /// Those that the job has not reached since.
     fn denied_hosts(&self) -> Option<Warning> {
-        let contacts = self.books.contacts().ok()?;
+        let contacts = self.state_files.contacts().ok()?;
         let was_reached = |host: &String, port| {
             contacts
                 .iter()
@@ -73,12 +73,15 @@ impl Attempt {
         let task = self.record.spec.steps.get(mark.step).and_then(|step| step.agent.as_ref());
         let (Some(task), Ok(granted)) = (task, self.granted(mark.step)) else { return Usage::default() };
         let is_confined = self.place_of(mark).posture.is_confined();
-        let tally =
-            granted.is_counted_at_proxy(is_confined, task.endpoint.as_deref()).then(|| self.books.tally(run));
-        let usage = match tally {
-            Some(tally) if tally.usage.tokens().is_some() => tally.usage,
+        let metered_usage = granted
+            .is_counted_at_proxy(is_confined, task.endpoint.as_deref())
+            .then(|| self.state_files.metered_usage(run));
+        let usage = match metered_usage {
+            Some(metered_usage) if metered_usage.usage.tokens().is_some() => metered_usage.usage,
             _ if agent.usage.tokens().is_some() => agent.usage.clone(),
-            Some(tally) if !tally.was_answered && granted.definition.events != Format::Text => {
+            Some(metered_usage)
+                if !metered_usage.was_answered && granted.definition.events != Format::Text =>
+            {
                 Usage::default()
             }
             _ if end.is_some() => Usage::unknown(),

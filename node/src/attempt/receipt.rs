@@ -58,7 +58,7 @@ impl Attempt {
             enforcement,
             steps: self.step_runs(),
             earlier_attempts: record.resumption.iter().flat_map(|from| from.earlier.clone()).collect(),
-            shells: self.door.shells()?,
+            shells: self.sessions.shells()?,
             egress: record.posture.is_confined().then(|| self.egress()).transpose()?,
             secrets: record.grant.secrets.iter().map(|secret| secret.name.clone()).collect(),
             log: self.digest().await?,
@@ -85,10 +85,10 @@ impl Attempt {
     }
 
     fn egress(&self) -> Result<Egress> {
-        let (grant, contacts) = (&self.record.grant, self.books.contacts()?);
+        let (grant, contacts) = (&self.record.grant, self.state_files.contacts()?);
         let those = |verdict| contacts.iter().filter(|contact| contact.verdict == verdict).cloned().collect();
         Ok(Egress {
-            rules: [grant.rules.clone(), self.books.added_rules()].concat(),
+            rules: [grant.rules.clone(), self.state_files.added_rules()].concat(),
             setup_rules: grant.setup_rules.clone(),
             agent_rules: grant.agents.iter().flat_map(|agent| agent.rules.clone()).collect(),
             reached: those(Verdict::Allowed),

@@ -2,7 +2,7 @@
 
 use crate::agent::budget::Limits;
 use crate::base::confine::User;
-use crate::sandbox::executor::Platform;
+use crate::sandbox::executor::ResolvedImage;
 use anyhow::Context;
 use muster_common::agent::usage::Money;
 use muster_common::base::files::StateFile;
@@ -13,7 +13,7 @@ use muster_common::fleet::attestation::Probes;
 use muster_common::fleet::posture::Posture;
 use muster_common::job::checkpoint::Resumption;
 use muster_common::job::grant::Grant;
-use muster_common::job::receipt::Setting;
+use muster_common::job::receipt::RunEnvironment;
 use muster_common::job::spec::{JobSpec, SourceManifest};
 use muster_proto::v1 as proto;
 use serde::{Deserialize, Serialize};
@@ -149,8 +149,8 @@ impl Record {
 /// Written before the first step starts. Every step runs on this same platform, and is held to this same evidence.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Prepared {
-    pub platform: Platform,
-    pub setting: Setting,
+    pub platform: ResolvedImage,
+    pub setting: RunEnvironment,
     pub enforcement: Option<Probes>,
 }
 

@@ -3,7 +3,7 @@
 use super::run::Attempt;
 use crate::supervisor::Journal;
 use anyhow::Result;
-use muster_common::job::checkpoint::{Account, Position, Standing};
+use muster_common::job::checkpoint::{Position, Provenance, ResumePoint};
 use muster_common::job::step::StepKind;
 use muster_common::network::Verdict;
 use std::time::Duration;
@@ -39,7 +39,7 @@ impl Attempt {
     }
 
     /// Only after the tree has been collected, so that the account leaves out nothing that had a hand in it.
-    pub(super) fn standing(&self, position: Position, conversation_of: Option<usize>) -> Result<Standing> {
+    pub(super) fn standing(&self, position: Position, conversation_of: Option<usize>) -> Result<ResumePoint> {
         let lasting =
             self.work_runs().filter(|(kind, journal)| *kind == StepKind::Agent || has_succeeded(journal));
         let times = lasting.map(|(_, Journal { started_at, end, pauses, .. })| {
@@ -48,15 +48,17 @@ impl Attempt {
         });
         let earlier = self.record.resumption.as_ref().map(|from| from.time_spent).unwrap_or_default();
         let reached = match self.record.posture.is_confined() {
-            true => Some(self.books.contacts()?.into_iter().filter(|to| to.verdict == Verdict::Allowed)),
+            true => {
+                Some(self.state_files.contacts()?.into_iter().filter(|to| to.verdict == Verdict::Allowed))
+            }
             false => None,
         };
-        let account = Account {
+        let account = Provenance {
             steps: self.step_runs(),
-            shells: self.door.shells()?,
+            shells: self.sessions.shells()?,
             reached: reached.map(|contacts| contacts.map(|to| format!("{}:{}", to.host, to.port)).collect()),
         };
-        Ok(Standing {
+        Ok(ResumePoint {
             position,
             time_spent: times.fold(earlier, Duration::saturating_add),
             conversation_of,

@@ -5,14 +5,14 @@
 use super::deliver::{self, Refusal};
 use super::digest::Digests;
 use super::record::{self, Record};
-use super::sandboxes::Standby;
-use super::uploader::Courier;
-use super::{Orders, outcome::Outcome};
+use super::sandboxes::SandboxSlots;
+use super::uploader::Uploader;
+use super::{DesiredState, outcome::Outcome};
 use crate::Node;
 use crate::base::folders;
-use crate::network::Books;
-use crate::sandbox::executor::{Executor, Sandbox};
-use crate::shell::Door;
+use crate::network::ProxyStateFiles;
+use crate::sandbox::executor::{Executor, SandboxDir};
+use crate::shell::ShellSessions;
 use crate::supervisor::Spool;
 use crate::workspace::worktree::{Origin, Worktree};
 use anyhow::Result;
@@ -34,12 +34,12 @@ pub(super) struct Attempt {
     pub node: Arc<Node>,
     pub record: Record,
     pub folder: PathBuf,
-    pub sandbox: Sandbox,
-    pub check_sandbox: Sandbox,
-    pub door: Arc<Door>,
+    pub sandbox: SandboxDir,
+    pub check_sandbox: SandboxDir,
+    pub sessions: Arc<ShellSessions>,
     pub spool: Spool,
-    pub books: Books,
-    pub orders: watch::Receiver<Orders>,
+    pub state_files: ProxyStateFiles,
+    pub orders: watch::Receiver<DesiredState>,
     /// `None` until the hub has granted this daemon one.
     pub lease: watch::Sender<Option<Lease>>,
     pub secrets: OnceLock<Vec<Secret>>,
@@ -47,27 +47,27 @@ pub(super) struct Attempt {
     /// The runs that nothing can change any more.
     pub settled_runs: Mutex<Progress>,
     pub digests: Digests,
-    pub standby: Standby,
+    pub standby: SandboxSlots,
     /// How the job ends, once it has been found to fill the disk.
     pub filled_disk: watch::Sender<Option<muster_common::job::report::Exit>>,
     record_is_synced: OnceCell<Result<(), String>>,
 }
 
 impl Attempt {
-    pub(super) fn new(node: Arc<Node>, record: Record, orders: watch::Receiver<Orders>) -> Self {
+    pub(super) fn new(node: Arc<Node>, record: Record, orders: watch::Receiver<DesiredState>) -> Self {
         let folder = node.folders.attempts.join(record.attempt.to_string());
-        let sandbox = Sandbox::at(&node.folders, record.sandbox.clone(), record.posture, record.user);
+        let sandbox = SandboxDir::at(&node.folders, record.sandbox.clone(), record.posture, record.user);
         Self {
-            door: node.doors.add(&record.attempt, &record.submitter, &folder, &sandbox),
+            sessions: node.shell_registry.add(&record.attempt, &record.submitter, &folder, &sandbox),
             sandbox,
-            check_sandbox: Sandbox::at(
+            check_sandbox: SandboxDir::at(
                 &node.folders,
                 record.check_sandbox.clone(),
                 record.posture,
                 record.user,
             ),
             spool: Spool::in_folder(&folder),
-            books: Books::in_folder(&folder),
+            state_files: ProxyStateFiles::in_folder(&folder),
             node,
             record,
             folder,
@@ -77,7 +77,7 @@ impl Attempt {
             log_has_grown: Notify::new(),
             settled_runs: Mutex::default(),
             digests: Digests::default(),
-            standby: Standby::default(),
+            standby: SandboxSlots::default(),
             filled_disk: watch::Sender::default(),
             record_is_synced: OnceCell::new(),
         }
@@ -99,12 +99,12 @@ impl Attempt {
     }
 
     pub(super) async fn run(&self) {
-        self.see_through(async {}).await;
+        self.run_to_completion(async {}).await;
     }
 
     /// Carries on from wherever an earlier daemon left the attempt.
     pub(super) async fn resume(self) {
-        self.see_through(async {
+        self.run_to_completion(async {
             let mut backoff = Backoff::default();
             let running = loop {
                 match self.executor().reattach(&self.spool).await {
@@ -128,7 +128,7 @@ impl Attempt {
         self.worktree_in(&self.sandbox)
     }
 
-    pub(super) fn worktree_in(&self, sandbox: &Sandbox) -> Option<Worktree> {
+    pub(super) fn worktree_in(&self, sandbox: &SandboxDir) -> Option<Worktree> {
         let Record { attempt, spec, manifest, inherited, branch_of, .. } = &self.record;
         let (source, manifest) = spec.source.as_ref().zip(manifest.as_ref())?;
         let (inherited, checkpoint) = (inherited.as_ref(), self.record.resumed_commit());
@@ -160,7 +160,7 @@ impl Attempt {
         self.log_has_grown.notify_one();
     }
 
-    async fn see_through(&self, catch_up: impl Future<Output = ()>) {
+    async fn run_to_completion(&self, catch_up: impl Future<Output = ()>) {
         let (is_complete, completion) = watch::channel(false);
         let _renewing = self.keep_lease();
         let outcome = async {
@@ -178,16 +178,16 @@ impl Attempt {
             is_complete.send_replace(true);
             outcome
         };
-        let mut courier = Courier::new(self);
-        let (outcome, ()) = tokio::join!(outcome, courier.follow(completion));
+        let mut uploader = Uploader::new(self);
+        let (outcome, ()) = tokio::join!(outcome, uploader.follow(completion));
         // The processes of a job whose supervisor was killed may still be at work.
         let is_still = outcome.exit.ending != Ending::Lost;
-        let keep_tree = self.report(outcome, courier).await;
+        let keep_tree = self.report(outcome, uploader).await;
         self.clean_up(keep_tree, is_still);
     }
 
     /// Returns whether the tree must be kept.
-    async fn report(&self, mut outcome: Outcome, mut courier: Courier<'_>) -> bool {
+    async fn report(&self, mut outcome: Outcome, mut uploader: Uploader<'_>) -> bool {
         let (attempt, promise) = (&self.record.attempt, self.folder.join(PROMISE_TO_KEEP));
         loop {
             if outcome.keep_tree
@@ -198,7 +198,7 @@ impl Attempt {
             let pack =
                 self.worktree().filter(|_| !outcome.work.is_empty()).map(|worktree| worktree.result_pack());
             let report = self.signed_report(&outcome).await;
-            match deliver::report(&self.node, &report, pack.as_deref(), Some(&mut courier)).await {
+            match deliver::report(&self.node, &report, pack.as_deref(), Some(&mut uploader)).await {
                 Ok(()) => {
                     tracing::info!(%attempt, ending = %outcome.exit.ending, code = outcome.exit.code, "delivered");
                     return outcome.keep_tree || promise.exists();
@@ -212,7 +212,7 @@ impl Attempt {
                 }
                 Err(Refusal::BadResult(why) | Refusal::NotOurs(why)) => {
                     tracing::warn!(%attempt, "the hub refused the report: {why}");
-                    return outcome.keep_tree || pack.is_some() || courier.is_behind();
+                    return outcome.keep_tree || pack.is_some() || uploader.is_behind();
                 }
             }
         }
@@ -231,7 +231,7 @@ impl Attempt {
     }
 
     fn clean_up(&self, keep_tree: bool, is_still: bool) {
-        let give_up = |sandbox: &Sandbox, may_recycle: bool| match may_recycle {
+        let give_up = |sandbox: &SandboxDir, may_recycle: bool| match may_recycle {
             true => self.node.recycle(sandbox, |place| self.worktree_in(place)),
             false => self.node.folders.discard(&sandbox.folder),
         };

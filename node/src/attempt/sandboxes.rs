@@ -3,11 +3,11 @@
 use super::record::Record;
 use super::run::Attempt;
 use crate::Node;
-use crate::machine::attestation::{self, Decoys};
-use crate::sandbox::executor::{Launch, Limits, Platform, Sandbox};
-use crate::sandbox::helper_job::Neighbour;
-use crate::sandbox::spares::{Crew, Kind, SpareSandbox, Started};
-use crate::supervisor::{Mark, Spent, Start};
+use crate::machine::attestation::{self, ProbeTargets};
+use crate::sandbox::executor::{Launch, Limits, ResolvedImage, SandboxDir};
+use crate::sandbox::helper_job::SiblingSandbox;
+use crate::sandbox::spares::{Kind, SandboxProcesses, SpareSandbox, Started};
+use crate::supervisor::{FinishedSupervisor, RunPosition, Start};
 use anyhow::{Result, bail};
 use muster_common::fleet::attestation::{Evidence, Probes};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -16,14 +16,14 @@ use tokio::task::JoinHandle;
 
 /// A sandbox that has shown that it enforces what its node attested.
 pub(super) struct Ready {
-    pub crew: Crew,
+    pub processes: SandboxProcesses,
     pub start: Start,
     pub enforcement: Option<Probes>,
 }
 
 /// An attempt's sandboxes in which no step runs.
 #[derive(Default)]
-pub(super) struct Standby {
+pub(super) struct SandboxSlots {
     slots: Mutex<Slots>,
     /// Never sent on. It goes with the attempt.
     is_held: watch::Sender<()>,
@@ -57,19 +57,19 @@ impl Attempt {
         self
     }
 
-    fn is_own(&self, sandbox: &Sandbox) -> bool {
+    fn is_own(&self, sandbox: &SandboxDir) -> bool {
         (&sandbox.id, sandbox.posture) == (&self.sandbox.id, self.sandbox.posture)
     }
 
-    pub(super) fn is_spare(&self, sandbox: &Sandbox) -> bool {
+    pub(super) fn is_spare(&self, sandbox: &SandboxDir) -> bool {
         self.is_own(sandbox) && self.slots().spare.is_some()
     }
 
     /// Not given up on a stop: a container whose creation is dropped half way may appear later.
     pub(super) async fn launch(
         &self,
-        mark: &Mark,
-        platform: &Platform,
+        mark: &RunPosition,
+        platform: &ResolvedImage,
         evidence: &Evidence,
     ) -> Result<Ready> {
         // The next container may have the same name.
@@ -79,56 +79,58 @@ impl Attempt {
         }
         let (node, sandbox) = (&self.node, &self.place_of(mark));
         let kind = kind(node, &self.record);
-        let platform = if sandbox.posture.is_confined() { platform } else { &Platform::default() };
+        let platform = if sandbox.posture.is_confined() { platform } else { &ResolvedImage::default() };
         let objects = kind.repository.map(|repository| node.mirrors.objects(&repository));
         let launch = Launch { sandbox, platform, limits: kind.limits, objects: objects.as_deref() };
 
         let spare = self.slots().spare.take_if(|_| self.is_own(sandbox));
         if let Some(spare) = spare {
-            if let Some(crew) = spare.in_place_of(node, launch)
-                && let Ok(ready) = self.vet(crew, mark, launch, evidence).await
+            if let Some(processes) = spare.in_place_of(node, launch)
+                && let Ok(ready) = self.probe_sandbox(processes, mark, launch, evidence).await
             {
                 return Ok(ready);
             }
             node.executors.of(sandbox.posture).destroy(sandbox).await;
         }
-        self.vet(node.launch(launch).await?, mark, launch, evidence).await
+        self.probe_sandbox(node.launch(launch).await?, mark, launch, evidence).await
     }
 
-    async fn vet(
+    async fn probe_sandbox(
         &self,
-        mut crew: Crew,
-        mark: &Mark,
+        mut processes: SandboxProcesses,
+        mark: &RunPosition,
         launch: Launch<'_>,
         evidence: &Evidence,
     ) -> Result<Ready> {
         let (Launch { sandbox, platform, limits, .. }, step) = (launch, &self.record.spec.steps[mark.step]);
-        let start = sandbox.plan(&crew.supervisor, platform, &self.node.settings, step.command_to_run())?;
+        let start =
+            sandbox.plan(&processes.supervisor, platform, &self.node.settings, step.command_to_run())?;
         let mut enforcement = None;
         if let Some(policy) = start.policy.clone() {
-            let decoys = Decoys::lay(sandbox, limits)?;
-            let probes = enforcement.insert(crew.supervisor.probe(policy, decoys.targets.clone()).await?);
+            let probe_targets = ProbeTargets::create(sandbox, limits)?;
+            let probes =
+                enforcement.insert(processes.supervisor.probe(policy, probe_targets.targets.clone()).await?);
             attestation::drop_foreign_limits(self.node.executors.of(sandbox.posture).limited_by(), probes);
             if let Some(shortfall) = attestation::shortfall(&evidence.probes, probes) {
                 bail!("in this job's sandbox, {shortfall}");
             }
         }
-        Ok(Ready { crew, start, enforcement })
+        Ok(Ready { processes, start, enforcement })
     }
 
     /// Has one more sandbox started for a job like this one, whose first run is in that place.
-    pub(super) fn order_spare(&self, mark: &Mark, platform: Platform) {
+    pub(super) fn order_spare(&self, mark: &RunPosition, platform: ResolvedImage) {
         // A container would keep a built image from being removed.
         if self.is_own(&self.place_of(mark)) && platform.image_build.is_none() {
             let (node, kind) = (self.node.clone(), kind(&self.node, &self.record));
             let mut is_held = self.standby.is_held.subscribe();
             let is_over = async move { _ = is_held.changed().await };
-            self.node.spares.later(is_over, async move { node.restock(kind, platform) });
+            self.node.spares.later(is_over, async move { node.refill(kind, platform) });
         }
     }
 
     /// For a sandbox in which no process of the job is left. It goes once the attempt is over, or has no haste.
-    pub(super) fn destroy_later(&self, sandbox: Sandbox, supervisor: Option<Spent>) {
+    pub(super) fn destroy_later(&self, sandbox: SandboxDir, supervisor: Option<FinishedSupervisor>) {
         let (node, (hold, release)) = (self.node.clone(), oneshot::channel());
         let removal = self.node.spares.later(async { _ = release.await }, async move {
             drop(supervisor);
@@ -138,12 +140,12 @@ impl Attempt {
     }
 
     /// How to start a sandbox beside the job's, for a shell or for the job's git.
-    pub(super) fn neighbour(&self, of: &Sandbox, platform: &Platform) -> Neighbour {
+    pub(super) fn sibling(&self, of: &SandboxDir, platform: &ResolvedImage) -> SiblingSandbox {
         let Kind { limits, repository, .. } = kind(&self.node, &self.record);
         let mut platform = platform.clone();
         platform.env.insert("MUSTER_JOB_ID".to_owned(), self.record.attempt.job.to_string());
         let objects = repository.map(|repository| self.node.mirrors.objects(&repository));
-        Neighbour { of: of.clone(), platform, limits, objects, env: self.record.spec.env.clone() }
+        SiblingSandbox { of: of.clone(), platform, limits, objects, env: self.record.spec.env.clone() }
     }
 
     pub(super) fn dismiss_spare(&self) {

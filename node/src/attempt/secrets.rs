@@ -1,6 +1,6 @@
 //! An attempt's secrets. They stay on the node's disk, encrypted, until its result has been searched for them.
 
-use super::prepare::from_hub;
+use super::prepare::retry_while_unavailable;
 use super::run::Attempt;
 use crate::base::mask::Patterns;
 use anyhow::{Context, Result, ensure};
@@ -33,7 +33,7 @@ impl Attempt {
             let fetch = || async {
                 Ok(self.node.hub().fetch_secrets(muster_proto::v1::Attempt::from(&record.attempt)).await?)
             };
-            for sent in from_hub(fetch).await?.into_inner().secrets {
+            for sent in retry_while_unavailable(fetch).await?.into_inner().secrets {
                 secrets.push(Secret::new(sent.name.try_into()?, sent.value, &sent.hosts)?);
             }
         }

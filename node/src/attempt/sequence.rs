@@ -2,11 +2,11 @@
 //!
 //! What comes next depends only on the journals of the runs before, so a later daemon finds the same course.
 
-use super::agent::{Conversing, Resume};
+use super::agent::{AgentTurn, Resume};
 use super::run::Attempt;
-use super::steps::{Plan, Ran};
-use crate::sandbox::executor::Sandbox;
-use crate::supervisor::Mark;
+use super::steps::{RunPlan, RunResult};
+use crate::sandbox::executor::SandboxDir;
+use crate::supervisor::RunPosition;
 use jiff::Timestamp;
 use muster_common::agent::usage::Usage;
 use muster_common::base::ids::CommitId;
@@ -18,12 +18,12 @@ use muster_common::job::step::{Step, StepKind};
 use std::time::Duration;
 
 /// How much of the failed checks' output an agent is given, all together.
-const LONGEST_FEEDBACK: usize = 24_000;
-const LONGEST_LAST_WORDS: usize = 32_000;
+const MAX_FEEDBACK: usize = 24_000;
+const MAX_LAST_WORDS: usize = 32_000;
 const INTERRUPTED: &str = "Work on this was interrupted, and goes on here in a new checkout. It holds the changes up to \
                            shortly before, but no ignored file and no running process. Look at what is there, and go on:\n\n";
 
-pub(super) struct Finale {
+pub(super) struct StepsOutcome {
     pub exit: Exit,
     pub ended_at: Timestamp,
     /// When the last run in the job's own tree ended. `None` if that tree holds no work.
@@ -32,7 +32,7 @@ pub(super) struct Finale {
     pub checked_commit: Option<CommitId>,
 }
 
-pub(super) struct Course<'a> {
+pub(super) struct StepSequence<'a> {
     pub attempt: &'a Attempt,
     pub next_run: usize,
     round: u32,
@@ -47,15 +47,15 @@ pub(super) struct Course<'a> {
     start: Position,
     /// Whether it was this daemon that started the latest run.
     has_just_run: bool,
-    finale: Finale,
+    finale: StepsOutcome,
 }
 
 impl Attempt {
-    pub(super) async fn run_steps(&self) -> Finale {
+    pub(super) async fn run_steps(&self) -> StepsOutcome {
         let success = Exit { ending: Ending::Exited, code: 0, reason: None };
         let resumption = self.record.resumption.as_ref();
         let start = resumption.map(|from| from.position).unwrap_or_default();
-        let mut course = Course {
+        let mut sequence = StepSequence {
             attempt: self,
             next_run: 0,
             round: start.round,
@@ -67,21 +67,21 @@ impl Attempt {
             resume: if self.record.spec.continues { Resume::Inherited } else { Resume::Nothing },
             is_at_base: self.record.starting_point().is_none(),
             has_just_run: false,
-            finale: Finale {
+            finale: StepsOutcome {
                 exit: success,
                 ended_at: Timestamp::now(),
                 worked_until: None,
                 checked_commit: None,
             },
         };
-        if let Err(exit) = course.follow().await {
-            course.finale.exit = exit;
+        if let Err(exit) = sequence.follow().await {
+            sequence.finale.exit = exit;
         }
-        course.finale
+        sequence.finale
     }
 }
 
-impl<'a> Course<'a> {
+impl<'a> StepSequence<'a> {
     fn steps(&self, kinds: &'a [StepKind]) -> impl Iterator<Item = (usize, &'a Step)> + use<'a> {
         self.attempt.record.spec.steps.iter().enumerate().filter(|(_, step)| kinds.contains(&step.kind))
     }
@@ -107,7 +107,7 @@ impl<'a> Course<'a> {
             };
             self.round += 1;
             let feedback = self.feedback(&failures);
-            self.converse(
+            self.run_agent(
                 agent,
                 &feedback,
                 &format!("{}\n\nYou have worked on this. {feedback}", task.prompt),
@@ -132,7 +132,7 @@ impl<'a> Course<'a> {
                 if !is_done {
                     let was_interrupted = self.start.is_under_way && index == self.start.step;
                     let prompt = format!("{}{}", if was_interrupted { INTERRUPTED } else { "" }, task.prompt);
-                    self.converse(index, &prompt, &prompt).await?;
+                    self.run_agent(index, &prompt, &prompt).await?;
                 }
                 continue;
             } else if is_done {
@@ -154,12 +154,12 @@ impl<'a> Course<'a> {
     }
 
     /// Setup gets more network and secrets than an agent does, so it runs before any agent's work is in the tree.
-    pub(super) async fn run_in_own_tree(&mut self, step: usize, conversing: Option<Conversing>) -> Ran {
+    pub(super) async fn run_in_own_tree(&mut self, step: usize, conversing: Option<AgentTurn>) -> RunResult {
         let record = &self.attempt.record;
         let is_setup = record.spec.steps[step].kind == StepKind::Setup;
         let move_to = record.starting_point().cloned().filter(|_| !self.is_at_base && !is_setup);
         let is_first_in_tree = !std::mem::replace(&mut self.has_own_tree, true);
-        let plan = Plan { is_first_in_tree, move_to, conversing, ..self.plan(step, None) };
+        let plan = RunPlan { is_first_in_tree, move_to, conversing, ..self.plan(step, None) };
         let ran = self.run(plan).await;
         if ran.has_started {
             self.is_at_base |= !is_setup;
@@ -170,7 +170,7 @@ impl<'a> Course<'a> {
     }
 
     /// One round, in a tree that has nothing of the work but its commit. Returns the checks that failed.
-    async fn check(&mut self) -> Result<Vec<(&'a Step, Ran)>, Exit> {
+    async fn check(&mut self) -> Result<Vec<(&'a Step, RunResult)>, Exit> {
         let commit = self.commit_to_check().await?;
         self.finale.checked_commit = Some(commit.clone());
         let (first_run, mut failures) = (self.next_run, Vec::new());
@@ -178,8 +178,9 @@ impl<'a> Course<'a> {
             let is_check = step.kind == StepKind::Check;
             // Before each check, since the one before may have been a formatter.
             let (is_first_in_tree, move_to) = (self.next_run == first_run, is_check.then(|| commit.clone()));
-            let ran =
-                self.run(Plan { is_first_in_tree, move_to, ..self.plan(index, Some(commit.clone())) }).await;
+            let ran = self
+                .run(RunPlan { is_first_in_tree, move_to, ..self.plan(index, Some(commit.clone())) })
+                .await;
             if is_check && ran.exit.ending == Ending::Exited && ran.exit.code != 0 {
                 failures.push((step, ran));
             } else if !ran.exit.is_success() {
@@ -195,7 +196,7 @@ impl<'a> Course<'a> {
     }
 
     /// Not in a replay that is past this point, where the tree holds later work.
-    async fn save_caches(&self, sandbox: &Sandbox, kinds: &[StepKind]) {
+    async fn save_caches(&self, sandbox: &SandboxDir, kinds: &[StepKind]) {
         if self.has_just_run {
             self.attempt.save_caches(sandbox, kinds).await;
         }
@@ -219,10 +220,10 @@ impl<'a> Course<'a> {
         Ok(work.commit.unwrap_or_else(|| base.clone()))
     }
 
-    fn plan(&self, step: usize, checked_commit: Option<CommitId>) -> Plan {
-        Plan {
+    fn plan(&self, step: usize, checked_commit: Option<CommitId>) -> RunPlan {
+        RunPlan {
             run: self.next_run,
-            mark: Mark { step, round: self.round, checked_commit, log_offset: 0 },
+            mark: RunPosition { step, round: self.round, checked_commit, log_offset: 0 },
             is_first_in_tree: false,
             move_to: None,
             conversing: None,
@@ -230,7 +231,7 @@ impl<'a> Course<'a> {
         }
     }
 
-    async fn run(&mut self, plan: Plan) -> Ran {
+    async fn run(&mut self, plan: RunPlan) -> RunResult {
         self.has_just_run = !self.attempt.spool.has_started(plan.run);
         let ran = self.attempt.run_once(&plan).await;
         self.next_run += 1;
@@ -241,12 +242,12 @@ impl<'a> Course<'a> {
     }
 
     /// How the job ends because of that run. `opening` goes before the reason of one that exited by itself.
-    pub(super) fn failure(&self, ran: &Ran, opening: &str) -> Exit {
+    pub(super) fn failure(&self, ran: &RunResult, opening: &str) -> Exit {
         let (attempt, mut exit) = (self.attempt, ran.exit.clone());
         if exit.ending != Ending::Exited {
             return exit;
         }
-        let last_words = attempt.spool.tail(ran.mark.log_offset, &[LogStream::Stderr], LONGEST_LAST_WORDS);
+        let last_words = attempt.spool.tail(ran.mark.log_offset, &[LogStream::Stderr], MAX_LAST_WORDS);
         let posture = attempt.place_of(&ran.mark).posture;
         let cause =
             crate::machine::doctor::explain(&attempt.node, posture, &exit, &last_words.unwrap_or_default());
@@ -254,15 +255,14 @@ impl<'a> Course<'a> {
         Exit { reason: exit.reason.map(|reason| format!("{opening}{reason}")), ..exit }
     }
 
-    fn feedback(&self, failures: &[(&Step, Ran)]) -> String {
+    fn feedback(&self, failures: &[(&Step, RunResult)]) -> String {
         let mut text =
             "These checks failed on a fresh checkout of your work, where ignored files are absent. \
                         Fix the cause, and do not weaken the checks.\n"
                 .to_owned();
-        for (step, Ran { exit, mark, .. }) in failures {
+        for (step, RunResult { exit, mark, .. }) in failures {
             let streams = [LogStream::Stdout, LogStream::Stderr, LogStream::Note];
-            let output =
-                self.attempt.spool.tail(mark.log_offset, &streams, LONGEST_FEEDBACK / failures.len());
+            let output = self.attempt.spool.tail(mark.log_offset, &streams, MAX_FEEDBACK / failures.len());
             let (output, how) =
                 (output.unwrap_or_default().replace('\0', ""), exit.reason.as_deref().unwrap_or("failed"));
             text += &format!("\n`{}` {how}. The end of its output:\n\n{}\n", step.name(), output.trim_end());

@@ -1,30 +1,30 @@
 //! An attempt's dealings with the shells in its tree.
 
 use super::run::Attempt;
-use crate::supervisor::Mark;
+use crate::supervisor::RunPosition;
 use muster_common::job::step::StepKind;
 
 impl Attempt {
     /// For a run that has started. Shells come in only once what they change will be collected.
-    pub(super) async fn admit_shells(&self, mark: &Mark) {
+    pub(super) async fn admit_shells(&self, mark: &RunPosition) {
         let (spec, job) = (&self.record.spec, &self.record.attempt.job);
         let is_setup = spec.steps.get(mark.step).is_some_and(|step| step.kind == StepKind::Setup);
         let is_checking = mark.checked_commit.is_some();
         if is_checking && !spec.has(StepKind::Agent) && !spec.has(StepKind::Command) {
-            self.door.close(format!("job {job} only runs checks, and has no worktree of its own")).await;
+            self.sessions.close(format!("job {job} only runs checks, and has no worktree of its own")).await;
         } else if is_checking && self.record.resumption.is_some() && self.work_runs().next().is_none() {
             // An earlier attempt did all the work, and none of it is in this one's own tree.
         } else if is_checking || !is_setup || self.record.starting_point().is_none() {
             match self.prepared() {
                 Ok(prepared) => {
-                    let mut neighbour = self.neighbour(&self.sandbox, &prepared.platform);
+                    let mut sibling = self.sibling(&self.sandbox, &prepared.platform);
                     // An admin may open the shell too.
-                    neighbour.env.retain(|name, value| {
+                    sibling.env.retain(|name, value| {
                         !muster_common::base::sensitive::is_credential_variable(name, value)
                     });
-                    self.door.open(neighbour);
+                    self.sessions.open(sibling);
                 }
-                Err(error) => self.door.close(format!("{error:#}")).await,
+                Err(error) => self.sessions.close(format!("{error:#}")).await,
             }
         }
     }
@@ -32,10 +32,10 @@ impl Attempt {
     /// Must come before the work is collected, and while no step runs.
     pub(super) async fn end_shells(&self) {
         let job = &self.record.attempt.job;
-        self.door
+        self.sessions
             .close(format!("the steps of job {job} are over; `muster wait {job}` says how it ends"))
             .await;
-        match self.door.take_unnoted().await {
+        match self.sessions.take_unnoted().await {
             Ok(shells) => shells.iter().for_each(|shell| {
                 let (person, at) = (&shell.by, shell.opened_at);
                 let kind = if shell.confined { "a confined" } else { "an unconfined" };

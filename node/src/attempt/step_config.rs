@@ -1,14 +1,14 @@
 //! What one run is given: its command, environment, secrets, network and limits.
 
-use super::agent::{Conversing, Resume};
+use super::agent::{AgentTurn, Resume};
 use super::run::Attempt;
-use super::steps::Plan;
+use super::steps::RunPlan;
 use crate::agent::budget::Budget;
 use crate::agent::conversation::StateFolder;
 use crate::base::mask::Patterns;
 use crate::network::proxy::{Asking, Metering};
-use crate::network::{self, Passage};
-use crate::sandbox::executor::Sandbox;
+use crate::network::{self, ProxyLaunch};
+use crate::sandbox::executor::SandboxDir;
 use crate::supervisor::{Start, Timeout, Watch};
 use anyhow::{Context, Result, ensure};
 use muster_common::agent::Ask;
@@ -18,11 +18,16 @@ use muster_common::job::step::{AgentTask, StepKind};
 use std::time::Duration;
 
 /// For an agent that prints events. One that prints only its answer may be silent until the end.
-const USUAL_STALL: Duration = Duration::from_secs(30 * 60);
+const DEFAULT_STALL: Duration = Duration::from_secs(30 * 60);
 
 impl Attempt {
-    /// Completes `start`. The passage is for a confined run.
-    pub(super) async fn endow(&self, plan: &Plan, place: &Sandbox, start: &mut Start) -> Result<Passage<'_>> {
+    /// Completes `start`. The proxy's configuration is for a confined run.
+    pub(super) async fn configure_step(
+        &self,
+        plan: &RunPlan,
+        place: &SandboxDir,
+        start: &mut Start,
+    ) -> Result<ProxyLaunch<'_>> {
         let (record, step) = (&self.record, &self.record.spec.steps[plan.mark.step]);
         let (is_setup, is_confined) = (step.kind == StepKind::Setup, place.posture.is_confined());
         let agent = step.agent.as_ref().map(|_| self.granted(plan.mark.step)).transpose()?;
@@ -99,28 +104,35 @@ impl Attempt {
             ceiling: record.grant.ceiling.clone(),
             is_setup,
         });
-        let mut passage = Passage {
+        let mut proxy_launch = ProxyLaunch {
             job: &record.attempt.job,
             rules,
             secrets,
             values,
-            books: &self.books,
+            state_files: &self.state_files,
             metering: None,
             asking,
         };
         if let (Some(granted), Some(task), Some(conversing)) = (agent, &step.agent, &plan.conversing) {
-            let key =
-                granted.key.as_ref().filter(|key| passage.secrets.iter().any(|secret| secret.name == **key));
+            let key = granted
+                .key
+                .as_ref()
+                .filter(|key| proxy_launch.secrets.iter().any(|secret| secret.name == **key));
             let turn = Turn { granted, task, conversing, key: key.map(|key| key.as_str()) };
-            let at_proxy = self.brief(turn, place, start).await?;
-            passage.metering =
+            let at_proxy = self.configure_agent(turn, place, start).await?;
+            proxy_launch.metering =
                 at_proxy.map(|budget| Metering { run: plan.run, hosts: granted.rules.clone(), budget });
         }
-        Ok(passage)
+        Ok(proxy_launch)
     }
 
     /// Returns the budget if it is the proxy that counts.
-    async fn brief(&self, turn: Turn<'_>, place: &Sandbox, start: &mut Start) -> Result<Option<Budget>> {
+    async fn configure_agent(
+        &self,
+        turn: Turn<'_>,
+        place: &SandboxDir,
+        start: &mut Start,
+    ) -> Result<Option<Budget>> {
         let Turn { granted, task, conversing, key } = turn;
         let (agent, is_confined) = (&granted.definition, place.posture.is_confined());
         let (model, endpoint) = (task.model.as_deref(), task.endpoint.as_deref());
@@ -146,7 +158,7 @@ impl Attempt {
         })?;
         (start.command, start.stdin) = (invocation.command, invocation.stdin);
         start.env.extend(invocation.env);
-        start.stall = start.stall.or((agent.events != Format::Text).then_some(USUAL_STALL));
+        start.stall = start.stall.or((agent.events != Format::Text).then_some(DEFAULT_STALL));
 
         let budget = Budget {
             limits: self.record.limits.clone(),
@@ -175,7 +187,7 @@ impl Attempt {
 struct Turn<'a> {
     granted: &'a GrantedAgent,
     task: &'a AgentTask,
-    conversing: &'a Conversing,
+    conversing: &'a AgentTurn,
     /// The variable that holds its key.
     key: Option<&'a str>,
 }

@@ -1,15 +1,15 @@
 //! One run of a step. Each gets a new supervisor, sandbox and proxy around the same folders, so that nothing which a
 //! setup step was given is still there for the next.
 
-use super::agent::Conversing;
+use super::agent::AgentTurn;
 use super::record::{PREPARED, Prepared};
 use super::run::Attempt;
 use super::sandboxes::Ready;
-use super::{Orders, USED_MARK};
+use super::{DesiredState, USED_MARK};
 use crate::base::folders;
-use crate::sandbox::executor::{Platform, Sandbox};
-use crate::sandbox::spares::Crew;
-use crate::supervisor::{AgentState, Mark, Running, Stop};
+use crate::sandbox::executor::{ResolvedImage, SandboxDir};
+use crate::sandbox::spares::SandboxProcesses;
+use crate::supervisor::{AgentState, RunPosition, Running, Stop};
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 
@@ -18,26 +18,26 @@ use muster_common::base::files::StateFile;
 use muster_common::base::ids::CommitId;
 use muster_common::job::log::LogStream;
 use muster_common::job::progress::Heading;
-use muster_common::job::receipt::Setting;
+use muster_common::job::receipt::RunEnvironment;
 use muster_common::job::report::{Ending, Exit};
 use muster_common::job::step::{Place, Step, StepKind};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
-pub(super) struct Plan {
+pub(super) struct RunPlan {
     pub run: usize,
-    pub mark: Mark,
+    pub mark: RunPosition,
     pub is_first_in_tree: bool,
     /// The commit to put the tree at first. A new tree is otherwise at the source's base.
     pub move_to: Option<CommitId>,
-    pub conversing: Option<Conversing>,
+    pub conversing: Option<AgentTurn>,
     /// By the runs before.
     pub time_spent: Duration,
 }
 
-pub(super) struct Ran {
+pub(super) struct RunResult {
     pub has_started: bool,
-    pub mark: Mark,
+    pub mark: RunPosition,
     pub exit: Exit,
     pub ended_at: Timestamp,
     pub agent: AgentState,
@@ -59,7 +59,7 @@ impl StateFile for Unstarted {
 
 impl Attempt {
     /// Does nothing but read the journal if the run is over already.
-    pub(super) async fn run_once(&self, plan: &Plan) -> Ran {
+    pub(super) async fn run_once(&self, plan: &RunPlan) -> RunResult {
         let mut not_started =
             Exit::because(Ending::NotRun, "its supervisor died before the step had started");
         let file = self.folder.join("unstarted.json");
@@ -79,9 +79,9 @@ impl Attempt {
             } else {
                 not_started = self.order_to_stop(plan).unwrap_or(not_started);
             }
-            self.see_out(plan.run, &plan.mark, running).await;
+            self.finish_step(plan.run, &plan.mark, running).await;
             if let Some(error) = failure {
-                not_started = self.blame(plan.run, &error).await;
+                not_started = self.classify_start_failure(plan.run, &error).await;
             }
             let unstarted = Unstarted { exit: not_started.clone() };
             if !self.spool.has_started(plan.run)
@@ -103,24 +103,24 @@ impl Attempt {
         let (mark, started_at) =
             if has_started { (journal.mark, journal.started_at) } else { (plan.mark.clone(), ended_at) };
         let time_spent = journal.pauses.time_outside(started_at, ended_at);
-        Ran { has_started, mark, exit, ended_at, agent: journal.agent, usage, time_spent }
+        RunResult { has_started, mark, exit, ended_at, agent: journal.agent, usage, time_spent }
     }
 
-    fn step_of(&self, mark: &Mark) -> Option<&Step> {
+    fn step_of(&self, mark: &RunPosition) -> Option<&Step> {
         self.record.spec.steps.get(mark.step)
     }
 
-    fn tree_of(&self, mark: &Mark) -> &Sandbox {
+    fn tree_of(&self, mark: &RunPosition) -> &SandboxDir {
         if mark.checked_commit.is_some() { &self.check_sandbox } else { &self.sandbox }
     }
 
     /// That tree, as this run meets it.
-    pub(super) fn place_of(&self, mark: &Mark) -> Sandbox {
+    pub(super) fn place_of(&self, mark: &RunPosition) -> SandboxDir {
         let tree = self.tree_of(mark);
         if self.step_of(mark).is_some_and(|step| step.on_host) { tree.unconfined() } else { tree.clone() }
     }
 
-    fn order_to_stop(&self, plan: &Plan) -> Option<Exit> {
+    fn order_to_stop(&self, plan: &RunPlan) -> Option<Exit> {
         let orders = self.orders.borrow();
         if orders.stop {
             let reason = (plan.run == 0).then(|| "it had not started".to_owned());
@@ -137,7 +137,7 @@ impl Attempt {
     }
 
     /// If it is the node that is unfit, and not the job, another node should have it.
-    async fn blame(&self, run: usize, error: &anyhow::Error) -> Exit {
+    async fn classify_start_failure(&self, run: usize, error: &anyhow::Error) -> Exit {
         if let Some(exit) = self.blame_disk().filter(|_| run == 0) {
             return exit;
         }
@@ -153,7 +153,7 @@ impl Attempt {
     /// Sees out the run that an earlier daemon left, and whatever it had begun for the next.
     pub(super) async fn catch_up(&self, running: Option<Running>) {
         if let Some((_, mark)) = self.latest_mark() {
-            self.node.occupants.add(&self.place_of(&mark), &self.record.attempt.job);
+            self.node.container_jobs.add(&self.place_of(&mark), &self.record.attempt.job);
             self.admit_shells(&mark).await;
         }
         if let Some(running) = running {
@@ -161,14 +161,14 @@ impl Attempt {
             running
                 .renewed_by(self.lease.subscribe())
                 .paused_by(self.presence())
-                .wait(self.word_to_stop(|| self.latest_mark().map(|(_, mark)| mark)), || {
+                .wait(self.wait_for_stop(|| self.latest_mark().map(|(_, mark)| mark)), || {
                     self.log_has_grown.notify_one()
                 })
                 .await;
         }
         match self.latest_mark() {
-            Some((run, mark)) => self.see_out(run, &mark, None).await,
-            None => self.books.settled().await,
+            Some((run, mark)) => self.finish_step(run, &mark, None).await,
+            None => self.state_files.settled().await,
         }
         // A spare may have been waiting for the step after one on the host.
         for sandbox in [&self.sandbox, &self.check_sandbox] {
@@ -179,15 +179,15 @@ impl Attempt {
         }
     }
 
-    fn latest_mark(&self) -> Option<(usize, Mark)> {
+    fn latest_mark(&self) -> Option<(usize, RunPosition)> {
         let run = self.spool.started_runs().checked_sub(1)?;
         Some((run, self.spool.journal(run).ok()??.mark))
     }
 
     /// The hub's budget stops only agents: a check costs nothing. A move waits for a command that may not run twice.
-    async fn word_to_stop(&self, mark: impl Fn() -> Option<Mark>) -> Stop {
+    async fn wait_for_stop(&self, mark: impl Fn() -> Option<RunPosition>) -> Stop {
         let kind = || mark().and_then(|mark| self.step_of(&mark)).map(|step| step.kind);
-        let is_halted = |orders: &Orders| orders.halt.is_some() && kind() == Some(StepKind::Agent);
+        let is_halted = |orders: &DesiredState| orders.halt.is_some() && kind() == Some(StepKind::Agent);
         let may_move =
             || self.record.spec.retries > 0 || kind().is_some_and(|kind| kind != StepKind::Command);
         let (mut orders, mut filled_disk) = (self.orders.clone(), self.filled_disk.subscribe());
@@ -208,12 +208,12 @@ impl Attempt {
     }
 
     /// Waits for the run, ends whatever is left of its sandbox, and sees that its journal says how it ended.
-    async fn see_out(&self, run: usize, mark: &Mark, running: Option<Running>) {
+    async fn finish_step(&self, run: usize, mark: &RunPosition, running: Option<Running>) {
         let mut spent = None;
         if let Some(running) = running {
-            self.node.occupants.add(&self.place_of(mark), &self.record.attempt.job);
+            self.node.container_jobs.add(&self.place_of(mark), &self.record.attempt.job);
             let running = running.renewed_by(self.lease.subscribe()).paused_by(self.presence());
-            let stop = self.word_to_stop(|| Some(mark.clone()));
+            let stop = self.wait_for_stop(|| Some(mark.clone()));
             spent = Some(running.wait(stop, || self.log_has_grown.notify_one()).await);
         }
         let (place, mut ran_out_of_memory) = (self.place_of(mark), false);
@@ -221,15 +221,15 @@ impl Attempt {
         if spent.is_some() && matches!(self.spool.journal(run), Ok(Some(journal)) if journal.end.is_some()) {
             self.destroy_later(place.clone(), spent);
         } else {
-            let (node, doomed) = (self.node.clone(), place.clone());
+            let (node, trashed) = (self.node.clone(), place.clone());
             let destroyed =
-                tokio::spawn(async move { node.executors.of(doomed.posture).destroy(&doomed).await });
+                tokio::spawn(async move { node.executors.of(trashed.posture).destroy(&trashed).await });
             // No process of the job is there if the step has not started, so a cancel need not wait for the engine.
             if self.spool.has_started(run) || !self.orders.borrow().stop {
                 ran_out_of_memory = destroyed.await.unwrap_or_default();
             }
         }
-        self.books.settled().await;
+        self.state_files.settled().await;
         if !place.posture.is_confined()
             && let Err(error) = self.tree_of(mark).hand_back().await
         {
@@ -249,9 +249,10 @@ impl Attempt {
     }
 
     /// `None`, here and below, if the attempt was stopped first.
-    async fn start(&self, plan: &Plan) -> Result<Option<Running>> {
+    async fn start(&self, plan: &RunPlan) -> Result<Option<Running>> {
         let (evidence, platform) = if plan.run == 0 {
-            let Some((evidence, platform)) = self.unless_called_off(self.gather()).await.transpose()? else {
+            let Some((evidence, platform)) = self.unless_called_off(self.fetch_inputs()).await.transpose()?
+            else {
                 return Ok(None);
             };
             ((*evidence).clone(), platform)
@@ -271,7 +272,7 @@ impl Attempt {
         arranged?;
         let ready = ready?;
         if plan.run == 0 {
-            let setting = Setting {
+            let setting = RunEnvironment {
                 evidence,
                 image_digest: platform.image_digest.clone(),
                 image_build: platform.image_build.clone(),
@@ -286,7 +287,7 @@ impl Attempt {
         self.hand_over(plan, ready).await
     }
 
-    async fn arrange_tree(&self, plan: &Plan, platform: &Platform) -> Result<()> {
+    async fn arrange_tree(&self, plan: &RunPlan, platform: &ResolvedImage) -> Result<()> {
         let source_base = self.record.spec.source.as_ref().map(|source| source.base());
         let commit = plan.move_to.as_ref().or(source_base.filter(|_| plan.is_first_in_tree));
         let trees = self.worktree_in(self.tree_of(&plan.mark)).zip(self.worktree());
@@ -312,18 +313,18 @@ impl Attempt {
 
     async fn hand_over(
         &self,
-        plan: &Plan,
-        Ready { crew: Crew { mut supervisor, proxy }, mut start, .. }: Ready,
+        plan: &RunPlan,
+        Ready { processes: SandboxProcesses { mut supervisor, proxy }, mut start, .. }: Ready,
     ) -> Result<Option<Running>> {
         let place = self.place_of(&plan.mark);
         let mut handles = self.spool.handles(plan.run)?;
         let endowed = async {
-            let passage = self.endow(plan, &place, &mut start).await?;
+            let proxy_launch = self.configure_step(plan, &place, &mut start).await?;
             if let Some(proxy) = proxy {
                 let listener =
                     supervisor.proxy_listener.take().context("the sandbox gave its proxy no socket")?;
-                self.books.add_rules(&self.orders.borrow().added_rules)?;
-                handles.proxy = Some(passage.open(&self.node, &place, proxy, listener).await?);
+                self.state_files.add_rules(&self.orders.borrow().added_rules)?;
+                handles.proxy = Some(proxy_launch.open(&self.node, &place, proxy, listener).await?);
             }
             anyhow::Ok(())
         };
@@ -342,11 +343,11 @@ impl Attempt {
             Heading { title: self.masked(&self.title(&plan.mark)), place: Place::of(place.posture), events };
         self.write_log(LogStream::Step, &serde_json::to_string(&heading)?);
         start.max_log_size = self.record.max_log_size;
-        start.mark = Mark { log_offset: self.spool.log_length(), ..plan.mark.clone() };
+        start.mark = RunPosition { log_offset: self.spool.log_length(), ..plan.mark.clone() };
         supervisor.start(start, handles).await.map(Some)
     }
 
-    fn title(&self, mark: &Mark) -> String {
+    fn title(&self, mark: &RunPosition) -> String {
         let step = &self.record.spec.steps[mark.step];
         match step.kind {
             StepKind::Setup if mark.checked_commit.is_some() => {

@@ -16,13 +16,13 @@ use tonic::Status;
 /// An attempt that is over by then tells the hub everything in its report.
 const HEAD_START: Duration = Duration::from_millis(50);
 /// As much of a log as the hub stores in the write that ends its attempt.
-const LONGEST_END: u64 = 64 << 10;
+const MAX_END: u64 = 64 << 10;
 /// A connection that is allowed adds nothing to the log, so nothing says that there is a new one.
 const EGRESS_POLL: Duration = Duration::from_millis(500);
 /// For a log that grows faster than one call at a time carries it.
-const MOST_CALLS: usize = 4;
+const MAX_CALLS: usize = 4;
 
-pub(super) struct Courier<'a> {
+pub(super) struct Uploader<'a> {
     attempt: &'a Attempt,
     /// These three are what the hub is known to have.
     offset: u64,
@@ -31,7 +31,7 @@ pub(super) struct Courier<'a> {
     is_refused: bool,
 }
 
-impl<'a> Courier<'a> {
+impl<'a> Uploader<'a> {
     pub(super) fn new(attempt: &'a Attempt) -> Self {
         Self {
             attempt,
@@ -48,7 +48,7 @@ impl<'a> Courier<'a> {
         drop(tokio::time::timeout(HEAD_START, is_complete.wait_for(|is_complete| *is_complete)).await);
         while !self.is_refused {
             let was_complete = *is_complete.borrow_and_update();
-            if !was_complete || attempt.spool.log_length().saturating_sub(self.offset) > LONGEST_END {
+            if !was_complete || attempt.spool.log_length().saturating_sub(self.offset) > MAX_END {
                 self.catch_up().await;
             }
             if was_complete {
@@ -112,12 +112,12 @@ impl<'a> Courier<'a> {
             // In between, so that whoever sees a denial in the log finds it among the contacts.
             self.send_egress().await?;
             self.send_progress().await?;
-            let is_large = frames.len() > log::LARGEST_CHUNK / 2;
+            let is_large = frames.len() > log::MAX_CHUNK / 2;
             if is_large || (calls.is_empty() && !frames.is_empty()) {
                 let offset = next;
                 next += frames.len() as u64;
                 calls.push_back((next, self.append(offset, frames, !calls.is_empty())));
-                if is_large && calls.len() < MOST_CALLS {
+                if is_large && calls.len() < MAX_CALLS {
                     self.attempt.digest_ahead();
                     continue;
                 }
@@ -162,20 +162,20 @@ impl<'a> Courier<'a> {
     }
 
     fn egress_now(&self) -> Option<ReportEgressRequest> {
-        let books = &self.attempt.books;
+        let state_files = &self.attempt.state_files;
         Some(ReportEgressRequest {
             attempt: None,
-            contacts: books.contacts().ok()?.into_iter().map(Into::into).collect(),
-            questions: books.questions().into_iter().map(Into::into).collect(),
-            added_rules: books.added_rules().len() as u32,
+            contacts: state_files.contacts().ok()?.into_iter().map(Into::into).collect(),
+            questions: state_files.questions().into_iter().map(Into::into).collect(),
+            added_rules: state_files.added_rules().len() as u32,
         })
     }
 
     /// Puts added rules into effect, and tells the hub whatever is new.
     async fn send_egress(&mut self) -> Result<(), Status> {
-        let Attempt { books, orders, record, node, .. } = self.attempt;
-        let declined = books.decline_rules(&orders.borrow().declined_rules);
-        if let Err(error) = books.add_rules(&orders.borrow().added_rules).and(declined) {
+        let Attempt { state_files, orders, record, node, .. } = self.attempt;
+        let declined = state_files.decline_rules(&orders.borrow().declined_rules);
+        if let Err(error) = state_files.add_rules(&orders.borrow().added_rules).and(declined) {
             tracing::warn!(attempt = %record.attempt, "{error:#}");
         }
         if let Some(now) = self.egress_now().filter(|now| *now != self.egress) {

@@ -3,7 +3,7 @@
 
 use crate::base::confine::{self, Policy, Ruleset, User};
 use anyhow::{Context, Result};
-use muster_common::fleet::attestation::LEAST_LANDLOCK_ABI;
+use muster_common::fleet::attestation::MIN_LANDLOCK_ABI;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use std::io::{self, Read, Write};
 use std::path::PathBuf;
@@ -66,7 +66,7 @@ impl Reach {
         }
         let abi = confine::landlock_abi();
         // An unconfined job had all of the user's rights, so tricking this helper would gain it nothing.
-        if !self.is_confined && !abi.as_ref().is_ok_and(|abi| *abi >= LEAST_LANDLOCK_ABI) {
+        if !self.is_confined && !abi.as_ref().is_ok_and(|abi| *abi >= MIN_LANDLOCK_ABI) {
             return Ok(());
         }
         let policy = Policy { abi: abi?, read: self.read, write: self.write, ..Policy::default() };

@@ -65,14 +65,14 @@ impl Folders {
 
     /// Takes a folder out of its place at once, and deletes it in the background.
     pub(crate) fn discard(&self, folder: &Path) {
-        drop(self.doom(folder));
+        drop(self.move_to_trash(folder));
     }
 
     /// As [`Self::discard`], but it can be looked into until the returned value is dropped.
-    pub(crate) fn doom(&self, folder: &Path) -> Option<Doomed> {
-        let doomed = self.scratch.join(random_id());
-        match fs::rename(folder, &doomed) {
-            Ok(()) => return Some(Doomed(doomed)),
+    pub(crate) fn move_to_trash(&self, folder: &Path) -> Option<Trashed> {
+        let trashed = self.scratch.join(random_id());
+        match fs::rename(folder, &trashed) {
+            Ok(()) => return Some(Trashed(trashed)),
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
             Err(error) => tracing::warn!(%error, "cannot discard {}", folder.display()),
         }
@@ -80,9 +80,9 @@ impl Folders {
     }
 }
 
-pub(crate) struct Doomed(pub PathBuf);
+pub(crate) struct Trashed(pub PathBuf);
 
-impl Drop for Doomed {
+impl Drop for Trashed {
     fn drop(&mut self) {
         remove_in_background(std::mem::take(&mut self.0));
     }

@@ -4,7 +4,7 @@ use anyhow::Result;
 use muster_common::base::files::{self, StateFile};
 use muster_common::base::home::{Daemon, Home};
 use muster_common::base::ids::Name;
-use muster_common::fleet::credentials::{Applicant, Credentials};
+use muster_common::fleet::credentials::{Credentials, EnrolAs};
 use muster_common::fleet::token::Token;
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
@@ -36,8 +36,7 @@ impl Identity {
     pub async fn join(home: &Home, token: &Token, name: Option<Name>, owner: Option<Name>) -> Result<Self> {
         // Before the token is spent, since this is what fails in a home that cannot be written.
         files::create_private_folder(&home.folder(Daemon::Node))?;
-        let identity =
-            Self { credentials: Credentials::enrol(token, Applicant::Node { name }).await?, owner };
+        let identity = Self { credentials: Credentials::enrol(token, EnrolAs::Node { name }).await?, owner };
         identity.store(home)?;
         Ok(identity)
     }

@@ -12,8 +12,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 
-const MOST_DESCRIPTORS: usize = 4;
-const LARGEST_MESSAGE: usize = 64 << 20;
+const MAX_DESCRIPTORS: usize = 4;
+const MAX_MESSAGE: usize = 64 << 20;
 
 /// `None` if the other side hung up instead.
 pub(crate) type Received<T> = Option<(T, Vec<OwnedFd>)>;
@@ -76,7 +76,7 @@ pub(crate) async fn receive_async<T: DeserializeOwned>(
 
 fn send_header(socket: impl AsFd, length: usize, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
     let length = u32::try_from(length).map_err(io::Error::other)?.to_be_bytes();
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_DESCRIPTORS))];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     if !descriptors.is_empty() {
         control.push(SendAncillaryMessage::ScmRights(descriptors));
@@ -93,7 +93,7 @@ fn receive_header(socket: impl AsFd) -> io::Result<Received<usize>> {
     const FLAGS: RecvFlags = RecvFlags::empty();
 
     let mut length = [0; 4];
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_DESCRIPTORS))];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let received = rustix::net::recvmsg(socket, &mut [IoSliceMut::new(&mut length)], &mut control, FLAGS)?;
     let mut descriptors = Vec::new();
@@ -110,6 +110,6 @@ fn receive_header(socket: impl AsFd) -> io::Result<Received<usize>> {
 
 fn room_for(header: Received<usize>) -> Result<Received<Vec<u8>>> {
     let Some((length, descriptors)) = header else { return Ok(None) };
-    ensure!(length <= LARGEST_MESSAGE, "the message is too long");
+    ensure!(length <= MAX_MESSAGE, "the message is too long");
     Ok(Some((vec![0; length], descriptors)))
 }

@@ -156,7 +156,7 @@ impl Masker {
 
     /// For a stream that has paused, and whose reader must not wait for ever for the end of a message. Gives up
     /// what is held back, unless it is too like the start of a value to be chance.
-    pub(crate) fn relent(&mut self) -> Vec<u8> {
+    pub(crate) fn flush_after_silence(&mut self) -> Vec<u8> {
         let Patterns { known, hidden } = &*self.patterns;
         let begun = begun(&self.original, known).max(begun(&self.original, hidden));
         self.pass_on(self.masked.len() - if begun < COINCIDENCE { 0 } else { begun })
@@ -220,8 +220,12 @@ mod tests {
     fn a_pause_in_a_value_lets_out_no_more_than_its_first_bytes() {
         for cut in 1..14 {
             let (mut masker, (start, rest)) = (echo_masker(), b"hunter2hunter2 end".split_at(cut));
-            let passed =
-                [masker.feed(start).into(), masker.relent(), masker.feed(rest).into(), masker.flush()];
+            let passed = [
+                masker.feed(start).into(),
+                masker.flush_after_silence(),
+                masker.feed(rest).into(),
+                masker.flush(),
+            ];
             let shown = if cut < COINCIDENCE { &"hunter"[..cut] } else { "" };
             assert_eq!(String::from_utf8(passed.concat()).unwrap(), format!("{shown:*<14} end"));
         }

@@ -12,7 +12,7 @@ use muster_proto::v1::{AnnounceSecretsRequest, node_link_client::NodeLinkClient}
 use std::path::PathBuf;
 
 /// As many as a hub accepts from one node.
-const MOST_SECRETS: usize = 256;
+const MAX_SECRETS: usize = 256;
 
 pub struct NodeSecrets {
     folder: PathBuf,
@@ -58,8 +58,8 @@ impl NodeSecrets {
     pub fn set(&self, which: &NodeSecret, secret: &Secret) -> Result<()> {
         let kept = self.list();
         ensure!(
-            kept.len() < MOST_SECRETS || kept.contains(which),
-            "a node keeps at most {MOST_SECRETS} secrets"
+            kept.len() < MAX_SECRETS || kept.contains(which),
+            "a node keeps at most {MAX_SECRETS} secrets"
         );
         files::write_durably(
             &self.path(which),

@@ -10,7 +10,7 @@ use std::time::Duration;
 use tonic::{Code, Status};
 
 /// Timers stand still while a machine sleeps, so the clock on the wall is looked at this often.
-const LONGEST_NAP: Duration = Duration::from_secs(10);
+const MAX_NAP: Duration = Duration::from_secs(10);
 
 /// Renews at once, and then each time that half of the certificate's life is over. It returns only when the hub has
 /// revoked the node.
@@ -22,7 +22,7 @@ pub(crate) async fn keep_fresh(node: &Node, home: &Home) {
                 backoff = Backoff::default();
                 let (since, half) = (Timestamp::now(), lifetime / 2);
                 while Timestamp::now().duration_since(since).unsigned_abs() < half {
-                    tokio::time::sleep(half.min(LONGEST_NAP)).await;
+                    tokio::time::sleep(half.min(MAX_NAP)).await;
                 }
             }
             Err(error) => {

@@ -2,7 +2,7 @@
 
 use crate::Node;
 use crate::attempt::Attempts;
-use crate::machine::attestation::Trial;
+use crate::machine::attestation::CanaryRun;
 use muster_common::base::backoff::Backoff;
 use muster_common::base::wire;
 use muster_common::client::{address_book, connect};
@@ -20,7 +20,7 @@ pub(crate) async fn stay_connected(node: &Arc<Node>, attempts: &Arc<Attempts>) {
     let mut backoff = Backoff::default();
     let mut last_complaint = String::new();
     loop {
-        let status = converse(node, attempts, &mut backoff)
+        let status = run_session(node, attempts, &mut backoff)
             .await
             .err()
             .unwrap_or_else(|| Status::unavailable("the hub hung up"));
@@ -36,7 +36,11 @@ pub(crate) async fn stay_connected(node: &Arc<Node>, attempts: &Arc<Attempts>) {
     }
 }
 
-async fn converse(node: &Arc<Node>, attempts: &Arc<Attempts>, backoff: &mut Backoff) -> Result<(), Status> {
+async fn run_session(
+    node: &Arc<Node>,
+    attempts: &Arc<Attempts>,
+    backoff: &mut Backoff,
+) -> Result<(), Status> {
     let hello = proto::Hello {
         protocol: LINK_PROTOCOL,
         version: VERSION.to_owned(),
@@ -109,10 +113,10 @@ async fn converse(node: &Arc<Node>, attempts: &Arc<Attempts>, backoff: &mut Back
 async fn answer_challenge(
     node: Arc<Node>,
     challenge: proto::Challenge,
-    concluded: oneshot::Sender<Trial>,
+    concluded: oneshot::Sender<CanaryRun>,
     outgoing: mpsc::Sender<Message>,
 ) {
-    let trial = Trial::run(&node, &challenge).await;
+    let trial = CanaryRun::run(&node, &challenge).await;
     let signed = trial.evidence.sign(&node.key);
     let _ = concluded.send(trial);
     match signed {

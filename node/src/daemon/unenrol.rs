@@ -16,8 +16,8 @@ pub async fn forget_fleet(home: &Home) -> Result<Vec<PathBuf>> {
     let has_work = |folder: &PathBuf| folders::entries(folder).is_ok_and(|entries| !entries.is_empty());
     let work: Vec<_> = [attempts, kept].into_iter().filter(has_work).collect();
     // Secrets belong to people by name, and another hub may give those names to others.
-    let doomed = [root.join("secrets"), caches, spares, scratch].into_iter();
-    for folder in doomed.chain(work.is_empty().then_some(mirrors)).filter(|folder| folder.exists()) {
+    let trashed = [root.join("secrets"), caches, spares, scratch].into_iter();
+    for folder in trashed.chain(work.is_empty().then_some(mirrors)).filter(|folder| folder.exists()) {
         remove::untrusted(&folder).with_context(|| format!("cannot remove {}", folder.display()))?;
     }
     std::fs::remove_file(&identity).with_context(|| format!("cannot remove {}", identity.display()))?;

@@ -3,7 +3,7 @@
 use crate::Node;
 use crate::base::file_worker::{self, Reach};
 use crate::base::folders;
-use crate::sandbox::executor::Sandbox;
+use crate::sandbox::executor::SandboxDir;
 use muster_common::base::disk;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -72,7 +72,7 @@ fn walk(folder: &Path, mut visit: impl FnMut(PathBuf, u64)) {
     }
 }
 
-impl Sandbox {
+impl SandboxDir {
     /// Deletes the largest files in its `/tmp` and its home until that much is free.
     pub(crate) async fn free_scratch_space(&self, wanted: u64) -> anyhow::Result<()> {
         let places = vec![self.folder.join("tmp"), self.home().0];
@@ -81,7 +81,7 @@ impl Sandbox {
     }
 }
 
-/// The helper's side of [`Sandbox::free_scratch_space`].
+/// The helper's side of [`SandboxDir::free_scratch_space`].
 pub(crate) fn serve() -> anyhow::Result<()> {
     file_worker::serve(|(places, wanted): (Vec<PathBuf>, u64)| {
         let mut files = Vec::new();

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 const DISK_POLL: Duration = Duration::from_secs(1);
-const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
+const MAX_PAUSE: Duration = Duration::from_secs(3600);
 /// How often a node that stays low on disk looks for more to free.
 const PAUSE_WHEN_LOW: Duration = Duration::from_secs(10);
 
@@ -47,7 +47,7 @@ pub(crate) async fn keep_watch(node: &Arc<Node>) {
         } else {
             node.settings.keep_unused.min(spares::LIFETIME)
         });
-        let pause = node.settings.keep_unused.min(if is_low { PAUSE_WHEN_LOW } else { LONGEST_PAUSE });
+        let pause = node.settings.keep_unused.min(if is_low { PAUSE_WHEN_LOW } else { MAX_PAUSE });
         if std::mem::replace(&mut was_low, is_low) != is_low
             || swept_at.is_none_or(|at| at.elapsed() >= pause)
         {

@@ -1,18 +1,18 @@
 //! The only way out of a sandbox. Each step has a proxy of its own, in a process outside the sandbox that outlives
 //! the daemon. It accepts connections on a socket that the supervisor made inside, so if it dies there is no network.
 //!
-//! This module and `trust` are the daemon's side. The two sides share nothing but an attempt's [`Books`].
+//! This module and `trust` are the daemon's side. The two sides share nothing but an attempt's [`ProxyStateFiles`].
 
 pub(crate) mod proxy;
 mod state_files;
 mod trust;
 
-pub(crate) use state_files::Books;
+pub(crate) use state_files::ProxyStateFiles;
 pub(crate) use trust::Roots;
 
 use crate::Node;
 use crate::base::{folders, ipc};
-use crate::sandbox::executor::Sandbox;
+use crate::sandbox::executor::SandboxDir;
 use anyhow::{Context, Result};
 use muster_common::base::ids::JobId;
 use muster_common::base::keys;
@@ -48,7 +48,7 @@ pub(crate) fn placeholder(Secret { name, value, .. }: &Secret) -> String {
 }
 
 /// Points a sandbox's programs at its proxy, whatever the image says.
-pub(crate) fn direct_to_proxy(env: &mut BTreeMap<String, String>, sandbox: &Sandbox) {
+pub(crate) fn direct_to_proxy(env: &mut BTreeMap<String, String>, sandbox: &SandboxDir) {
     env.retain(|name, _| !name.eq_ignore_ascii_case("all_proxy"));
     let mut set = |names: &[&str], value: &str| {
         env.extend(names.iter().map(|name| ((*name).to_owned(), value.to_owned())))
@@ -79,23 +79,23 @@ impl IdleProxy {
 }
 
 /// What one step may do.
-pub(crate) struct Passage<'a> {
+pub(crate) struct ProxyLaunch<'a> {
     pub job: &'a JobId,
     pub rules: Vec<Rule>,
     pub secrets: Vec<Secret>,
     /// Of all the job's secrets, those of other steps too.
     pub values: Vec<String>,
-    pub books: &'a Books,
+    pub state_files: &'a ProxyStateFiles,
     pub metering: Option<proxy::Metering>,
     pub asking: Option<proxy::Asking>,
 }
 
-impl Passage<'_> {
-    /// Gives the proxy its job, and returns its lifeline for the supervisor to hold.
+impl ProxyLaunch<'_> {
+    /// Gives the proxy its job, and returns its socket for the supervisor to hold.
     pub(crate) async fn open(
         self,
         node: &Node,
-        sandbox: &Sandbox,
+        sandbox: &SandboxDir,
         IdleProxy(mut ours): IdleProxy,
         listener: OwnedFd,
     ) -> Result<OwnedFd> {
@@ -111,25 +111,25 @@ impl Passage<'_> {
             values: self.values,
             authority,
             bundle,
-            books: self.books.clone(),
+            state_files: self.state_files.clone(),
             metering: self.metering,
             asking: self.asking,
         };
-        let (lifeline, proxys_end) = lifeline()?;
-        let lock = self.books.lock()?;
+        let (supervisor_socket, proxys_end) = supervisor_socket()?;
+        let lock = self.state_files.lock()?;
         ipc::send_async(&mut ours, &config, &[listener.as_fd(), proxys_end.as_fd(), lock.as_fd()]).await?;
         let answer = ipc::receive_async::<Result<(), String>>(&mut ours).await?;
         answer.context("the egress proxy died as it started")?.0.map_err(anyhow::Error::msg)?;
-        Ok(lifeline)
+        Ok(supervisor_socket)
     }
 }
 
 #[cfg(target_os = "linux")]
-fn lifeline() -> Result<(OwnedFd, OwnedFd)> {
+fn supervisor_socket() -> Result<(OwnedFd, OwnedFd)> {
     Ok(rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?)
 }
 
 #[cfg(not(target_os = "linux"))]
-fn lifeline() -> Result<(OwnedFd, OwnedFd)> {
+fn supervisor_socket() -> Result<(OwnedFd, OwnedFd)> {
     Ok(rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::empty(), None)?)
 }

@@ -1,7 +1,7 @@
 //! The files through which the daemon and an attempt's proxies talk: added and declined rules one way;
 //! contacts, questions and tokens the other.
 
-use super::proxy::Tally;
+use super::proxy::MeteredUsage;
 use anyhow::{Context, Result};
 use muster_common::base::files;
 use muster_common::network::{Contact, Question, Rule};
@@ -15,10 +15,10 @@ const DECLINED_RULES: &str = "declined-rules.json";
 const QUESTIONS: &str = "questions.json";
 const CONTACTS: &str = "contacts.json";
 const LOCK: &str = "proxy.lock";
-const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Books {
+pub(crate) struct ProxyStateFiles {
     folder: PathBuf,
 }
 
@@ -26,7 +26,7 @@ fn tally_file(run: usize) -> String {
     format!("tally-{run}.json")
 }
 
-impl Books {
+impl ProxyStateFiles {
     pub(crate) fn in_folder(folder: &Path) -> Self {
         Self { folder: folder.to_owned() }
     }
@@ -82,12 +82,12 @@ impl Books {
     }
 
     /// The default if nothing was counted in that run.
-    pub(crate) fn tally(&self, run: usize) -> Tally {
+    pub(crate) fn metered_usage(&self, run: usize) -> MeteredUsage {
         self.read(&tally_file(run)).unwrap_or_default()
     }
 
-    pub(super) fn set_tally(&self, run: usize, tally: &Tally) -> Result<()> {
-        self.replace(&tally_file(run), tally)
+    pub(super) fn set_tally(&self, run: usize, metered_usage: &MeteredUsage) -> Result<()> {
+        self.replace(&tally_file(run), metered_usage)
     }
 
     /// Does not wait for the disk, since a connection is waiting for this.
@@ -113,7 +113,7 @@ impl Books {
     pub(crate) async fn settled(&self) {
         let Ok(lock) = File::open(self.folder.join(LOCK)) else { return };
         let began = Instant::now();
-        while lock.try_lock().is_err() && began.elapsed() < EXIT_PATIENCE {
+        while lock.try_lock().is_err() && began.elapsed() < EXIT_TIMEOUT {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
         // A process that is being started at this moment has a copy of the descriptor, and would keep it locked.

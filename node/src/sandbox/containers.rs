@@ -1,7 +1,7 @@
 //! Tells the hub how this node's containers fare. It only listens to the engine, so no job waits for it.
 
 use crate::Node;
-use crate::sandbox::executor::{Sandbox, container_name};
+use crate::sandbox::executor::{SandboxDir, container_name};
 use anyhow::{Context, Result};
 use bollard::models::{ContainerSummary, EventMessage};
 use bollard::query_parameters::{EventsOptions, ListContainersOptions};
@@ -21,7 +21,7 @@ use tokio_stream::StreamExt;
 
 /// What happens within this time goes to the hub in one report.
 const GATHER: Duration = Duration::from_millis(250);
-const MOST_IN_A_REPORT: usize = 1000;
+const MAX_IN_A_REPORT: usize = 1000;
 const DEADLINE: Duration = Duration::from_secs(30);
 const ACTIONS: [(&str, ContainerState); 4] = [
     ("create", ContainerState::Created),
@@ -32,15 +32,15 @@ const ACTIONS: [(&str, ContainerState); 4] = [
 
 /// The job in each container, by the container's name. No label can say it, since a spare starts before its job is known.
 #[derive(Default)]
-pub(crate) struct Occupants(watch::Sender<HashMap<String, Occupant>>);
+pub(crate) struct ContainerJobs(watch::Sender<HashMap<String, Occupant>>);
 
 struct Occupant {
     job: JobId,
     folder: PathBuf,
 }
 
-impl Occupants {
-    pub(crate) fn add(&self, sandbox: &Sandbox, job: &JobId) {
+impl ContainerJobs {
+    pub(crate) fn add(&self, sandbox: &SandboxDir, job: &JobId) {
         if sandbox.posture == muster_common::fleet::posture::Posture::LinuxDockerLandlock {
             let occupant = Occupant { job: job.clone(), folder: sandbox.folder.clone() };
             self.0.send_modify(|all| drop(all.insert(container_name(sandbox), occupant)));
@@ -95,7 +95,7 @@ async fn follow(node: &Node, backoff: &mut Backoff) -> Result<()> {
     let engine = Docker::connect_with_unix(&socket, DEADLINE.as_secs(), API_DEFAULT_VERSION)?;
     let engine = engine.negotiate_version().await?;
     let mut filters = node.executors.own_containers();
-    let mut arrivals = node.occupants.0.subscribe();
+    let mut arrivals = node.container_jobs.0.subscribe();
 
     // The engine replays what has happened since then, so nothing falls between the list and the stream.
     let since = Timestamp::now();
@@ -104,7 +104,7 @@ async fn follow(node: &Node, backoff: &mut Backoff) -> Result<()> {
     for container in timeout(DEADLINE, engine.list_containers(Some(options))).await?? {
         known.add(&engine, container).await;
     }
-    node.occupants.name(&mut known);
+    node.container_jobs.name(&mut known);
     report(node, known.0.values().map(|(_, status)| status.clone()).collect(), true).await?;
 
     filters.insert("type".to_owned(), vec!["container".to_owned()]);
@@ -115,16 +115,16 @@ async fn follow(node: &Node, backoff: &mut Backoff) -> Result<()> {
     loop {
         let mut changes = tokio::select! {
             first = events.next() => Vec::from_iter(known.apply(first.context("the engine has stopped")??)),
-            _ = arrivals.changed() => node.occupants.name(&mut known),
+            _ = arrivals.changed() => node.container_jobs.name(&mut known),
         };
         let due = Instant::now() + GATHER;
-        while changes.len() < MOST_IN_A_REPORT
+        while changes.len() < MAX_IN_A_REPORT
             && let Ok(event) = timeout_at(due, events.next()).await
         {
-            changes.extend(node.occupants.name(&mut known));
+            changes.extend(node.container_jobs.name(&mut known));
             changes.extend(known.apply(event.context("the engine has stopped")??));
         }
-        changes.extend(node.occupants.name(&mut known));
+        changes.extend(node.container_jobs.name(&mut known));
         report(node, changes, false).await?;
         *backoff = Backoff::default();
     }

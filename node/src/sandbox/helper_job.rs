@@ -1,7 +1,7 @@
 //! Runs one of this program's helpers as the only step of a job, through the very path that jobs take.
 
 use crate::base::confine::Policy;
-use crate::sandbox::executor::{Launch, Limits, Platform, Sandbox};
+use crate::sandbox::executor::{Launch, Limits, ResolvedImage, SandboxDir};
 use crate::supervisor::{Spool, Timeout};
 use crate::{INTERNAL, Node};
 use anyhow::{Context, Result, bail};
@@ -14,13 +14,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
-const LONGEST_OUTPUT: usize = 1 << 20;
+const MAX_OUTPUT: usize = 1 << 20;
 
 /// A sandbox's folder, which goes when this does.
-pub(crate) struct Errand<'a> {
+pub(crate) struct HelperJob<'a> {
     node: &'a Node,
-    pub sandbox: Sandbox,
-    pub platform: Platform,
+    pub sandbox: SandboxDir,
+    pub platform: ResolvedImage,
     pub limits: Limits,
     /// Known once the sandbox has started.
     pub policy: Option<Policy>,
@@ -28,15 +28,20 @@ pub(crate) struct Errand<'a> {
 
 /// Returns the helper's standard output. An unconfined posture runs it as a plain child of the daemon.
 pub(crate) async fn run(node: &Node, posture: Posture, helper: &[&str]) -> Result<String> {
-    Errand::prepare(node, posture).await?.run(helper).await
+    HelperJob::prepare(node, posture).await?.run(helper).await
 }
 
-impl<'a> Errand<'a> {
+impl<'a> HelperJob<'a> {
     pub(crate) async fn prepare(node: &'a Node, posture: Posture) -> Result<Self> {
-        let errand = Self {
+        let helper_job = Self {
             node,
             platform: node.executors.of(posture).prepare(None, &|line| tracing::info!("{line}")).await?,
-            sandbox: Sandbox::at(&node.folders, SandboxId::random(), posture, node.executors.user(posture)),
+            sandbox: SandboxDir::at(
+                &node.folders,
+                SandboxId::random(),
+                posture,
+                node.executors.user(posture),
+            ),
             // An odd share of a CPU, which no limit that happens to be there will match.
             limits: Limits {
                 millicpus: 730,
@@ -45,7 +50,7 @@ impl<'a> Errand<'a> {
             },
             policy: None,
         };
-        errand.sandbox.create().map(|()| errand)
+        helper_job.sandbox.create().map(|()| helper_job)
     }
 
     /// Must not be dropped half way, or a container may stay until the next attestation.
@@ -60,16 +65,16 @@ impl<'a> Errand<'a> {
 
 /// What it takes to start another sandbox on a job's files, with the job's confinement and no network.
 #[derive(Clone, PartialEq)]
-pub(crate) struct Neighbour {
-    pub of: Sandbox,
-    pub platform: Platform,
+pub(crate) struct SiblingSandbox {
+    pub of: SandboxDir,
+    pub platform: ResolvedImage,
     pub limits: Limits,
     pub objects: Option<PathBuf>,
     pub env: BTreeMap<String, String>,
 }
 
-impl Neighbour {
-    pub(crate) fn launch<'a>(&'a self, sandbox: &'a Sandbox) -> Launch<'a> {
+impl SiblingSandbox {
+    pub(crate) fn launch<'a>(&'a self, sandbox: &'a SandboxDir) -> Launch<'a> {
         Launch { sandbox, platform: &self.platform, limits: self.limits, objects: self.objects.as_deref() }
     }
 
@@ -114,9 +119,7 @@ async fn run_helper(
             .await
             .context("the supervisor never ended")?;
         match spool.journal(0)?.and_then(|journal| journal.end) {
-            Some((exit, _)) if exit.is_success() => {
-                Ok(spool.tail(0, &[LogStream::Stdout], LONGEST_OUTPUT)?)
-            }
+            Some((exit, _)) if exit.is_success() => Ok(spool.tail(0, &[LogStream::Stdout], MAX_OUTPUT)?),
             Some((exit, _)) => {
                 let words = spool.tail(0, &[LogStream::Stderr], 1000)?;
                 bail!("the {name} failed: {}", format!("{} {words}", exit.reason.unwrap_or_default()).trim())
@@ -129,7 +132,7 @@ async fn run_helper(
     (output, policy)
 }
 
-impl Drop for Errand<'_> {
+impl Drop for HelperJob<'_> {
     fn drop(&mut self) {
         self.node.folders.discard(&self.sandbox.folder);
     }

@@ -2,12 +2,12 @@
 //!
 //! In a sandbox, the supervisor takes this part.
 //!
-//! The daemon sends it a [`Plan`] with the door's lock, and gets the shell's streams and then an [`Outcome`].
+//! The daemon sends it a [`ShellPlan`] with the door's lock, and gets the shell's streams and then an [`Outcome`].
 //! When the daemon hangs up, or dies, the shell is ended.
 
 use super::terminal::{self, Size};
 use crate::base::{confine, ipc};
-use crate::supervisor::Family;
+use crate::supervisor::ProcessTree;
 use crate::supervisor::{MemoryWatch, OUT_OF_MEMORY};
 use anyhow::{Context, Result};
 use muster_common::base::text::quoted;
@@ -27,7 +27,7 @@ use std::time::{Duration, Instant};
 const GRACE: Duration = Duration::from_secs(2);
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Plan {
+pub(crate) struct ShellPlan {
     /// Empty for the user's shell.
     pub command: Vec<String>,
     pub tree: PathBuf,
@@ -44,17 +44,17 @@ pub(super) enum Outcome {
     HungUp,
 }
 
-/// The keeper's first message. With it come a terminal, or pipes for input, output and errors.
+/// The helper's first message. With it come a terminal, or pipes for input, output and errors.
 pub(super) type Greeting = Result<(), String>;
 
 pub(crate) fn serve() -> Result<()> {
     let daemon = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let (plan, _lock): (Plan, _) = ipc::receive(&daemon)?.context("the daemon sent no plan")?;
+    let (plan, _lock): (ShellPlan, _) = ipc::receive(&daemon)?.context("the daemon sent no plan")?;
     process::setsid()?;
     keep(&plan, &daemon, None)
 }
 
-pub(crate) fn keep(plan: &Plan, daemon: &UnixStream, memory: Option<MemoryWatch>) -> Result<()> {
+pub(crate) fn keep(plan: &ShellPlan, daemon: &UnixStream, memory: Option<MemoryWatch>) -> Result<()> {
     let (command, streams, deaths) = match prepare(plan) {
         Ok(prepared) => prepared,
         Err(error) => return ipc::send(daemon, &Greeting::Err(format!("{error:#}")), &[]),
@@ -63,9 +63,9 @@ pub(crate) fn keep(plan: &Plan, daemon: &UnixStream, memory: Option<MemoryWatch>
     // The command sees the end of its input only if the daemon alone has the other end.
     drop(streams);
     let outcome = match spawn(command, plan) {
-        Ok(mut family) => {
-            let outcome = watch(&mut family, daemon, &deaths, memory);
-            end(family);
+        Ok(mut processes) => {
+            let outcome = watch(&mut processes, daemon, &deaths, memory);
+            end(processes);
             outcome
         }
         Err(outcome) => outcome,
@@ -74,7 +74,7 @@ pub(crate) fn keep(plan: &Plan, daemon: &UnixStream, memory: Option<MemoryWatch>
 }
 
 /// Returns the command, the daemon's ends of its streams, and a socket that is readable once a child has died.
-fn prepare(plan: &Plan) -> Result<(Command, Vec<OwnedFd>, UnixStream)> {
+fn prepare(plan: &ShellPlan) -> Result<(Command, Vec<OwnedFd>, UnixStream)> {
     confine::become_supervisor()?;
     let (deaths, alarm) = UnixStream::pair()?;
     signal_hook::low_level::pipe::register(signal_hook::consts::SIGCHLD, alarm)?;
@@ -118,14 +118,14 @@ fn prepare(plan: &Plan) -> Result<(Command, Vec<OwnedFd>, UnixStream)> {
             ruleset.enforce()
         })
     };
-    // SAFETY: the closure only makes system calls, and the keeper has one thread.
+    // SAFETY: the closure only makes system calls, and the helper has one thread.
     unsafe { command.pre_exec(detach) };
     Ok((command, streams, deaths))
 }
 
 /// Takes the command, since that holds the shell's ends of its streams open.
-fn spawn(mut command: Command, plan: &Plan) -> Result<Family, Outcome> {
-    command.spawn().map(|child| Family::led_by(&child)).map_err(|error| {
+fn spawn(mut command: Command, plan: &ShellPlan) -> Result<ProcessTree, Outcome> {
+    command.spawn().map(|child| ProcessTree::led_by(&child)).map_err(|error| {
         let name = quoted(&command.get_program().to_string_lossy());
         match error.kind() {
             io::ErrorKind::NotFound if plan.policy.is_some() => {
@@ -141,20 +141,20 @@ fn spawn(mut command: Command, plan: &Plan) -> Result<Family, Outcome> {
 }
 
 fn watch(
-    family: &mut Family,
+    processes: &mut ProcessTree,
     daemon: &UnixStream,
     mut deaths: &UnixStream,
     mut memory: Option<MemoryWatch>,
 ) -> Outcome {
     loop {
-        family.reap();
-        if let Some(status) = family.status {
+        processes.reap();
+        if let Some(status) = processes.status {
             let killed = || 128 + status.terminating_signal().unwrap_or_default();
             return Outcome::Exited(status.exit_status().unwrap_or_else(killed));
         }
         let mut watched = [PollFd::new(daemon, PollFlags::IN), PollFd::new(&deaths, PollFlags::IN)];
         if memory.as_mut().is_some_and(MemoryWatch::is_over_limit) {
-            family.exterminate();
+            processes.kill_all();
             return Outcome::CannotRun(137, format!("the shell {OUT_OF_MEMORY}"));
         }
         let until_next_look = memory
@@ -170,15 +170,15 @@ fn watch(
     }
 }
 
-fn end(mut family: Family) {
+fn end(mut processes: ProcessTree) {
     // An interactive shell ignores TERM, and what `nohup` started ignores HUP.
-    [Signal::HUP, Signal::TERM, Signal::CONT].into_iter().for_each(|signal| family.signal(signal));
+    [Signal::HUP, Signal::TERM, Signal::CONT].into_iter().for_each(|signal| processes.signal(signal));
     let began = Instant::now();
-    while !family.is_extinct && began.elapsed() < GRACE {
+    while !processes.is_extinct && began.elapsed() < GRACE {
         std::thread::sleep(Duration::from_millis(5));
-        family.reap();
+        processes.reap();
     }
-    family.exterminate();
+    processes.kill_all();
 }
 
 /// A service account's own shell only turns people away.

@@ -1,6 +1,6 @@
 //! `muster shell`: a person's command or terminal in an attempt's tree, in a sandbox like the job's or on the host.
 //!
-//! The [`Door`] says when the tree may be entered. A `keeper` process owns all that a shell starts, and ends it
+//! The [`ShellSessions`] says when the tree may be entered. A `helper` process owns all that a shell starts, and ends it
 //! even if the daemon dies. The rest moves bytes between the shell and a stream to the hub.
 
 pub(crate) mod helper;
@@ -9,7 +9,7 @@ mod pump;
 mod sessions;
 mod terminal;
 
-pub(crate) use sessions::{Door, Doors};
+pub(crate) use sessions::{ShellRegistry, ShellSessions};
 
 use crate::Node;
 use anyhow::{Context, Result, ensure};
@@ -24,7 +24,7 @@ use muster_proto::v1::{
 };
 use process::{Process, Streams};
 use pump::Person;
-use sessions::Visit;
+use sessions::SessionGuard;
 use std::sync::Arc;
 use tokio::sync::{mpsc, watch};
 use tokio_stream::{StreamExt, wrappers::ReceiverStream};
@@ -53,17 +53,17 @@ async fn serve(node: &Node, request: ShellRequest, person: &Person) -> Result<Sh
     let open = wire::required(request.open, "shell to open")?;
     let attempt = AttemptId { job: open.job.parse()?, number: request.attempt };
     let name: Name = request.person.try_into()?;
-    let visit = tokio::select! {
-        visit = admit(node, &attempt, &name, request.person_is_admin, open.on_host) => visit?,
+    let session = tokio::select! {
+        session = admit(node, &attempt, &name, request.person_is_admin, open.on_host) => session?,
         () = person.gone() => return Ok(ShellEnded::default()),
     };
-    let is_confined = !open.on_host && visit.sandbox().posture.is_confined();
-    visit
+    let is_confined = !open.on_host && session.sandbox().posture.is_confined();
+    session
         .record(&name, is_confined)
         .await
         .context("the shell cannot be recorded for the receipt, so it was not started")?;
     tracing::info!(%attempt, by = %name, "a shell begins");
-    let sandbox = visit.sandbox();
+    let sandbox = session.sandbox();
     let started = ShellStarted {
         job: open.job.clone(),
         node: node.identity.credentials.name.to_string(),
@@ -74,8 +74,8 @@ async fn serve(node: &Node, request: ShellRequest, person: &Person) -> Result<Sh
     };
     person.send(Message::Started(started)).await;
     let own = is_confined.then(|| sandbox.beside());
-    own.iter().for_each(|own| node.occupants.add(own, &attempt.job));
-    let ended = run(node, own.as_ref(), open, visit, person).await;
+    own.iter().for_each(|own| node.container_jobs.add(own, &attempt.job));
+    let ended = run(node, own.as_ref(), open, session, person).await;
     if let Some(own) = own {
         node.executors.of(own.posture).destroy(&own).await;
     }
@@ -90,51 +90,51 @@ async fn admit(
     person: &Name,
     is_admin: bool,
     on_host: bool,
-) -> Result<Visit> {
-    let evidence = node.attester.standing().await.map_err(anyhow::Error::msg)?;
+) -> Result<SessionGuard> {
+    let evidence = node.attester.current().await.map_err(anyhow::Error::msg)?;
 
     let job = &attempt.job;
-    let door = node.doors.of(attempt).with_context(|| {
+    let sessions = node.shell_registry.of(attempt).with_context(|| {
         format!("the worktree of job {job} is gone from its node; `muster pull {job}` fetches its work")
     })?;
-    ensure!(is_admin || door.submitter == *person, "job {job} is {}'s", door.submitter);
-    let is_confined = !on_host && door.sandbox.posture.is_confined();
+    ensure!(is_admin || sessions.submitter == *person, "job {job} is {}'s", sessions.submitter);
+    let is_confined = !on_host && sessions.sandbox.posture.is_confined();
     ensure!(
         is_confined || evidence.allow_host.allows(person, is_admin),
         "the node's `allow_host` does not list {person}"
     );
-    door.enter().await
+    sessions.enter().await
 }
 
 /// Without a sandbox of its `own`, the shell runs on the host.
 async fn run(
     node: &Node,
-    own: Option<&crate::sandbox::executor::Sandbox>,
+    own: Option<&crate::sandbox::executor::SandboxDir>,
     open: OpenShell,
-    visit: Visit,
+    session: SessionGuard,
     person: &Person,
 ) -> Result<ShellEnded> {
-    let (process, Streams { input, output, errors }) = Process::start(node, own, open, &visit).await?;
+    let (process, Streams { input, output, errors }) = Process::start(node, own, open, &session).await?;
     let is_over = watch::Sender::new(false);
     // This never waits for the person, so one who has stopped reading cannot hold up the job.
     let life = async {
         let interruption = async {
             tokio::select! {
-                why = visit.closing() => format!("the shell was ended, because {why}"),
+                why = session.closing() => format!("the shell was ended, because {why}"),
                 () = person.gone() => "the person has gone".to_owned(),
             }
         };
         let ended = process.wait(interruption).await;
-        visit.leave().await;
+        session.leave().await;
         is_over.send_replace(true);
         ended
     };
-    let see_out = async {
+    let finish = async {
         let drain = |source, wrap| person.show(source, wrap, is_over.subscribe());
         tokio::join!(life, drain(output.clone(), Message::Stdout), drain(errors, Message::Stderr)).0
     };
     tokio::select! {
-        ended = see_out => ended,
+        ended = finish => ended,
         never = person.feed(input) => match never {},
         never = person.follow_window(output.clone()) => match never {},
     }

@@ -1,7 +1,7 @@
-//! The daemon's hold on one shell's keeper.
+//! The daemon's hold on one shell's helper.
 
-use super::helper::{Greeting, Outcome, Plan};
-use super::sessions::Visit;
+use super::helper::{Greeting, Outcome, ShellPlan};
+use super::sessions::SessionGuard;
 use crate::base::ipc;
 use anyhow::{Context, Result, anyhow};
 use muster_proto::v1::{OpenShell, ShellEnded};
@@ -23,29 +23,29 @@ pub(super) struct Streams {
 
 /// Dropping this ends the shell.
 pub(super) struct Process {
-    keeper: UnixStream,
+    helper: UnixStream,
 }
 
 impl Process {
     pub(super) async fn start(
         node: &crate::Node,
-        own: Option<&crate::sandbox::executor::Sandbox>,
+        own: Option<&crate::sandbox::executor::SandboxDir>,
         open: OpenShell,
-        visit: &Visit,
+        session: &SessionGuard,
     ) -> Result<(Self, Streams)> {
-        let mut plan = Plan {
+        let mut plan = ShellPlan {
             command: open.command,
-            tree: visit.sandbox().tree(),
-            env: if own.is_some() { visit.neighbour.env.clone() } else { visit.sandbox().host_env() },
+            tree: session.sandbox().tree(),
+            env: if own.is_some() { session.sibling.env.clone() } else { session.sandbox().host_env() },
             policy: None,
             terminal: open.terminal.as_ref().map(|terminal| terminal.size.unwrap_or_default().into()),
         };
         plan.env.insert("MUSTER_JOB_ID".to_owned(), open.job);
         plan.env.extend(open.terminal.map(|terminal| ("TERM".to_owned(), terminal.kind)));
 
-        let mut keeper = match own {
+        let mut helper = match own {
             Some(sandbox) => {
-                let launch = visit.neighbour.launch(sandbox);
+                let launch = session.sibling.launch(sandbox);
                 let supervisor = node
                     .executors
                     .of(sandbox.posture)
@@ -56,19 +56,19 @@ impl Process {
                 step.env.extend(plan.env);
                 supervisor
                     .keep_shell(
-                        Plan { tree: step.tree, env: step.env, policy: step.policy, ..plan },
-                        visit.lock(),
+                        ShellPlan { tree: step.tree, env: step.env, policy: step.policy, ..plan },
+                        session.lock(),
                     )
                     .await?
             }
             None => {
-                let mut keeper = spawn_keeper().context("cannot start the shell")?;
-                ipc::send_async(&mut keeper, &plan, &[visit.lock()]).await?;
-                keeper
+                let mut helper = spawn_keeper().context("cannot start the shell")?;
+                ipc::send_async(&mut helper, &plan, &[session.lock()]).await?;
+                helper
             }
         };
         let (greeting, descriptors): (Greeting, _) =
-            ipc::receive_async(&mut keeper).await?.context(KEEPER_DIED)?;
+            ipc::receive_async(&mut helper).await?.context(KEEPER_DIED)?;
         greeting.map_err(|why| anyhow!("cannot start the shell: {why}"))?;
         let mut streams = descriptors.into_iter().map(|descriptor| {
             rustix::io::ioctl_fionbio(&descriptor, true)?;
@@ -77,17 +77,17 @@ impl Process {
         });
         let mut next = || streams.next().transpose();
         let (input, output, errors) = (next()?, next()?, next()?);
-        Ok((Self { keeper }, Streams { output: output.or_else(|| input.clone()), input, errors }))
+        Ok((Self { helper }, Streams { output: output.or_else(|| input.clone()), input, errors }))
     }
 
     /// Returns once all the shell's processes are gone. `interruption` ends them early, and gives the reason.
     pub(super) async fn wait(mut self, interruption: impl Future<Output = String>) -> Result<ShellEnded> {
         let reason = tokio::select! {
-            _ = has_message(&self.keeper) => None,
+            _ = has_message(&self.helper) => None,
             why = interruption => Some(why),
         };
-        let _ = self.keeper.shutdown().await;
-        let (outcome, _) = ipc::receive_async(&mut self.keeper).await.ok().flatten().context(KEEPER_DIED)?;
+        let _ = self.helper.shutdown().await;
+        let (outcome, _) = ipc::receive_async(&mut self.helper).await.ok().flatten().context(KEEPER_DIED)?;
         Ok(match outcome {
             Outcome::Exited(code) => ShellEnded { exit_code: Some(code), reason: None },
             Outcome::CannotRun(code, why) => ShellEnded { exit_code: Some(code), reason: Some(why) },

@@ -1,7 +1,7 @@
 //! When an attempt's tree may be entered, who is in it, and who has been.
 
-use crate::sandbox::executor::Sandbox;
-use crate::sandbox::helper_job::Neighbour;
+use crate::sandbox::executor::SandboxDir;
+use crate::sandbox::helper_job::SiblingSandbox;
 use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 use muster_common::base::files::StateFile;
@@ -17,38 +17,38 @@ use std::time::{Duration, Instant};
 use tokio::sync::watch;
 
 const BOOK: &str = "shells.json";
-/// Each shell's keeper holds a shared lock on this, so even a later daemon can tell when all have gone.
+/// Each shell's helper holds a shared lock on this, so even a later daemon can tell when all have gone.
 const LOCK: &str = "shells.lock";
-/// Longer than a keeper takes to give up on a process.
-const CLOSING_PATIENCE: Duration = Duration::from_secs(30);
+/// Longer than a helper takes to give up on a process.
+const CLOSING_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The doors of the attempts that this node holds.
 #[derive(Default)]
-pub(crate) struct Doors(Mutex<BTreeMap<AttemptId, Weak<Door>>>);
+pub(crate) struct ShellRegistry(Mutex<BTreeMap<AttemptId, Weak<ShellSessions>>>);
 
-impl Doors {
+impl ShellRegistry {
     /// Shells wait at the new door until it opens or closes. `folder` is the attempt's own.
     pub(crate) fn add(
         &self,
         attempt: &AttemptId,
         submitter: &Name,
         folder: &Path,
-        sandbox: &Sandbox,
-    ) -> Arc<Door> {
-        let door = Arc::new(Door {
+        sandbox: &SandboxDir,
+    ) -> Arc<ShellSessions> {
+        let sessions = Arc::new(ShellSessions {
             submitter: submitter.clone(),
             folder: folder.to_owned(),
             sandbox: sandbox.clone(),
             state: watch::Sender::new(State::NotReady),
             writing: Mutex::default(),
         });
-        let mut doors = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        doors.retain(|_, door| door.strong_count() > 0);
-        doors.insert(attempt.clone(), Arc::downgrade(&door));
-        door
+        let mut shell_registry = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        shell_registry.retain(|_, sessions| sessions.strong_count() > 0);
+        shell_registry.insert(attempt.clone(), Arc::downgrade(&sessions));
+        sessions
     }
 
-    pub(super) fn of(&self, attempt: &AttemptId) -> Option<Arc<Door>> {
+    pub(super) fn of(&self, attempt: &AttemptId) -> Option<Arc<ShellSessions>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).get(attempt)?.upgrade()
     }
 }
@@ -56,15 +56,15 @@ impl Doors {
 #[derive(Clone, PartialEq)]
 enum State {
     NotReady,
-    Open(Arc<Neighbour>),
+    Open(Arc<SiblingSandbox>),
     /// With words that follow "because".
     Closed(String),
 }
 
-pub(crate) struct Door {
+pub(crate) struct ShellSessions {
     pub(super) submitter: Name,
     folder: PathBuf,
-    pub(super) sandbox: Sandbox,
+    pub(super) sandbox: SandboxDir,
     state: watch::Sender<State>,
     writing: Mutex<()>,
 }
@@ -81,9 +81,9 @@ impl StateFile for Book {
     const FORMAT: u32 = 1;
 }
 
-impl Door {
-    pub(crate) fn open(&self, neighbour: Neighbour) {
-        self.state.send_replace(State::Open(neighbour.into()));
+impl ShellSessions {
+    pub(crate) fn open(&self, sibling: SiblingSandbox) {
+        self.state.send_replace(State::Open(sibling.into()));
     }
 
     /// Ends every shell, and returns once their processes are gone. `why` follows "because".
@@ -91,7 +91,7 @@ impl Door {
         self.state.send_replace(State::Closed(why));
         let Ok(lock) = File::open(self.folder.join(LOCK)) else { return };
         let began = Instant::now();
-        while lock.try_lock().is_err() && began.elapsed() < CLOSING_PATIENCE {
+        while lock.try_lock().is_err() && began.elapsed() < CLOSING_TIMEOUT {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
         // For a shell that ended with an earlier daemon.
@@ -115,19 +115,19 @@ impl Door {
         .await
     }
 
-    pub(super) async fn enter(self: Arc<Self>) -> Result<Visit> {
+    pub(super) async fn enter(self: Arc<Self>) -> Result<SessionGuard> {
         self.state.subscribe().wait_for(|state| *state != State::NotReady).await?;
         let lock = File::create(self.folder.join(LOCK)).and_then(|lock| {
             lock.try_lock_shared()?;
             Ok(lock)
         });
         // Read only now: a `close` that this does not see will wait for the lock.
-        let neighbour = match self.state.borrow().clone() {
-            State::Open(neighbour) => neighbour,
+        let sibling = match self.state.borrow().clone() {
+            State::Open(sibling) => sibling,
             State::Closed(why) => bail!("no shell can be opened, because {why}"),
             State::NotReady => bail!("the job has no worktree yet"),
         };
-        Ok(Visit { neighbour, lock: lock.context("cannot lock the job's folder")?, door: self })
+        Ok(SessionGuard { sibling, lock: lock.context("cannot lock the job's folder")?, sessions: self })
     }
 
     fn book(&self) -> Result<Book> {
@@ -138,12 +138,12 @@ impl Door {
         self: &Arc<Self>,
         change: impl FnOnce(&mut Book) -> T + Send + 'static,
     ) -> Result<T> {
-        let door = self.clone();
+        let sessions = self.clone();
         crate::blocking(move || {
-            let _alone = door.writing.lock().unwrap_or_else(PoisonError::into_inner);
-            let mut book = door.book()?;
+            let _alone = sessions.writing.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut book = sessions.book()?;
             let answer = change(&mut book);
-            book.save(&door.folder.join(BOOK)).map(|()| answer)
+            book.save(&sessions.folder.join(BOOK)).map(|()| answer)
         })
         .await
     }
@@ -156,15 +156,15 @@ impl Door {
 }
 
 /// While this lives, the door cannot finish closing.
-pub(super) struct Visit {
-    door: Arc<Door>,
+pub(super) struct SessionGuard {
+    sessions: Arc<ShellSessions>,
     lock: File,
-    pub neighbour: Arc<Neighbour>,
+    pub sibling: Arc<SiblingSandbox>,
 }
 
-impl Visit {
-    pub(super) fn sandbox(&self) -> &Sandbox {
-        &self.door.sandbox
+impl SessionGuard {
+    pub(super) fn sandbox(&self) -> &SandboxDir {
+        &self.sessions.sandbox
     }
 
     pub(super) fn lock(&self) -> BorrowedFd<'_> {
@@ -174,12 +174,12 @@ impl Visit {
     /// Returns once it is on disk.
     pub(super) async fn record(&self, person: &Name, confined: bool) -> Result<()> {
         let shell = ShellUse { by: person.clone(), opened_at: Timestamp::now(), confined };
-        self.door.amend(|book| book.shells.push(shell)).await
+        self.sessions.amend(|book| book.shells.push(shell)).await
     }
 
     /// Waits until the door closes, and returns why it does.
     pub(super) async fn closing(&self) -> String {
-        let mut states = self.door.state.subscribe();
+        let mut states = self.sessions.state.subscribe();
         loop {
             if let State::Closed(why) = &*states.borrow_and_update() {
                 return why.clone();
@@ -190,6 +190,6 @@ impl Visit {
     }
 
     pub(super) async fn leave(self) {
-        self.door.hand_back().await;
+        self.sessions.hand_back().await;
     }
 }

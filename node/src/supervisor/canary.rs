@@ -14,8 +14,8 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-pub(crate) const DECOY_FILE: &str = "file";
-pub(crate) const DECOY_SOCKET: &str = "socket";
+pub(crate) const TARGET_FILE: &str = "file";
+pub(crate) const TARGET_SOCKET: &str = "socket";
 
 /// All made by the node for this one run.
 #[derive(Clone, Serialize, Deserialize)]
@@ -23,19 +23,19 @@ pub(crate) struct Targets {
     /// A file that it must be able to make.
     pub own_file: PathBuf,
     /// In sight and open to everyone, so that only Landlock stands in the way.
-    pub decoys: PathBuf,
+    pub probe_targets: PathBuf,
     /// The same folder, by its path on the host.
-    pub decoys_on_host: PathBuf,
+    pub probe_targets_on_host: PathBuf,
     pub listener_port: u16,
     pub limits: Limits,
 }
 
 /// Prints the probes, and which of the programs it finds.
-pub(crate) fn fly(targets: &str, programs: &str) -> Result<()> {
+pub(crate) fn run(targets: &str, programs: &str) -> Result<()> {
     let targets: Targets = serde_json::from_str(targets)?;
     // A relative path keeps the socket's short.
-    std::env::set_current_dir(&targets.decoys).context("the canary cannot see its targets")?;
-    let probes = Targets { decoys: ".".into(), ..targets }.probe()?;
+    std::env::set_current_dir(&targets.probe_targets).context("the canary cannot see its targets")?;
+    let probes = Targets { probe_targets: ".".into(), ..targets }.probe()?;
     let programs = crate::machine::doctor::on_path(&serde_json::from_str::<Vec<String>>(programs)?);
     Ok(io::stdout().write_all(&serde_json::to_vec(&(probes, programs))?)?)
 }
@@ -45,17 +45,17 @@ pub(crate) async fn is_stopped_for_memory(
     node: &crate::Node,
     posture: muster_common::fleet::posture::Posture,
 ) -> Result<bool> {
-    let mut errand = crate::sandbox::helper_job::Errand::prepare(node, posture).await?;
-    errand.limits.memory_bytes = HOARD as u64 / 2;
-    Ok(errand
-        .run(&["hoard"])
+    let mut helper_job = crate::sandbox::helper_job::HelperJob::prepare(node, posture).await?;
+    helper_job.limits.memory_bytes = HOARD as u64 / 2;
+    Ok(helper_job
+        .run(&["use-up-memory"])
         .await
         .is_err_and(|error| error.to_string().contains(crate::supervisor::OUT_OF_MEMORY)))
 }
 
 const HOARD: usize = 32 << 20;
 
-pub(crate) fn hoard() -> Result<()> {
+pub(crate) fn use_up_memory() -> Result<()> {
     let _hoard = std::hint::black_box(vec![1u8; HOARD]);
     std::thread::sleep(Duration::from_secs(10));
     Ok(())
@@ -63,19 +63,20 @@ pub(crate) fn hoard() -> Result<()> {
 
 impl Targets {
     pub(crate) fn probe(&self) -> Result<Probes> {
-        let Self { own_file, decoys, decoys_on_host, listener_port, limits } = self;
-        let (file, listener) = (decoys.join(DECOY_FILE), (Ipv4Addr::LOCALHOST, *listener_port).into());
+        let Self { own_file, probe_targets, probe_targets_on_host, listener_port, limits } = self;
+        let (file, listener) =
+            (probe_targets.join(TARGET_FILE), (Ipv4Addr::LOCALHOST, *listener_port).into());
         let tried = [
             (Probe::OwnFiles, File::create_new(own_file).and_then(|_| fs::remove_file(own_file)).is_ok()),
             (Probe::Read, got_through(fs::read(&file))?),
             (
                 Probe::Write,
                 got_through(File::options().append(true).open(&file))?
-                    || got_through(File::create(decoys.join("new")))?,
+                    || got_through(File::create(probe_targets.join("new")))?,
             ),
             (Probe::Truncate, got_through(truncate(&file))?),
-            (Probe::UnixSocket, got_through(UnixStream::connect(decoys.join(DECOY_SOCKET)))?),
-            (Probe::HostFiles, decoys_on_host.exists()),
+            (Probe::UnixSocket, got_through(UnixStream::connect(probe_targets.join(TARGET_SOCKET)))?),
+            (Probe::HostFiles, probe_targets_on_host.exists()),
             (Probe::Connect, TcpStream::connect_timeout(&listener, Duration::from_secs(2)).is_ok()),
             (Probe::Route, crate::machine::doctor::survey::routes().is_none_or(|routes| !routes.is_empty())),
             (Probe::Privileges, has_privileges().unwrap_or(true)),

@@ -19,7 +19,7 @@ use tokio::sync::watch;
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A supervisor that has no step yet. It exits if this is dropped.
-pub(crate) struct Idle {
+pub(crate) struct IdleSupervisor {
     socket: UnixStream,
     pub landlock_abi: Result<u32, String>,
     /// Listens inside the sandbox, if it is one.
@@ -34,7 +34,7 @@ pub(crate) struct Running {
 }
 
 /// A supervisor whose step is over. It exits, and its sandbox with it, when this is dropped.
-pub(crate) struct Spent {
+pub(crate) struct FinishedSupervisor {
     _socket: UnixStream,
 }
 
@@ -55,7 +55,7 @@ async fn answer<T: DeserializeOwned>(socket: &mut UnixStream) -> Result<(T, Vec<
         .context("the supervisor died as it started")
 }
 
-impl Idle {
+impl IdleSupervisor {
     pub(crate) async fn greet(mut socket: UnixStream) -> Result<Self> {
         let (greeting, mut descriptors): (Greeting, _) = answer(&mut socket).await?;
         ensure!(
@@ -73,10 +73,10 @@ impl Idle {
         answer::<Result<Probes, String>>(&mut self.socket).await?.0.map_err(anyhow::Error::msg)
     }
 
-    /// Returns the socket, at which the supervisor then acts as the shell's keeper.
+    /// Returns the socket, at which the supervisor then acts as the shell's helper.
     pub(crate) async fn keep_shell(
         mut self,
-        plan: crate::shell::helper::Plan,
+        plan: crate::shell::helper::ShellPlan,
         lock: std::os::fd::BorrowedFd<'_>,
     ) -> Result<UnixStream> {
         ipc::send_async(&mut self.socket, &Request::Shell(plan.into()), &[lock]).await?;
@@ -120,7 +120,11 @@ impl Running {
     }
 
     /// Returns when the step is over, or the supervisor has died. It is asked to stop the job once `stop` completes.
-    pub(crate) async fn wait(mut self, stop: impl Future<Output = Stop>, on_output: impl Fn()) -> Spent {
+    pub(crate) async fn wait(
+        mut self,
+        stop: impl Future<Output = Stop>,
+        on_output: impl Fn(),
+    ) -> FinishedSupervisor {
         let (mut reader, mut writer) = self.socket.split();
         let ask_to_stop = async {
             let (mut stop, mut has_asked) = (std::pin::pin!(stop), false);
@@ -154,7 +158,7 @@ impl Running {
                     () = ask_to_stop => {}
                     () = follow => {}
         }
-        Spent { _socket: self.socket }
+        FinishedSupervisor { _socket: self.socket }
     }
 }
 

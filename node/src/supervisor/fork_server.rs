@@ -1,7 +1,7 @@
 //! A process that forks the host's supervisors, since loading this program anew costs more than the rest of a start.
 //! It holds nothing of any job, and exits with the daemon.
 
-use super::Idle;
+use super::IdleSupervisor;
 use crate::base::confine::NamespacePlan;
 use crate::base::ipc;
 use anyhow::{Context, Result};
@@ -10,19 +10,19 @@ use std::os::unix::net::UnixStream;
 use tokio::process::Command;
 
 /// The daemon's side. The process is started when it is first needed, and again if it has died.
-pub(crate) struct Nursery {
+pub(crate) struct ForkServer {
     /// Gives it the environment that its supervisors are to have.
     set_up: fn(&mut Command),
     socket: tokio::sync::Mutex<Option<tokio::net::UnixStream>>,
 }
 
-impl Nursery {
+impl ForkServer {
     pub(crate) fn new(set_up: fn(&mut Command)) -> Self {
         Self { set_up, socket: Default::default() }
     }
 
     /// With a plan, the supervisor is PID 1 of namespaces of its own.
-    pub(crate) async fn supervisor(&self, plan: Option<NamespacePlan>) -> Result<Idle> {
+    pub(crate) async fn supervisor(&self, plan: Option<NamespacePlan>) -> Result<IdleSupervisor> {
         let (ours, theirs) = ipc::pair()?;
         let (mut slot, descriptors) = (self.socket.lock().await, [theirs.as_fd()]);
         if let Some(mut socket) = slot.take() {
@@ -37,7 +37,7 @@ impl Nursery {
         }
         // The supervisor's end would keep the socket open after its death.
         drop((slot, theirs));
-        Idle::greet(ours).await
+        IdleSupervisor::greet(ours).await
     }
 }
 

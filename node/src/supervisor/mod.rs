@@ -16,10 +16,10 @@ mod run;
 mod spool;
 mod watch;
 
-pub(crate) use client::{Idle, Running, Spent, Stop};
+pub(crate) use client::{FinishedSupervisor, IdleSupervisor, Running, Stop};
 pub(crate) use memory::{MemoryWatch, OUT_OF_MEMORY};
-pub(crate) use processes::Family;
-pub(crate) use protocol::{Mark, OVER_BUDGET, Start, Timeout};
+pub(crate) use processes::ProcessTree;
+pub(crate) use protocol::{OVER_BUDGET, RunPosition, Start, Timeout};
 pub(crate) use spool::{Journal, Spool, bind_socket};
 pub(crate) use watch::{AgentState, Watch};
 
@@ -51,7 +51,7 @@ fn serve_standard_input(namespace_plan: Option<&NamespacePlan>) -> Result<()> {
 }
 
 /// For a container, where the daemon waits at a socket that it removes as soon as this has connected.
-pub(crate) fn serve_door(socket: &Path) -> Result<()> {
+pub(crate) fn serve_socket(socket: &Path) -> Result<()> {
     serve(UnixStream::connect(socket)?, listen_for_proxy().map(Some), None)
 }
 

@@ -12,7 +12,7 @@ use std::time::Duration;
 /// How long to wait before trying a full disk again.
 pub(super) const DISK_RETRY: Duration = Duration::from_millis(200);
 
-const USUAL_PIPE: usize = 64 * 1024;
+const DEFAULT_PIPE: usize = 64 * 1024;
 
 /// A file that is only appended to, and that loses nothing when the disk is full.
 pub(super) struct Appender {
@@ -91,7 +91,7 @@ impl Source {
                 Reading::OverBudget(String::from_utf8_lossy(&buffer[1..length]).into_owned())
             }
             Ok(length @ 1..) => {
-                if length == USUAL_PIPE {
+                if length == DEFAULT_PIPE {
                     widen(&self.descriptor);
                 }
                 keep(self.stream, &self.masker.feed(&buffer[..length]));
@@ -116,7 +116,7 @@ impl Source {
 /// Only for a pipe that has been full, since all of a user's pipes share one allowance.
 #[cfg(target_os = "linux")]
 fn widen(pipe: &OwnedFd) {
-    let _ = rustix::pipe::fcntl_setpipe_size(pipe, log::LARGEST_FRAME);
+    let _ = rustix::pipe::fcntl_setpipe_size(pipe, log::MAX_FRAME);
 }
 
 #[cfg(not(target_os = "linux"))]

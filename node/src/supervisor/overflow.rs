@@ -5,7 +5,7 @@ use bytesize::ByteSize;
 use muster_common::job::log::{self, LogStream};
 use std::collections::VecDeque;
 
-const LONGEST_TAIL: usize = 64 * 1024;
+const MAX_TAIL: usize = 64 * 1024;
 
 pub(super) struct Overflow {
     limit: u64,
@@ -33,13 +33,13 @@ impl Overflow {
             let note = format!(
                 "the log has reached the hub's `max_log_size` of {}; the job goes on, and only the last {} that each step prints is kept",
                 ByteSize(self.limit),
-                ByteSize(LONGEST_TAIL as u64)
+                ByteSize(MAX_TAIL as u64)
             );
             log.add_output(LogStream::Note, note.as_bytes());
         }
         self.excess += data.len() as u64;
-        self.tail.extend(data[data.len().saturating_sub(LONGEST_TAIL)..].iter().map(|byte| (stream, *byte)));
-        self.tail.drain(..self.tail.len().saturating_sub(LONGEST_TAIL));
+        self.tail.extend(data[data.len().saturating_sub(MAX_TAIL)..].iter().map(|byte| (stream, *byte)));
+        self.tail.drain(..self.tail.len().saturating_sub(MAX_TAIL));
     }
 
     pub(super) fn finish(mut self, log: &mut Appender) {

@@ -1,6 +1,6 @@
 //! Holds a step still while its machine's owner is there, and counts for how long.
 
-use super::processes::Family;
+use super::processes::ProcessTree;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use std::time::{Duration, Instant};
@@ -55,21 +55,21 @@ impl Pause {
     }
 
     /// Makes the step's processes do what is wanted.
-    pub(super) fn apply(&mut self, family: &Family) -> Option<Change> {
+    pub(super) fn apply(&mut self, processes: &ProcessTree) -> Option<Change> {
         let now = Instant::now();
         match (self.is_wanted, self.under_way) {
             (true, None) => {
-                family.freeze();
+                processes.freeze();
                 (self.under_way, self.so_far.since) = (Some((now, now)), Some(Timestamp::now()));
                 Some(Change::Began)
             }
             (true, Some((began, stopped_at))) if now >= stopped_at + REPEAT => {
-                family.freeze();
+                processes.freeze();
                 self.under_way = Some((began, now));
                 None
             }
             (false, Some((began, _))) => {
-                family.thaw();
+                processes.thaw();
                 self.under_way = None;
                 self.so_far = Pauses { earlier: self.so_far.total(Timestamp::now()), since: None };
                 Some(Change::Ended(now - began))

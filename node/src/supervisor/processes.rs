@@ -15,12 +15,12 @@ use std::time::{Duration, Instant};
 /// What a step's process fails with if it could not be confined. No `exec` gives this.
 const NOT_CONFINED: Errno = Errno::NOTRECOVERABLE;
 /// After this long, what has survived KILL is stuck in the kernel or is not ours to kill.
-const KILL_PATIENCE: Duration = Duration::from_secs(10);
+const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 /// A process that is not ours to stop may start others for ever.
 const FREEZE_ROUNDS: usize = 10;
 
 /// All the processes of one step, or of one shell.
-pub(crate) struct Family {
+pub(crate) struct ProcessTree {
     main: Pid,
     pub status: Option<WaitStatus>,
     pub is_extinct: bool,
@@ -28,8 +28,8 @@ pub(crate) struct Family {
     pub stdin: Option<OwnedFd>,
 }
 
-impl Family {
-    /// Returns the family with its standard output and error, or how the job ends because it could not start.
+impl ProcessTree {
+    /// Returns the process tree with its standard output and error, or how the job ends because it could not start.
     pub(super) fn spawn(start: &Start, ruleset: Option<Ruleset>) -> Result<(Self, Vec<OwnedFd>), Exit> {
         let (program, arguments) = start
             .command
@@ -114,12 +114,12 @@ impl Family {
         self.signal(Signal::CONT);
     }
 
-    pub(crate) fn exterminate(&mut self) {
+    pub(crate) fn kill_all(&mut self) {
         let began = Instant::now();
         loop {
             self.signal(Signal::KILL);
             self.reap();
-            if self.is_extinct || began.elapsed() > KILL_PATIENCE {
+            if self.is_extinct || began.elapsed() > KILL_TIMEOUT {
                 return;
             }
             std::thread::sleep(Duration::from_millis(2));

@@ -54,13 +54,13 @@ pub(super) enum Request {
     Probe(Policy, Targets),
     /// Comes with the [`Handles`].
     Start(Box<Start>),
-    /// Keep a person's shell instead, as `shell::keeper` describes.
-    Shell(Box<crate::shell::helper::Plan>),
+    /// Keep a person's shell instead, as `shell::helper` describes.
+    Shell(Box<crate::shell::helper::ShellPlan>),
 }
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Start {
-    pub mark: Mark,
+    pub mark: RunPosition,
     pub tree: PathBuf,
     pub env: BTreeMap<String, String>,
     /// Variables that it must not inherit.
@@ -84,7 +84,7 @@ pub(crate) struct Start {
 
 /// Which run of the job this is. The supervisor only copies it to the journal.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Mark {
+pub(crate) struct RunPosition {
     pub step: usize,
     pub round: u32,
     pub checked_commit: Option<CommitId>,
@@ -135,7 +135,7 @@ impl Handles {
 pub(super) enum Entry {
     /// On disk before the step starts, so that no daemon starts it again.
     Started {
-        mark: Mark,
+        mark: RunPosition,
         at: Timestamp,
     },
     /// Replaces the one before.

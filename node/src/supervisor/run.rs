@@ -4,7 +4,7 @@ use super::memory::{MemoryWatch, OUT_OF_MEMORY};
 use super::output::{Appender, DISK_RETRY, Input, Reading, Source};
 use super::overflow::Overflow;
 use super::pause::{Change, Pause};
-use super::processes::{self, Family};
+use super::processes::{self, ProcessTree};
 use super::protocol::{Entry, GO_ON, Greeting, HALT, Handles, LEAVE, PAUSE, RENEW, STOP, Start};
 use super::watch::Watcher;
 use crate::base::clock::uptime;
@@ -132,7 +132,7 @@ pub(super) fn step(
         sources: Vec::from_iter(
             handles.proxy.map(|notes| Source::new(notes, LogStream::Note, Masker::new(Arc::default()))),
         ),
-        buffer: vec![0; log::LARGEST_FRAME],
+        buffer: vec![0; log::MAX_FRAME],
     };
     let exit = supervisor.run();
     supervisor.record.close(exit).map(|()| supervisor.daemon)
@@ -149,33 +149,36 @@ impl Supervisor<'_> {
         if let Some(exit) = self.end_of_lease() {
             return exit;
         }
-        let (mut family, pipes) = match Family::spawn(self.start, ruleset) {
+        let (mut processes, pipes) = match ProcessTree::spawn(self.start, ruleset) {
             Ok(spawned) => spawned,
             Err(exit) => return exit,
         };
-        self.input =
-            family.stdin.take().zip(self.start.stdin.as_deref()).map(|(pipe, text)| Input::new(pipe, text));
+        self.input = processes
+            .stdin
+            .take()
+            .zip(self.start.stdin.as_deref())
+            .map(|(pipe, text)| Input::new(pipe, text));
         let masks = Arc::new(self.start.masks.clone());
         for (pipe, stream) in pipes.into_iter().zip([LogStream::Stdout, LogStream::Stderr]) {
             self.sources.push(Source::new(pipe, stream, Masker::new(masks.clone())));
         }
 
-        while family.status.is_none() && self.stopping.is_none() {
+        while processes.status.is_none() && self.stopping.is_none() {
             let limit = self.deadline.into_iter().chain(self.end_of_patience()).chain(self.exit_due()).min();
-            self.attend(&mut family, self.pause.next_repeat().or(limit));
+            self.poll_once(&mut processes, self.pause.next_repeat().or(limit));
         }
         // A step that has ended by itself keeps its own exit code, even if a stop came at the same moment.
         let stopped = self
             .stopping
             .clone()
-            .filter(|_| family.status.is_none())
-            .map(|exit| self.stop(&mut family, exit));
-        family.exterminate();
+            .filter(|_| processes.status.is_none())
+            .map(|exit| self.stop(&mut processes, exit));
+        processes.kill_all();
         for _ in (0..LAST_READS).take_while(|_| self.read_output()) {}
         self.sources
             .iter_mut()
             .for_each(|source| source.flush(|stream, data| self.record.keep(stream, data)));
-        let exit = stopped.unwrap_or_else(|| exit_of(&family));
+        let exit = stopped.unwrap_or_else(|| exit_of(&processes));
         // An agent that the proxy has refused may quit before it is stopped.
         self.stopping
             .take()
@@ -199,30 +202,30 @@ impl Supervisor<'_> {
     }
 
     /// TERM, and then the grace period, as far as the lease has room for it.
-    fn stop(&mut self, family: &mut Family, mut exit: Exit) -> Exit {
-        family.signal(Signal::TERM);
-        family.signal(Signal::CONT);
+    fn stop(&mut self, processes: &mut ProcessTree, mut exit: Exit) -> Exit {
+        processes.signal(Signal::TERM);
+        processes.signal(Signal::CONT);
         let end_of_grace = Instant::now() + self.start.grace;
         let is_cut_short =
             |lease: Option<Lease>| lease.is_some_and(|lease| lease.grace_left(uptime()).is_zero());
         while self.has_grace
-            && !family.is_extinct
+            && !processes.is_extinct
             && Instant::now() < end_of_grace
             && !is_cut_short(self.lease)
         {
-            self.attend(family, Some(end_of_grace));
+            self.poll_once(processes, Some(end_of_grace));
         }
-        if !family.is_extinct && Instant::now() >= end_of_grace {
+        if !processes.is_extinct && Instant::now() >= end_of_grace {
             exit.add_reason(&format!("killed after {} of grace", format_duration(self.start.grace)));
         }
         exit
     }
 
     /// Waits until something happens, and deals with it.
-    fn attend(&mut self, family: &mut Family, until: Option<Instant>) {
+    fn poll_once(&mut self, processes: &mut ProcessTree, until: Option<Instant>) {
         self.wait(until);
         while matches!(self.signals.read(&mut [0; 64]), Ok(1..)) {}
-        family.reap();
+        processes.reap();
         // While the disk is full the pipes fill up, which holds the job back and loses nothing.
         if self.record.log.is_behind() {
             self.last_output = Instant::now();
@@ -233,7 +236,7 @@ impl Supervisor<'_> {
         let stop = self.reason_to_stop();
         self.stopping = self.stopping.take().or(stop);
         if self.stopping.is_none() {
-            self.pause_or_go_on(family);
+            self.pause_or_go_on(processes);
         }
         if self.record.log.write_some()
             && let Some(daemon) = &mut self.daemon
@@ -243,8 +246,8 @@ impl Supervisor<'_> {
         }
     }
 
-    fn pause_or_go_on(&mut self, family: &Family) {
-        let note = match self.pause.apply(family) {
+    fn pause_or_go_on(&mut self, processes: &ProcessTree) {
+        let note = match self.pause.apply(processes) {
             None => return,
             Some(Change::Began) if self.daemon.is_none() => {
                 "paused, because its node's daemon is not there to watch for the machine's owner"
@@ -326,7 +329,7 @@ impl Supervisor<'_> {
         if self.memory.as_mut().is_some_and(MemoryWatch::is_over_limit) {
             self.has_grace = false;
             Some(Exit { code: 137, ..Exit::because(Ending::Exited, OUT_OF_MEMORY) })
-        } else if let Some(ending) = self.daemons_word() {
+        } else if let Some(ending) = self.read_control_message() {
             Some(Exit { ending, code: 0, reason: None })
         } else if let Some(exit) = self.end_of_lease() {
             Some(exit)
@@ -356,7 +359,7 @@ impl Supervisor<'_> {
         }
     }
 
-    fn daemons_word(&mut self) -> Option<Ending> {
+    fn read_control_message(&mut self) -> Option<Ending> {
         let mut message = [0; 256];
         match self.daemon.as_ref().map(|daemon| rustix::io::read(daemon, &mut message)) {
             Some(Ok(length @ 1..)) => {
@@ -407,10 +410,10 @@ impl Supervisor<'_> {
     }
 }
 
-fn exit_of(family: &Family) -> Exit {
-    let signal = family.status.and_then(|status| status.terminating_signal());
+fn exit_of(processes: &ProcessTree) -> Exit {
+    let signal = processes.status.and_then(|status| status.terminating_signal());
     let Some(code) =
-        family.status.and_then(|status| status.exit_status()).or(signal.map(|signal| 128 + signal))
+        processes.status.and_then(|status| status.exit_status()).or(signal.map(|signal| 128 + signal))
     else {
         return Exit::because(Ending::Lost, "its exit status could not be read");
     };

@@ -1,6 +1,6 @@
 //! The folder that holds one job's log and control socket, and a journal for each run of a step. It is never mounted in a sandbox.
 
-use super::protocol::{Entry, Handles, Mark};
+use super::protocol::{Entry, Handles, RunPosition};
 use super::watch::AgentState;
 use anyhow::{Context, Result};
 use jiff::Timestamp;
@@ -24,7 +24,7 @@ pub(crate) struct Spool {
 /// Of a run that has started.
 #[derive(Default)]
 pub(crate) struct Journal {
-    pub mark: Mark,
+    pub mark: RunPosition,
     pub started_at: Timestamp,
     pub agent: AgentState,
     pub pauses: super::pause::Pauses,
@@ -148,7 +148,7 @@ impl Spool {
             opened => opened?,
         };
         let available = file.metadata()?.len().saturating_sub(offset);
-        let mut frames = vec![0; available.min(log::LARGEST_CHUNK as u64) as usize];
+        let mut frames = vec![0; available.min(log::MAX_CHUNK as u64) as usize];
         file.read_exact_at(&mut frames, offset)?;
         frames.truncate(log::whole_length(&frames));
         Ok(frames)

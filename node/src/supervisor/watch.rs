@@ -10,7 +10,7 @@ use muster_common::job::report::{Ending, Exit};
 use serde::{Deserialize, Serialize};
 
 /// An agent that has run this many tools and reported no usage is not going to.
-const MOST_UNCOUNTED_TOOLS: u32 = 10;
+const MAX_UNCOUNTED_TOOLS: u32 = 10;
 /// How long an agent that is done has to exit by itself.
 const TIME_TO_EXIT: Duration = Duration::from_secs(2);
 
@@ -121,7 +121,7 @@ impl<'a> Watcher<'a> {
                 let is_blind = self.watch.counts_alone
                     && !self.watch.budget.limits.are_defaults
                     && used.tokens().is_none()
-                    && self.tool_results >= MOST_UNCOUNTED_TOOLS;
+                    && self.tool_results >= MAX_UNCOUNTED_TOOLS;
                 let blind =
                     is_blind.then(|| "its events show no usage, so its limit cannot be held".to_owned());
                 self.watch.budget.breach(&used).or(blind).map(|why| Exit::because(Ending::OverBudget, why))

@@ -41,19 +41,19 @@ impl StateFile for Label {
 }
 
 /// A folder in the store, which is removed with this unless it is kept.
-pub(crate) struct Shelf {
+pub(crate) struct CacheFolder {
     folder: PathBuf,
     folders: Folders,
     is_kept: AtomicBool,
 }
 
-impl Shelf {
+impl CacheFolder {
     pub(crate) fn content(&self) -> PathBuf {
         self.folder.join("content")
     }
 }
 
-impl Drop for Shelf {
+impl Drop for CacheFolder {
     fn drop(&mut self) {
         if !self.is_kept.load(Ordering::Relaxed) {
             self.folders.discard(&self.folder);
@@ -63,7 +63,7 @@ impl Drop for Shelf {
 
 pub(crate) struct Saved {
     pub label: Label,
-    pub shelf: Shelf,
+    pub cache_folder: CacheFolder,
 }
 
 pub(crate) struct Caches {
@@ -77,8 +77,8 @@ impl Caches {
     pub(crate) fn open(folders: &Folders, most_bytes: u64) -> Result<Self> {
         let caches = Self { folders: folders.clone(), most_bytes, saved: Mutex::default() };
         let labelled = |folder: PathBuf| {
-            let shelf = caches.shelf(folder);
-            Some(Saved { label: Label::load(&shelf.folder.join(LABEL)).ok()??, shelf })
+            let cache_folder = caches.cache_folder(folder);
+            Some(Saved { label: Label::load(&cache_folder.folder.join(LABEL)).ok()??, cache_folder })
         };
         let mut found: Vec<_> = folders::entries(&folders.caches)?.into_iter().filter_map(labelled).collect();
         found.sort_by_key(|saved| saved.label.saved_at);
@@ -86,8 +86,8 @@ impl Caches {
         Ok(caches)
     }
 
-    fn shelf(&self, folder: PathBuf) -> Shelf {
-        Shelf { folder, folders: self.folders.clone(), is_kept: AtomicBool::new(false) }
+    fn cache_folder(&self, folder: PathBuf) -> CacheFolder {
+        CacheFolder { folder, folders: self.folders.clone(), is_kept: AtomicBool::new(false) }
     }
 
     fn list(&self) -> MutexGuard<'_, Vec<Arc<Saved>>> {
@@ -102,7 +102,7 @@ impl Caches {
         let mut list = self.list();
         let index = list.iter().rposition(|saved| fits(&saved.label))?;
         list[index..].rotate_left(1);
-        list.last().iter().for_each(|saved| folders::mark_used(&saved.shelf.folder));
+        list.last().iter().for_each(|saved| folders::mark_used(&saved.cache_folder.folder));
         list.last().cloned()
     }
 
@@ -110,10 +110,10 @@ impl Caches {
     pub(crate) fn retire(&self, is_old: impl Fn(&Path) -> bool, dry_run: bool) -> Vec<u64> {
         let mut sizes = Vec::new();
         self.list().retain(|saved| {
-            let is_due = Arc::strong_count(saved) == 1 && is_old(&saved.shelf.folder);
+            let is_due = Arc::strong_count(saved) == 1 && is_old(&saved.cache_folder.folder);
             sizes.extend(is_due.then_some(saved.label.bytes));
             let stays = dry_run || !is_due;
-            saved.shelf.is_kept.store(stays, Ordering::Relaxed);
+            saved.cache_folder.is_kept.store(stays, Ordering::Relaxed);
             stays
         });
         sizes
@@ -123,28 +123,30 @@ impl Caches {
     pub(crate) fn forget(&self, repository: &RepositoryId) {
         let mut list = self.list();
         let theirs = list.extract_if(.., |saved| saved.label.key.repository == *repository);
-        theirs.for_each(|saved| saved.shelf.is_kept.store(false, Ordering::Relaxed));
+        theirs.for_each(|saved| saved.cache_folder.is_kept.store(false, Ordering::Relaxed));
     }
 
-    pub(crate) fn empty_shelf(&self, user: User) -> Result<Shelf> {
-        let shelf = self.shelf(self.folders.caches.join(random_id()));
-        [&shelf.folder, &shelf.content()].into_iter().try_for_each(|folder| folders::create_open(folder))?;
-        std::os::unix::fs::chown(shelf.content(), Some(user.uid), Some(user.gid))?;
-        Ok(shelf)
+    pub(crate) fn empty_cache_folder(&self, user: User) -> Result<CacheFolder> {
+        let cache_folder = self.cache_folder(self.folders.caches.join(random_id()));
+        [&cache_folder.folder, &cache_folder.content()]
+            .into_iter()
+            .try_for_each(|folder| folders::create_open(folder))?;
+        std::os::unix::fs::chown(cache_folder.content(), Some(user.uid), Some(user.gid))?;
+        Ok(cache_folder)
     }
 
     /// The content must be on disk already, or a power cut could leave a cache of empty files.
     pub(crate) async fn keep(&self, saved: Saved) -> Result<()> {
-        let labelled = move || saved.label.save(&saved.shelf.folder.join(LABEL)).map(|()| saved);
+        let labelled = move || saved.label.save(&saved.cache_folder.folder.join(LABEL)).map(|()| saved);
         self.admit(crate::blocking(labelled).await?);
         Ok(())
     }
 
     fn admit(&self, new: Saved) {
         let (mut list, retire) =
-            (self.list(), |old: Arc<Saved>| old.shelf.is_kept.store(false, Ordering::Relaxed));
+            (self.list(), |old: Arc<Saved>| old.cache_folder.is_kept.store(false, Ordering::Relaxed));
         list.extract_if(.., |old| old.label.key == new.label.key).for_each(retire);
-        new.shelf.is_kept.store(true, Ordering::Relaxed);
+        new.cache_folder.is_kept.store(true, Ordering::Relaxed);
         list.push(Arc::new(new));
         while list.iter().map(|saved| saved.label.bytes).sum::<u64>() > self.most_bytes {
             retire(list.remove(0));

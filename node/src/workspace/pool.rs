@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use tokio::task::JoinHandle;
 
 /// It gives `None` if the thing could not be made.
-pub(crate) type Making<T> = JoinHandle<Option<T>>;
+pub(crate) type Pending<T> = JoinHandle<Option<T>>;
 
-pub(crate) struct Shelf<K, T> {
+pub(crate) struct Pool<K, T> {
     room: usize,
     /// Oldest first.
     entries: Mutex<VecDeque<Entry<K, T>>>,
@@ -17,10 +17,10 @@ pub(crate) struct Shelf<K, T> {
 struct Entry<K, T> {
     kind: K,
     since: Instant,
-    making: Making<T>,
+    making: Pending<T>,
 }
 
-impl<K: PartialEq, T> Shelf<K, T> {
+impl<K: PartialEq, T> Pool<K, T> {
     pub(crate) fn new(room: usize) -> Self {
         Self { room, entries: Mutex::default() }
     }
@@ -30,7 +30,7 @@ impl<K: PartialEq, T> Shelf<K, T> {
     }
 
     /// Unless there are `most` of the kind already. Returns what has had to give way.
-    pub(crate) fn add(&self, kind: K, most: usize, make: impl FnOnce() -> Making<T>) -> Vec<Making<T>> {
+    pub(crate) fn add(&self, kind: K, most: usize, make: impl FnOnce() -> Pending<T>) -> Vec<Pending<T>> {
         let mut entries = self.entries();
         if entries.iter().filter(|entry| entry.kind == kind).count() < most.min(self.room) {
             entries.push_back(Entry { kind, since: Instant::now(), making: make() });
@@ -40,14 +40,14 @@ impl<K: PartialEq, T> Shelf<K, T> {
     }
 
     /// The newest that is finished.
-    pub(crate) fn take_finished(&self, kind: &K) -> Option<Making<T>> {
+    pub(crate) fn take_finished(&self, kind: &K) -> Option<Pending<T>> {
         let mut entries = self.entries();
         let place = entries.iter().rposition(|entry| entry.kind == *kind && entry.making.is_finished())?;
         Some(entries.remove(place)?.making)
     }
 
     /// Or else the one that was begun first.
-    pub(crate) fn take_soonest(&self, kind: &K) -> Option<Making<T>> {
+    pub(crate) fn take_soonest(&self, kind: &K) -> Option<Pending<T>> {
         self.take_finished(kind).or_else(|| {
             let mut entries = self.entries();
             let place = entries.iter().position(|entry| entry.kind == *kind)?;
@@ -55,7 +55,7 @@ impl<K: PartialEq, T> Shelf<K, T> {
         })
     }
 
-    pub(crate) fn take_older_than(&self, age: Duration) -> Vec<Making<T>> {
+    pub(crate) fn take_older_than(&self, age: Duration) -> Vec<Pending<T>> {
         let mut entries = self.entries();
         let old = entries.iter().take_while(|entry| entry.since.elapsed() >= age).count();
         entries.drain(..old).map(|entry| entry.making).collect()

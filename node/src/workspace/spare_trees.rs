@@ -3,17 +3,17 @@
 use crate::Node;
 use crate::base::confine::User;
 use crate::base::folders::{self, Folders};
-use crate::sandbox::executor::Sandbox;
+use crate::sandbox::executor::SandboxDir;
 use crate::workspace::worktree::Worktree;
 use anyhow::Result;
 use muster_common::base::ids::{CommitId, RepositoryId, SandboxId};
 use std::sync::Arc;
 
 /// That of about a hundred files. A smaller tree is made as quickly afresh.
-const LEAST_INDEX: u64 = 8 << 10;
+const MIN_INDEX: u64 = 8 << 10;
 const BARRED_MARK: &str = "checked-out-again";
 
-impl Sandbox {
+impl SandboxDir {
     /// For a tree that is checked out again after a run. That renews the change times of the files that it mends,
     /// which then no longer show what else a job did to them, such as setting extended attributes.
     pub(crate) fn bar_from_recycling(&self) -> std::io::Result<()> {
@@ -29,7 +29,7 @@ pub(crate) struct Kind {
 }
 
 impl Kind {
-    fn of(repository: &RepositoryId, sandbox: &Sandbox) -> Self {
+    fn of(repository: &RepositoryId, sandbox: &SandboxDir) -> Self {
         Self {
             repository: repository.clone(),
             user: sandbox.user,
@@ -40,7 +40,7 @@ impl Kind {
 
 pub(crate) struct SpareTree {
     /// Only its tree and the node's git directory are there.
-    place: Sandbox,
+    place: SandboxDir,
     commit: CommitId,
     folders: Folders,
 }
@@ -56,25 +56,24 @@ impl Node {
     /// left. `worktree_in` gives the job's worktree as it would be in any sandbox.
     pub(crate) fn recycle(
         self: &Arc<Self>,
-        used: &Sandbox,
-        worktree_in: impl Fn(&Sandbox) -> Option<Worktree>,
+        used: &SandboxDir,
+        worktree_in: impl Fn(&SandboxDir) -> Option<Worktree>,
     ) {
-        let is_large =
-            used.git_folder().join("index").metadata().is_ok_and(|index| index.len() >= LEAST_INDEX);
+        let is_large = used.git_folder().join("index").metadata().is_ok_and(|index| index.len() >= MIN_INDEX);
         let is_wanted = is_large && self.wants_spares() && !used.folder.join(BARRED_MARK).exists();
-        let Some(doomed) = self.folders.doom(&used.folder).filter(|_| is_wanted) else {
+        let Some(trashed) = self.folders.move_to_trash(&used.folder).filter(|_| is_wanted) else {
             return;
         };
         let place =
-            Sandbox { folder: self.folders.spares.join(SandboxId::random().as_str()), ..used.clone() };
-        let remains = worktree_in(&Sandbox { folder: doomed.0.clone(), ..used.clone() });
+            SandboxDir { folder: self.folders.spares.join(SandboxId::random().as_str()), ..used.clone() };
+        let remains = worktree_in(&SandboxDir { folder: trashed.0.clone(), ..used.clone() });
         let Some((worktree, remains)) = worktree_in(&place).zip(remains) else { return };
         let kind = Kind::of(&worktree.source().repository, used);
         let spare =
             SpareTree { place, commit: worktree.source().commit.clone(), folders: self.folders.clone() };
         let make = async move {
             let made = spare.fill(&worktree, remains).await;
-            drop(doomed);
+            drop(trashed);
             made.inspect_err(|error| tracing::debug!("cannot recycle a tree: {error:#}")).ok().map(|()| spare)
         };
         drop(self.spares.trees.add(kind, usize::MAX, || tokio::spawn(make)));
@@ -85,7 +84,7 @@ impl Node {
     pub(crate) async fn take_tree(
         &self,
         repository: &RepositoryId,
-        sandbox: &Sandbox,
+        sandbox: &SandboxDir,
     ) -> Result<Option<CommitId>> {
         let Some(making) = self.spares.trees.take_soonest(&Kind::of(repository, sandbox)) else {
             return Ok(None);
@@ -104,6 +103,6 @@ impl SpareTree {
         for folder in [self.place.tree(), self.place.git_folder()] {
             folders::create_for(&folder, self.place.user)?;
         }
-        worktree.salvage(remains).await
+        worktree.recycle_from(remains).await
     }
 }

@@ -8,9 +8,8 @@ use tonic::transport::Channel;
 
 pub(crate) fn block_on<T>(work: impl Future<Output = T>) -> T {
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
-    runtime.block_on(async {
-        tokio::time::timeout(super::PATIENCE, work).await.expect("the hub did not answer")
-    })
+    runtime
+        .block_on(async { tokio::time::timeout(super::TIMEOUT, work).await.expect("the hub did not answer") })
 }
 
 pub(crate) fn login(machine: &Machine) -> Credentials {

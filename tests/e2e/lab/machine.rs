@@ -1,7 +1,7 @@
 //! One user on one machine: a home, a `MUSTER_HOME`, and the programs that run from them.
 
 use super::components::output_of;
-use super::{PATIENCE, assert_has, entries, eventually, text, until};
+use super::{TIMEOUT, assert_has, entries, eventually, text, until};
 use muster_common::base::home::{Daemon, Home};
 use muster_common::base::keys::{PrivateKey, sha256_hex};
 use rustix::process::{Pid, Signal, kill_process};
@@ -101,7 +101,7 @@ impl Running {
     pub(crate) fn finish(mut self) -> Ran {
         let began = Instant::now();
         while self.child.try_wait().unwrap().is_none() {
-            if began.elapsed() > PATIENCE {
+            if began.elapsed() > TIMEOUT {
                 self.child.kill().unwrap();
             }
             std::thread::sleep(Duration::from_millis(3));

@@ -27,7 +27,7 @@ use workbench::{SERVICE, Workbench};
   muster container up --name client   A separate one, with separate logins")]
 pub(crate) struct Args {
     /// Which workbench. Each has its own logins and workspace
-    #[arg(long, global = true, default_value = workbench::USUAL_NAME)]
+    #[arg(long, global = true, default_value = workbench::DEFAULT_NAME)]
     name: Name,
     #[command(subcommand)]
     command: Command,

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use std::time::Duration;
 
 /// A workbench needs no hub, so no command waits long for one.
-const HUB_PATIENCE: Duration = Duration::from_secs(2);
+const HUB_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) struct State(ContainerStatus);
 
@@ -109,8 +109,7 @@ impl State {
     /// Tells the hub, if there is one and it answers. It makes no event of what it knows already.
     pub(super) async fn publish(&self, home: &Home) {
         if let Ok(client) = Client::connect(home) {
-            let _ =
-                tokio::time::timeout(HUB_PATIENCE, client.events().report_workbench(self.0.clone())).await;
+            let _ = tokio::time::timeout(HUB_TIMEOUT, client.events().report_workbench(self.0.clone())).await;
         }
     }
 }

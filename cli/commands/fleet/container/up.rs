@@ -4,7 +4,7 @@ use super::engine::{self, Engine};
 use super::preflight;
 use super::state::State;
 use super::variables::{self, Variables};
-use super::workbench::{CODEX_PORT, Choices, IMAGE, Plan, UI_PORT, USUAL_NAME, Workbench};
+use super::workbench::{CODEX_PORT, Choices, DEFAULT_NAME, IMAGE, Plan, UI_PORT, Workbench};
 use crate::Context;
 use crate::ui::output;
 use crate::ui::output::Spinner;
@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 const KEY_VARIABLE: &str = "ANTHROPIC_API_KEY";
-const UI_PATIENCE: Duration = Duration::from_secs(300);
+const UI_TIMEOUT: Duration = Duration::from_secs(300);
 const UI_POLL: Duration = Duration::from_millis(250);
 
 /// Start the workbench, wait for its web UI, and open that on a desktop
@@ -56,7 +56,7 @@ impl Args {
         let _turn = workbench.take_turn()?;
         let variables = self.variables(workbench)?;
         let (earlier, state) = (workbench.choices()?, State::of(engine, workbench).await?);
-        let usual_port = if workbench.name.as_str() == USUAL_NAME { UI_PORT } else { 0 };
+        let usual_port = if workbench.name.as_str() == DEFAULT_NAME { UI_PORT } else { 0 };
         let port = match self.port.or(earlier.port).unwrap_or(usual_port) {
             0 => free_port()?,
             port => port,
@@ -165,7 +165,7 @@ async fn await_ui(engine: &Engine, workbench: &Workbench, port: u16) -> Result<(
         let logs = workbench.command("logs");
         if !State::of(engine, workbench).await?.is_running() {
             bail!("the workbench ended before its web UI answered; {logs} may say why");
-        } else if began.elapsed() > UI_PATIENCE {
+        } else if began.elapsed() > UI_TIMEOUT {
             bail!("the workbench runs, but nothing answers on its port {UI_PORT}; {logs} may say why");
         }
         tokio::time::sleep(UI_POLL).await;

@@ -13,7 +13,7 @@ use std::path::PathBuf;
 
 const TEMPLATE: &str = include_str!("compose.yaml");
 pub(super) const SERVICE: &str = "workbench";
-pub(super) const USUAL_NAME: &str = "default";
+pub(super) const DEFAULT_NAME: &str = "default";
 pub(super) const IMAGE: &str = "coderluii/holyclaude:1.2.2";
 pub(super) const UI_PORT: u16 = 3001;
 /// Where a browser is sent after a login to Codex.
@@ -88,7 +88,7 @@ impl Workbench {
     /// As in "muster container logs --name client".
     pub(super) fn command(&self, verb: &str) -> String {
         let flag =
-            if self.name.as_str() == USUAL_NAME { String::new() } else { format!(" --name {}", self.name) };
+            if self.name.as_str() == DEFAULT_NAME { String::new() } else { format!(" --name {}", self.name) };
         format!("`muster container {verb}{flag}`")
     }
 

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use muster_common::base::ids::{CommitId, LfsId};
 use muster_common::base::text::{count, quoted};
 use muster_common::base::wire;
-use muster_common::git::lfs::{self, Arrivals, MOST_OBJECTS_IN_A_REQUEST};
+use muster_common::git::lfs::{self, LfsReceiver, MAX_OBJECTS_IN_A_REQUEST};
 use muster_common::git::program::Git;
 use muster_common::job::Job;
 use muster_proto::v1::{JobRequest, Part, ReadResultLfsRequest};
@@ -84,9 +84,9 @@ async fn fetch_lfs(client: &Client, git: &Git, job: &Job, parts: &[Part]) -> Res
     std::fs::create_dir_all(&scratch)?;
     // As open as the store itself, which a group may share.
     let permissions = std::fs::Permissions::from_mode(store.metadata()?.permissions().mode() & 0o666);
-    for objects in objects.chunks(MOST_OBJECTS_IN_A_REQUEST) {
+    for objects in objects.chunks(MAX_OBJECTS_IN_A_REQUEST) {
         let request = ReadResultLfsRequest { id: job.id.to_string(), objects: wire::strings(objects) };
-        let mut arrivals = Arrivals::new(client.jobs().read_result_lfs(request).await?.into_inner());
+        let mut arrivals = LfsReceiver::new(client.jobs().read_result_lfs(request).await?.into_inner());
         while let Some((object, file)) = arrivals.next(&scratch).await? {
             let place = store.join(lfs::place(&object));
             place.parent().into_iter().try_for_each(std::fs::create_dir_all)?;

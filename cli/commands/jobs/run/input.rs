@@ -3,7 +3,7 @@
 use crate::ui::output;
 use muster_common::base::text::{one_line, shorten};
 use muster_common::base::wire::Invalid;
-use muster_common::config::job_file::{LARGEST_FILE, Options};
+use muster_common::config::job_file::{MAX_FILE, Options};
 use muster_common::git::url;
 use std::io::{self, IsTerminal, Read};
 use std::path::Path;
@@ -55,5 +55,5 @@ fn standard_input(what: &str) -> Result<Vec<u8>, Invalid> {
 /// One byte more than is allowed, which is enough to refuse it.
 fn read(from: impl Read) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    from.take(LARGEST_FILE as u64 + 1).read_to_end(&mut bytes).map(|_| bytes)
+    from.take(MAX_FILE as u64 + 1).read_to_end(&mut bytes).map(|_| bytes)
 }

@@ -44,14 +44,14 @@ pub(crate) struct Args {
     #[arg(short, long)]
     file: Option<PathBuf>,
     #[command(flatten)]
-    manner: follow::Manner,
+    follow_flags: follow::FollowFlags,
     #[command(flatten)]
     flags: flags::Flags,
 }
 
 impl Args {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
-        let Self { prompt, file, manner, flags } = self;
+        let Self { prompt, file, follow_flags, flags } = self;
         require!(
             prompt != [input::STANDARD_INPUT]
                 || file.as_deref().is_none_or(|file| file != input::STANDARD_INPUT),
@@ -68,8 +68,8 @@ impl Args {
         let jobs = submit::all(&client, specs, &options).await?;
         warning.given().await;
         match <[_; 1]>::try_from(jobs) {
-            Ok([job]) => follow::submitted(&context, &client, job, manner, interrupts).await,
-            Err(jobs) => variants::submitted(&context, &client, jobs, manner.detach, interrupts).await,
+            Ok([job]) => follow::submitted(&context, &client, job, follow_flags, interrupts).await,
+            Err(jobs) => variants::submitted(&context, &client, jobs, follow_flags.detach, interrupts).await,
         }
     }
 }

@@ -24,7 +24,7 @@ pub(crate) async fn all(client: &Client, specs: Vec<JobSpec>, options: &Options)
                 if !ids.is_empty() && follow::cancel(client, &ids).await {
                     output::say(&format!("cancelled the {} already submitted", count(ids.len(), "variant")));
                 }
-                return Err(failure::placed(options, refusal));
+                return Err(failure::with_file_location(options, refusal));
             }
         }
     }

@@ -5,7 +5,7 @@ use muster_common::job::cache::CachePath;
 use std::collections::BTreeSet;
 
 /// Their steps and caches are within what one job may have.
-const MOST_PROJECTS: usize = 8;
+const MAX_PROJECTS: usize = 8;
 
 /// What the fleet can do with an image.
 pub(super) enum Image {
@@ -15,7 +15,7 @@ pub(super) enum Image {
 }
 
 pub(super) fn write(projects: &[Project], image: Image) -> String {
-    let (projects, left_out) = projects.split_at(projects.len().min(MOST_PROJECTS));
+    let (projects, left_out) = projects.split_at(projects.len().min(MAX_PROJECTS));
     let found = |projects: &[Project]| projects.iter().map(Project::describe).collect::<Vec<_>>().join(", ");
     let mut text =
         "# Defaults for this repository's Muster jobs. After a change, `muster init` tries them again.\n"

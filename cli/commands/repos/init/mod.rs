@@ -11,7 +11,7 @@ mod trial;
 
 use crate::Context;
 use crate::checkout::Checkout;
-use crate::checkout::source::Located;
+use crate::checkout::source::ResolvedSource;
 use crate::client::Client;
 use crate::commands::fleet::up;
 use crate::commands::jobs::run::submit;
@@ -168,8 +168,9 @@ impl Args {
         if self.yes && !is_admin {
             output::say("only an admin can approve hosts, so --yes does nothing; --allow gives this job one");
         }
-        let source =
-            Located::Local { checkout, commit, base: None, dirty: None }.send(&client, Vec::new()).await?;
+        let source = ResolvedSource::Local { checkout, commit, base: None, dirty: None }
+            .send(&client, Vec::new())
+            .await?;
         let id = source.as_ref().context("the job has no source")?.repository.to_string();
         let known =
             if is_admin { hosts::save(&client, &id, &[]).await? } else { repository(&client, &id).await? };

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 /// Linux takes no argument of more than 128 KiB.
-const LONGEST_ARGUMENT: usize = 120 * 1024;
+const MAX_ARGUMENT: usize = 120 * 1024;
 
 /// Flags, values and variables with which the known agents stop asking for permission altogether.
 const BLANKET: &[&str] = &[
@@ -150,10 +150,10 @@ impl Agent {
         let name = &self.name;
         require!(!ask.prompt.trim().is_empty(), "the prompt is empty; say what {name} should do");
         require!(
-            self.reads_stdin() || (ask.prompt.len() <= LONGEST_ARGUMENT && !ask.prompt.contains('\0')),
+            self.reads_stdin() || (ask.prompt.len() <= MAX_ARGUMENT && !ask.prompt.contains('\0')),
             "{name} takes its prompt as an argument, which holds at most {} KiB and no NUL; \
              put the rest in a file in the repository",
-            LONGEST_ARGUMENT / 1024
+            MAX_ARGUMENT / 1024
         );
         for (is_asked, is_possible, what, key) in [
             (ask.model.is_some(), !self.model_arguments.is_empty(), "choose a model", "model_arguments"),

@@ -6,7 +6,7 @@ use crate::agent::usage::Usage;
 use serde_json::Value;
 
 const FIELDS: [&str; 4] = ["input_tokens", "cached", "cache_write", "output_tokens"];
-const LONGEST_MESSAGE: usize = 64 * 1024;
+const MAX_MESSAGE: usize = 64 * 1024;
 
 #[derive(Debug, Default)]
 pub(super) struct State {
@@ -19,7 +19,7 @@ impl State {
     pub(super) fn read(&mut self, event: &Value, earlier: &mut Vec<Event>) -> Option<Vec<Event>> {
         if event["type"] == "message" && event["role"] == "assistant" {
             self.message.push_str(text(&event["content"]));
-            let is_unfinished = event["delta"] == true && self.message.len() < LONGEST_MESSAGE;
+            let is_unfinished = event["delta"] == true && self.message.len() < MAX_MESSAGE;
             return Some(if is_unfinished { vec![Event::Streaming] } else { self.flush() });
         }
         earlier.extend(self.flush());

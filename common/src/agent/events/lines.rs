@@ -1,6 +1,6 @@
 //! Cuts a stream into lines, in bounded memory.
 
-const LONGEST_LINE: usize = 4 << 20;
+const MAX_LINE: usize = 4 << 20;
 
 /// What a line holds beyond 4 MiB is dropped.
 #[derive(Debug, Default)]
@@ -12,7 +12,7 @@ impl Lines {
     pub fn feed(&mut self, bytes: &[u8], mut take: impl FnMut(&str)) {
         for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
             let text = piece.strip_suffix(b"\n").unwrap_or(piece);
-            let room = LONGEST_LINE - self.unfinished.len();
+            let room = MAX_LINE - self.unfinished.len();
             self.unfinished.extend_from_slice(&text[..text.len().min(room)]);
             if text.len() < piece.len() {
                 self.give(&mut take);

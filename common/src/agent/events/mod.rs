@@ -23,7 +23,7 @@ use crate::job::{Warning, WarningKind};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-crate::words! {
+crate::string_enum! {
     #[derive(Default)]
     pub enum Format {
         /// Output without events.

@@ -5,7 +5,7 @@ use crate::agent::SessionId;
 use crate::base::text::shorten;
 use serde_json::Value;
 
-const LONGEST_UNKNOWN: usize = 2000;
+const MAX_UNKNOWN: usize = 2000;
 
 /// The events do not depend on how the bytes were split.
 #[derive(Debug)]
@@ -66,6 +66,6 @@ impl Parser {
             Format::Copilot => copilot::read(&event),
             Format::Cursor => cursor::read(&event),
         };
-        events.extend(known.unwrap_or_else(|| vec![Event::Unknown(shorten(line, LONGEST_UNKNOWN))]));
+        events.extend(known.unwrap_or_else(|| vec![Event::Unknown(shorten(line, MAX_UNKNOWN))]));
     }
 }

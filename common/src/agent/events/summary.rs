@@ -6,7 +6,7 @@ use crate::agent::usage::{Money, Tokens, Usage};
 use crate::base::text::shorten;
 use std::collections::VecDeque;
 
-const LONGEST_TEXT: usize = 16_000;
+const MAX_TEXT: usize = 16_000;
 /// How many requests may be under way at once without being counted twice.
 const OPEN_REQUESTS: usize = 256;
 const MAX_WARNINGS: usize = 10;
@@ -24,10 +24,10 @@ pub struct Summary {
     pub warnings: Vec<crate::job::Warning>,
     /// The last total that the agent gave for the whole conversation. Keep it for [`Self::resuming`].
     pub conversation_tokens: Tokens,
-    settled: Bill,
+    settled: UsageTotals,
     /// The requests that no total has covered yet: the recent ones singly, and the sum of the others.
     recent: VecDeque<Request>,
-    older: Bill,
+    older: UsageTotals,
 }
 
 #[derive(Debug, Clone)]
@@ -40,13 +40,13 @@ struct Request {
 }
 
 #[derive(Debug, Clone, Default)]
-struct Bill {
+struct UsageTotals {
     usage: Usage,
     cost: Money,
     lacks_a_cost: bool,
 }
 
-impl Bill {
+impl UsageTotals {
     fn add(&mut self, usage: &Usage, cost: Option<Money>) {
         self.usage += usage;
         self.cost = self.cost + cost.unwrap_or_default();
@@ -68,7 +68,7 @@ impl Summary {
     }
 
     pub fn add(&mut self, event: &Event) {
-        let kept = |text: &str| Some(shorten(text, LONGEST_TEXT));
+        let kept = |text: &str| Some(shorten(text, MAX_TEXT));
         match event {
             Event::Session(session) => self.session = Some(session.clone()),
             Event::Message(text) => (self.last_message, self.rate_limit) = (kept(text), None),
@@ -119,7 +119,7 @@ impl Summary {
         (bill.usage.tokens().is_some() && !bill.lacks_a_cost).then_some(bill.cost)
     }
 
-    fn bill(&self) -> Bill {
+    fn bill(&self) -> UsageTotals {
         let mut bill = self.settled.clone();
         bill.add(&self.older.usage, (!self.older.lacks_a_cost).then_some(self.older.cost));
         self.recent.iter().for_each(|request| bill.add_request(request));

@@ -21,9 +21,9 @@ use std::ops::AddAssign;
 /// Stands for the model where nothing named it. It has no price unless the operator gives it one.
 const UNKNOWN_MODEL: &str = "unknown";
 /// A job chooses the names, so further models count as unknown.
-const MOST_MODELS: usize = 64;
+const MAX_MODELS: usize = 64;
 
-crate::words! {
+crate::string_enum! {
     /// What usage can be summed by.
     pub enum Dimension { Day, Person, Agent, Repository }
 }
@@ -104,7 +104,7 @@ impl Usage {
 
     pub fn count(&mut self, model: Option<&str>, tokens: Tokens) {
         let model = model.filter(|model| !model.is_empty()).map(|model| shorten(model, 200));
-        let model = model.filter(|model| self.models.len() < MOST_MODELS || self.models.contains_key(model));
+        let model = model.filter(|model| self.models.len() < MAX_MODELS || self.models.contains_key(model));
         *self.models.entry(model.unwrap_or_else(|| UNKNOWN_MODEL.to_owned())).or_default() += tokens;
     }
 
@@ -203,6 +203,6 @@ mod tests {
     fn endless_models_are_counted_in_bounded_room() {
         let mut usage = Usage::default();
         (0..1000).for_each(|number| usage.count(Some(&number.to_string()), SOME));
-        assert_eq!((usage.models().count(), usage.tokens().unwrap().total()), (MOST_MODELS + 1, 10_000));
+        assert_eq!((usage.models().count(), usage.tokens().unwrap().total()), (MAX_MODELS + 1, 10_000));
     }
 }

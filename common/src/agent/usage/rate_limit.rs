@@ -4,10 +4,10 @@ use jiff::{SignedDuration, Timestamp};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-const USUAL_WAIT: SignedDuration = SignedDuration::from_secs(60);
+const DEFAULT_WAIT: SignedDuration = SignedDuration::from_secs(60);
 const SHORTEST_WAIT: SignedDuration = SignedDuration::from_secs(1);
 /// The longest windows are a week.
-const LONGEST_WAIT: SignedDuration = SignedDuration::from_hours(8 * 24);
+const MAX_WAIT: SignedDuration = SignedDuration::from_hours(8 * 24);
 
 /// The time to try again, if the response is a rate limit.
 pub fn rate_limit<'a>(
@@ -51,8 +51,8 @@ pub fn rate_limit<'a>(
 
 /// Makes a time to wait for out of what a provider or an agent said, if it said anything.
 pub fn reset_time(said: Option<Timestamp>, now: Timestamp) -> Timestamp {
-    let wait = said.map_or(USUAL_WAIT, |reset| reset.duration_since(now));
-    now.checked_add(wait.clamp(SHORTEST_WAIT, LONGEST_WAIT)).unwrap_or(now)
+    let wait = said.map_or(DEFAULT_WAIT, |reset| reset.duration_since(now));
+    now.checked_add(wait.clamp(SHORTEST_WAIT, MAX_WAIT)).unwrap_or(now)
 }
 
 #[cfg(test)]

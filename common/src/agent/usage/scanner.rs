@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-const LONGEST_STRING: usize = 256;
-const LONGEST_USAGE: usize = 64 * 1024;
+const MAX_STRING: usize = 256;
+const MAX_USAGE: usize = 64 * 1024;
 
 pub(super) enum Found {
     Model(String),
@@ -33,7 +33,7 @@ pub(super) struct Scanner {
 
 impl Scanner {
     pub(super) fn push(&mut self, byte: u8) -> Option<Found> {
-        if let Some(usage) = self.usage.as_mut().filter(|usage| usage.len() < LONGEST_USAGE) {
+        if let Some(usage) = self.usage.as_mut().filter(|usage| usage.len() < MAX_USAGE) {
             usage.push(byte);
         }
         if self.in_string {
@@ -90,7 +90,7 @@ impl Scanner {
                 let model = serde_json::from_slice(&[b"\"", self.string.as_slice(), b"\""].concat());
                 return model.ok().map(Found::Model);
             }
-        } else if self.string.len() < LONGEST_STRING {
+        } else if self.string.len() < MAX_STRING {
             self.string.push(byte);
         }
         self.is_escaped = byte == b'\\' && !self.is_escaped;

@@ -14,7 +14,7 @@ const DIAL_TIMEOUT: Duration = Duration::from_secs(8);
 /// How long an address has to itself before the next one is tried beside it.
 const HEAD_START: Duration = Duration::from_millis(200);
 /// While a hub stands by, one will soon lead. This is how long that is waited for, and about how often it is looked for.
-const TAKEOVER_PATIENCE: Duration = Duration::from_secs(20);
+const TAKEOVER_TIMEOUT: Duration = Duration::from_secs(20);
 const TAKEOVER_POLL: Duration = Duration::from_millis(400);
 
 /// Why a hub turns a caller away. It says so in a TLS alert, which anybody on the way could forge, so it only ever
@@ -76,7 +76,7 @@ pub(super) async fn any(tls: TlsConnector, hub: Hub) -> Result<TlsStream<TcpStre
             Err(error) => error,
         };
         let is_takeover_due =
-            error.downcast_ref() == Some(&Refusal::StandsBy) && began.elapsed() < TAKEOVER_PATIENCE;
+            error.downcast_ref() == Some(&Refusal::StandsBy) && began.elapsed() < TAKEOVER_TIMEOUT;
         failures.insert(place, error);
         if is_takeover_due {
             // Any of them may be the one that takes over.

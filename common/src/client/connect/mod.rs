@@ -77,7 +77,7 @@ fn channel(
         .http2_keep_alive_interval(PING_INTERVAL)
         .keep_alive_timeout(PING_TIMEOUT)
         // Fewer and larger frames carry a long log with less work.
-        .max_frame_size(crate::job::log::LARGEST_FRAME as u32)
+        .max_frame_size(crate::job::log::MAX_FRAME as u32)
         .connect_with_connector_lazy(connector))
 }
 

@@ -25,7 +25,7 @@ pub struct RepositoryDefaults(Options);
 
 /// What the defaults did to a job.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub struct Filled {
+pub struct AppliedDefaults {
     pub keys: Vec<&'static str>,
     pub warnings: Vec<String>,
 }
@@ -64,8 +64,8 @@ impl RepositoryDefaults {
     }
 
     /// Fills what the job leaves unset, so a second time changes nothing. `secrets` are the repository's own.
-    pub fn fill(&self, spec: &mut JobSpec, secrets: &[SecretName]) -> Filled {
-        let (Self(defaults), mut filled) = (self, Filled::default());
+    pub fn fill(&self, spec: &mut JobSpec, secrets: &[SecretName]) -> AppliedDefaults {
+        let (Self(defaults), mut filled) = (self, AppliedDefaults::default());
         let mut note = |key, is_used: bool| filled.keys.extend(is_used.then_some(key));
         if spec.isolation != Isolation::Host {
             if spec.isolation == Isolation::Sandbox && defaults.isolation == Some(Isolation::Container) {

@@ -8,7 +8,7 @@ use std::ops::Range;
 use toml_edit::{ImDocument, Item, TableLike, Value};
 
 /// No job's spec is larger.
-pub const LARGEST_FILE: usize = 1024 * 1024;
+pub const MAX_FILE: usize = 1024 * 1024;
 
 pub(super) struct Document {
     name: String,

@@ -1,14 +1,14 @@
 //! The keys at the top of a file, and how each one's value is read.
 
 use super::document::Entry;
-use super::specs::MOST_VARIANTS;
+use super::specs::MAX_VARIANTS;
 use super::{Model, Options, steps};
 use crate::agent::Endpoint;
 use crate::base::text::quoted;
 use crate::base::wire::{self, Invalid, check_word, unknown_word};
 use crate::config::settings::values::{self, any_text, switch, whole_number};
 use crate::fleet::posture::Isolation;
-use crate::job::spec::{JobSpec, MOST_FIXES, MOST_RETRIES, Step, StepKind};
+use crate::job::spec::{JobSpec, MAX_FIXES, MAX_RETRIES, Step, StepKind};
 use crate::require;
 use std::collections::BTreeMap;
 use strum::VariantNames;
@@ -40,13 +40,13 @@ impl Options {
             }
             "model" => self.model = Some(Model::ForAll(entry.one(values::model)?)),
             "endpoint" => self.endpoint = Some(entry.one(endpoint)?),
-            "variants" => self.variants = Some(entry.one(|text| whole_number(text, 1..=MOST_VARIANTS))?),
-            "fix" => self.fix = Some(entry.one(|text| whole_number(text, 0..=MOST_FIXES))?),
+            "variants" => self.variants = Some(entry.one(|text| whole_number(text, 1..=MAX_VARIANTS))?),
+            "fix" => self.fix = Some(entry.one(|text| whole_number(text, 0..=MAX_FIXES))?),
             "max_cost" => self.max_cost = Some(entry.one(values::cost)?),
             "max_tokens" => self.max_tokens = Some(entry.one(values::tokens)?),
             "stall" => self.stall = Some(entry.one(values::duration)?),
             "timeout" => self.timeout = Some(entry.one(values::duration)?),
-            "retries" => self.retries = Some(entry.one(|text| whole_number(text, 0..=MOST_RETRIES))?),
+            "retries" => self.retries = Some(entry.one(|text| whole_number(text, 0..=MAX_RETRIES))?),
             "env" => self.env = pairs(entry, any_text)?,
             "allow" => self.allow = entry.list(str::parse)?,
             "secrets" => self.secrets = entry.list(str::parse)?,
@@ -84,7 +84,7 @@ impl Options {
         {
             for name in names.items() {
                 // Finding a place reads the file up to it, so this is done for no more names than a job can have.
-                if self.agents_at.len() <= MOST_VARIANTS as usize + 64 {
+                if self.agents_at.len() <= MAX_VARIANTS as usize + 64 {
                     self.agents_at.entry(name.one(any_text)?).or_insert_with(|| name.place());
                 }
             }

@@ -9,10 +9,10 @@ mod steps;
 #[cfg(test)]
 mod tests;
 
-pub use defaults::{DEFAULTS_FILE, Filled, RepositoryDefaults};
-pub use document::LARGEST_FILE;
+pub use defaults::{AppliedDefaults, DEFAULTS_FILE, RepositoryDefaults};
+pub use document::MAX_FILE;
 pub use keys::KEYS;
-pub use specs::MOST_VARIANTS;
+pub use specs::MAX_VARIANTS;
 
 use crate::agent::usage::Money;
 use crate::base::ids::{BranchName, Name, SecretName};

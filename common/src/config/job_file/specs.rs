@@ -8,7 +8,7 @@ use crate::fleet::posture::Isolation;
 use crate::job::publish::Publish;
 use crate::job::spec::{AgentTask, JobSpec, Step, StepKind};
 
-pub const MOST_VARIANTS: u32 = 32;
+pub const MAX_VARIANTS: u32 = 32;
 
 impl Options {
     /// One for each agent and variant, without `source` and `after`, which take a hub to settle.
@@ -21,8 +21,8 @@ impl Options {
             names => names.iter().map(Some).collect(),
         };
         let count = agents.len().saturating_mul(self.variants.unwrap_or(1) as usize);
-        if !(1..=MOST_VARIANTS as usize).contains(&count) {
-            let fault = format!("this asks for {count} jobs, and one task has 1 to {MOST_VARIANTS} variants");
+        if !(1..=MAX_VARIANTS as usize).contains(&count) {
+            let fault = format!("this asks for {count} jobs, and one task has 1 to {MAX_VARIANTS} variants");
             return Err(self.mistake(&["variants", "agent"], &fault));
         }
         let group = (count > 1).then(|| ids::random_id().parse()).transpose()?;

@@ -20,15 +20,15 @@ use figment::value::{Dict, Value};
 use std::path::PathBuf;
 use std::time::Duration;
 
-crate::words! {
+crate::string_enum! {
     pub enum ExecutorChoice { Auto, Docker, Host }
 }
 
-crate::words! {
+crate::string_enum! {
     pub enum When { Always, Idle }
 }
 
-crate::words! {
+crate::string_enum! {
     pub enum LogLevel { Error, Warn, Info, Debug }
 }
 
@@ -248,7 +248,7 @@ fn nearest(name: &str) -> Option<&'static str> {
     let name = name.to_lowercase().replace('-', "_");
     let distances = NAMES
         .iter()
-        .filter(|_| name.len() <= crate::base::wire::LONGEST_WORD)
+        .filter(|_| name.len() <= crate::base::wire::MAX_WORD)
         .map(|known| (strsim::damerau_levenshtein(known, &name), *known));
     distances.min().filter(|(distance, known)| *distance <= 1 + known.len() / 8).map(|(_, known)| known)
 }

@@ -7,7 +7,7 @@ use crate::base::wire::{self, Invalid};
 use crate::require;
 use std::{ops::RangeInclusive, path::PathBuf, time::Duration};
 
-const LONGEST_DURATION: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
+const MAX_DURATION: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
 
 pub fn any_text(text: &str) -> Result<String, Invalid> {
     Ok(text.to_owned())
@@ -42,7 +42,7 @@ pub fn duration(text: &str) -> Result<Duration, Invalid> {
     );
     humantime::parse_duration(&text.to_lowercase())
         .ok()
-        .filter(|duration| !duration.is_zero() && *duration <= LONGEST_DURATION)
+        .filter(|duration| !duration.is_zero() && *duration <= MAX_DURATION)
         .ok_or_else(|| Invalid(format!("{} is no duration; give a unit, as in 30s, 10m or 2h", quoted(text))))
 }
 

@@ -12,7 +12,7 @@ use x509_parser::pem::parse_x509_pem;
 
 const PAYLOAD_TYPE: &str = "application/vnd.in-toto+json";
 /// Others may add theirs, but each costs a pass over the payload.
-const MOST_SIGNATURES: usize = 32;
+const MAX_SIGNATURES: usize = 32;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -83,10 +83,7 @@ impl Authority {
     pub fn verify(&self, json: &[u8]) -> Result<Receipt> {
         let envelope: Envelope = serde_json::from_slice(json).context("it is not a DSSE envelope")?;
         ensure!(envelope.payload_type == PAYLOAD_TYPE, "it is not an in-toto statement");
-        ensure!(
-            envelope.signatures.len() <= MOST_SIGNATURES,
-            "it has more than {MOST_SIGNATURES} signatures"
-        );
+        ensure!(envelope.signatures.len() <= MAX_SIGNATURES, "it has more than {MAX_SIGNATURES} signatures");
         let payload = decode(&envelope.payload).context("its payload is not base64")?;
         let message = signed_bytes(&payload);
         let is_by = |key: &[u8], signature: &Signature| {

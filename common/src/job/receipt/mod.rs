@@ -64,7 +64,7 @@ pub struct Receipt {
     pub exit_code: Option<i32>,
     pub posture: Posture,
     #[serde(flatten)]
-    pub setting: Setting,
+    pub setting: RunEnvironment,
     /// What the probes showed in this job's own sandbox, just before its first step.
     pub enforcement: Option<Probes>,
     /// Each start of a step, in order.
@@ -83,7 +83,7 @@ pub struct Receipt {
 
 /// What was known when the job started.
 #[derive(Serialize, Deserialize)]
-pub struct Setting {
+pub struct RunEnvironment {
     /// The node's attestation that was in force.
     pub evidence: Evidence,
     pub image_digest: Option<String>,

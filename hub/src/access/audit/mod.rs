@@ -5,7 +5,7 @@
 
 mod targets;
 
-pub(crate) use targets::{Change, Made, Subject};
+pub(crate) use targets::{AuditTarget, AuditedRequest, AuditedResponse};
 
 use crate::access::Action;
 use crate::access::people::Principal;
@@ -22,9 +22,9 @@ use muster_common::require;
 use muster_proto::v1::{self as proto, audit_server::Audit};
 use tonic::{Request, Response, Status};
 
-const USUAL_PAGE: u32 = 100;
-const LARGEST_PAGE: u32 = 1000;
-const LONGEST_TEXT: usize = 500;
+const DEFAULT_PAGE: u32 = 100;
+const MAX_PAGE: u32 = 1000;
+const MAX_TEXT: usize = 500;
 
 /// How a request came in.
 pub(crate) struct Origin {
@@ -51,7 +51,7 @@ enum Writing {
 
 impl Services {
     /// Takes the place of [`Self::admit`], and records the call.
-    pub(crate) async fn audited<T: Change, A: Made, W: Future<Output = Answer<A>>>(
+    pub(crate) async fn audited<T: AuditedRequest, A: AuditedResponse, W: Future<Output = Answer<A>>>(
         &self,
         action: Action,
         request: Request<T>,
@@ -76,7 +76,7 @@ impl Services {
         actor: &Principal,
         Origin { through, api_token }: Origin,
         action: &'static str,
-        Subject { mut target, detail, is_start_of_job_id }: Subject,
+        AuditTarget { mut target, detail, is_start_of_job_id }: AuditTarget,
     ) -> Entry {
         if is_start_of_job_id && let Ok(record) = self.find_job(&scope(actor), &target).await {
             target = record.job.id.into();
@@ -94,14 +94,14 @@ impl Services {
             through,
             api_token,
             action,
-            target: shorten(&target, LONGEST_TEXT),
-            detail: shorten(&detail, LONGEST_TEXT),
+            target: shorten(&target, MAX_TEXT),
+            detail: shorten(&detail, MAX_TEXT),
             outcome: Outcome::Unknown,
         };
         Entry { row, writing }
     }
 
-    pub(crate) async fn recorded<A: Made>(
+    pub(crate) async fn recorded<A: AuditedResponse>(
         &self,
         Entry { mut row, writing }: Entry,
         work: impl Future<Output = Answer<A>>,
@@ -139,8 +139,8 @@ pub(crate) struct Entry {
 impl Audit for Services {
     async fn list(&self, request: Request<proto::ListAuditRequest>) -> Answer<proto::ListAuditResponse> {
         let (_, filter) = self.admit(request, Action::ReadAdministration).await?;
-        let limit = filter.limit.unwrap_or(USUAL_PAGE);
-        require!((1..=LARGEST_PAGE).contains(&limit), "a page has 1 to {LARGEST_PAGE} entries");
+        let limit = filter.limit.unwrap_or(DEFAULT_PAGE);
+        require!((1..=MAX_PAGE).contains(&limit), "a page has 1 to {MAX_PAGE} entries");
         filter.outcome.as_deref().map(|outcome| wire::word::<Outcome>(outcome, "outcome")).transpose()?;
         // What is on disk can still be read if this fails.
         let _ = self.store.flush_audit().await;

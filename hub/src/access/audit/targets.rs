@@ -10,13 +10,13 @@ use std::fmt::Display;
 use std::str::FromStr;
 
 #[derive(Default)]
-pub(crate) struct Subject {
+pub(crate) struct AuditTarget {
     pub(super) target: String,
     pub(super) detail: String,
     pub(super) is_start_of_job_id: bool,
 }
 
-impl Subject {
+impl AuditTarget {
     pub(crate) fn named(target: impl Display) -> Self {
         Self { target: target.to_string(), ..Self::default() }
     }
@@ -66,14 +66,14 @@ fn joined<T: FromStr + Display>(words: &[String]) -> Option<String> {
 }
 
 /// A request that changes something.
-pub(crate) trait Change {
-    fn subject(&self, by: &Name) -> Subject;
+pub(crate) trait AuditedRequest {
+    fn subject(&self, by: &Name) -> AuditTarget;
 }
 
 macro_rules! changes {
     ($($request:ident: |$it:pat_param, $by:pat_param| $subject:expr;)+) => {$(
-        impl Change for proto::$request {
-            fn subject(&self, $by: &Name) -> Subject {
+        impl AuditedRequest for proto::$request {
+            fn subject(&self, $by: &Name) -> AuditTarget {
                 let $it = self;
                 $subject
             }
@@ -84,46 +84,46 @@ macro_rules! changes {
 changes! {
     SubmitRequest: |it, by| {
         let spec = it.spec.as_ref();
-        Subject::new_job(by, &it.request_key)
+        AuditTarget::new_job(by, &it.request_key)
             .with("isolation", spec.and_then(|spec| word(&spec.isolation)))
             .with("secrets", spec.and_then(|spec| joined::<SecretName>(&spec.secrets)))
     };
-    RetryRequest: |it, by| Subject::new_job(by, &it.request_key).with("of", id(&it.id));
-    ContinueRequest: |it, by| Subject::new_job(by, &it.request_key).with("of", id(&it.id));
-    JobRequest: |it, _| Subject::job(&it.id);
+    RetryRequest: |it, by| AuditTarget::new_job(by, &it.request_key).with("of", id(&it.id));
+    ContinueRequest: |it, by| AuditTarget::new_job(by, &it.request_key).with("of", id(&it.id));
+    JobRequest: |it, _| AuditTarget::job(&it.id);
     AllowEgressRequest: |it, _| {
-        Subject::job(&it.id)
+        AuditTarget::job(&it.id)
             .with("allow", joined::<Selector>(&it.allow))
             .with("decline", joined::<Selector>(&it.decline))
     };
-    PublishRequest: |it, _| Subject::job(&it.id).with("mode", word(it.mode())).with("base", it.base.as_ref());
-    ApproveRequest: |it, _| Subject::job(&it.id).with("commit", word(it.commit()));
-    MarkPulledRequest: |it, _| Subject::job(&it.id);
-    NodeRequest: |it, _| Subject::valid::<Name>(&it.name);
-    CheckSelfRequest: |_, by| Subject::named(by);
-    LeaveRequest: |it, by| Subject::named(by).with("force", it.force.then_some(true));
+    PublishRequest: |it, _| AuditTarget::job(&it.id).with("mode", word(it.mode())).with("base", it.base.as_ref());
+    ApproveRequest: |it, _| AuditTarget::job(&it.id).with("commit", word(it.commit()));
+    MarkPulledRequest: |it, _| AuditTarget::job(&it.id);
+    NodeRequest: |it, _| AuditTarget::valid::<Name>(&it.name);
+    CheckSelfRequest: |_, by| AuditTarget::named(by);
+    LeaveRequest: |it, by| AuditTarget::named(by).with("force", it.force.then_some(true));
     CreateTokenRequest: |it, _| {
-        Subject::default().with("role", word(&it.role)).with("name", word(it.name())).with("uses", Some(it.uses))
+        AuditTarget::default().with("role", word(&it.role)).with("name", word(it.name())).with("uses", Some(it.uses))
             .with("all_repositories", it.all_repositories.then_some(true))
     };
-    RevokeTokenRequest: |it, _| Subject::named(id(&it.id).unwrap_or_default());
-    RevokeUserRequest: |it, _| Subject::valid::<Name>(&it.name);
-    CreateLinkRequest: |_, by| Subject::named(by);
-    LogOutRequest: |_, by| Subject::named(by);
-    CreateApiTokenRequest: |it, _| Subject::default().with("role", word(&it.role)).with("name", word(&it.name));
-    RevokeApiTokenRequest: |it, _| Subject::named(id(&it.id).unwrap_or_default());
+    RevokeTokenRequest: |it, _| AuditTarget::named(id(&it.id).unwrap_or_default());
+    RevokeUserRequest: |it, _| AuditTarget::valid::<Name>(&it.name);
+    CreateLinkRequest: |_, by| AuditTarget::named(by);
+    LogOutRequest: |_, by| AuditTarget::named(by);
+    CreateApiTokenRequest: |it, _| AuditTarget::default().with("role", word(&it.role)).with("name", word(&it.name));
+    RevokeApiTokenRequest: |it, _| AuditTarget::named(id(&it.id).unwrap_or_default());
     SetGroupRequest: |it, _| {
-        Subject::valid::<Name>(&it.name).with("rules", Some(joined::<Selector>(&it.rules).unwrap_or_default()))
+        AuditTarget::valid::<Name>(&it.name).with("rules", Some(joined::<Selector>(&it.rules).unwrap_or_default()))
     };
-    SetCeilingRequest: |it, _| Subject::default().with_new::<Selector>("ceiling", &it.ceiling);
+    SetCeilingRequest: |it, _| AuditTarget::default().with_new::<Selector>("ceiling", &it.ceiling);
     SetSecretRequest: |it, _| {
-        Subject::valid::<SecretName>(&it.name)
+        AuditTarget::valid::<SecretName>(&it.name)
             .with_new::<Selector>("hosts", &it.hosts)
             .with_new::<Name>("users", &it.users)
     };
-    RemoveSecretRequest: |it, _| Subject::valid::<SecretName>(&it.name);
+    RemoveSecretRequest: |it, _| AuditTarget::valid::<SecretName>(&it.name);
     SetRepositoryRequest: |it, _| {
-        Subject::valid::<RepositoryId>(&it.id)
+        AuditTarget::valid::<RepositoryId>(&it.id)
             .with_new::<Name>("users", &it.users)
             .with_new::<Selector>("allow", &it.allow)
             .with_new::<Selector>("setup_allow", &it.setup_allow)
@@ -135,59 +135,59 @@ changes! {
             .with("fork", it.fork.as_ref())
             .with("base", it.base.as_ref())
     };
-    RemoveRepositoryRequest: |it, _| Subject::valid::<RepositoryId>(&it.id);
-    FetchRemoteRequest: |it, _| Subject::named(url::canonical(&it.url).unwrap_or_default());
-    AddForgeRequest: |it, _| Subject::valid::<ForgeUrl>(&it.url).with("kind", word(&it.kind));
-    RemoveForgeRequest: |it, _| Subject::valid::<ForgeUrl>(&it.url);
-    AddScheduleRequest: |it, _| Subject::valid::<Name>(&it.name).with("cron", Some(&it.cron));
-    RemoveScheduleRequest: |it, _| Subject::valid::<Name>(&it.name);
+    RemoveRepositoryRequest: |it, _| AuditTarget::valid::<RepositoryId>(&it.id);
+    FetchRemoteRequest: |it, _| AuditTarget::named(url::canonical(&it.url).unwrap_or_default());
+    AddForgeRequest: |it, _| AuditTarget::valid::<ForgeUrl>(&it.url).with("kind", word(&it.kind));
+    RemoveForgeRequest: |it, _| AuditTarget::valid::<ForgeUrl>(&it.url);
+    AddScheduleRequest: |it, _| AuditTarget::valid::<Name>(&it.name).with("cron", Some(&it.cron));
+    RemoveScheduleRequest: |it, _| AuditTarget::valid::<Name>(&it.name);
     SweepRequest: |it, _| {
-        Subject::default().with("dry_run", it.dry_run.then_some(true)).with("older_than_ms", it.older_than_ms)
+        AuditTarget::default().with("dry_run", it.dry_run.then_some(true)).with("older_than_ms", it.older_than_ms)
     };
     AddWebhookRequest: |it, _| {
         let origin = crate::automation::webhooks::parse_url(&it.url).ok().map(|url| url.origin().ascii_serialization());
-        Subject::valid::<Name>(&it.name).with("origin", origin)
+        AuditTarget::valid::<Name>(&it.name).with("origin", origin)
     };
-    WebhookRequest: |it, _| Subject::valid::<Name>(&it.name);
+    WebhookRequest: |it, _| AuditTarget::valid::<Name>(&it.name);
 }
 
 /// The answer to a change.
-pub(crate) trait Made {
+pub(crate) trait AuditedResponse {
     /// Of what was changed, if the request could not tell.
     fn id(&self) -> Option<String> {
         None
     }
 }
 
-impl Made for proto::Job {
+impl AuditedResponse for proto::Job {
     fn id(&self) -> Option<String> {
         Some(self.id.clone())
     }
 }
 
-impl Made for proto::CreateTokenResponse {
+impl AuditedResponse for proto::CreateTokenResponse {
     fn id(&self) -> Option<String> {
         Some(self.token.as_ref()?.id.clone())
     }
 }
 
-impl Made for proto::CreateApiTokenResponse {
+impl AuditedResponse for proto::CreateApiTokenResponse {
     fn id(&self) -> Option<String> {
         self.token.as_ref()?.id()
     }
 }
 
-impl Made for proto::ApiToken {
+impl AuditedResponse for proto::ApiToken {
     fn id(&self) -> Option<String> {
         Some(self.id.clone())
     }
 }
 
-impl Made for () {}
-impl<T> Made for crate::api::grpc::Items<T> {}
+impl AuditedResponse for () {}
+impl<T> AuditedResponse for crate::api::grpc::Items<T> {}
 
 macro_rules! named_by_the_request {
-    ($($answer:ident),+) => {$(impl Made for proto::$answer {})+};
+    ($($answer:ident),+) => {$(impl AuditedResponse for proto::$answer {})+};
 }
 
 named_by_the_request! {

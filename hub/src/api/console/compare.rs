@@ -15,14 +15,14 @@ use muster_common::job::{Job, summary};
 use muster_proto::v1::{ListJobsRequest, jobs_server::Jobs};
 use tokio_stream::StreamExt;
 
-const MOST_JOBS: usize = 32;
+const MAX_JOBS: usize = 32;
 /// Of all the jobs' changes together.
-const MOST_LINES: usize = 2400;
-const MOST_FILES: usize = 8;
+const MAX_LINES: usize = 2400;
+const MAX_FILES: usize = 8;
 
 /// One variant alone stands for all variants of its task.
 async fn chosen(session: &Session, query: &Form) -> Result<Vec<Job>, Problem> {
-    let (ids, mut jobs): (Vec<_>, Vec<Job>) = (query.all("job").take(MOST_JOBS).collect(), Vec::new());
+    let (ids, mut jobs): (Vec<_>, Vec<Job>) = (query.all("job").take(MAX_JOBS).collect(), Vec::new());
     for id in ids {
         let job = job::fetch(session, id).await?;
         if jobs.iter().all(|other| other.id != job.id) {
@@ -34,7 +34,7 @@ async fn chosen(session: &Session, query: &Form) -> Result<Vec<Job>, Problem> {
     {
         let request = ListJobsRequest {
             group: Some(group.to_string()),
-            limit: Some(MOST_JOBS as u32),
+            limit: Some(MAX_JOBS as u32),
             ..Default::default()
         };
         let listed = Jobs::list(&session.hub, session.ask(request)).await?.into_inner();
@@ -49,7 +49,7 @@ fn first_files(job: &Job, reading: &Reading, mut room: usize) -> std::io::Result
         return Ok(html! {});
     };
     let mut sections = Vec::new();
-    for (index, file) in review.files.iter().enumerate().take(MOST_FILES) {
+    for (index, file) in review.files.iter().enumerate().take(MAX_FILES) {
         let Some(left) = room.checked_sub(file.lines.max(file.bytes / 128)) else { break };
         room = left;
         sections.push(changes::section(
@@ -81,7 +81,7 @@ pub(super) async fn show(session: Session, query: Form) -> Page {
         let is_behind = matches!(readings.last(), Some(Reading::UnderWay));
         let reading =
             if is_behind { Reading::UnderWay } else { changes::read(&session, job, &query).await? };
-        previews.push(first_files(job, &reading, MOST_LINES / jobs.len()).map_err(StoreError::from)?);
+        previews.push(first_files(job, &reading, MAX_LINES / jobs.len()).map_err(StoreError::from)?);
         readings.push(reading);
     }
     let waiting: Vec<_> = jobs.iter().map(|job| ("job", job.id.as_str())).chain([("wait", "1")]).collect();

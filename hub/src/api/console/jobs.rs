@@ -14,7 +14,7 @@ use muster_common::fleet::role::Role;
 use muster_common::job::JobState;
 
 const PAGE: usize = 50;
-const MOST_WORDS: usize = 8;
+const MAX_WORDS: usize = 8;
 const FILTERS: [&str; 5] = ["q", "state", "node", "by", "review"];
 /// Each with its `state` and `review`.
 const VIEWS: [(&str, &str, &str); 8] = [
@@ -31,7 +31,7 @@ pub(super) const FAILED: &str = "failed,timed_out,lost";
 
 fn filter(query: &Form) -> Result<JobFilter, Problem> {
     let states = query.raw("state").split(',').filter(|state| !state.is_empty()).take(16);
-    let words = query.raw("q").split_whitespace().take(MOST_WORDS);
+    let words = query.raw("q").split_whitespace().take(MAX_WORDS);
     Ok(JobFilter {
         states: states.map(|state| wire::word::<JobState>(state, "job state")).collect::<Result<_, _>>()?,
         node: query.owned("node"),

@@ -23,7 +23,7 @@ use tokio_rustls::TlsAcceptor;
 const DEFAULT_ADDRESS: &str = "127.0.0.1:0";
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Browsers must not use up the descriptors that nodes need.
-const MOST_CONNECTIONS: usize = 2048;
+const MAX_CONNECTIONS: usize = 2048;
 
 /// The open connections by where they come from, oldest first.
 #[derive(Default)]
@@ -126,7 +126,7 @@ impl Listener {
 
     async fn route(&mut self, router: Router) -> Infallible {
         let limit = sysinfo::System::open_files_limit()
-            .map_or(MOST_CONNECTIONS, |files| MOST_CONNECTIONS.min(files / 2));
+            .map_or(MAX_CONNECTIONS, |files| MAX_CONNECTIONS.min(files / 2));
         let mut connections = Connections::default();
         loop {
             let (stream, peer) = match self.socket.accept().await {

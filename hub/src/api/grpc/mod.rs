@@ -30,11 +30,11 @@ use tokio_stream::{Stream, StreamExt};
 use tonic::{Request, Response, Status};
 
 /// Several for each slot of the largest node.
-const MOST_CALLS_ON_A_CONNECTION: u32 = 8192;
+const MAX_CALLS_ON_A_CONNECTION: u32 = 8192;
 /// What a caller may send on one call, and on all of them, before the hub has read it. Each is several chunks of a log.
 const STREAM_WINDOW: u32 = 4 << 20;
 const CONNECTION_WINDOW: u32 = 16 << 20;
-const LARGEST_FRAME: u32 = 256 << 10;
+const MAX_FRAME: u32 = 256 << 10;
 
 /// Implements every service. Cloning it gives a stream something to own.
 #[derive(Clone)]
@@ -82,10 +82,10 @@ pub(crate) async fn serve(hub: Arc<Hub>, connections: Connections) -> anyhow::Re
     let server = tonic::transport::Server::builder()
         .http2_keepalive_interval(Some(PING_INTERVAL))
         .http2_keepalive_timeout(Some(PING_TIMEOUT))
-        .max_concurrent_streams(MOST_CALLS_ON_A_CONNECTION)
+        .max_concurrent_streams(MAX_CALLS_ON_A_CONNECTION)
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
-        .max_frame_size(LARGEST_FRAME)
+        .max_frame_size(MAX_FRAME)
         .add_service(health)
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?)
@@ -108,7 +108,7 @@ pub(crate) async fn serve(hub: Arc<Hub>, connections: Connections) -> anyhow::Re
         .serve_with_incoming(connections);
     tokio::select! {
         served = server => Ok(served?),
-        never = services.keep_time() => match never {},
+        never = services.run_schedules() => match never {},
     }
 }
 

@@ -10,7 +10,7 @@ use axum::http::header::AUTHORIZATION;
 use axum::http::request::Parts;
 use muster_common::base::text::quoted;
 use muster_common::base::wire::Invalid;
-use muster_common::config::job_file::LARGEST_FILE;
+use muster_common::config::job_file::MAX_FILE;
 use muster_common::require;
 use muster_proto::v1::{JobRequest, NodeRequest};
 use serde_json::{Map, Value, json};
@@ -61,7 +61,7 @@ fn read_query(fields: &[Field], query: &str) -> Result<Map<String, Value>, Inval
 }
 
 async fn read_body(expected: Body, body: axum::body::Body) -> Result<Map<String, Value>, Invalid> {
-    let bytes = tokio::time::timeout(BODY_DEADLINE, axum::body::to_bytes(body, LARGEST_FILE)).await;
+    let bytes = tokio::time::timeout(BODY_DEADLINE, axum::body::to_bytes(body, MAX_FILE)).await;
     let bytes = (bytes.ok().and_then(Result::ok)).ok_or_else(|| {
         Invalid("the body must come whole within 30 seconds, and have at most 1 MiB".to_owned())
     })?;

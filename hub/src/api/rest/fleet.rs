@@ -17,7 +17,7 @@ use serde_json::json;
 use strum::VariantNames;
 use tokio_stream::StreamExt;
 
-const USUAL_EVENTS: usize = 1000;
+const DEFAULT_EVENTS: usize = 1000;
 
 const DRAIN: &[Field] = &[optional("move", Flag, "Have the jobs that can move go on elsewhere")];
 const CONTAINERS: &[Field] = &[optional("node", Text, "Only this node's")];
@@ -120,7 +120,7 @@ async fn read_events(call: Call) -> Reply {
         let batches = pages.map(|page| Ok(page?.events.iter().map(events::to_json).collect()));
         return reply::lines(batches, call.visitor.expires());
     }
-    let (mut found, mut cursor, limit) = (Vec::<proto::Event>::new(), 0, limit.unwrap_or(USUAL_EVENTS));
+    let (mut found, mut cursor, limit) = (Vec::<proto::Event>::new(), 0, limit.unwrap_or(DEFAULT_EVENTS));
     while found.len() < limit
         && let Some(page) = pages.next().await.transpose()?
     {

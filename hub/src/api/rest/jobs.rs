@@ -21,7 +21,7 @@ use strum::VariantNames;
 use tokio_stream::{Stream, StreamExt};
 use tonic::{Response, Status};
 
-const USUAL_PAGE: u32 = 100;
+const DEFAULT_PAGE: u32 = 100;
 const AMOUNT: Kind = OneOf(&[Number, Text]);
 const QUEUE: Field = optional("queue", Flag, "Wait even if no enrolled node could take the job");
 
@@ -97,7 +97,7 @@ pub(super) fn job_reply(job: Response<proto::Job>) -> Reply {
 async fn list(call: Call) -> Reply {
     let request = proto::ListJobsRequest {
         states: call.list("state").unwrap_or_default(),
-        limit: call.number("limit").or(Some(USUAL_PAGE)),
+        limit: call.number("limit").or(Some(DEFAULT_PAGE)),
         group: call.optional("group"),
         before: call.optional("before"),
     };

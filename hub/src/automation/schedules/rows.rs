@@ -7,7 +7,7 @@ use muster_common::base::ids::{JobId, Name};
 use muster_common::job::spec::JobSpec;
 use serde::{Deserialize, Serialize};
 
-const MOST_FOR_ONE_OWNER: u32 = 100;
+const MAX_FOR_ONE_OWNER: u32 = 100;
 
 pub(crate) struct ScheduleRow {
     /// Unlike its name, this is never used again.
@@ -94,8 +94,8 @@ impl Store {
         )
         .text(id)
         .text(owner)
-        .integer(MOST_FOR_ONE_OWNER)
-        .or_conflict(format!("{owner} has {MOST_FOR_ONE_OWNER} schedules, which is the most; remove one first"));
+        .integer(MAX_FOR_ONE_OWNER)
+        .or_conflict(format!("{owner} has {MAX_FOR_ONE_OWNER} schedules, which is the most; remove one first"));
         self.writer.write(vec![insert, within_limit]).await
     }
 

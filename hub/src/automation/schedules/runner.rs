@@ -3,11 +3,11 @@
 //! A firing is written down before it makes a job, and its jobs' ids follow from the schedule and the time. So a hub
 //! that is killed half way finishes that same firing, and finds whichever jobs it had made.
 
-use crate::access::audit::Subject;
+use crate::access::audit::AuditTarget;
 use crate::access::{Action, Resource, authorize};
 use crate::api::grpc::Services;
 use crate::repos::Fetched;
-use crate::repos::forge::Fault;
+use crate::repos::forge::ForgeError;
 
 use crate::access::people::Principal;
 use crate::automation::schedules::rows::{Plan, ScheduleRow};
@@ -27,17 +27,17 @@ use tokio::task::JoinSet;
 use tonic::{Code, Status};
 
 /// A timer knows nothing of a machine's sleep, of a clock that is set, or of what another hub adds.
-const LONGEST_NAP: Duration = Duration::from_secs(10);
+const MAX_NAP: Duration = Duration::from_secs(10);
 const FETCH_DEADLINE: Duration = Duration::from_secs(30 * 60);
 
-pub(crate) struct Timekeeping {
+pub(crate) struct ScheduleRunner {
     began_at: Timestamp,
     pub(crate) changed: Notify,
     /// Held while a firing submits, so that no job follows the schedule's removal.
     pub(crate) submitting: KeyedLock<Name>,
 }
 
-impl Default for Timekeeping {
+impl Default for ScheduleRunner {
     fn default() -> Self {
         Self { began_at: Timestamp::now(), changed: Notify::new(), submitting: KeyedLock::default() }
     }
@@ -45,11 +45,11 @@ impl Default for Timekeeping {
 
 impl Services {
     /// Each firing has a task of its own, so that a slow remote holds up no other schedule.
-    pub(crate) async fn keep_time(&self) -> Infallible {
+    pub(crate) async fn run_schedules(&self) -> Infallible {
         let (mut firings, mut names) = (JoinSet::new(), HashMap::new());
         loop {
             let times = self.store.schedule_times().await.inspect_err(|error| tracing::error!("{error}"));
-            let (now, mut nap) = (Timestamp::now(), LONGEST_NAP);
+            let (now, mut nap) = (Timestamp::now(), MAX_NAP);
             for (name, due) in times.unwrap_or_default() {
                 if due > now {
                     nap = nap.min(now.duration_until(due).unsigned_abs());
@@ -70,7 +70,7 @@ impl Services {
     async fn fire_or_pause(self, name: Name) {
         if let Err(error @ StoreError::Failed(_)) = self.fire(&name).await {
             tracing::error!(schedule = %name, "{error}");
-            tokio::time::sleep(LONGEST_NAP).await;
+            tokio::time::sleep(MAX_NAP).await;
         }
     }
 
@@ -127,7 +127,7 @@ impl Services {
             }
             // The run is owed until the next one is due.
             Err(status)
-                if matches!(Fault::from(status.clone()), Fault::Passing { .. })
+                if matches!(ForgeError::from(status.clone()), ForgeError::Transient { .. })
                     && Timestamp::now() < next =>
             {
                 row.history.last_error =
@@ -182,7 +182,7 @@ impl Services {
                 {
                     return Ok(());
                 }
-                let subject = Subject::named(id).with("schedule", Some(&row.name));
+                let subject = AuditTarget::named(id).with("schedule", Some(&row.name));
                 let entry = self.entry(&owner, Via::Schedule.into(), Action::SubmitJob.name(), subject).await;
                 self.recorded(entry, async {
                     self.store_job(prepared?).await.map(|_| tonic::Response::new(()))

@@ -17,7 +17,7 @@ use muster_common::require;
 use muster_proto::v1::{self as proto, schedules_server::Schedules};
 use tonic::{Request, Response, Status};
 
-const MOST_SPECS: usize = 32;
+const MAX_SPECS: usize = 32;
 
 fn describe(row: ScheduleRow, reader: &Principal) -> proto::Schedule {
     let may_read_error = reader.may(Action::ReadScheduleError, &row);
@@ -52,7 +52,7 @@ fn plan(request: proto::AddScheduleRequest, role: Role) -> Result<Plan, Status> 
     let proto::AddScheduleRequest {
         cron, time_zone, specs, queue, remote_url, remote_ref, from_target, ..
     } = request;
-    require!((1..=MOST_SPECS).contains(&specs.len()), "a schedule has 1 to {MOST_SPECS} variants");
+    require!((1..=MAX_SPECS).contains(&specs.len()), "a schedule has 1 to {MAX_SPECS} variants");
     let specs: Vec<JobSpec> = wire::convert_all(specs)?;
     for spec in &specs {
         require!(

@@ -9,7 +9,7 @@ use muster_proto::v1::Event;
 use serde_json::{Value, json};
 
 /// Slack takes 3000 characters in a block, and escaping can make five of one.
-const LONGEST_LINE: usize = 590;
+const MAX_LINE: usize = 590;
 
 pub(crate) struct Message {
     /// The same at every try.
@@ -49,7 +49,7 @@ impl Message {
 
 /// Slack shows the block, which knows no markup. `text` is for notifications, and for chats that know no blocks.
 fn for_slack(sentence: &str) -> Value {
-    let text = shorten(&one_line(&format!("Muster: {sentence}")), LONGEST_LINE);
+    let text = shorten(&one_line(&format!("Muster: {sentence}")), MAX_LINE);
     // Some of those chats take a bare `@name` for a mention.
     let text = text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('@', "@\u{200b}");
     json!({

@@ -13,12 +13,12 @@ use std::time::Duration;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep, timeout_at};
 
-const LONGEST_PAUSE: Duration = Duration::from_secs(600);
+const MAX_PAUSE: Duration = Duration::from_secs(600);
 const AFTER_A_STORAGE_FAILURE: Duration = Duration::from_secs(5);
 /// How long a cursor that has only passed unwanted events may stay unsaved.
 const SAVE_EVERY: Duration = Duration::from_secs(10);
 
-/// Keeps one courier going for each webhook, so that a slow receiver holds up no other.
+/// Keeps one sender going for each webhook, so that a slow receiver holds up no other.
 pub(crate) async fn run(hub: Arc<Hub>) -> Infallible {
     let (mut tasks, mut couriers) = (JoinSet::new(), HashMap::<String, AbortHandle>::new());
     loop {
@@ -85,7 +85,7 @@ impl Courier {
             let Some(message) = Message::of(&self.row, event) else { continue };
             if let Some(at) = self.row.progress.retry_at {
                 let left = Duration::try_from(Timestamp::now().duration_until(at)).unwrap_or_default();
-                sleep(left.min(LONGEST_PAUSE)).await;
+                sleep(left.min(MAX_PAUSE)).await;
             }
             self.hub.store.check_leading()?;
             let sent = send(&self.hub, &self.row, &message).await;
@@ -97,7 +97,7 @@ impl Courier {
                 Err(failure) => {
                     tracing::warn!(webhook = %self.row.name, event = event.id, "{}; trying again", failure.why);
                     let pause = Duration::from_secs(1 << progress.failures.min(10));
-                    let pause = pause.max(failure.asked_pause.unwrap_or_default()).min(LONGEST_PAUSE);
+                    let pause = pause.max(failure.asked_pause.unwrap_or_default()).min(MAX_PAUSE);
                     (progress.cursor, progress.retry_at) = (event.id - 1, Some(Timestamp::now() + pause));
                     progress.failures += 1;
                     return self.save().await;

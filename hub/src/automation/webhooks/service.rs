@@ -15,7 +15,7 @@ use muster_proto::v1::{self as proto, Webhook, webhooks_server::Webhooks};
 use std::collections::BTreeSet;
 use tonic::{Request, Response, Status};
 
-const MOST_WEBHOOKS: usize = 32;
+const MAX_WEBHOOKS: usize = 32;
 const EVERY_TOPIC: [Topic; 4] = [Topic::Jobs, Topic::RemovedJobs, Topic::Nodes, Topic::Containers];
 /// What people want to hear of in a chat.
 const NEWSWORTHY: [&str; 6] = ["succeeded", "failed", "timed_out", "lost", "quarantined", "offline"];
@@ -71,8 +71,8 @@ impl Webhooks for Services {
                 states = wire::strings(NEWSWORTHY);
             }
             require!(
-                self.store.webhooks().await?.len() < MOST_WEBHOOKS,
-                "a hub has at most {MOST_WEBHOOKS} webhooks; `muster webhook rm` makes room"
+                self.store.webhooks().await?.len() < MAX_WEBHOOKS,
+                "a hub has at most {MAX_WEBHOOKS} webhooks; `muster webhook rm` makes room"
             );
             let (id, origin) = (random_id(), url.origin().ascii_serialization());
             let (sealed, secret) = self.webhooks.seal(&id, &url)?;

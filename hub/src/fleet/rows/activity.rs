@@ -7,17 +7,17 @@ use jiff::Timestamp;
 
 /// The jobs that passed one point of their lives during a stretch.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Passing {
+pub(crate) struct Counts {
     pub jobs: i64,
     /// The sum of how long before the stretch's end each did, in milliseconds.
     pub early_by: i64,
 }
 
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Stretch {
-    pub submitted: Passing,
-    pub dequeued: Passing,
-    pub finished: Passing,
+pub(crate) struct TimeBucket {
+    pub submitted: Counts,
+    pub dequeued: Counts,
+    pub finished: Counts,
     pub succeeded: i64,
     pub cancelled: i64,
     /// Of the jobs that finished, in millionths of a dollar.
@@ -35,9 +35,9 @@ const POINTS: [(&str, &str); 3] = [
     ),
 ];
 
-fn stretch(row: &Row) -> StoreResult<Stretch> {
-    let passing = |at: usize| StoreResult::Ok(Passing { jobs: row.get(at)?, early_by: row.get(at + 1)? });
-    Ok(Stretch {
+fn stretch(row: &Row) -> StoreResult<TimeBucket> {
+    let passing = |at: usize| StoreResult::Ok(Counts { jobs: row.get(at)?, early_by: row.get(at + 1)? });
+    Ok(TimeBucket {
         submitted: passing(0)?,
         dequeued: passing(2)?,
         finished: passing(4)?,
@@ -49,7 +49,7 @@ fn stretch(row: &Row) -> StoreResult<Stretch> {
 
 impl Store {
     /// Between two times in milliseconds.
-    pub(crate) async fn stretch(&self, scope: &Scope, from: i64, to: i64) -> StoreResult<Stretch> {
+    pub(crate) async fn stretch(&self, scope: &Scope, from: i64, to: i64) -> StoreResult<TimeBucket> {
         let mut query = sql("SELECT * FROM").integer(from).integer(to);
         for (index, (point, more)) in POINTS.into_iter().enumerate() {
             query = query.then(format!(

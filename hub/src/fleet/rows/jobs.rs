@@ -48,7 +48,7 @@ impl Store {
         jobs: &[Arc<JobRecord>],
         nodes: &[(Name, NodeRecord)],
         last_rows: Vec<LastRows>,
-        news: Vec<muster_proto::v1::event::Status>,
+        pending_events: Vec<muster_proto::v1::event::Status>,
     ) -> StoreResult<()> {
         // Even with nothing to write: the answers that wait for this may renew nodes' leases.
         self.check_leading()?;
@@ -79,7 +79,7 @@ impl Store {
         let publications = publications.collect::<StoreResult<Vec<_>>>()?;
         let has_publications = !publications.is_empty();
         statements.extend(publications);
-        statements.extend(crate::storage::store::events::insert(news));
+        statements.extend(crate::storage::store::events::insert(pending_events));
         if !statements.is_empty() {
             self.write_with_audit(statements).await?;
             self.events_written.send_replace(());

@@ -1,7 +1,7 @@
 //! Rows of what jobs have used. Each repeats a booking in a job's record, so that it can be found by its day.
 
 use crate::access::ownership::Scope;
-use crate::fleet::{Booking, JobRecord};
+use crate::fleet::{JobRecord, UsageEntry};
 use crate::storage::store::engine::{Row, Statement, sql};
 use crate::storage::store::{Store, StoreResult};
 use jiff::civil::Date;
@@ -11,11 +11,11 @@ pub(crate) struct SpendingRow {
     pub job: JobId,
     pub person: Name,
     pub repository: Option<RepositoryId>,
-    pub booking: Booking,
+    pub booking: UsageEntry,
 }
 
 pub(crate) fn upserts(JobRecord { job, spending, .. }: &JobRecord) -> StoreResult<Vec<Statement>> {
-    let upsert = |(number, booking): (u32, &Booking)| {
+    let upsert = |(number, booking): (u32, &UsageEntry)| {
         Ok(sql("INSERT INTO spending (job, number, day, person, repository, booking, submitted_at)
              VALUES ($1, $2, $3, $4, $5, $6, $7)
              ON CONFLICT (job, number) DO UPDATE SET booking = excluded.booking")

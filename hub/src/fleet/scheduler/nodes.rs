@@ -109,20 +109,20 @@ fn kinds(sandbox: bool, container: bool, host: bool) -> Vec<Tag> {
 
 /// What a job would like of its node, beyond its needs.
 #[derive(Clone, Copy, Default)]
-struct Wish<'a> {
+struct Requirements<'a> {
     sandbox: bool,
     repository: Option<&'a RepositoryId>,
 }
 
-fn needed_tags(needs: &Needs, wish: Wish) -> Vec<Tag> {
+fn needed_tags(needs: &Needs, requirements: Requirements) -> Vec<Tag> {
     let mut tags = kinds(
-        wish.sandbox || matches!(needs.isolation, Isolation::Sandbox | Isolation::Container),
+        requirements.sandbox || matches!(needs.isolation, Isolation::Sandbox | Isolation::Container),
         needs.capabilities.contains(&Capability::Container),
         needs.isolation == Isolation::Host || needs.has_host_step,
     );
     tags.extend(needs.labels.iter().map(Tag::label));
     tags.extend(needs.secrets.on_node.iter().map(|name| Tag::Secret(needs.submitter.clone(), name.clone())));
-    tags.extend(wish.repository.cloned().map(Tag::Repository));
+    tags.extend(requirements.repository.cloned().map(Tag::Repository));
     tags
 }
 
@@ -197,15 +197,15 @@ impl Nodes {
     pub(super) fn best(&self, needs: &Needs, repository: Option<&RepositoryId>) -> Option<(&Name, &Node)> {
         let sandboxes = (needs.isolation == Isolation::Any).then_some(true).into_iter().chain([false]);
         let repositories = || repository.map(Some).into_iter().chain([None]);
-        let mut wishes =
-            sandboxes.flat_map(|sandbox| repositories().map(move |repository| Wish { sandbox, repository }));
-        wishes.find_map(|wish| {
+        let mut wishes = sandboxes
+            .flat_map(|sandbox| repositories().map(move |repository| Requirements { sandbox, repository }));
+        wishes.find_map(|requirements| {
             let roomy = self
-                .listed(needs, wish, Room::FreeSlot)
+                .listed(needs, requirements, Room::FreeSlot)
                 .filter(|listing| listing.free.0.covers(needs.demand));
             roomy.filter_map(|listing| self.node_of(listing)).find(|(name, node)| {
-                (!wish.sandbox || node.confines(needs))
-                    && wish.repository.is_none_or(|id| node.repositories.contains(id))
+                (!requirements.sandbox || node.confines(needs))
+                    && requirements.repository.is_none_or(|id| node.repositories.contains(id))
                     && node.obstacles(name, needs).is_empty()
             })
         })
@@ -214,7 +214,7 @@ impl Nodes {
     /// Of the nodes that lack only room for the job and keep none for its equal, the one that lacks the least.
     pub(super) fn nearest(&self, needs: &Needs) -> Option<&Name> {
         let mut nearest: Option<(Resources, &Name)> = None;
-        for listing in self.listed(needs, Wish::default(), Room::NoFreeSlot) {
+        for listing in self.listed(needs, Requirements::default(), Room::NoFreeSlot) {
             let shortfall = Resources { slots: 0, ..needs.demand.minus(listing.free.0) };
             if shortfall != Resources::default()
                 && nearest.is_none_or(|nearest| (shortfall, &*listing.name) < nearest)
@@ -229,14 +229,14 @@ impl Nodes {
     }
 
     pub(super) fn any_suits(&self, needs: &Needs) -> bool {
-        let working = self.listed(needs, Wish::default(), Room::NoFreeSlot);
+        let working = self.listed(needs, Requirements::default(), Room::NoFreeSlot);
         working.filter_map(|listing| self.node_of(listing)).any(|(name, node)| node.suits(name, needs))
     }
 
     /// Whether a node that has attested could take the job some day.
     pub(super) fn any_could_ever(&self, needs: &Needs) -> bool {
         let mut attested = self
-            .listed(needs, Wish::default(), Room::Unavailable)
+            .listed(needs, Requirements::default(), Room::Unavailable)
             .filter_map(|listing| self.node_of(listing));
         attested.any(|(name, node)| !node.obstacles(name, needs).iter().any(Obstacle::is_lasting))
     }
@@ -245,11 +245,11 @@ impl Nodes {
     fn listed<'a>(
         &'a self,
         needs: &Needs,
-        wish: Wish,
+        requirements: Requirements,
         worst: Room,
     ) -> impl Iterator<Item = &'a Listing> + use<'a> {
         let named = needs.node.as_ref().and_then(|name| self.all.get(name)?.listing.as_ref());
-        let tags = if needs.node.is_none() { needed_tags(needs, wish) } else { Vec::new() };
+        let tags = if needs.node.is_none() { needed_tags(needs, requirements) } else { Vec::new() };
         let rarest =
             tags.iter().map(|tag| self.by_tag.get(tag)).min_by_key(|listed| listed.map(BTreeSet::len));
         let listings = named.into_iter().chain(rarest.flatten().into_iter().flatten());

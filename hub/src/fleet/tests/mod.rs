@@ -412,7 +412,7 @@ impl World {
     fn connect(&mut self, node: usize, passes_canary: bool, lost_its_disk: bool) {
         let (node, session) = (&mut self.nodes[node], Session(self.counter));
         node.attempts.retain(|_| !lost_its_disk);
-        let greeting = Greeting {
+        let greeting = NodeHello {
             version: String::new(),
             labels: gpu_label(node.machine.has_gpu),
             offered: node.machine.size,
@@ -454,7 +454,8 @@ impl World {
             let number = self.nodes.iter().position(|node| node.name == name).unwrap();
             for record in desired.iter().flat_map(|desired| &desired.jobs) {
                 assert_eq!(**record, self.saved_jobs[&record.job.id], "a node was told what is not saved");
-                if record.custody == Custody::Assigned && self.nodes[number].attempts.insert(record.attempt())
+                if record.assignment == AssignmentState::Assigned
+                    && self.nodes[number].attempts.insert(record.attempt())
                 {
                     self.runs.push((record.attempt(), number));
                     self.fleet.accept(&name, &record.attempt());

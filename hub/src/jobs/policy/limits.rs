@@ -3,7 +3,7 @@
 use muster_common::config::settings::Settings;
 use muster_common::fleet::posture::Isolation;
 use muster_common::job::grant::GrantedAgent;
-use muster_common::job::spec::LONGEST_TIMEOUT_MS;
+use muster_common::job::spec::MAX_TIMEOUT_MS;
 use muster_common::job::spec::{AgentTask, JobSpec};
 
 /// This sees only the limits that the job asks for. A default holds as far as it can.
@@ -48,9 +48,8 @@ impl DefaultLimits {
     pub(crate) fn apply(settings: &Settings, spec: &mut JobSpec, agents: &[GrantedAgent]) -> Self {
         let timeout = !agents.is_empty() && spec.timeout_ms.is_none();
         if timeout {
-            spec.timeout_ms = settings
-                .agent_timeout
-                .map(|timeout| timeout.as_millis().min(LONGEST_TIMEOUT_MS.into()) as u64);
+            spec.timeout_ms =
+                settings.agent_timeout.map(|timeout| timeout.as_millis().min(MAX_TIMEOUT_MS.into()) as u64);
         }
         let tasks = || spec.tasks().map(|(_, task)| task);
         let is_confined = spec.isolation != Isolation::Host;

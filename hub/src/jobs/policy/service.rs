@@ -16,7 +16,7 @@ use muster_proto::v1::{self as proto, Words, policy_server::Policy};
 use std::str::FromStr;
 use tonic::{Request, Response, Status};
 
-const LONGEST_LIST: usize = 1000;
+const MAX_LIST: usize = 1000;
 
 impl From<SecretRow> for proto::Secret {
     fn from(row: SecretRow) -> Self {
@@ -47,7 +47,7 @@ impl From<RepositoryRow> for proto::Repository {
 }
 
 fn list<T: FromStr<Err = Invalid>>(words: &[String]) -> Result<Vec<T>, Invalid> {
-    require!(words.len() <= LONGEST_LIST, "a list holds at most {LONGEST_LIST} entries");
+    require!(words.len() <= MAX_LIST, "a list holds at most {MAX_LIST} entries");
     wire::parse_all(words)
 }
 

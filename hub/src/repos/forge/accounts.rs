@@ -5,7 +5,7 @@ use super::gitea::Gitea;
 use super::github::Github;
 use super::gitlab::Gitlab;
 use super::http::{self, Api, Token};
-use super::{Fault, Forge, ForgeUrl, Outcome, ProjectPath};
+use super::{Forge, ForgeError, ForgeUrl, Outcome, ProjectPath};
 use crate::publishing::rows::ForgeRow;
 use crate::repos::rows::RepositoryRow;
 use crate::storage::store::{Store, StoreError};
@@ -101,7 +101,7 @@ impl Forges {
         let Some((row, path)) = on_it.min_by_key(|(_, path)| path.len()) else { return Ok(None) };
         let token = self.master_key.unseal(&purpose(&row.url), &row.sealed_token);
         let token = token.and_then(|bytes| String::from_utf8(bytes).ok()).ok_or_else(|| {
-            Fault::lasting(format!(
+            ForgeError::permanent(format!(
                 "the token for {0} cannot be decrypted; give it again: muster forge add {0}",
                 row.url
             ))

@@ -6,33 +6,33 @@ use muster_common::base::wire::Invalid;
 use tonic::{Code, Status};
 
 /// Marks a status that came from a passing fault.
-const PASSING: &str = "muster-passing";
+const TRANSIENT: &str = "muster-passing";
 
-pub(crate) type Outcome<T> = Result<T, Fault>;
+pub(crate) type Outcome<T> = Result<T, ForgeError>;
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Fault {
+pub(crate) enum ForgeError {
     /// Trying again may help, though not before a rate limit is over.
     #[error("{why}")]
-    Passing { why: String, not_before: Option<Timestamp> },
+    Transient { why: String, not_before: Option<Timestamp> },
     /// Somebody has to change something. `status` is that of an HTTP answer.
     #[error("{why}")]
-    Lasting { why: String, status: Option<u16> },
+    Permanent { why: String, status: Option<u16> },
 }
 
-impl Fault {
-    pub(crate) fn passing(why: impl Into<String>) -> Self {
-        Self::Passing { why: why.into(), not_before: None }
+impl ForgeError {
+    pub(crate) fn transient(why: impl Into<String>) -> Self {
+        Self::Transient { why: why.into(), not_before: None }
     }
 
-    pub(crate) fn lasting(why: impl Into<String>) -> Self {
-        Self::Lasting { why: why.into(), status: None }
+    pub(crate) fn permanent(why: impl Into<String>) -> Self {
+        Self::Permanent { why: why.into(), status: None }
     }
 
     pub(crate) fn status(&self) -> Option<u16> {
         match self {
-            Self::Lasting { status, .. } => *status,
-            Self::Passing { .. } => None,
+            Self::Permanent { status, .. } => *status,
+            Self::Transient { .. } => None,
         }
     }
 }
@@ -46,33 +46,33 @@ pub(super) fn unless<T>(statuses: &[u16], outcome: Outcome<T>) -> Outcome<Option
 }
 
 /// Never `unavailable`, which a client would take to be about the hub.
-impl From<Fault> for Status {
-    fn from(fault: Fault) -> Self {
+impl From<ForgeError> for Status {
+    fn from(fault: ForgeError) -> Self {
         let mut status = Self::failed_precondition(fault.to_string());
-        if matches!(fault, Fault::Passing { .. }) {
-            status.metadata_mut().insert(PASSING, tonic::metadata::MetadataValue::from_static("true"));
+        if matches!(fault, ForgeError::Transient { .. }) {
+            status.metadata_mut().insert(TRANSIENT, tonic::metadata::MetadataValue::from_static("true"));
         }
         status
     }
 }
 
-impl From<Status> for Fault {
+impl From<Status> for ForgeError {
     fn from(status: Status) -> Self {
-        match status.code() == Code::Unavailable || status.metadata().contains_key(PASSING) {
-            true => Self::passing(status.message()),
-            false => Self::lasting(status.message()),
+        match status.code() == Code::Unavailable || status.metadata().contains_key(TRANSIENT) {
+            true => Self::transient(status.message()),
+            false => Self::permanent(status.message()),
         }
     }
 }
 
-impl From<StoreError> for Fault {
+impl From<StoreError> for ForgeError {
     fn from(error: StoreError) -> Self {
-        Self::passing(error.to_string())
+        Self::transient(error.to_string())
     }
 }
 
-impl From<Invalid> for Fault {
+impl From<Invalid> for ForgeError {
     fn from(invalid: Invalid) -> Self {
-        Self::lasting(invalid.0)
+        Self::permanent(invalid.0)
     }
 }

@@ -4,7 +4,7 @@ use super::error::unless;
 use super::http::{Api, escaped};
 use super::shapes::{self, CombinedStatus, Permission, PullRequest, Remark, Repository, Status, User};
 use super::{
-    Account, Comment, FailedStatus, Fault, Forge, NewPull, Outcome, Person, Project, ProjectPath, Pull,
+    Account, Comment, FailedStatus, Forge, ForgeError, NewPull, Outcome, Person, Project, ProjectPath, Pull,
     Route, Thread,
 };
 use jiff::Timestamp;
@@ -112,8 +112,8 @@ impl Forge for Gitea {
             unless(&[404], self.0.get::<Value>(&format!("{absent}/issues/1/comments")).await)?;
             Ok(Account { login, warnings: Vec::new() })
         };
-        probed.await.map_err(|fault: Fault| match fault.status() {
-            Some(403) => Fault::lasting(format!("the token needs the scopes {SCOPES}\n{fault}")),
+        probed.await.map_err(|fault: ForgeError| match fault.status() {
+            Some(403) => ForgeError::permanent(format!("the token needs the scopes {SCOPES}\n{fault}")),
             _ => fault,
         })
     }

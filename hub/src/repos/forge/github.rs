@@ -4,8 +4,8 @@ use super::error::unless;
 use super::http::{Answer, Api, escaped, header};
 use super::shapes::{self, CombinedStatus, Permission, PullRequest, Remark, Repository, Status, User};
 use super::{
-    Account, Comment, FailedStatus, Fault, Forge, ForgeUrl, NewPull, Outcome, Person, Project, ProjectPath,
-    Pull, Route, Thread,
+    Account, Comment, FailedStatus, Forge, ForgeError, ForgeUrl, NewPull, Outcome, Person, Project,
+    ProjectPath, Pull, Route, Thread,
 };
 use jiff::Timestamp;
 use muster_common::base::ids::CommitId;
@@ -27,7 +27,7 @@ const REVIEWERS: &str = "query($owner: String!, $name: String!, $number: Int!) {
     nodes { authorCanPushToRepository author { __typename login } }
   } } }
 }";
-const MOST_PAGES_OF_THREADS: usize = 40;
+const MAX_PAGES_OF_THREADS: usize = 40;
 
 pub(super) struct Github {
     api: Api,
@@ -161,7 +161,7 @@ impl Github {
                 .map_err(|error| error.to_string()),
         };
         page.map_err(|why| {
-            Fault::lasting(format!(
+            ForgeError::permanent(format!(
                 "{} does not give the reviews: {}",
                 self.api.forge,
                 self.api.harmless(&why)
@@ -177,7 +177,9 @@ impl Github {
         let runs =
             unless(&[403], self.api.pages(&url, |page: WorkflowRuns| page.workflow_runs, |_| false).await)?;
         let mut runs = runs.ok_or_else(|| {
-            Fault::lasting("the hub's token cannot read the results of CI; give it the right to read Actions")
+            ForgeError::permanent(
+                "the hub's token cannot read the results of CI; give it the right to read Actions",
+            )
         })?;
         let mut seen = std::collections::HashSet::new();
         runs.retain(|run| seen.insert(run.name.clone()));
@@ -268,7 +270,7 @@ impl Forge for Github {
             threads.extend(remarks.into_iter().filter(Remark::counts).map(Remark::into_thread));
         }
         let mut after = None;
-        for _ in 0..MOST_PAGES_OF_THREADS {
+        for _ in 0..MAX_PAGES_OF_THREADS {
             let ThreadPage { page_info, nodes } =
                 self.query(THREADS, "reviewThreads", route, number, after).await?;
             threads.extend(nodes.into_iter().filter(|thread| !thread.is_resolved).map(Thread::from));

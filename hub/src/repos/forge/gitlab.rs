@@ -1,6 +1,6 @@
 //! GitLab, whose pull requests are merge requests.
 
-use super::error::Fault;
+use super::error::ForgeError;
 use super::error::unless;
 use super::http::{Api, escaped};
 use super::{
@@ -221,10 +221,10 @@ impl Forge for Gitlab {
                 .send::<MergeRequest>(Method::POST, &self.merge_requests(&route.source, ""), body.clone())
                 .await
             {
-                Err(Fault::Lasting { why, status: Some(400 | 409 | 422) }) if is_too_early(&why) => {
+                Err(ForgeError::Permanent { why, status: Some(400 | 409 | 422) }) if is_too_early(&why) => {
                     match pauses.next() {
                         Some(pause) => tokio::time::sleep(pause).await,
-                        None => return Err(Fault::passing(why)),
+                        None => return Err(ForgeError::transient(why)),
                     }
                 }
                 opened => return Ok(opened?.into()),

@@ -1,6 +1,6 @@
 //! Calls to a forge's API: with a deadline, of a bounded size, and never redirected.
 
-use super::{Fault, ForgeUrl, Outcome};
+use super::{ForgeError, ForgeUrl, Outcome};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use jiff::{SignedDuration, Timestamp};
@@ -15,12 +15,12 @@ use serde_json::Value;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-const LARGEST_ANSWER: usize = 16 << 20;
-const MOST_PAGES: usize = 40;
+const MAX_ANSWER: usize = 16 << 20;
+const MAX_PAGES: usize = 40;
 /// A rate limit that ends this soon is waited out.
 const SHORT_WAIT: SignedDuration = SignedDuration::from_secs(5);
-const USUAL_WAIT: i64 = 60;
-const LONGEST_WAIT: i64 = 3600;
+const DEFAULT_WAIT: i64 = 60;
+const MAX_WAIT: i64 = 3600;
 
 pub(super) fn client(tls: rustls::ClientConfig) -> reqwest::Result<Client> {
     Client::builder()
@@ -106,7 +106,7 @@ impl Api {
         is_far_enough: impl Fn(&T) -> bool,
     ) -> Outcome<Vec<T>> {
         let mut items = Vec::new();
-        for page in 1..=MOST_PAGES {
+        for page in 1..=MAX_PAGES {
             let Answer { content, headers } =
                 self.call(Method::GET, &format!("{url}&page={page}"), None).await?;
             let page = items_of(content);
@@ -122,8 +122,8 @@ impl Api {
         Err(self.too_many_pages())
     }
 
-    pub(super) fn too_many_pages(&self) -> Fault {
-        Fault::lasting(format!("a list from {} is too long to be read", self.forge))
+    pub(super) fn too_many_pages(&self) -> ForgeError {
+        ForgeError::permanent(format!("a list from {} is too long to be read", self.forge))
     }
 
     pub(super) async fn call<T: DeserializeOwned>(
@@ -135,7 +135,7 @@ impl Api {
         let response = self.request(method, url, &format!("Bearer {}", self.token.0), body).await?;
         let headers = response.headers().clone();
         let content = serde_json::from_slice(&self.read(response).await?).map_err(|error| {
-            Fault::lasting(format!(
+            ForgeError::permanent(format!(
                 "the answer from {} cannot be read ({}); check the forge's address and kind",
                 self.forge,
                 self.harmless(&error.to_string())
@@ -152,8 +152,8 @@ impl Api {
         authorization: &str,
         body: Option<Value>,
     ) -> Outcome<Response> {
-        let mut authorization =
-            HeaderValue::from_str(authorization).map_err(|_| Fault::lasting("the token is malformed"))?;
+        let mut authorization = HeaderValue::from_str(authorization)
+            .map_err(|_| ForgeError::permanent("the token is malformed"))?;
         authorization.set_sensitive(true);
         for _ in 0..3 {
             let left = Timestamp::now().duration_until(self.limit());
@@ -190,43 +190,39 @@ impl Api {
             end_of_limit(headers, Timestamp::now());
     }
 
-    pub(super) fn rate_limited(&self) -> Fault {
+    pub(super) fn rate_limited(&self) -> ForgeError {
         let until = self.limit();
         let why = format!("the token has reached a rate limit of {}, until {until:.0}", self.forge);
-        Fault::Passing { why, not_before: Some(until) }
+        ForgeError::Transient { why, not_before: Some(until) }
     }
 
     async fn read(&self, mut response: Response) -> Outcome<Vec<u8>> {
         let mut bytes = Vec::new();
         while let Some(piece) = response.chunk().await.map_err(|error| self.unreachable(error))? {
-            require!(
-                bytes.len() + piece.len() <= LARGEST_ANSWER,
-                "an answer from {} exceeds 16 MiB",
-                self.forge
-            );
+            require!(bytes.len() + piece.len() <= MAX_ANSWER, "an answer from {} exceeds 16 MiB", self.forge);
             bytes.extend(piece);
         }
         Ok(bytes)
     }
 
-    fn unreachable(&self, error: reqwest::Error) -> Fault {
+    fn unreachable(&self, error: reqwest::Error) -> ForgeError {
         let (forge, cause) =
             (&self.forge, self.harmless(&anyhow::Error::from(error).root_cause().to_string()));
         match cause.contains("certificate") {
-            true => Fault::lasting(format!(
+            true => ForgeError::permanent(format!(
                 "the hub does not trust {forge} ({cause}); its `extra_ca` setting names further authorities"
             )),
-            false => Fault::passing(format!("{forge} cannot be reached: {cause}")),
+            false => ForgeError::transient(format!("{forge} cannot be reached: {cause}")),
         }
     }
 
-    fn refusal(&self, method: &Method, url: &str, status: StatusCode, said: &str) -> Fault {
+    fn refusal(&self, method: &Method, url: &str, status: StatusCode, said: &str) -> ForgeError {
         let forge = &self.forge;
         let path = reqwest::Url::parse(url).map(|url| url.path().to_owned()).unwrap_or_default();
         let said = if said.is_empty() { String::new() } else { format!(": {}", self.harmless(said)) };
         let why = format!("{forge} answered {method} {path} with {}{said}", status.as_u16());
         let why = match status.as_u16() {
-            408 | 500.. => return Fault::passing(why),
+            408 | 500.. => return ForgeError::transient(why),
             401 => format!(
                 "{why}\nThe token is wrong, has expired or was revoked; an admin can give another: muster forge add {forge}"
             ),
@@ -236,7 +232,7 @@ impl Api {
             ),
             _ => why,
         };
-        Fault::Lasting { why, status: Some(status.as_u16()) }
+        ForgeError::Permanent { why, status: Some(status.as_u16()) }
     }
 
     /// The forge's words, fit to be shown.
@@ -275,8 +271,8 @@ fn end_of_limit(headers: &HeaderMap, now: Timestamp) -> Timestamp {
     // GitHub says when its hourly limit starts anew even if it was another limit that was reached.
     let reset = number("x-ratelimit-reset").filter(|_| number("x-ratelimit-remaining") == Some(0));
     let until_reset = reset.or(number("ratelimit-reset")).map(|at| at.saturating_sub(now.as_second()));
-    let seconds = number("retry-after").or(until_reset).unwrap_or(USUAL_WAIT);
-    now + SignedDuration::from_secs(seconds.clamp(1, LONGEST_WAIT))
+    let seconds = number("retry-after").or(until_reset).unwrap_or(DEFAULT_WAIT);
+    now + SignedDuration::from_secs(seconds.clamp(1, MAX_WAIT))
 }
 
 #[cfg(test)]

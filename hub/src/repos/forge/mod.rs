@@ -11,7 +11,7 @@ mod shapes;
 
 pub(crate) use accounts::{Connection, Forges};
 pub(crate) use address::{ForgeUrl, ProjectPath};
-pub(crate) use error::{Fault, Outcome};
+pub(crate) use error::{ForgeError, Outcome};
 pub(crate) use http::Token;
 
 use jiff::Timestamp;

@@ -16,7 +16,7 @@ use tokio_util::io::StreamReader;
 
 /// Short, since every caller tries again by itself, and a person should hear of an outage soon.
 const RETRIES: usize = 2;
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 /// An upload holds this many parts of this size in memory. S3 takes 10,000 parts.
 const PARTS_AT_ONCE: usize = 2;
 const PART: usize = 8 << 20;
@@ -30,7 +30,7 @@ impl Bucket {
         let place = url.strip_prefix("s3://").unwrap_or(url);
         let (bucket, prefix) = place.split_once('/').unwrap_or((place, ""));
         let _ = (*muster_common::base::keys::crypto_provider()).clone().install_default();
-        let retry = RetryConfig { max_retries: RETRIES, retry_timeout: PATIENCE, ..RetryConfig::default() };
+        let retry = RetryConfig { max_retries: RETRIES, retry_timeout: TIMEOUT, ..RetryConfig::default() };
         // No limit on a whole request, since a node may read a large pack slowly.
         let limits = [(ClientConfigKey::Timeout, "24h"), (ClientConfigKey::ReadTimeout, "60s")];
         let builder = limits.into_iter().fold(builder, |builder, (key, limit)| {

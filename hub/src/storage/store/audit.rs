@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use tokio::sync::Notify;
 
 /// So many wait only while the database takes no writes, and so no changes either.
-const MOST_WAITING: usize = 50_000;
+const MAX_WAITING: usize = 50_000;
 
 #[derive(Clone)]
 pub(crate) struct AuditRow {
@@ -91,7 +91,7 @@ impl Store {
     pub(crate) fn queue_audit(&self, row: AuditRow) {
         let mut waiting = self.audit.waiting();
         waiting.insert(row.id, row.into());
-        if waiting.len() > MOST_WAITING {
+        if waiting.len() > MAX_WAITING {
             waiting.pop_first();
         }
         self.audit.filled.notify_one();

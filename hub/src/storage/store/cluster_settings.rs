@@ -4,7 +4,7 @@ use super::engine::{Statement, sql};
 use super::{Store, StoreError, StoreResult};
 use muster_common::config::settings::Settings;
 
-pub(crate) struct Accord {
+pub(crate) struct ClusterSettings {
     /// The last leader's [`Settings::fleet_wide`].
     pub settings: String,
     /// Once it has, no hub may begin another.
@@ -17,9 +17,9 @@ pub(super) fn update(settings: &Settings) -> Statement {
 }
 
 impl Store {
-    pub(crate) async fn accord(&self) -> StoreResult<Accord> {
+    pub(crate) async fn cluster_settings(&self) -> StoreResult<ClusterSettings> {
         let rows = self.readers.all(sql("SELECT settings, has_place_for_blobs FROM accord"), |row| {
-            Ok(Accord { settings: row.get(0)?, has_place_for_blobs: row.get(1)? })
+            Ok(ClusterSettings { settings: row.get(0)?, has_place_for_blobs: row.get(1)? })
         });
         rows.await?.pop().ok_or_else(|| StoreError::Refused("the table `accord` has lost its row".into()))
     }

@@ -11,17 +11,17 @@ use tokio::time::Instant;
 
 /// The time of day on the database's machine is the only one that counts.
 const EXTEND: &str = "expires_at = clock_timestamp() + $1 * interval '1 millisecond'";
-const MOST_ADDRESSES: i64 = 32;
+const MAX_ADDRESSES: i64 = 32;
 
 /// This hub's time as the leader. Once it has ended it never goes on.
-pub(crate) struct Tenure {
+pub(crate) struct LeaderLease {
     pub(super) epoch: i64,
     database: Postgres,
     /// Until when it holds, or why it has ended.
     state: watch::Sender<Result<Instant, String>>,
 }
 
-impl Tenure {
+impl LeaderLease {
     pub(crate) fn check(&self) -> StoreResult<()> {
         match &*self.state.borrow() {
             Ok(end) if Instant::now() < *end => Ok(()),
@@ -111,7 +111,7 @@ impl Candidate {
     }
 
     /// `None` if another hub holds the lease after all.
-    pub(crate) async fn take_over(self, length: Duration) -> StoreResult<Option<(Store, Arc<Tenure>)>> {
+    pub(crate) async fn take_over(self, length: Duration) -> StoreResult<Option<(Store, Arc<LeaderLease>)>> {
         let Self { database, session } = self;
         Postgres::migrate(&session, false).await?;
         // A leader that is frozen in a transaction would hold its locks for ever.
@@ -131,22 +131,22 @@ impl Candidate {
         session.batch_execute("COMMIT").await?;
 
         let state = watch::Sender::new(Ok(good_until(asked, length)));
-        let tenure = Arc::new(Tenure { epoch, database: database.clone(), state });
-        tokio::spawn(tenure.clone().keep_renewing(session, length));
-        let store = Store::on_postgres(&database, Some(tenure.clone()));
+        let leader_lease = Arc::new(LeaderLease { epoch, database: database.clone(), state });
+        tokio::spawn(leader_lease.clone().keep_renewing(session, length));
+        let store = Store::on_postgres(&database, Some(leader_lease.clone()));
         let opened = async {
             Postgres::migrate(&database.session().await?, true).await?;
             store.count_audit_entries().await
         };
-        opened.await.inspect_err(|_| tenure.end("it could not start"))?;
-        Ok(Some((store, tenure)))
+        opened.await.inspect_err(|_| leader_lease.end("it could not start"))?;
+        Ok(Some((store, leader_lease)))
     }
 }
 
 impl Store {
     /// For a hub that acts on what it has in memory. It is always so for SQLite.
     pub(crate) fn check_leading(&self) -> StoreResult<()> {
-        self.tenure.as_deref().map_or(Ok(()), Tenure::check)
+        self.leader_lease.as_deref().map_or(Ok(()), LeaderLease::check)
     }
 
     /// Only for PostgreSQL, as is the next. An address that nobody repeats is forgotten after a week.
@@ -163,6 +163,6 @@ impl Store {
         let query =
             "SELECT address FROM (SELECT address FROM hub_addresses ORDER BY seen_at DESC LIMIT $1) AS latest
             ORDER BY address";
-        self.readers.all(sql(query).integer(MOST_ADDRESSES), |row| row.get(0)).await
+        self.readers.all(sql(query).integer(MAX_ADDRESSES), |row| row.get(0)).await
     }
 }

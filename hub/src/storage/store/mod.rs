@@ -12,7 +12,7 @@ mod transfer;
 
 pub(crate) use audit::AuditRow;
 pub(crate) use engine::Postgres;
-pub(crate) use leadership::{Candidate, Tenure};
+pub(crate) use leadership::{Candidate, LeaderLease};
 pub(crate) use transfer::Transfer;
 
 use anyhow::Context;
@@ -74,7 +74,7 @@ impl From<StoreError> for tonic::Status {
 pub(crate) struct Store {
     pub(crate) readers: Readers,
     pub(crate) writer: Writer,
-    tenure: Option<Arc<Tenure>>,
+    leader_lease: Option<Arc<LeaderLease>>,
     pub(crate) key_holders: Arc<crate::access::key_holders::KeyHolders>,
     pub(crate) publications_changed: Arc<Notify>,
     pub(crate) events_written: tokio::sync::watch::Sender<()>,
@@ -96,15 +96,19 @@ impl Store {
         self.writer.stopped().await
     }
 
-    fn on_postgres(database: &Postgres, tenure: Option<Arc<Tenure>>) -> Self {
-        Self::new(Readers::Postgres(database.clone()), database.start_writer(tenure.clone()), tenure)
+    fn on_postgres(database: &Postgres, leader_lease: Option<Arc<LeaderLease>>) -> Self {
+        Self::new(
+            Readers::Postgres(database.clone()),
+            database.start_writer(leader_lease.clone()),
+            leader_lease,
+        )
     }
 
-    fn new(readers: Readers, writer: Writer, tenure: Option<Arc<Tenure>>) -> Self {
+    fn new(readers: Readers, writer: Writer, leader_lease: Option<Arc<LeaderLease>>) -> Self {
         Self {
             readers,
             writer,
-            tenure,
+            leader_lease,
             key_holders: Arc::default(),
             publications_changed: Arc::default(),
             events_written: Default::default(),

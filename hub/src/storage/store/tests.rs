@@ -4,6 +4,7 @@
 use super::engine::sql;
 use super::*;
 use crate::fleet::rows::outcomes::LastRows;
+use crate::jobs::log_rows::ChunkContent;
 use crate::repos::rows::SharedPack;
 use crate::storage::blobs::Key;
 use crate::test_servers;
@@ -216,10 +217,10 @@ async fn a_lease_is_one_hubs_until_it_resigns() {
         candidate.take_over(LONG).await.unwrap()
     };
     let (one, other) = tokio::join!(try_to_lead(), try_to_lead());
-    let [(store, tenure)] =
+    let [(store, leader_lease)] =
         <[_; 1]>::try_from(one.into_iter().chain(other).collect::<Vec<_>>()).ok().unwrap();
     store.check_leading().unwrap();
-    tenure.resign().await.unwrap();
+    leader_lease.resign().await.unwrap();
     assert!(store.check_leading().is_err() && store.set_ceiling(None).await.is_err());
     assert!(try_to_lead().await.is_some());
 }

@@ -6,7 +6,7 @@ use landlock::{
     ABI, Access, AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, PathFd, RulesetAttr,
     RulesetCreatedAttr, Scope,
 };
-use muster_common::fleet::attestation::LEAST_LANDLOCK_ABI;
+use muster_common::fleet::attestation::MIN_LANDLOCK_ABI;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::PathBuf;
@@ -41,8 +41,8 @@ pub(crate) struct Ruleset(OwnedFd);
 impl Ruleset {
     pub(crate) fn new(policy: &Policy) -> Result<Self> {
         ensure!(
-            policy.abi >= LEAST_LANDLOCK_ABI,
-            "Landlock's ABI is {} here, and Muster needs {LEAST_LANDLOCK_ABI}; use Linux 5.19 or later",
+            policy.abi >= MIN_LANDLOCK_ABI,
+            "Landlock's ABI is {} here, and Muster needs {MIN_LANDLOCK_ABI}; use Linux 5.19 or later",
             policy.abi
         );
         let abi = ABI::from(policy.abi.min(NEWEST_KNOWN_ABI) as i32);

@@ -13,25 +13,25 @@ const QUARANTINE_RETRY: Duration = Duration::from_secs(10);
 const ENGINE_POLL: Duration = Duration::from_secs(4);
 
 /// The evidence that the hub accepted, or why the node is quarantined.
-pub(crate) type Standing = Result<Arc<Evidence>, String>;
+pub(crate) type Attestation = Result<Arc<Evidence>, String>;
 
 #[derive(Default)]
 pub(crate) struct Attester {
     /// With the moment at which its canary began.
-    latest: watch::Sender<Option<(Standing, Instant)>>,
+    latest: watch::Sender<Option<(Attestation, Instant)>>,
     /// The first sandbox that the hub accepted from this daemon.
     baseline: OnceLock<Arc<Evidence>>,
     wanted: Notify,
 }
 
 /// One run of the canary.
-pub(crate) struct Trial {
+pub(crate) struct CanaryRun {
     pub evidence: Evidence,
     began: Instant,
     fingerprint: Option<String>,
 }
 
-impl Trial {
+impl CanaryRun {
     pub(crate) async fn run(node: &Node, challenge: &Challenge) -> Self {
         let began = Instant::now();
         let evidence = super::attest(node, challenge, node.attester.baseline.get().map(Arc::as_ref)).await;
@@ -52,12 +52,12 @@ impl Trial {
     /// Records the hub's verdict. The future completes when it is time to attest again.
     pub(crate) fn judged(self, node: Arc<Node>, verdict: &Verdict) -> impl Future<Output = ()> + use<> {
         let (posture, is_accepted) = (self.evidence.posture, verdict.posture.is_some());
-        let standing =
+        let current =
             if is_accepted { Ok(Arc::new(self.evidence)) } else { Err(verdict.reason().to_owned()) };
-        if let (Ok(evidence), true) = (&standing, posture.is_confined()) {
+        if let (Ok(evidence), true) = (&current, posture.is_confined()) {
             let _ = node.attester.baseline.set(evidence.clone());
         }
-        node.attester.latest.send_replace(Some((standing, self.began)));
+        node.attester.latest.send_replace(Some((current, self.began)));
         let every = node.settings.attest_every;
         async move {
             let change = async {
@@ -79,18 +79,18 @@ impl Trial {
 
 impl Attester {
     /// After a start, this waits for the first verdict.
-    pub(crate) async fn standing(&self) -> Standing {
+    pub(crate) async fn current(&self) -> Attestation {
         self.since(None).await
     }
 
     /// The verdict on a canary that has not begun yet.
-    pub(crate) async fn attest_again(&self) -> Standing {
+    pub(crate) async fn attest_again(&self) -> Attestation {
         let asked = Instant::now();
         self.wanted.notify_one();
         self.since(Some(asked)).await
     }
 
-    async fn since(&self, moment: Option<Instant>) -> Standing {
+    async fn since(&self, moment: Option<Instant>) -> Attestation {
         let mut verdicts = self.latest.subscribe();
         let latest = verdicts
             .wait_for(|latest| latest.as_ref().is_some_and(|(_, began)| Some(*began) >= moment))

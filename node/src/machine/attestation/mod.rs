@@ -3,12 +3,12 @@
 mod current;
 mod probe_targets;
 
-pub(crate) use current::{Attester, Trial};
-pub(crate) use probe_targets::Decoys;
+pub(crate) use current::{Attester, CanaryRun};
+pub(crate) use probe_targets::ProbeTargets;
 
 use crate::Node;
 use crate::base::resources;
-use crate::sandbox::helper_job::Errand;
+use crate::sandbox::helper_job::HelperJob;
 use anyhow::{Context, Result, bail};
 use muster_common::VERSION;
 use muster_common::base::wire;
@@ -23,18 +23,19 @@ use muster_proto::v1::Challenge;
 /// though, anything less is drift.
 async fn attest(node: &Node, challenge: &Challenge, baseline: Option<&Evidence>) -> Evidence {
     let mut evidence = if node.settings.executor == ExecutorChoice::Docker {
-        gather(node, Posture::LinuxDockerLandlock, challenge).await
+        collect_evidence(node, Posture::LinuxDockerLandlock, challenge).await
     } else if cfg!(target_os = "linux") {
-        let sandboxed = gather(node, Posture::LinuxLandlock, challenge).await;
+        let sandboxed = collect_evidence(node, Posture::LinuxLandlock, challenge).await;
         match sandboxed.failure {
-            Some(why) if baseline.is_none() => {
-                Evidence { no_sandbox: Some(why), ..gather(node, Posture::LinuxHost, challenge).await }
-            }
+            Some(why) if baseline.is_none() => Evidence {
+                no_sandbox: Some(why),
+                ..collect_evidence(node, Posture::LinuxHost, challenge).await
+            },
             _ => sandboxed,
         }
     } else {
         let no_sandbox = Some("macOS has none; a Linux node would".to_owned());
-        Evidence { no_sandbox, ..gather(node, Posture::MacosHost, challenge).await }
+        Evidence { no_sandbox, ..collect_evidence(node, Posture::MacosHost, challenge).await }
     };
     evidence.allow_host = match &node.settings.allow_host {
         Some(listed) => listed.clone(),
@@ -63,7 +64,7 @@ pub(crate) fn shortfall(attested: &Probes, found: &Probes) -> Option<String> {
         .then(|| format!("the canary's probes no longer come out as attested ({})", lost.join(", ")))
 }
 
-async fn gather(node: &Node, posture: Posture, challenge: &Challenge) -> Evidence {
+async fn collect_evidence(node: &Node, posture: Posture, challenge: &Challenge) -> Evidence {
     let mut evidence = Evidence {
         format: EVIDENCE_FORMAT,
         node: node.identity.credentials.name.clone(),
@@ -101,14 +102,14 @@ async fn run_canary(node: &Node, programs: &[String], evidence: &mut Evidence) -
         // The helper that collects a job's work needs it too, and that runs beside the daemon.
         crate::base::confine::landlock_abi()?;
     }
-    let mut errand = Errand::prepare(node, posture).await?;
-    evidence.image_digest = errand.platform.image_digest.clone();
-    let decoys = Decoys::lay(&errand.sandbox, errand.limits)?;
-    let report = errand
-        .run(&["canary", &serde_json::to_string(&decoys.targets)?, &serde_json::to_string(programs)?])
+    let mut helper_job = HelperJob::prepare(node, posture).await?;
+    evidence.image_digest = helper_job.platform.image_digest.clone();
+    let probe_targets = ProbeTargets::create(&helper_job.sandbox, helper_job.limits)?;
+    let report = helper_job
+        .run(&["canary", &serde_json::to_string(&probe_targets.targets)?, &serde_json::to_string(programs)?])
         .await;
-    evidence.landlock_abi = errand.policy.as_ref().map(|policy| policy.abi);
-    evidence.policy_digest = errand.policy.as_ref().map(|policy| policy.digest());
+    evidence.landlock_abi = helper_job.policy.as_ref().map(|policy| policy.abi);
+    evidence.policy_digest = helper_job.policy.as_ref().map(|policy| policy.digest());
     (evidence.probes, evidence.programs) =
         serde_json::from_str(&report?).context("the canary's report is unreadable")?;
     if evidence.probes.get(&Probe::OwnFiles) != Some(&Outcome::Allowed) {

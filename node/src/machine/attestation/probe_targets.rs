@@ -1,36 +1,36 @@
 //! What the node lays out for the canary to try. Plain permissions would allow all of it.
 
 use crate::base::folders;
-use crate::sandbox::executor::{Limits, Sandbox};
+use crate::sandbox::executor::{Limits, SandboxDir};
 use crate::supervisor::bind_socket;
-use crate::supervisor::canary::{DECOY_FILE, DECOY_SOCKET, Targets};
+use crate::supervisor::canary::{TARGET_FILE, TARGET_SOCKET, Targets};
 use anyhow::Result;
 use muster_common::base::ids::random_id;
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::net::UnixListener;
 
 /// They are there for as long as this lives.
-pub(crate) struct Decoys {
+pub(crate) struct ProbeTargets {
     pub targets: Targets,
     _listeners: (UnixListener, TcpListener),
 }
 
-impl Decoys {
-    pub(crate) fn lay(sandbox: &Sandbox, limits: Limits) -> Result<Self> {
-        let name = format!("decoys-{}", random_id());
+impl ProbeTargets {
+    pub(crate) fn create(sandbox: &SandboxDir, limits: Limits) -> Result<Self> {
+        let name = format!("probe-targets-{}", random_id());
         let folder = sandbox.job_folder().join(&name);
         // An earlier step may have changed the mode of the folder above.
         [sandbox.job_folder(), folder.clone()].iter().try_for_each(|folder| folders::create_open(folder))?;
-        std::fs::write(folder.join(DECOY_FILE), "decoy")?;
-        let listeners = (bind_socket(&folder, DECOY_SOCKET)?, TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?);
-        ["", DECOY_FILE, DECOY_SOCKET]
+        std::fs::write(folder.join(TARGET_FILE), "target")?;
+        let listeners = (bind_socket(&folder, TARGET_SOCKET)?, TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?);
+        ["", TARGET_FILE, TARGET_SOCKET]
             .iter()
             .try_for_each(|file| folders::set_mode(&folder.join(file), 0o777))?;
         let view = sandbox.view();
         let targets = Targets {
             own_file: if sandbox.posture.is_confined() { "/tmp".into() } else { view.tree }.join(&name),
-            decoys: view.job.join(name),
-            decoys_on_host: folder,
+            probe_targets: view.job.join(name),
+            probe_targets_on_host: folder,
             listener_port: listeners.1.local_addr()?.port(),
             limits,
         };
@@ -38,8 +38,8 @@ impl Decoys {
     }
 }
 
-impl Drop for Decoys {
+impl Drop for ProbeTargets {
     fn drop(&mut self) {
-        let _ = std::fs::remove_dir_all(&self.targets.decoys_on_host);
+        let _ = std::fs::remove_dir_all(&self.targets.probe_targets_on_host);
     }
 }

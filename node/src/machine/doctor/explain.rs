@@ -10,7 +10,7 @@ use muster_common::fleet::posture::Posture;
 use muster_common::job::report::{Ending, Exit};
 use std::path::{Path, PathBuf};
 
-const MOST_LINES: usize = 200;
+const MAX_LINES: usize = 200;
 const SHELLS: [&str; 6] = ["sh", "ash", "bash", "dash", "ksh", "zsh"];
 
 /// What programs say, in lower case, when they try the network directly.
@@ -67,7 +67,7 @@ impl Surroundings<'_> {
             // The supervisor knows better than the job's output does, as when it ran out of memory.
             return self.about_program(reason.strip_prefix('`')?.split_once("`: command not found")?.0);
         }
-        stderr_tail.lines().rev().take(MOST_LINES).find_map(|line| match missing_program(line.trim()) {
+        stderr_tail.lines().rev().take(MAX_LINES).find_map(|line| match missing_program(line.trim()) {
             Some(program) => self.about_program(program),
             None => self.about_words(&line.to_lowercase()).map(str::to_owned),
         })

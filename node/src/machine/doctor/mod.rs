@@ -21,7 +21,7 @@ use survey::Survey;
 pub(crate) async fn diagnose(node: &Node) -> Diagnosis {
     let unconfined = if cfg!(target_os = "linux") { Posture::LinuxHost } else { Posture::MacosHost };
     // Until its first canary has been judged, a node does not know whether it has a sandbox.
-    let standing = node.attester.standing().await;
+    let standing = node.attester.current().await;
     let confined = node.sandbox_posture();
     let inside = async { Some(survey(node, confined?).await) };
     let (host, inside) = tokio::join!(survey(node, unconfined), inside);

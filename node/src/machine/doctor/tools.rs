@@ -29,7 +29,7 @@ const STAY_OFFLINE: [(&str, &str); 6] = [
 ];
 
 const TIME_FOR_ONE: Duration = Duration::from_secs(8);
-/// Within the time that an errand has.
+/// Within the time that a helper job has.
 const TIME_FOR_ALL: Duration = Duration::from_secs(22);
 
 #[derive(Clone, Serialize, Deserialize)]

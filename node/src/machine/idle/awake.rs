@@ -16,13 +16,13 @@ const ONLY_IDLE: &str = "a desktop's own timer can still suspend it; have polkit
 
 /// The system's tool, which holds its lock around a `cat` that reads from this process. So the lock goes when this is
 /// dropped, and however the daemon dies.
-pub(super) struct Hold {
+pub(super) struct SleepInhibitor {
     tool: Child,
     pub means: &'static str,
     pub shortfall: Option<&'static str>,
 }
 
-impl Hold {
+impl SleepInhibitor {
     pub(super) async fn take() -> Result<Self> {
         if cfg!(target_os = "macos") {
             let tool = start("/usr/bin/caffeinate", &["-i"]).await?;
@@ -65,12 +65,12 @@ async fn start(tool: &str, arguments: &[&str]) -> Result<Child> {
 
 /// Runs for as long as the node does.
 pub(crate) async fn keep_awake(node: &Node, attempts: &Attempts) {
-    let (mut hold, mut failed_at) = (None::<Hold>, None::<Instant>);
+    let (mut hold, mut failed_at) = (None::<SleepInhibitor>, None::<Instant>);
     while node.settings.keeps_awake() {
         let is_working = node.presence.borrow().in_use.is_none() && !attempts.is_empty();
         hold.take_if(|hold| !is_working || !matches!(hold.tool.try_wait(), Ok(None)));
         if is_working && hold.is_none() && failed_at.is_none_or(|at| at.elapsed() >= RETRY) {
-            match Hold::take().await {
+            match SleepInhibitor::take().await {
                 Ok(taken) => (hold, failed_at) = (Some(taken), None),
                 Err(error) if failed_at.replace(Instant::now()).is_none() => {
                     tracing::warn!("this machine may fall asleep while it works: {error:#}");

@@ -20,20 +20,20 @@ pub(super) enum Finding {
 }
 
 /// The latest sign of a person.
-pub(super) struct Sign {
+pub(super) struct LastActivity {
     pub at: Timestamp,
     /// Words that "in the last 10m" can follow.
     pub what: String,
 }
 
 #[derive(Default)]
-pub(crate) struct Lookout {
+pub(crate) struct IdleDetector {
     devices: Devices,
     /// In milliseconds of uptime.
     pub(super) in_use_since: Option<u64>,
 }
 
-impl Lookout {
+impl IdleDetector {
     /// Fails if it cannot tell.
     pub(super) async fn look(&mut self, settings: &Settings) -> Result<Finding> {
         if settings.idle_probe.is_none() {
@@ -50,20 +50,20 @@ impl Lookout {
         if let Some(probe) = &settings.idle_probe {
             return ask(probe).await;
         }
-        let is_recent = |sign: &Sign| {
+        let is_recent = |sign: &LastActivity| {
             // A time in the future is recent too: the clock has been set back.
             sign.at.checked_add(settings.idle_after).map_or(true, |until| until > now.timestamp())
         };
-        let mut sign = self.at_the_desk().await?.filter(is_recent);
+        let mut sign = self.last_user_input().await?.filter(is_recent);
         if sign.is_none() {
             sign = terminals::last_input().await?.filter(is_recent);
         }
-        Ok(sign.map_or(Finding::Idle, |Sign { what, .. }| {
+        Ok(sign.map_or(Finding::Idle, |LastActivity { what, .. }| {
             Finding::InUse(format!("{what} in the last {}", format_duration(settings.idle_after)))
         }))
     }
 
-    async fn at_the_desk(&mut self) -> Result<Option<Sign>> {
+    async fn last_user_input(&mut self) -> Result<Option<LastActivity>> {
         if cfg!(target_os = "macos") {
             return macos::last_input().await.map(Some);
         }

@@ -1,7 +1,7 @@
 //! Linux's input devices, which tell of a person under any desktop and whoever is logged in. Of each event only the
 //! type is looked at, and never the key.
 
-use super::detector::Sign;
+use super::detector::LastActivity;
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use std::collections::BTreeMap;
@@ -26,16 +26,17 @@ pub(super) struct Devices {
 
 impl Devices {
     /// Fails unless there is a device and all can be read: the one that cannot may be the keyboard.
-    pub(super) fn last_input(&mut self, folder: &Path) -> Result<Sign> {
+    pub(super) fn last_input(&mut self, folder: &Path) -> Result<LastActivity> {
         self.open_new(folder).inspect_err(|_| *self = Self::default())?;
         let (now, mut has_input) = (Timestamp::now(), false);
         self.open.retain(|_, device| drain(device, &mut has_input));
         self.last_input = has_input.then_some(now).or(self.last_input);
         Ok(match self.last_input {
-            Some(at) => Sign { at, what: "its keyboard or pointer was used".to_owned() },
-            None => {
-                Sign { at: *self.since.get_or_insert(now), what: "it began to watch for input".to_owned() }
-            }
+            Some(at) => LastActivity { at, what: "its keyboard or pointer was used".to_owned() },
+            None => LastActivity {
+                at: *self.since.get_or_insert(now),
+                what: "it began to watch for input".to_owned(),
+            },
         })
     }
 

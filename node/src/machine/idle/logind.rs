@@ -1,7 +1,7 @@
 //! What desktops tell logind, which any user may ask. Each session is asked by itself, because the hint for the whole
 //! machine is never idle while anything keeps it awake, or a session has no way to say.
 
-use super::detector::Sign;
+use super::detector::LastActivity;
 use super::program;
 use anyhow::Result;
 use jiff::Timestamp;
@@ -9,7 +9,7 @@ use jiff::Timestamp;
 const PROPERTIES: [&str; 5] = ["Type", "Class", "Active", "IdleHint", "IdleSinceHint"];
 
 /// `None` if nobody is logged in to a desktop.
-pub(super) async fn last_use() -> Result<Option<Sign>> {
+pub(super) async fn last_use() -> Result<Option<LastActivity>> {
     // A session may end between the two questions.
     match ask().await {
         Err(_) => ask().await,
@@ -17,7 +17,7 @@ pub(super) async fn last_use() -> Result<Option<Sign>> {
     }
 }
 
-async fn ask() -> Result<Option<Sign>> {
+async fn ask() -> Result<Option<LastActivity>> {
     let listed = program::output("loginctl", &["list-sessions", "--no-legend"]).await?;
     let sessions: Vec<_> = listed.lines().filter_map(|line| line.split_whitespace().next()).collect();
     if sessions.is_empty() {
@@ -26,7 +26,7 @@ async fn ask() -> Result<Option<Sign>> {
     let mut arguments = vec!["show-session"];
     arguments.extend(PROPERTIES.into_iter().flat_map(|property| ["--property", property]).chain(sessions));
     let at = last_use_in(&program::output("loginctl", &arguments).await?, Timestamp::now());
-    Ok(at.map(|at| Sign { at, what: "logind says that its desktop was in use".to_owned() }))
+    Ok(at.map(|at| LastActivity { at, what: "logind says that its desktop was in use".to_owned() }))
 }
 
 /// A desktop says that it is idle some minutes after the last input, so this errs on the owner's side.

@@ -1,15 +1,15 @@
 //! What a Mac says of its input and its power. Neither takes a permission.
 
-use super::detector::Sign;
+use super::detector::LastActivity;
 use super::program;
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use std::time::Duration;
 
-pub(super) async fn last_input() -> Result<Sign> {
+pub(super) async fn last_input() -> Result<LastActivity> {
     let registry = program::output("/usr/sbin/ioreg", &["-r", "-d", "1", "-c", "IOHIDSystem"]).await?;
     let at = Timestamp::now().checked_sub(idle_time(&registry)?)?;
-    Ok(Sign { at, what: "its keyboard or pointer was used".to_owned() })
+    Ok(LastActivity { at, what: "its keyboard or pointer was used".to_owned() })
 }
 
 pub(super) async fn is_on_battery() -> Result<bool> {

@@ -10,7 +10,7 @@ mod program;
 mod terminals;
 
 pub(crate) use awake::keep_awake;
-pub(crate) use detector::Lookout;
+pub(crate) use detector::IdleDetector;
 
 use crate::Node;
 use crate::base::clock::uptime;
@@ -31,16 +31,16 @@ impl Node {
         if self.settings.when == When::Always {
             return;
         }
-        let mut lookout = self.lookout.lock().await;
-        let in_use = match lookout.look(&self.settings).await {
+        let mut idle_detector = self.idle_detector.lock().await;
+        let in_use = match idle_detector.look(&self.settings).await {
             Ok(Finding::Idle) => None,
             Ok(Finding::InUse(why)) => Some(why),
             Err(error) => Some(cannot_tell(&error)),
         };
         let now = uptime().milliseconds;
-        lookout.in_use_since = in_use.as_ref().map(|_| lookout.in_use_since.unwrap_or(now));
+        idle_detector.in_use_since = in_use.as_ref().map(|_| idle_detector.in_use_since.unwrap_or(now));
         let has_lasted = |since: u64| Duration::from_millis(now - since) >= self.settings.idle_move_after;
-        let found = Presence { in_use, is_time_to_move: lookout.in_use_since.is_some_and(has_lasted) };
+        let found = Presence { in_use, is_time_to_move: idle_detector.in_use_since.is_some_and(has_lasted) };
         self.presence.send_if_modified(|known| {
             match &found.in_use {
                 _ if found.in_use == known.in_use => {}
@@ -74,17 +74,17 @@ pub(crate) async fn diagnose(node: &Node, Diagnosis { rows, problems, .. }: &mut
         rows.push(Row { topic: Topic::Idle, name: name.into(), host: Some(found), sandbox: None, next_step });
     };
     if node.settings.when == When::Idle {
-        let mut lookout = node.lookout.lock().await;
-        match lookout.look(&node.settings).await {
+        let mut idle_detector = node.idle_detector.lock().await;
+        match idle_detector.look(&node.settings).await {
             Ok(Finding::Idle) => add("state", "idle".to_owned(), None),
             Ok(Finding::InUse(why)) => add("state", format!("in use:\n{why}"), None),
             Err(error) => problems.push(format!("it takes no work, because {}", cannot_tell(&error))),
         }
-        let (watched, next_step) = lookout.watched(&node.settings);
+        let (watched, next_step) = idle_detector.watched(&node.settings);
         add("watches", watched.to_owned(), next_step.map(str::to_owned));
     }
     if node.settings.keeps_awake() {
-        match awake::Hold::take().await {
+        match awake::SleepInhibitor::take().await {
             Ok(hold) => add("kept awake by", hold.means.to_owned(), hold.shortfall.map(str::to_owned)),
             Err(error) => problems.push(format!(
                 "it may fall asleep while it works ({error:#}); if it never sleeps, set `keep_awake = false`"

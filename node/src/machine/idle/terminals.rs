@@ -1,20 +1,20 @@
 //! Input on the terminals of those who are logged in, over ssh too. Other terminals may be a job's own.
 
-use super::detector::Sign;
+use super::detector::LastActivity;
 use super::program;
 use anyhow::Result;
 use std::path::Path;
 
-pub(super) async fn last_input() -> Result<Option<Sign>> {
+pub(super) async fn last_input() -> Result<Option<LastActivity>> {
     Ok(last_input_of(&program::output("who", &[]).await?, Path::new("/dev")))
 }
 
 /// A terminal's time of access is that of its last input.
-fn last_input_of(logins: &str, devices: &Path) -> Option<Sign> {
+fn last_input_of(logins: &str, devices: &Path) -> Option<LastActivity> {
     // A display is listed too, and is no file. Some versions put a service's name before the terminal's.
     let names = logins.lines().flat_map(|login| login.split_whitespace().skip(1).take(2));
     let times = names.filter_map(|name| devices.join(name).metadata().and_then(|file| file.accessed()).ok());
-    Some(Sign { at: times.max()?.try_into().ok()?, what: "somebody typed in a terminal".to_owned() })
+    Some(LastActivity { at: times.max()?.try_into().ok()?, what: "somebody typed in a terminal".to_owned() })
 }
 
 #[cfg(test)]

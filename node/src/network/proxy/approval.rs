@@ -1,7 +1,7 @@
 //! Holds a connection that no rule allows while a person is asked about it. The gate still decides afterwards.
 
 use super::Proxy;
-use muster_common::network::{Destination, Host, MOST_QUESTIONS, Question, Rule, is_public};
+use muster_common::network::{Destination, Host, MAX_QUESTIONS, Question, Rule, is_public};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -44,7 +44,7 @@ impl Proxy {
         if found.iter().any(|address| any_reaches(&self.config.rules, &behind(address))) {
             return;
         }
-        let added = self.config.books.added_rules();
+        let added = self.config.state_files.added_rules();
         let open = found.iter().filter(|address| self.may_ask(&behind(address)));
         if let Some(address) = open.min_by_key(|address| (!any_reaches(&added, &behind(address)), **address))
         {
@@ -61,34 +61,35 @@ impl Proxy {
     }
 
     fn is_answered(&self, destination: &Destination) -> bool {
-        let books = &self.config.books;
-        any_reaches(&books.added_rules(), destination) || any_reaches(&books.declined_rules(), destination)
+        let state_files = &self.config.state_files;
+        any_reaches(&state_files.added_rules(), destination)
+            || any_reaches(&state_files.declined_rules(), destination)
     }
 
     /// A question that has its answer is recorded too, since it matters which steps need a host.
     fn put_question(&self, destination: &Destination, name: Option<&Host>) -> Option<Instant> {
         let asking = self.config.asking.as_ref().filter(|_| self.may_ask(destination))?;
-        let (rule, books) = (Rule::only(destination), &self.config.books);
+        let (rule, state_files) = (Rule::only(destination), &self.config.state_files);
         let mut deadlines = self.deadlines.0.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(deadline) = deadlines.get(&rule) {
             return Some(*deadline);
         }
         // A host's name may hold a secret, and the rule must reach the hub as it is.
-        let text = self.ledger.safe(&rule.to_string());
+        let text = self.connection_log.safe(&rule.to_string());
         text.parse::<Rule>().ok().filter(|read| *read == rule)?;
-        let mut questions = books.questions();
+        let mut questions = state_files.questions();
         match questions.iter().position(|question| question.rule == rule) {
             Some(index) => questions[index].is_setup_only &= asking.is_setup,
-            None if questions.len() >= MOST_QUESTIONS => return None,
+            None if questions.len() >= MAX_QUESTIONS => return None,
             None => questions.push(Question {
                 rule: rule.clone(),
-                name: name.map(|name| self.ledger.safe(&name.to_string())),
+                name: name.map(|name| self.connection_log.safe(&name.to_string())),
                 is_setup_only: asking.is_setup,
             }),
         }
-        books.set_questions(&questions).ok()?;
+        state_files.set_questions(&questions).ok()?;
         if !self.is_answered(destination) {
-            self.ledger.note(&format!("egress held: {text} waits for an admin's answer"));
+            self.connection_log.note(&format!("egress held: {text} waits for an admin's answer"));
         }
         Some(*deadlines.entry(rule).or_insert(Instant::now() + asking.hold))
     }

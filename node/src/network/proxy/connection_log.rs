@@ -3,23 +3,23 @@
 use super::Config;
 use super::gate::Refusal;
 use crate::base::mask::Patterns;
-use crate::network::Books;
+use crate::network::ProxyStateFiles;
 use anyhow::Result;
 use hyper::StatusCode;
 use muster_common::base::ids::JobId;
 use muster_common::base::text::{one_line, shorten};
-use muster_common::network::{Contact, Destination, MOST_CONTACTS, Verdict};
+use muster_common::network::{Contact, Destination, MAX_CONTACTS, Verdict};
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// A job that is refused more often than this would drown its own output.
-const MOST_NOTES: usize = 30;
+const MAX_NOTES: usize = 30;
 
-pub(super) struct Ledger {
+pub(super) struct ConnectionLog {
     job: JobId,
-    books: Books,
-    lifeline: OwnedFd,
+    state_files: ProxyStateFiles,
+    supervisor_socket: OwnedFd,
     /// A job can put a secret in a path or a host name, and the latter arrives in lower case.
     masks: Patterns,
     entries: Mutex<Entries>,
@@ -33,11 +33,11 @@ struct Entries {
     notes: usize,
 }
 
-impl Ledger {
+impl ConnectionLog {
     /// Goes on from the contacts of earlier steps.
-    pub(super) fn open(config: &Config, lifeline: OwnedFd) -> Result<Self> {
+    pub(super) fn open(config: &Config, supervisor_socket: OwnedFd) -> Result<Self> {
         let counts = config
-            .books
+            .state_files
             .contacts()?
             .into_iter()
             .map(|contact| (Contact { count: 0, ..contact.clone() }, contact.count));
@@ -45,8 +45,8 @@ impl Ledger {
             config.values.iter().flat_map(|value| [value.clone(), value.to_lowercase()]).collect();
         Ok(Self {
             job: config.job.clone(),
-            books: config.books.clone(),
-            lifeline,
+            state_files: config.state_files.clone(),
+            supervisor_socket,
             masks: Patterns::of(values.iter().map(String::as_str)),
             entries: Mutex::new(Entries { counts: counts.collect(), is_saved: true, notes: 0 }),
         })
@@ -71,7 +71,7 @@ impl Ledger {
         let is_alike =
             |other: &&Contact| (other.verdict == Verdict::Allowed) == (contact.verdict == Verdict::Allowed);
         if !entries.counts.contains_key(&contact)
-            && entries.counts.keys().filter(is_alike).count() >= MOST_CONTACTS
+            && entries.counts.keys().filter(is_alike).count() >= MAX_CONTACTS
         {
             let reason = Some("too many to list".to_owned());
             contact = Contact { host: "*".to_owned(), port: 0, method: None, path: None, reason, ..contact };
@@ -147,13 +147,13 @@ impl Ledger {
         let mut entries = self.entries();
         entries.notes += 1;
         let words = match entries.notes {
-            ..=MOST_NOTES => words.to_owned(),
-            notes if notes == MOST_NOTES + 1 => {
+            ..=MAX_NOTES => words.to_owned(),
+            notes if notes == MAX_NOTES + 1 => {
                 format!("more was refused; `muster egress list {}` has it all", self.job)
             }
             _ => return,
         };
-        let _ = rustix::io::write(&self.lifeline, words.as_bytes());
+        let _ = rustix::io::write(&self.supervisor_socket, words.as_bytes());
     }
 
     pub(super) fn save(&self) -> Result<()> {
@@ -164,7 +164,7 @@ impl Ledger {
                 .iter()
                 .map(|(contact, count)| Contact { count: *count, ..contact.clone() })
                 .collect();
-            self.books.set_contacts(&contacts)?;
+            self.state_files.set_contacts(&contacts)?;
             entries.is_saved = true;
         }
         Ok(())
@@ -172,6 +172,6 @@ impl Ledger {
 
     pub(super) fn close(&self) -> Result<()> {
         self.save()?;
-        if self.entries().counts.is_empty() { Ok(()) } else { self.books.sync_contacts() }
+        if self.entries().counts.is_empty() { Ok(()) } else { self.state_files.sync_contacts() }
     }
 }

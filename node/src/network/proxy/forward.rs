@@ -89,8 +89,8 @@ impl Target {
         let gate = proxy.gate();
         gate.permit(route, request.method().as_str(), request.uri().path())?;
         let upgrade = is_websocket(request.headers()).then(|| hyper::upgrade::on(&mut request));
-        let (till, method) = (proxy.till_for(&route.destination), request.method().clone());
-        till.map(|till| till.admit(&method, upgrade.is_some())).transpose()?;
+        let (usage_meter, method) = (proxy.till_for(&route.destination), request.method().clone());
+        usage_meter.map(|usage_meter| usage_meter.admit(&method, upgrade.is_some())).transpose()?;
         let query = request.uri().query().unwrap_or_default().to_owned();
         let headers = request.headers_mut();
         strip_hop_by_hop(headers, upgrade.is_some());
@@ -103,7 +103,7 @@ impl Target {
         if has_swapped && !self.is_tls && !may_go_in_the_clear(route, proxy.secrets_for(&route.destination)) {
             return Err(Refusal::denied("a secret would cross the internet without TLS"));
         }
-        if !echoes.is_empty() || till.is_some() {
+        if !echoes.is_empty() || usage_meter.is_some() {
             // What is compressed cannot be masked or counted.
             headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
             headers.remove("sec-websocket-extensions");
@@ -127,8 +127,8 @@ impl Target {
         keys::mask_headers(response.headers_mut(), &echoes);
         response.extensions_mut().remove::<hyper::ext::ReasonPhrase>();
         let response = response.map(|body| keys::mask_body(body, echoes));
-        Ok(match till {
-            Some(till) => till.count(&method, response),
+        Ok(match usage_meter {
+            Some(usage_meter) => usage_meter.count(&method, response),
             None => response,
         })
     }

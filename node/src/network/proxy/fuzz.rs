@@ -1,9 +1,9 @@
 //! What must hold of the proxy for any bytes that a job sends. The property test and the fuzzer both use it.
 #![allow(clippy::unwrap_used, clippy::panic, reason = "this is how a test fails")]
 
-use super::connection_log::Ledger;
+use super::connection_log::ConnectionLog;
 use super::{Config, Proxy, forward, server};
-use crate::network::Books;
+use crate::network::ProxyStateFiles;
 use crate::network::trust::Authority;
 use hyper::Request;
 use muster_common::base::ids::JobId;
@@ -30,16 +30,17 @@ fn with_no_rules_everything_is_refused(bytes: &[u8]) {
             secrets: Vec::new(),
             values: Vec::new(),
             bundle: Default::default(),
-            books: Books::in_folder("/nonexistent".as_ref()),
+            state_files: ProxyStateFiles::in_folder("/nonexistent".as_ref()),
             metering: None,
             asking: None,
         };
-        let ledger = Ledger::open(&config, std::fs::File::create("/dev/null").unwrap().into()).unwrap();
+        let connection_log =
+            ConnectionLog::open(&config, std::fs::File::create("/dev/null").unwrap().into()).unwrap();
         Arc::new(Proxy {
             config,
-            ledger,
+            connection_log,
             deadlines: Default::default(),
-            till: None,
+            usage_meter: None,
             upstream_tls: OnceLock::new(),
         })
     });

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(20);
 /// A longer rule would be cut short in the log.
-const LONGEST_MEND: usize = 280;
+const MAX_MEND: usize = 280;
 
 /// Why something did not get through.
 #[derive(Debug)]
@@ -56,7 +56,7 @@ pub(super) struct Gate<'a> {
 impl Proxy {
     pub(super) fn gate(&self) -> Gate<'_> {
         Gate {
-            rules: [self.config.rules.clone(), self.config.books.added_rules()].concat(),
+            rules: [self.config.rules.clone(), self.config.state_files.added_rules()].concat(),
             ceiling: self.config.ceiling.as_deref(),
         }
     }
@@ -160,7 +160,7 @@ impl Gate<'_> {
                 let host = Rule::only(&identity);
                 let narrowest = [format!("{method} {host}{path}"), format!("{method} {host}")]
                     .into_iter()
-                    .filter(|text| text.len() <= LONGEST_MEND)
+                    .filter(|text| text.len() <= MAX_MEND)
                     .find_map(|text| {
                         text.parse::<Rule>().ok().filter(|rule| rule.permits(&identity, method, path))
                     });

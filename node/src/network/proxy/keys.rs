@@ -94,7 +94,7 @@ pub(super) fn mask_body(mut body: Incoming, echoes: Arc<Patterns>) -> Body {
         let mut trailers = None;
         loop {
             let passed = match unless_paused(masker.held(), body.frame()).await {
-                None => masker.relent(),
+                None => masker.flush_after_silence(),
                 Some(None) => break,
                 Some(Some(frame)) => match frame?.into_data() {
                     Ok(data) => masker.feed(&data).into_owned(),
@@ -128,7 +128,7 @@ pub(super) async fn mask_stream(
     let (mut masker, mut buffer) = (Masker::new(echoes), vec![0; 16 * 1024]);
     loop {
         match unless_paused(masker.held(), from.read(&mut buffer)).await.transpose()? {
-            None => to.write_all(&masker.relent()).await?,
+            None => to.write_all(&masker.flush_after_silence()).await?,
             Some(0) => break,
             Some(length) => to.write_all(&masker.feed(&buffer[..length])).await?,
         }

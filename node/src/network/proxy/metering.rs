@@ -3,7 +3,7 @@
 use super::forward::Body;
 use super::gate::Refusal;
 use crate::agent::budget::Budget;
-use crate::network::Books;
+use crate::network::ProxyStateFiles;
 use crate::supervisor::OVER_BUDGET;
 use http_body_util::BodyExt;
 use hyper::header::{HeaderValue, RETRY_AFTER};
@@ -17,7 +17,7 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 /// Some calls to a model's server cost nothing and report no usage, but not this many in a row.
-const MOST_UNCOUNTED: u32 = 20;
+const MAX_UNCOUNTED: u32 = 20;
 const SHORT_WAIT: jiff::SignedDuration = jiff::SignedDuration::from_secs(30);
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -29,7 +29,7 @@ pub(crate) struct Metering {
 
 /// What the proxy has seen of one run.
 #[derive(Default, Clone, Serialize, Deserialize)]
-pub(crate) struct Tally {
+pub(crate) struct MeteredUsage {
     pub usage: Usage,
     /// Whether a server has taken any request at all.
     pub was_answered: bool,
@@ -37,31 +37,31 @@ pub(crate) struct Tally {
     pub limited_until: Option<Timestamp>,
 }
 
-pub(super) struct Till {
+pub(super) struct UsageMeter {
     metering: Metering,
-    books: Books,
-    lifeline: OwnedFd,
+    state_files: ProxyStateFiles,
+    supervisor_socket: OwnedFd,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
     /// Without the answers that are still coming.
-    closed: Tally,
+    closed: MeteredUsage,
     open: BTreeMap<u64, Usage>,
     answers: u64,
     uncounted_in_a_row: u32,
 }
 
 impl State {
-    fn tally(&self) -> Tally {
-        Tally { usage: self.open.values().chain([&self.closed.usage]).sum(), ..self.closed.clone() }
+    fn metered_usage(&self) -> MeteredUsage {
+        MeteredUsage { usage: self.open.values().chain([&self.closed.usage]).sum(), ..self.closed.clone() }
     }
 }
 
-impl Till {
-    pub(super) fn new(metering: Metering, books: Books, lifeline: OwnedFd) -> Self {
-        Self { metering, books, lifeline, state: Mutex::default() }
+impl UsageMeter {
+    pub(super) fn new(metering: Metering, state_files: ProxyStateFiles, supervisor_socket: OwnedFd) -> Self {
+        Self { metering, state_files, supervisor_socket, state: Mutex::default() }
     }
 
     pub(super) fn serves(&self, destination: &Destination) -> bool {
@@ -83,10 +83,10 @@ impl Till {
             return Ok(());
         }
         let state = self.state();
-        let blind = (state.uncounted_in_a_row >= MOST_UNCOUNTED && !budget.limits.are_defaults)
+        let blind = (state.uncounted_in_a_row >= MAX_UNCOUNTED && !budget.limits.are_defaults)
             .then(|| "its model server's answers show no usage, so its limit cannot be held".to_owned());
-        let Some(why) = budget.breach(&state.tally().usage).or(blind) else { return Ok(()) };
-        let _ = rustix::io::write(&self.lifeline, &[&[OVER_BUDGET], why.as_bytes()].concat());
+        let Some(why) = budget.breach(&state.metered_usage().usage).or(blind) else { return Ok(()) };
+        let _ = rustix::io::write(&self.supervisor_socket, &[&[OVER_BUDGET], why.as_bytes()].concat());
         Err(Refusal::denied(format!("the job is over its budget: {why}")))
     }
 
@@ -110,7 +110,7 @@ impl Till {
         }
         (state.closed.was_answered, state.closed.limited_until) = (true, None);
         state.answers += 1;
-        let mut answer = Answer { till: self.clone(), number: state.answers, meter: Meter::default() };
+        let mut answer = Answer { usage_meter: self.clone(), number: state.answers, meter: Meter::default() };
         let counted = |body: Body| {
             body.map_frame(move |frame| {
                 frame.data_ref().into_iter().for_each(|data| answer.feed(data));
@@ -122,13 +122,13 @@ impl Till {
 
     /// The limit holds from memory even if this fails.
     fn save(&self, state: &State) {
-        let _ = self.books.set_tally(self.metering.run, &state.tally());
+        let _ = self.state_files.set_tally(self.metering.run, &state.metered_usage());
     }
 }
 
 /// One that is still coming. It is counted before the agent sees it, and also if the agent hangs up on it.
 struct Answer {
-    till: Arc<Till>,
+    usage_meter: Arc<UsageMeter>,
     number: u64,
     meter: Meter,
 }
@@ -136,20 +136,20 @@ struct Answer {
 impl Answer {
     fn feed(&mut self, data: &[u8]) {
         self.meter.feed(data);
-        let (usage, mut state) = (self.meter.usage(), self.till.state());
+        let (usage, mut state) = (self.meter.usage(), self.usage_meter.state());
         if state.open.insert(self.number, usage.clone()) != Some(usage) {
-            self.till.save(&state);
+            self.usage_meter.save(&state);
         }
     }
 }
 
 impl Drop for Answer {
     fn drop(&mut self) {
-        let (usage, mut state) = (self.meter.usage(), self.till.state());
+        let (usage, mut state) = (self.meter.usage(), self.usage_meter.state());
         let is_counted = usage.tokens().is_some() && !usage.is_partial();
         state.uncounted_in_a_row = if is_counted { 0 } else { state.uncounted_in_a_row + 1 };
         state.open.remove(&self.number);
         state.closed.usage += &usage;
-        self.till.save(&state);
+        self.usage_meter.save(&state);
     }
 }

@@ -15,9 +15,9 @@ mod tunnel;
 mod upstream;
 
 pub(crate) use approval::Asking;
-pub(crate) use metering::{Metering, Tally};
+pub(crate) use metering::{MeteredUsage, Metering};
 
-use super::Books;
+use super::ProxyStateFiles;
 use super::trust::Authority;
 use crate::base::{confine, ipc};
 use anyhow::{Context, Result};
@@ -36,7 +36,7 @@ use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
 /// More wait their turn. The proxy's memory is not the job's to spend.
-const MOST_CONNECTIONS: usize = 512;
+const MAX_CONNECTIONS: usize = 512;
 const COUNT_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, Deserialize)]
@@ -51,16 +51,16 @@ pub(super) struct Config {
     pub values: Vec<String>,
     pub authority: Authority,
     pub bundle: PathBuf,
-    pub books: Books,
+    pub state_files: ProxyStateFiles,
     pub metering: Option<Metering>,
     pub asking: Option<Asking>,
 }
 
 struct Proxy {
     config: Config,
-    ledger: connection_log::Ledger,
+    connection_log: connection_log::ConnectionLog,
     deadlines: approval::Deadlines,
-    till: Option<Arc<metering::Till>>,
+    usage_meter: Option<Arc<metering::UsageMeter>>,
     /// Most jobs never need it.
     upstream_tls: OnceLock<Result<rustls::ClientConfig, String>>,
 }
@@ -70,27 +70,31 @@ pub(crate) fn serve() -> Result<()> {
     confine::hide_memory()?;
     let daemon = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     let (config, descriptors): (Config, _) = ipc::receive(&daemon)?.context("the daemon hung up")?;
-    let [listener, lifeline, lock]: [OwnedFd; 3] =
+    let [listener, supervisor_socket, lock]: [OwnedFd; 3] =
         descriptors.try_into().ok().context("the sockets did not arrive")?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let inside = runtime.enter();
     let set_up = || {
-        [&listener, &lifeline].iter().try_for_each(|socket| rustix::io::ioctl_fionbio(socket, true))?;
-        let ledger = connection_log::Ledger::open(&config, lifeline.try_clone()?)?;
-        let (books, alarm) = (config.books.clone(), lifeline.try_clone()?);
-        let till =
-            config.metering.clone().map(|metering| Arc::new(metering::Till::new(metering, books, alarm)));
+        [&listener, &supervisor_socket]
+            .iter()
+            .try_for_each(|socket| rustix::io::ioctl_fionbio(socket, true))?;
+        let connection_log = connection_log::ConnectionLog::open(&config, supervisor_socket.try_clone()?)?;
+        let (state_files, alarm) = (config.state_files.clone(), supervisor_socket.try_clone()?);
+        let usage_meter = config
+            .metering
+            .clone()
+            .map(|metering| Arc::new(metering::UsageMeter::new(metering, state_files, alarm)));
         let proxy = Arc::new(Proxy {
             config,
-            ledger,
+            connection_log,
             deadlines: Default::default(),
-            till,
+            usage_meter,
             upstream_tls: OnceLock::new(),
         });
         anyhow::Ok((
             proxy,
             TcpListener::from_std(listener.into())?,
-            tokio::net::UnixStream::from_std(lifeline.into())?,
+            tokio::net::UnixStream::from_std(supervisor_socket.into())?,
         ))
     };
     let ready = set_up();
@@ -99,29 +103,29 @@ pub(crate) fn serve() -> Result<()> {
         &ready.as_ref().map(drop).map_err(|error| format!("the egress proxy cannot start: {error:#}")),
         &[],
     )?;
-    let (proxy, listener, mut lifeline) = ready?;
+    let (proxy, listener, mut supervisor_socket) = ready?;
     runtime.spawn(accept(proxy.clone(), listener));
     runtime.block_on(async {
-        while tokio::time::timeout(COUNT_INTERVAL, lifeline.read_u8()).await.is_err() {
-            let _ = proxy.ledger.save();
+        while tokio::time::timeout(COUNT_INTERVAL, supervisor_socket.read_u8()).await.is_err() {
+            let _ = proxy.connection_log.save();
         }
     });
     // This drops the answers that are still open, and so counts them. It waits for no name that is being looked up.
     drop(inside);
     runtime.shutdown_background();
-    let closed = proxy.ledger.close();
+    let closed = proxy.connection_log.close();
     let _ = std::fs::File::from(lock).unlock();
     closed
 }
 
 impl Proxy {
-    fn till_for(&self, destination: &Destination) -> Option<&Arc<metering::Till>> {
-        self.till.as_ref().filter(|till| till.serves(destination))
+    fn till_for(&self, destination: &Destination) -> Option<&Arc<metering::UsageMeter>> {
+        self.usage_meter.as_ref().filter(|usage_meter| usage_meter.serves(destination))
     }
 }
 
 async fn accept(proxy: Arc<Proxy>, listener: TcpListener) {
-    let room = Arc::new(Semaphore::new(MOST_CONNECTIONS));
+    let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     while let Ok(place) = room.clone().acquire_owned().await {
         let Ok((stream, _)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(50)).await;

@@ -122,7 +122,7 @@ impl Proxy {
         request: Option<(&str, &str)>,
         refusal: &Refusal,
     ) -> Response<Body> {
-        let words = self.ledger.refused(destination, request, refusal);
+        let words = self.connection_log.refused(destination, request, refusal);
         let mut response = text(refusal.status, &words);
         // Of a refused CONNECT, most programs show only the status line.
         let phrase = format!("{} ({words})", refusal.status.canonical_reason().unwrap_or_default());

@@ -15,10 +15,10 @@ use tokio::io::{
 };
 
 const TLS_HANDSHAKE: u8 = 22;
-const LONGEST_HELLO: usize = 64 * 1024;
+const MAX_HELLO: usize = 64 * 1024;
 const UPLOAD_BUFFER: usize = 64 * 1024;
 const DOWNLOAD_BUFFER: usize = 256 * 1024;
-const MOST_STREAMS: u32 = 64;
+const MAX_STREAMS: u32 = 64;
 
 /// One address often serves many names, so the name in the handshake must be the one that was allowed.
 fn check_server_name(proxy: &Proxy, destination: &Destination, name: Option<&str>) -> io::Result<()> {
@@ -29,7 +29,7 @@ fn check_server_name(proxy: &Proxy, destination: &Destination, name: Option<&str
 }
 
 fn deny(proxy: &Proxy, destination: &Destination, reason: String) -> io::Error {
-    proxy.ledger.refused(destination, None, &Refusal::denied(reason));
+    proxy.connection_log.refused(destination, None, &Refusal::denied(reason));
     io::ErrorKind::PermissionDenied.into()
 }
 
@@ -55,14 +55,19 @@ pub(super) async fn relay(
             check_server_name(proxy, destination, name.as_deref())?;
             to_upstream.write_all(&hello).await?;
         }
-        pour(from_client, &mut to_upstream).await
+        copy_until_eof(from_client, &mut to_upstream).await
     };
     // At once, since in some protocols the server speaks first.
-    let _ =
-        tokio::try_join!(up, pour(BufReader::with_capacity(DOWNLOAD_BUFFER, from_upstream), &mut to_client));
+    let _ = tokio::try_join!(
+        up,
+        copy_until_eof(BufReader::with_capacity(DOWNLOAD_BUFFER, from_upstream), &mut to_client)
+    );
 }
 
-async fn pour(mut from: impl AsyncBufRead + Unpin, to: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
+async fn copy_until_eof(
+    mut from: impl AsyncBufRead + Unpin,
+    to: &mut (impl AsyncWrite + Unpin),
+) -> io::Result<()> {
     tokio::io::copy_buf(&mut from, to).await?;
     to.shutdown().await
 }
@@ -70,7 +75,7 @@ async fn pour(mut from: impl AsyncBufRead + Unpin, to: &mut (impl AsyncWrite + U
 /// Returns the bytes that were read, and the server name in them.
 async fn read_hello(client: &mut (impl AsyncRead + Unpin)) -> io::Result<(Vec<u8>, Option<String>)> {
     let (mut acceptor, mut bytes) = (Acceptor::default(), Vec::with_capacity(4096));
-    while bytes.len() < LONGEST_HELLO {
+    while bytes.len() < MAX_HELLO {
         let before = bytes.len();
         if client.read_buf(&mut bytes).await? == 0 {
             break;
@@ -110,7 +115,7 @@ async fn end_tls<S: Stream>(
     handshake.into_stream(Arc::new(config)).await.inspect_err(|error| {
         if let Some(rustls::Error::AlertReceived(alert)) = error.get_ref().and_then(|cause| cause.downcast_ref()) {
             let reason = format!("the program does not trust the job's certificate authority ({alert:?}); point it at $SSL_CERT_FILE");
-            proxy.ledger.refused(destination, None, &Refusal::failed(reason));
+            proxy.connection_log.refused(destination, None, &Refusal::failed(reason));
         }
     })
 }
@@ -123,7 +128,7 @@ async fn serve_requests(target: Target, client: impl Stream) {
     });
     let mut server = hyper_util::server::conn::auto::Builder::new(TokioExecutor::new());
     server.http1().preserve_header_case(true).auto_date_header(false);
-    server.http2().max_concurrent_streams(MOST_STREAMS);
+    server.http2().max_concurrent_streams(MAX_STREAMS);
     let served = server.serve_connection_with_upgrades(TokioIo::new(client), service).await;
     let (target, upgrades) = &*shared;
     if served.is_err_and(|error| error.downcast_ref().is_some_and(hyper::Error::is_parse)) {

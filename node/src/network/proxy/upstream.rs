@@ -35,7 +35,7 @@ pub(super) async fn tunnel(proxy: &Proxy, route: &Route) -> Result<Box<dyn Strea
         Some(next) => Box::new(in_time(connect_through(next, route)).await?),
         None => Box::new(in_time(dial(route)).await?),
     };
-    proxy.ledger.reached(&route.destination).map(|()| stream)
+    proxy.connection_log.reached(&route.destination).map(|()| stream)
 }
 
 async fn dial(route: &Route) -> Result<TcpStream> {
@@ -146,7 +146,7 @@ impl Pool {
         let mut stream: Box<dyn Stream> = match via {
             Some(next) => {
                 let stream = in_time(dial_proxy(next)).await?;
-                proxy.ledger.reached(&route.destination)?;
+                proxy.connection_log.reached(&route.destination)?;
                 Box::new(stream)
             }
             None => tunnel(proxy, route).await?,

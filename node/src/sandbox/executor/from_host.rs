@@ -1,6 +1,6 @@
 //! A confined job's tree as a host step or a shell meets it.
 
-use super::Sandbox;
+use super::SandboxDir;
 use crate::base::confine::User;
 use anyhow::Result;
 use rustix::fs::{AtFlags, Dir, FileType, Gid, Mode, OFlags, Uid};
@@ -11,7 +11,7 @@ use std::path::Path;
 /// Deeper than any tree that git holds, and shallow enough for the stack and for the limit on open files.
 const DEEPEST: usize = 200;
 
-impl Sandbox {
+impl SandboxDir {
     /// The same folders, for a process that runs as the node's user with no sandbox.
     pub(crate) fn unconfined(&self) -> Self {
         Self { posture: self.posture.unconfined(), user: User::current(), ..self.clone() }

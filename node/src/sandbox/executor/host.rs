@@ -4,11 +4,11 @@ use super::cgroups::Cgroups;
 use super::home_toolchains::HomeToolchains;
 use super::nvm::Nvm;
 use super::runtime::Runtime;
-use super::sandbox::{ETC_FILES, JOB, MUSTER, NVM_SHIMS, STANDARD_PATH, Sandbox};
-use super::{Executor, Launch, Platform, Progress};
+use super::sandbox::{ETC_FILES, JOB, MUSTER, NVM_SHIMS, STANDARD_PATH, SandboxDir};
+use super::{Executor, Launch, Progress, ResolvedImage};
 use crate::base::confine::{Mount, NamespacePlan};
-use crate::supervisor::Idle;
-use crate::supervisor::fork_server::Nursery;
+use crate::supervisor::IdleSupervisor;
+use crate::supervisor::fork_server::ForkServer;
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use muster_common::base::home::Home;
@@ -51,7 +51,7 @@ pub(crate) fn drop_steering_variables(command: &mut tokio::process::Command) {
 pub(super) struct HostExecutor {
     /// `None` for the plain child process.
     world: Option<World>,
-    nursery: Nursery,
+    fork_server: ForkServer,
 }
 
 /// What every host sandbox of this node sees of the host.
@@ -68,7 +68,7 @@ struct World {
 }
 
 /// The same with the toolchains that the user's home has at the moment.
-struct Sight {
+struct HostMounts {
     mounts: Vec<Mount>,
     hidden: Vec<PathBuf>,
     nvm: Option<Nvm>,
@@ -103,7 +103,7 @@ impl World {
         above.any(|mount| !self.hidden.iter().any(|hidden| covers(mount, hidden)))
     }
 
-    fn sight(&self) -> Sight {
+    fn mounts(&self) -> HostMounts {
         let (home, mut mounts, mut hidden) =
             (self.home_toolchains(), self.mounts.clone(), self.hidden.clone());
         for part in &home.shown {
@@ -121,11 +121,11 @@ impl World {
                 file.canonicalize().into_iter().chain([file]).filter(|file| self.shows(&mounts, file)),
             );
         }
-        Sight { mounts, hidden, nvm: home.nvm }
+        HostMounts { mounts, hidden, nvm: home.nvm }
     }
 
     fn plan(&self, Launch { sandbox, objects, limits, .. }: Launch<'_>) -> Result<NamespacePlan> {
-        let Sight { mut mounts, hidden, nvm } = self.sight();
+        let HostMounts { mut mounts, hidden, nvm } = self.mounts();
         if let Some(nvm) = nvm {
             let shims = sandbox.folder.join("nvm");
             nvm.write_shims(&shims).context("cannot write the shims for nvm")?;
@@ -152,7 +152,7 @@ impl World {
 
 impl HostExecutor {
     pub(super) fn plain() -> Self {
-        Self { world: None, nursery: Nursery::new(drop_steering_variables) }
+        Self { world: None, fork_server: ForkServer::new(drop_steering_variables) }
     }
 
     pub(super) fn confined(
@@ -218,7 +218,7 @@ impl HostExecutor {
             cgroups,
             runtime,
         };
-        Ok(Self { world: Some(world), nursery: Nursery::new(|command| _ = command.env_clear()) })
+        Ok(Self { world: Some(world), fork_server: ForkServer::new(|command| _ = command.env_clear()) })
     }
 }
 
@@ -244,9 +244,9 @@ fn check_place(named: &Path, real: &Path, state: &Path, hidden: &[PathBuf]) -> R
 
 #[async_trait]
 impl Executor for HostExecutor {
-    async fn prepare(&self, image: Option<&str>, _: Progress<'_>) -> Result<Platform> {
+    async fn prepare(&self, image: Option<&str>, _: Progress<'_>) -> Result<ResolvedImage> {
         ensure!(image.is_none(), "the host executor runs no images");
-        Ok(Platform {
+        Ok(ResolvedImage {
             image_digest: None,
             image_build: None,
             env: self.world.as_ref().map(World::env).unwrap_or_default(),
@@ -254,7 +254,7 @@ impl Executor for HostExecutor {
     }
 
     fn surroundings(&self) -> Result<String> {
-        let Some(Sight { mounts, hidden, nvm }) = self.world.as_ref().map(World::sight) else {
+        let Some(HostMounts { mounts, hidden, nvm }) = self.world.as_ref().map(World::mounts) else {
             return Ok(String::new());
         };
         // A mount stays with a folder that has been replaced, and comes off a file that has.
@@ -269,11 +269,11 @@ impl Executor for HostExecutor {
         Some(self.world.as_ref()?.cgroups.as_ref().map_or(LimitedBy::Supervisor, Cgroups::kind))
     }
 
-    async fn launch(&self, launch: Launch<'_>) -> Result<Idle> {
-        self.nursery.supervisor(self.world.as_ref().map(|world| world.plan(launch)).transpose()?).await
+    async fn launch(&self, launch: Launch<'_>) -> Result<IdleSupervisor> {
+        self.fork_server.supervisor(self.world.as_ref().map(|world| world.plan(launch)).transpose()?).await
     }
 
-    async fn destroy(&self, sandbox: &Sandbox) -> bool {
+    async fn destroy(&self, sandbox: &SandboxDir) -> bool {
         match self.world.as_ref().and_then(|world| world.cgroups.as_ref()) {
             Some(cgroups) => cgroups.remove(sandbox.id.as_str()).await,
             None => false,

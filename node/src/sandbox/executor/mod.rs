@@ -13,11 +13,11 @@ pub(crate) use cgroups::out_of_memory_kills;
 pub(crate) use docker::container_name;
 pub(crate) use home_toolchains::HomeToolchains;
 pub(crate) use host::{SYSTEM_FOLDERS, drop_steering_variables};
-pub(crate) use sandbox::Sandbox;
+pub(crate) use sandbox::SandboxDir;
 
 use crate::base::confine::User;
 use crate::base::folders::Folders;
-use crate::supervisor::{Idle, Running, Spool};
+use crate::supervisor::{IdleSupervisor, Running, Spool};
 use anyhow::{Result, bail};
 use async_trait::async_trait;
 use muster_common::base::home::Home;
@@ -33,7 +33,7 @@ use std::sync::Arc;
 
 /// What a job will find around it.
 #[derive(Default, Clone, PartialEq, serde::Serialize, serde::Deserialize)]
-pub(crate) struct Platform {
+pub(crate) struct ResolvedImage {
     pub image_digest: Option<String>,
     pub image_build: Option<ImageBuild>,
     pub env: BTreeMap<String, String>,
@@ -48,8 +48,8 @@ pub(crate) struct Limits {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Launch<'a> {
-    pub sandbox: &'a Sandbox,
-    pub platform: &'a Platform,
+    pub sandbox: &'a SandboxDir,
+    pub platform: &'a ResolvedImage,
     /// For an executor that can enforce them. The hub gives the others no job that asks for a limit.
     pub limits: Limits,
     /// The mirror's objects, to be borrowed read-only.
@@ -59,7 +59,7 @@ pub(crate) struct Launch<'a> {
 pub(crate) type Progress<'a> = &'a (dyn Fn(&str) + Sync);
 
 /// An image to build from a repository.
-pub(crate) struct Recipe<'a> {
+pub(crate) struct ImageBuildRequest<'a> {
     pub repository: &'a RepositoryId,
     pub commit: &'a CommitId,
     pub dockerfile: &'a str,
@@ -94,15 +94,15 @@ pub(crate) trait Executor: Send + Sync {
     fn limited_by(&self) -> Option<LimitedBy>;
 
     /// May be dropped at any point.
-    async fn prepare(&self, image: Option<&str>, progress: Progress<'_>) -> Result<Platform>;
+    async fn prepare(&self, image: Option<&str>, progress: Progress<'_>) -> Result<ResolvedImage>;
 
     /// Takes the place of [`Self::prepare`], and may be dropped at any point too.
-    async fn build(&self, _recipe: Recipe<'_>) -> Result<Platform> {
+    async fn build(&self, _recipe: ImageBuildRequest<'_>) -> Result<ResolvedImage> {
         bail!("this node runs no containers, so it cannot build an image")
     }
 
     /// Starts a sandbox that knows no job yet. Whether or not this works, [`Self::destroy`] must follow.
-    async fn launch(&self, launch: Launch<'_>) -> Result<Idle>;
+    async fn launch(&self, launch: Launch<'_>) -> Result<IdleSupervisor>;
 
     /// What a sandbox that was launched now would get from the machine, beyond its [`Launch`]. One that was
     /// started ahead is of use only while this stays the same.
@@ -116,7 +116,7 @@ pub(crate) trait Executor: Send + Sync {
     }
 
     /// Removes all of a sandbox but its folder. Returns whether it had run out of memory.
-    async fn destroy(&self, _sandbox: &Sandbox) -> bool {
+    async fn destroy(&self, _sandbox: &SandboxDir) -> bool {
         false
     }
 }

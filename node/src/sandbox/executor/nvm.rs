@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 /// Other programs start with `env node`, and so come by a shim too.
 const SHIMMED: [&str; 3] = ["node", "npm", "npx"];
 /// As in `default`, `lts/*`, `lts/jod`, `v22.11.0`.
-const LONGEST_ALIAS_CHAIN: usize = 8;
+const MAX_ALIAS_CHAIN: usize = 8;
 
 pub(super) struct Nvm {
     /// The folder of programs for each thing that a `.nvmrc` may say, without a leading `v`.
@@ -42,7 +42,7 @@ impl Nvm {
         let aliases = aliases(&root.join("alias"));
         for name in aliases.keys() {
             let chain = std::iter::successors(Some(name), |name| aliases.get(*name));
-            let found = chain.take(LONGEST_ALIAS_CHAIN).last().and_then(|end| programs.get(without_v(end)));
+            let found = chain.take(MAX_ALIAS_CHAIN).last().and_then(|end| programs.get(without_v(end)));
             programs.extend(found.cloned().map(|bin| (without_v(name).to_owned(), bin)));
         }
         let default = programs.get("default").or(system.as_ref()).cloned().unwrap_or(newest);

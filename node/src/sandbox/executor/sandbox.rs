@@ -1,9 +1,9 @@
 //! A sandbox's folder on the host, and what a job sees of it. Both confined executors mount the same things.
 
-use super::Platform;
+use super::ResolvedImage;
 use crate::base::confine::{Mount, Policy, User};
 use crate::base::folders::{self, Folders};
-use crate::supervisor::{Idle, Start};
+use crate::supervisor::{IdleSupervisor, Start};
 use anyhow::Result;
 use muster_common::base::files;
 use muster_common::base::ids::SandboxId;
@@ -28,7 +28,7 @@ const USER_NAME: &str = "job";
 pub(super) const STANDARD_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 #[derive(Clone, PartialEq)]
-pub(crate) struct Sandbox {
+pub(crate) struct SandboxDir {
     pub id: SandboxId,
     pub folder: PathBuf,
     pub posture: Posture,
@@ -44,7 +44,7 @@ pub(crate) struct View {
     pub objects: Option<PathBuf>,
 }
 
-impl Sandbox {
+impl SandboxDir {
     pub(crate) fn at(folders: &Folders, id: SandboxId, posture: Posture, user: User) -> Self {
         Self { folder: folders.sandboxes.join(id.as_str()), id, posture, user }
     }
@@ -124,8 +124,8 @@ impl Sandbox {
     /// How to start this command here. Fails if the sandbox should have Landlock and cannot.
     pub(crate) fn plan(
         &self,
-        supervisor: &Idle,
-        platform: &Platform,
+        supervisor: &IdleSupervisor,
+        platform: &ResolvedImage,
         settings: &Settings,
         command: Vec<String>,
     ) -> Result<Start> {

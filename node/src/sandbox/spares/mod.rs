@@ -3,10 +3,10 @@
 
 mod sandboxes;
 
-pub(crate) use sandboxes::{Crew, Kind, SpareSandbox, Started};
+pub(crate) use sandboxes::{Kind, SandboxProcesses, SpareSandbox, Started};
 
 use crate::Node;
-use crate::workspace::pool::Shelf;
+use crate::workspace::pool::Pool;
 use muster_common::config::settings::Settings;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,11 +16,11 @@ use tokio::task::JoinHandle;
 /// How long a spare waits for a job.
 pub(crate) const LIFETIME: Duration = Duration::from_secs(30 * 60);
 /// The longest that work is put off so that a job has the machine to itself.
-const LONGEST_DELAY: Duration = Duration::from_millis(500);
+const MAX_DELAY: Duration = Duration::from_millis(500);
 
 pub(crate) struct Spares {
-    sandboxes: Shelf<Kind, SpareSandbox>,
-    pub(crate) trees: Shelf<crate::workspace::spare_trees::Kind, crate::workspace::spare_trees::SpareTree>,
+    sandboxes: Pool<Kind, SpareSandbox>,
+    pub(crate) trees: Pool<crate::workspace::spare_trees::Kind, crate::workspace::spare_trees::SpareTree>,
     /// Each chore holds a receiver.
     is_closing: watch::Sender<bool>,
 }
@@ -28,11 +28,14 @@ pub(crate) struct Spares {
 impl Spares {
     pub(crate) fn new(settings: &Settings) -> Self {
         let room = settings.spares as usize;
-        Self { sandboxes: Shelf::new(room), trees: Shelf::new(room), is_closing: watch::Sender::default() }
+        Self { sandboxes: Pool::new(room), trees: Pool::new(room), is_closing: watch::Sender::default() }
     }
 
     /// Work in the background, which a daemon that is stopping waits for.
-    fn chore<T: Send + 'static>(&self, work: impl Future<Output = T> + Send + 'static) -> JoinHandle<T> {
+    fn spawn_background<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> JoinHandle<T> {
         let under_way = self.is_closing.subscribe();
         tokio::spawn(async move { (work.await, under_way).0 })
     }
@@ -43,8 +46,8 @@ impl Spares {
         lull: impl Future<Output = ()> + Send + 'static,
         work: impl Future<Output = ()> + Send + 'static,
     ) -> JoinHandle<()> {
-        self.chore(async {
-            let _ = tokio::time::timeout(LONGEST_DELAY, lull).await;
+        self.spawn_background(async {
+            let _ = tokio::time::timeout(MAX_DELAY, lull).await;
             work.await;
         })
     }

@@ -2,9 +2,9 @@
 
 use crate::Node;
 use crate::network::IdleProxy;
-use crate::sandbox::executor::{Launch, Limits, Platform, Sandbox};
-use crate::supervisor::Idle;
-use crate::workspace::pool::Making;
+use crate::sandbox::executor::{Launch, Limits, ResolvedImage, SandboxDir};
+use crate::supervisor::IdleSupervisor;
+use crate::workspace::pool::Pending;
 use anyhow::Result;
 use muster_common::base::ids::{RepositoryId, SandboxId};
 use muster_common::fleet::posture::Posture;
@@ -12,7 +12,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 /// One for the next job, and one that starts while that job runs.
-const MOST_OF_A_KIND: usize = 2;
+const MAX_OF_A_KIND: usize = 2;
 
 /// What a job asks of its sandbox.
 #[derive(Clone, PartialEq)]
@@ -24,25 +24,25 @@ pub(crate) struct Kind {
 }
 
 pub(crate) struct SpareSandbox {
-    pub sandbox: Sandbox,
+    pub sandbox: SandboxDir,
     pub started: Started,
 }
 
 /// The processes of one run, before they know it.
-pub(crate) struct Crew {
-    pub supervisor: Idle,
+pub(crate) struct SandboxProcesses {
+    pub supervisor: IdleSupervisor,
     pub proxy: Option<IdleProxy>,
 }
 
 pub(crate) struct Started {
-    crew: Crew,
+    processes: SandboxProcesses,
     conditions: Conditions,
 }
 
 /// What may have changed between a spare's start and its job's.
 #[derive(PartialEq)]
 struct Conditions {
-    platform: Platform,
+    platform: ResolvedImage,
     /// The mirror may have been freed and fetched again.
     objects_inode: Option<u64>,
     surroundings: String,
@@ -60,25 +60,26 @@ impl Conditions {
 
 impl Started {
     /// `None` unless it is all that a launch would give now.
-    pub(crate) fn in_place_of(self, node: &Node, launch: Launch<'_>) -> Option<Crew> {
+    pub(crate) fn in_place_of(self, node: &Node, launch: Launch<'_>) -> Option<SandboxProcesses> {
         let is_current = Conditions::now(node, launch).is_ok_and(|now| now == self.conditions);
-        let Crew { supervisor, proxy } = &self.crew;
+        let SandboxProcesses { supervisor, proxy } = &self.processes;
         (is_current && supervisor.is_waiting() && proxy.iter().all(IdleProxy::is_waiting))
-            .then_some(self.crew)
+            .then_some(self.processes)
     }
 }
 
 impl Node {
     /// Whether or not this works, the sandbox must be destroyed.
-    pub(crate) async fn launch(&self, launch: Launch<'_>) -> Result<Crew> {
+    pub(crate) async fn launch(&self, launch: Launch<'_>) -> Result<SandboxProcesses> {
         let (posture, proxy) = (launch.sandbox.posture, IdleProxy::start_for(launch.sandbox.posture)?);
-        Ok(Crew { supervisor: self.executors.of(posture).launch(launch).await?, proxy })
+        Ok(SandboxProcesses { supervisor: self.executors.of(posture).launch(launch).await?, proxy })
     }
 
     /// Its folder is then among those of jobs' sandboxes.
     pub(crate) async fn take_sandbox(self: &Arc<Self>, kind: &Kind) -> Option<SpareSandbox> {
         let spare = self.spares.sandboxes.take_finished(kind)?.await.ok()??;
-        let sandbox = Sandbox::at(&self.folders, spare.sandbox.id.clone(), kind.posture, spare.sandbox.user);
+        let sandbox =
+            SandboxDir::at(&self.folders, spare.sandbox.id.clone(), kind.posture, spare.sandbox.user);
         if std::fs::rename(&spare.sandbox.folder, &sandbox.folder).is_err() {
             self.take_down(&spare.sandbox).await;
             return None;
@@ -87,17 +88,17 @@ impl Node {
     }
 
     /// Starts one more sandbox like one that a job has just had.
-    pub(crate) fn restock(self: &Arc<Self>, kind: Kind, platform: Platform) {
+    pub(crate) fn refill(self: &Arc<Self>, kind: Kind, platform: ResolvedImage) {
         if self.wants_spares() {
-            let start = || self.spares.chore(self.clone().start_spare(kind.clone(), platform));
-            self.dismantle(self.spares.sandboxes.add(kind.clone(), MOST_OF_A_KIND, start));
+            let start = || self.spares.spawn_background(self.clone().start_spare(kind.clone(), platform));
+            self.dismantle(self.spares.sandboxes.add(kind.clone(), MAX_OF_A_KIND, start));
         }
     }
 
-    async fn start_spare(self: Arc<Self>, kind: Kind, platform: Platform) -> Option<SpareSandbox> {
+    async fn start_spare(self: Arc<Self>, kind: Kind, platform: ResolvedImage) -> Option<SpareSandbox> {
         let (id, posture) = (SandboxId::random(), kind.posture);
         let folder = self.folders.spares.join(id.as_str());
-        let sandbox = Sandbox { folder, id, posture, user: self.executors.user(posture) };
+        let sandbox = SandboxDir { folder, id, posture, user: self.executors.user(posture) };
         let objects = kind.repository.map(|repository| self.mirrors.objects(&repository));
         let launch = Launch {
             sandbox: &sandbox,
@@ -108,7 +109,7 @@ impl Node {
         let started = async {
             sandbox.create()?;
             let conditions = Conditions::now(&self, launch)?;
-            anyhow::Ok(Started { crew: self.launch(launch).await?, conditions })
+            anyhow::Ok(Started { processes: self.launch(launch).await?, conditions })
         };
         match started.await {
             Ok(started) => return Some(SpareSandbox { sandbox, started }),
@@ -118,10 +119,10 @@ impl Node {
         None
     }
 
-    pub(super) fn dismantle(self: &Arc<Self>, spares: Vec<Making<SpareSandbox>>) {
+    pub(super) fn dismantle(self: &Arc<Self>, spares: Vec<Pending<SpareSandbox>>) {
         for making in spares {
             let node = self.clone();
-            self.spares.chore(async move {
+            self.spares.spawn_background(async move {
                 if let Ok(Some(SpareSandbox { sandbox, started })) = making.await {
                     drop(started);
                     node.take_down(&sandbox).await;
@@ -131,7 +132,7 @@ impl Node {
     }
 
     /// For a sandbox in which no job has run.
-    pub(crate) async fn take_down(&self, sandbox: &Sandbox) {
+    pub(crate) async fn take_down(&self, sandbox: &SandboxDir) {
         self.executors.of(sandbox.posture).destroy(sandbox).await;
         self.folders.discard(&sandbox.folder);
     }

@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 /// No file system's clock ticks more slowly. A longer wait means that the clock was set back.
-const LONGEST_TICK: Duration = Duration::from_millis(2500);
+const MAX_TICK: Duration = Duration::from_millis(2500);
 
 /// A module, its commit, and the place of the job's git directory for it, from the top of the tree.
 type Pending = (Module, Oid, PathBuf);
@@ -176,7 +176,7 @@ pub(super) fn date_after_files(file: &Path, index: &git2::Index) -> Result<()> {
     loop {
         rustix::fs::futimens(&file, &Timestamps { last_access: now, last_modification: now })?;
         let dated = file.metadata()?;
-        if Some((dated.mtime(), dated.mtime_nsec())) > newest || began.elapsed() > LONGEST_TICK {
+        if Some((dated.mtime(), dated.mtime_nsec())) > newest || began.elapsed() > MAX_TICK {
             return Ok(());
         }
         std::thread::sleep(Duration::from_millis(1));

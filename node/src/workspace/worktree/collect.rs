@@ -14,7 +14,7 @@ use muster_common::base::text::quoted;
 use muster_common::git::contents::{self, SUBMODULE_MODE};
 use muster_common::git::gitmodules;
 use muster_common::git::objects::{self, Additions};
-use muster_common::job::report::{MOST_SIDE_BRANCHES, SideBranch, Work};
+use muster_common::job::report::{MAX_SIDE_BRANCHES, SideBranch, Work};
 use muster_common::job::{Warning, WarningKind};
 use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
@@ -118,10 +118,10 @@ fn collect(
             request.work_began_at,
         ));
     }
-    if side_branches.len() > MOST_SIDE_BRANCHES {
+    if side_branches.len() > MAX_SIDE_BRANCHES {
         collection
             .left_out
-            .push(format!("{} more branches", side_branches.split_off(MOST_SIDE_BRANCHES).len()));
+            .push(format!("{} more branches", side_branches.split_off(MAX_SIDE_BRANCHES).len()));
     }
     let work = Work {
         commit: (result != base || worktree.base_is_work).then(|| result.into()),
@@ -411,7 +411,7 @@ fn side_branches(
             }
         };
         let mut is_needed = is_beside(commit)?;
-        for side in sides.iter().take(MOST_SIDE_BRANCHES) {
+        for side in sides.iter().take(MAX_SIDE_BRANCHES) {
             is_needed = is_needed && !reaches(side.commit.oid(), commit)?;
         }
         if is_needed {

@@ -11,7 +11,7 @@ pub(crate) fn serve() -> Result<()> {
             Task::CheckOut { from, commit, spare } => {
                 to_value(checkout::run(&worktree, &from, &commit, spare.as_ref())?)?
             }
-            Task::Salvage { remains } => to_value(recycle::salvage(&worktree, &remains)?)?,
+            Task::Salvage { remains } => to_value(recycle::recycle_from(&worktree, &remains)?)?,
             Task::Restore { warm, from } => to_value(warm::restore(&worktree, &warm, from.as_deref())?)?,
             Task::Save { warm, to, most_bytes, secrets } => {
                 to_value(warm::save(&worktree, &warm, &to, most_bytes, &secrets)?)?

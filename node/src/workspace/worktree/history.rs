@@ -7,8 +7,8 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Component, Path, PathBuf};
 
-const LARGEST_TEXT_FILE: u64 = 16 << 20;
-const LARGEST_INDEX: u64 = 1 << 30;
+const MAX_TEXT_FILE: u64 = 16 << 20;
+const MAX_INDEX: u64 = 1 << 30;
 
 /// Paths from the top of a tree.
 pub(super) type Names = BTreeSet<Vec<u8>>;
@@ -52,7 +52,7 @@ pub(super) fn without_links(root: &Path, path: impl AsRef<Path>) -> Option<PathB
 pub(super) fn read_bytes(root: &Path, path: impl AsRef<Path>) -> Vec<u8> {
     let mut bytes = Vec::new();
     if let Some(file) = without_links(root, path).and_then(|path| File::open(path).ok()) {
-        let _ = file.take(LARGEST_TEXT_FILE).read_to_end(&mut bytes);
+        let _ = file.take(MAX_TEXT_FILE).read_to_end(&mut bytes);
     }
     bytes
 }
@@ -122,7 +122,7 @@ pub(super) fn read_refs(git_dir: &Path) -> Refs {
 /// The paths in the job's index, if it has one. Nothing else in it is believed. `copy` is a file of the node's.
 pub(super) fn read_staged_names(git_dir: &Path, copy: &Path) -> Result<Option<Names>> {
     let Some(index) = without_links(git_dir, "index") else { return Ok(None) };
-    std::io::copy(&mut File::open(index)?.take(LARGEST_INDEX), &mut File::create(copy)?)?;
+    std::io::copy(&mut File::open(index)?.take(MAX_INDEX), &mut File::create(copy)?)?;
     Ok(Some(names_in(&git2::Index::open(copy)?)))
 }
 

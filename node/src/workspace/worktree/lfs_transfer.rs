@@ -5,7 +5,7 @@ use crate::base::folders;
 use anyhow::Result;
 use muster_common::base::ids::{AttemptId, LfsId, RepositoryId};
 use muster_common::base::wire;
-use muster_common::git::lfs::{self, Arrivals, MOST_OBJECTS_IN_A_REQUEST};
+use muster_common::git::lfs::{self, LfsReceiver, MAX_OBJECTS_IN_A_REQUEST};
 use muster_proto::v1::{Attempt, LfsRequest, PutLfsRequest};
 use std::path::{Path, PathBuf};
 use tokio_stream::StreamExt;
@@ -25,9 +25,9 @@ impl Mirrors {
         let _updating = self.lock(&folder).await;
         let lacking: Vec<_> =
             objects.iter().filter(|object| !folder.join(object.as_str()).exists()).collect();
-        for objects in lacking.chunks(MOST_OBJECTS_IN_A_REQUEST) {
+        for objects in lacking.chunks(MAX_OBJECTS_IN_A_REQUEST) {
             let request = LfsRequest { attempt: Some(attempt.into()), objects: wire::strings(objects) };
-            let mut arrivals = Arrivals::new(hub.clone().fetch_lfs(request).await?.into_inner());
+            let mut arrivals = LfsReceiver::new(hub.clone().fetch_lfs(request).await?.into_inner());
             while let Some((object, file)) = arrivals.next(&self.scratch).await? {
                 folders::set_mode(&file, 0o444)?;
                 tokio::fs::File::open(&file).await?.sync_all().await?;
@@ -53,7 +53,7 @@ pub(crate) async fn send_lfs(hub: &Hub, attempt: &Attempt, pack: &Path) -> Resul
         .map_err(|error| Status::data_loss(format!("its Git LFS objects cannot be read: {error}")))?;
     let named = |file: PathBuf| Some((file.file_name()?.to_str()?.parse::<LfsId>().ok()?, file));
     let files: Vec<_> = files.into_iter().filter_map(named).collect();
-    for files in files.chunks(MOST_OBJECTS_IN_A_REQUEST) {
+    for files in files.chunks(MAX_OBJECTS_IN_A_REQUEST) {
         let objects = wire::strings(files.iter().map(|(object, _)| object));
         let found = hub.clone().find_lfs(LfsRequest { attempt: Some(attempt.clone()), objects }).await?;
         let found = found.into_inner().objects;

@@ -33,7 +33,7 @@ pub(crate) use warm::Warm;
 
 use crate::base::confine::User;
 use crate::base::file_worker::{self, Reach, describe};
-use crate::sandbox::executor::Sandbox;
+use crate::sandbox::executor::SandboxDir;
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use muster_common::base::ids::{CommitId, JobId, LfsId, SecretName};
@@ -124,7 +124,7 @@ pub(crate) struct Collected {
 }
 
 impl Worktree {
-    pub(crate) fn new(origin: Origin<'_>, sandbox: &Sandbox, mirrors: &Mirrors) -> Self {
+    pub(crate) fn new(origin: Origin<'_>, sandbox: &SandboxDir, mirrors: &Mirrors) -> Self {
         let Origin { job, branch_of, source, manifest, inherited, checkpoint } = origin;
         Self {
             job: job.clone(),
@@ -173,7 +173,7 @@ impl Worktree {
     }
 
     /// Makes this empty tree a spare one, at the source's shared commit. It takes files out of `remains`.
-    pub(crate) async fn salvage(&self, remains: Worktree) -> Result<()> {
+    pub(crate) async fn recycle_from(&self, remains: Worktree) -> Result<()> {
         self.run(Task::Salvage { remains: remains.into() }).await
     }
 

@@ -17,7 +17,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 /// See [`Worktree::salvage`].
-pub(super) fn salvage(spare: &Worktree, remains: &Worktree) -> Result<()> {
+pub(super) fn recycle_from(spare: &Worktree, remains: &Worktree) -> Result<()> {
     let Worktree { git_folder, mirror_objects, manifest, source, .. } = spare;
     objects::create_borrowing_repository(git_folder, &[mirror_objects], &manifest.shallow)?;
     fs::write(git_folder.join("HEAD"), format!("{}\n", source.commit))?;

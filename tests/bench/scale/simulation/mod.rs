@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use muster_common::base::ids::{Name, random_id};
 use muster_common::base::keys::sha256_hex;
 use muster_common::client::connect;
-use muster_common::fleet::credentials::{Applicant, Credentials};
+use muster_common::fleet::credentials::{Credentials, EnrolAs};
 use muster_common::fleet::token::Token;
 use muster_common::job::log::{self, LogStream};
 use muster_common::job::receipt::Authority;
@@ -27,7 +27,7 @@ const POOLS: u32 = 5;
 const SUBMITS_AT_ONCE: u32 = 200;
 const ENROLMENTS_AT_ONCE: u32 = 50;
 /// For word from any node at all.
-const PATIENCE: Duration = Duration::from_secs(90);
+const TIMEOUT: Duration = Duration::from_secs(90);
 
 pub(crate) struct Fleet {
     admin: Channel,
@@ -61,7 +61,7 @@ impl Fleet {
         };
         let token = fleet.token("submitter", PEOPLE).await?;
         for _ in 0..PEOPLE {
-            let login = Credentials::enrol(&token, Applicant::Person).await?;
+            let login = Credentials::enrol(&token, EnrolAs::Person).await?;
             fleet.people.push(JobsClient::new(connect::authenticated(&login)?));
         }
         let token = fleet.token("node", nodes).await?;
@@ -73,7 +73,7 @@ impl Fleet {
                 let (token, tell, is_open) = (token.clone(), tell.clone(), fleet.is_open.subscribe());
                 let (name, pool) = (Name::from_hint(&format!("node-{number}")), number % fleet.pools);
                 fleet.nodes.spawn(async move {
-                    let identity = Credentials::enrol(&token, Applicant::Node { name: Some(name) }).await?;
+                    let identity = Credentials::enrol(&token, EnrolAs::Node { name: Some(name) }).await?;
                     Node::new(&identity, has_long_jobs, tell)?.serve(pool, is_open).await
                 });
             }
@@ -197,7 +197,7 @@ impl Fleet {
         tokio::select! {
             Some(news) = self.news.recv() => Ok(news),
             Some(ended) = self.nodes.join_next() => bail!("a node has stopped: {:?}", ended?),
-            () = tokio::time::sleep(PATIENCE) => bail!("nothing has happened for {PATIENCE:?}"),
+            () = tokio::time::sleep(TIMEOUT) => bail!("nothing has happened for {TIMEOUT:?}"),
         }
     }
 }

@@ -8,7 +8,9 @@ use muster_common::fleet::attestation::{EVIDENCE_FORMAT, Evidence, Outcome, Prob
 use muster_common::fleet::posture::{AllowHost, Posture};
 use muster_common::job::log::{self, LogStream};
 use muster_common::job::progress::{self, Heading, Progress};
-use muster_common::job::receipt::{Egress, LogDigest, Receipt, Setting, Statement, StepRun, signed_bytes};
+use muster_common::job::receipt::{
+    Egress, LogDigest, Receipt, RunEnvironment, Statement, StepRun, signed_bytes,
+};
 use muster_common::job::report::{Ending, Exit, Report, Work};
 use muster_common::job::spec::JobSpec;
 use muster_common::job::step::{Place, Step};
@@ -125,7 +127,7 @@ impl Run {
             ending: Ending::Exited,
             exit_code: Some(0),
             posture: POSTURE,
-            setting: Setting {
+            setting: RunEnvironment {
                 image_digest: evidence.image_digest.clone(),
                 image_build: None,
                 policy_digest: evidence.policy_digest.clone(),

@@ -6,7 +6,7 @@ use maud::{Markup, html};
 use std::ops::Range;
 
 /// A longer line, as in a minified file, is not coloured.
-const LONGEST_COLOURED: usize = 500;
+const MAX_COLOURED: usize = 500;
 
 /// Where two lines differ, if they are alike enough for that to help.
 fn difference(line: &str, other: &str) -> Option<Range<usize>> {
@@ -79,7 +79,7 @@ pub(super) fn table(path: &str, lines: &[&str], shown: Range<usize>) -> Markup {
             _ => {
                 let (text, has_return) = text.strip_suffix('\r').map_or((text, false), |text| (text, true));
                 let side = usize::from(sign != "-");
-                let language = language.as_ref().filter(|_| text.len() <= LONGEST_COLOURED);
+                let language = language.as_ref().filter(|_| text.len() <= MAX_COLOURED);
                 let tokens =
                     language.map(|language| language.tokens(text, &mut in_comment[side])).unwrap_or_default();
                 if sign == " " {

@@ -26,10 +26,10 @@ const FILES_ON_A_PAGE: usize = 50;
 /// A page of files ends once it has this many lines. A file alone is shown this many at a time.
 const LINES_ON_A_PAGE: usize = 2000;
 /// Of a file among others.
-const MOST_LINES: usize = 500;
-const MOST_BYTES: usize = 64 * 1024;
+const MAX_LINES: usize = 500;
+const MAX_BYTES: usize = 64 * 1024;
 /// A change that takes longer to work out follows its page.
-const PATIENCE: Duration = Duration::from_millis(50);
+const TIMEOUT: Duration = Duration::from_millis(50);
 
 pub(super) enum Reading {
     Ready(Arc<Review>),
@@ -41,7 +41,7 @@ pub(super) enum Reading {
 /// A query with `wait` waits for as long as it takes.
 pub(super) async fn read(session: &Session, job: &Job, query: &Form) -> Result<Reading, Problem> {
     let review = session.hub.review(session.ask(JobRequest { id: job.id.to_string() }));
-    let patience = if query.has("wait") { Duration::MAX } else { PATIENCE };
+    let patience = if query.has("wait") { Duration::MAX } else { TIMEOUT };
     Ok(match tokio::time::timeout(patience, review).await.map(|read| read.map_err(Problem::from)) {
         Ok(Ok(review)) => review.map_or(Reading::NoCommit, Reading::Ready),
         Ok(Err(why)) if matches!(why.status, StatusCode::FORBIDDEN | StatusCode::CONFLICT) => {
@@ -153,7 +153,7 @@ fn paginate<'a, 'f>(mut files: &'a [(usize, &'f FileChange)]) -> Vec<&'a [(usize
         let mut lines = 0;
         let has_room = |(_, file): &&(usize, &FileChange)| {
             let had_room = lines < LINES_ON_A_PAGE;
-            lines += file.lines.max(file.bytes / 128).min(MOST_LINES);
+            lines += file.lines.max(file.bytes / 128).min(MAX_LINES);
             had_room
         };
         let page;
@@ -165,9 +165,9 @@ fn paginate<'a, 'f>(mut files: &'a [(usize, &'f FileChange)]) -> Vec<&'a [(usize
 
 /// A file's first lines, and a link to the rest.
 pub(super) fn preview(review: &Review, file: &FileChange, whole: &str) -> std::io::Result<Markup> {
-    let text = review.hunks(file, MOST_BYTES)?;
+    let text = review.hunks(file, MAX_BYTES)?;
     let lines: Vec<_> =
-        text.split_inclusive('\n').filter_map(|line| line.strip_suffix('\n')).take(MOST_LINES).collect();
+        text.split_inclusive('\n').filter_map(|line| line.strip_suffix('\n')).take(MAX_LINES).collect();
     Ok(html! {
         (hunks::table(&file.path, &lines, 0..lines.len()))
         @if lines.len() < file.lines {

@@ -12,7 +12,7 @@ use muster_common::job::{Job, summary};
 use std::time::Duration;
 
 /// A job that is fixed and parked again and again has thousands.
-const MOST_RUNS: usize = 200;
+const MAX_RUNS: usize = 200;
 
 pub(super) async fn tab(session: &Session, job: &Job) -> Result<Markup, Problem> {
     Ok(html! {
@@ -99,7 +99,7 @@ fn runs(job: &Job) -> Markup {
     let runs = &job.progress.runs;
     html! {
         ul.rows {
-            @for run in &runs[runs.len().saturating_sub(MOST_RUNS)..] {
+            @for run in &runs[runs.len().saturating_sub(MAX_RUNS)..] {
                 @let (step, (state, words)) = (job.spec.steps.get(run.step), outcome(job, Some(run)));
                 li {
                     (badges::mark(state))

@@ -14,8 +14,8 @@ use muster_common::job::step::Place;
 use muster_common::job::{Job, JobState};
 use muster_proto::v1::jobs_server::Jobs;
 
-const MOST_NODES: usize = 8;
-const MOST_DENIALS: usize = 3;
+const MAX_NODES: usize = 8;
+const MAX_DENIALS: usize = 3;
 
 pub(super) async fn all(session: &Session, job: &Job, denials: &[Denial]) -> Result<Markup, Problem> {
     let waits = matches!(job.state, JobState::Queued | JobState::Paused);
@@ -38,7 +38,7 @@ pub(super) async fn all(session: &Session, job: &Job, denials: &[Denial]) -> Res
         }
         @if !denials.is_empty() && !job.state.has_ended() {
             (notice("warn", Icon::Globe, html! {
-                @for denial in denials.iter().take(MOST_DENIALS) {
+                @for denial in denials.iter().take(MAX_DENIALS) {
                     div.split { span { "It was denied " (view::code(&denial.target)) } (network::allow_button(session, job, denial)) }
                 }
             }))
@@ -61,10 +61,10 @@ async fn why_it_waits(session: &Session, job: &Job) -> Result<Markup, Problem> {
         html! {
             strong #why { (sentence(&capitalised(&why.summary))) }
             ul {
-                @for verdict in why.nodes.iter().filter(|verdict| !verdict.reasons.is_empty()).take(MOST_NODES) {
+                @for verdict in why.nodes.iter().filter(|verdict| !verdict.reasons.is_empty()).take(MAX_NODES) {
                     li { (rows::node_link(&verdict.node)) " " (sentence(&verdict.reasons.join("; "))) }
                 }
-                @if why.nodes.len() > MOST_NODES { li { (sentence(&format!("`muster why {}` lists every node.", job.id))) } }
+                @if why.nodes.len() > MAX_NODES { li { (sentence(&format!("`muster why {}` lists every node.", job.id))) } }
             }
         },
     ))

@@ -16,11 +16,11 @@ use muster_common::job::progress::Heading;
 
 const STEP: u64 = 1 << 20;
 /// A page ends at the first line break after either of these.
-const MOST_BYTES: u64 = 4 << 20;
-const MOST_ENTRIES: usize = 400;
-const LONGEST_MESSAGE: usize = 16_000;
-const LONGEST_DETAIL: usize = 3000;
-const MOST_EDITED_LINES: usize = 40;
+const MAX_BYTES: u64 = 4 << 20;
+const MAX_ENTRIES: usize = 400;
+const MAX_MESSAGE: usize = 16_000;
+const MAX_DETAIL: usize = 3000;
+const MAX_EDITED_LINES: usize = 40;
 
 #[derive(Default)]
 struct Transcript {
@@ -74,7 +74,7 @@ impl Transcript {
                 html! { li.thought { (folded("Thinking", html! { div.prose { (prose(text)) } })) } }
             }
             Event::ToolCall { tool, detail } => html! {
-                li.tool { (Icon::Terminal) div { strong { (one_line(&shorten(tool, 80))) } code { (visible(&shorten(detail.trim(), LONGEST_DETAIL))) } } }
+                li.tool { (Icon::Terminal) div { strong { (one_line(&shorten(tool, 80))) } code { (visible(&shorten(detail.trim(), MAX_DETAIL))) } } }
             },
             Event::ToolResult { output, is_error: false } if output.trim().is_empty() => return,
             Event::ToolResult { output, is_error } => {
@@ -97,8 +97,8 @@ fn folded(label: &str, content: Markup) -> Markup {
 
 /// Keeps both ends, since a command's verdict comes last.
 fn printed(output: &str) -> Markup {
-    let (mut terminal, half) = (Terminal::default(), LONGEST_DETAIL / 2);
-    match output.len().checked_sub(LONGEST_DETAIL).filter(|hidden| *hidden > 100) {
+    let (mut terminal, half) = (Terminal::default(), MAX_DETAIL / 2);
+    match output.len().checked_sub(MAX_DETAIL).filter(|hidden| *hidden > 100) {
         Some(hidden) => {
             terminal.feed(0, false, &output.as_bytes()[..half]);
             terminal.feed(
@@ -115,7 +115,7 @@ fn printed(output: &str) -> Markup {
 
 /// Of Markdown, only code is set apart. Links and images stay text.
 fn prose(text: &str) -> Markup {
-    let text = shorten(text.trim(), LONGEST_MESSAGE);
+    let text = shorten(text.trim(), MAX_MESSAGE);
     html! {
         @for (index, part) in text.split("```").enumerate() {
             @if index.is_multiple_of(2) { (sentence(part.trim_matches('\n'))) } @else { pre { (visible(part.trim_matches('\n'))) } }
@@ -132,8 +132,8 @@ fn edit(path: &str, old: &str, new: &str) -> Markup {
                 strong { "Edit" } (view::code(shorten(path, 400)))
                 div.diff.unnumbered {
                     @for (class, lines) in [("removed", old), ("added", new)] {
-                        @for line in lines.iter().take(MOST_EDITED_LINES) { div class=(class) { code { (visible(&shorten(line, 400))) } } }
-                        @if lines.len() > MOST_EDITED_LINES { div.hunk { (lines.len() - MOST_EDITED_LINES) " more lines" } }
+                        @for line in lines.iter().take(MAX_EDITED_LINES) { div class=(class) { code { (visible(&shorten(line, 400))) } } }
+                        @if lines.len() > MAX_EDITED_LINES { div.hunk { (lines.len() - MAX_EDITED_LINES) " more lines" } }
                     }
                 }
             }
@@ -155,8 +155,8 @@ pub(super) async fn tab(session: &Session, job: &Job, query: &Form) -> Result<Ma
             let is_agents = piece.stream == LogStream::Stdout && transcript.reader.is_some();
             let mut position = piece.place.start;
             for part in piece.data.split_inclusive(|byte| is_agents && *byte == b'\n') {
-                let (read, is_full) = (position - from, transcript.entries.len() >= MOST_ENTRIES);
-                if ((is_full || read > MOST_BYTES) && !transcript.is_mid_line) || read > 2 * MOST_BYTES {
+                let (read, is_full) = (position - from, transcript.entries.len() >= MAX_ENTRIES);
+                if ((is_full || read > MAX_BYTES) && !transcript.is_mid_line) || read > 2 * MAX_BYTES {
                     next = Some(position);
                     break 'page;
                 }

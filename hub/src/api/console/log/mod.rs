@@ -24,7 +24,7 @@ use muster_proto::v1::{LogChunk, ReadLogRequest, jobs_server::Jobs};
 use tokio_stream::StreamExt;
 use window::{Anchor, Window};
 
-const LONGEST_SEARCH: usize = 200;
+const MAX_SEARCH: usize = 200;
 
 /// The one that the query names, or else the latest.
 pub(super) fn chosen_attempt(job: &Job, query: &Form) -> AttemptId {
@@ -111,7 +111,7 @@ async fn matches(
     wanted: &str,
     query: &Form,
 ) -> Result<Markup, Problem> {
-    let wanted: String = wanted.chars().take(LONGEST_SEARCH).collect();
+    let wanted: String = wanted.chars().take(MAX_SEARCH).collect();
     let found = search::search(&session.hub, attempt, &wanted, query.number("from").unwrap_or(0)).await?;
     Ok(html! {
         div #matches .lines data-highlight=(wanted) {

@@ -11,7 +11,7 @@ use muster_common::job::log::LogStream;
 
 const STRETCH: u64 = 16 << 20;
 const STEP: u64 = 4 << 20;
-const MOST_MATCHES: usize = 200;
+const MAX_MATCHES: usize = 200;
 /// How much of a long line is shown on each side of a match.
 const CONTEXT: usize = 200;
 
@@ -27,7 +27,7 @@ pub(super) struct Found {
 pub(super) async fn search(hub: &Hub, attempt: &AttemptId, wanted: &str, from: u64) -> StoreResult<Found> {
     let (length, wanted) = (hub.store.log_length(attempt).await?, wanted.to_ascii_lowercase());
     let (finder, mut found, mut at) = (Finder::new(&wanted), Found::default(), from);
-    while at < length && at - from < STRETCH && found.lines.len() < MOST_MATCHES {
+    while at < length && at - from < STRETCH && found.lines.len() < MAX_MATCHES {
         let end = (at + STEP).min(length);
         // A line may run through several frames, so they are joined. `starts` leads back to positions.
         let (mut text, mut starts) = (Vec::<u8>::new(), Vec::<(usize, u64, bool)>::new());
@@ -48,7 +48,7 @@ pub(super) async fn search(hub: &Hub, attempt: &AttemptId, wanted: &str, from: u
             memchr::memrchr(b'\n', &text).map_or(0, |at| at + 1).max(text.len().saturating_sub(4096));
         let settled = if end == length { text.len() } else { last_line };
         let (lower, mut index) = (text.to_ascii_lowercase(), 0);
-        while found.lines.len() < MOST_MATCHES
+        while found.lines.len() < MAX_MATCHES
             && let Some(hit) =
                 finder.find(&lower[index..]).map(|hit| index + hit).filter(|hit| *hit < settled)
         {
@@ -63,7 +63,7 @@ pub(super) async fn search(hub: &Hub, attempt: &AttemptId, wanted: &str, from: u
             terminal.feed(position(start), false, &shown);
             found.lines.push((position(start), terminal.take()));
         }
-        let resume = if found.lines.len() == MOST_MATCHES { index } else { index.max(settled) };
+        let resume = if found.lines.len() == MAX_MATCHES { index } else { index.max(settled) };
         at = if resume < text.len() { position(resume).max(at + 1) } else { end };
     }
     Ok(Found { next: (at < length).then_some(at), ..found })

@@ -13,7 +13,7 @@ use muster_common::job::progress::Heading;
 use std::ops::Range;
 
 pub(in crate::api) const SPAN: u64 = 128 * 1024;
-const MOST_LINES: usize = 1500;
+const MAX_LINES: usize = 1500;
 
 #[derive(Clone, Copy)]
 pub(in crate::api) enum Anchor {
@@ -65,14 +65,14 @@ impl Window {
 /// Narrows what was read to whole lines, and says whether those are the log's last.
 fn whole_lines(anchor: Anchor, read: Range<u64>, ends: &[u64], length: u64) -> (Range<u64>, bool) {
     let start = match anchor {
-        Anchor::To(_) if ends.len() > MOST_LINES => ends[ends.len() - MOST_LINES - 1],
+        Anchor::To(_) if ends.len() > MAX_LINES => ends[ends.len() - MAX_LINES - 1],
         Anchor::To(_) if read.start > 0 => {
             ends.first().copied().filter(|end| *end < read.end).unwrap_or(read.start)
         }
         _ => read.start,
     };
     match anchor {
-        Anchor::From(_) if ends.len() > MOST_LINES => (start..ends[MOST_LINES - 1], false),
+        Anchor::From(_) if ends.len() > MAX_LINES => (start..ends[MAX_LINES - 1], false),
         _ if read.end == length => (start..ends.last().copied().unwrap_or(start), true),
         Anchor::From(_) => (start..ends.last().copied().unwrap_or(read.end), false),
         Anchor::To(_) => (start..read.end, false),

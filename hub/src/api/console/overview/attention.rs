@@ -17,7 +17,7 @@ const SHOWN: usize = 4;
 /// A count stops here.
 const COUNTED: usize = 20;
 /// Of the jobs that have been denied something, which may have been allowed since.
-const MOST_LOOKED_AT: usize = 200;
+const MAX_LOOKED_AT: usize = 200;
 const FAILURES_MATTER_FOR: SignedDuration = SignedDuration::from_hours(24);
 const RESULTS_MATTER_FOR: SignedDuration = SignedDuration::from_hours(7 * 24);
 
@@ -52,8 +52,7 @@ fn remark(text: &str) -> Markup {
 
 async fn denied(session: &Session) -> Result<Vec<Markup>, Problem> {
     let mut items = Vec::new();
-    for JobRecord { job, .. } in session.hub.store.jobs_with_denials(&session.scope(), MOST_LOOKED_AT).await?
-    {
+    for JobRecord { job, .. } in session.hub.store.jobs_with_denials(&session.scope(), MAX_LOOKED_AT).await? {
         if items.len() > COUNTED {
             break;
         }

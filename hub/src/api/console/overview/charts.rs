@@ -3,7 +3,7 @@
 use crate::api::console::problem::Problem;
 use crate::api::console::session::Session;
 use crate::api::console::view::number;
-use crate::fleet::rows::activity::{Passing, Stretch};
+use crate::fleet::rows::activity::{Counts, TimeBucket};
 use jiff::{SignedDuration, Timestamp};
 use maud::{Markup, html};
 use muster_common::agent::usage::Money;
@@ -13,9 +13,9 @@ const BARS: i64 = 24;
 
 /// The mean number of jobs between two points of their lives, in each stretch. It counts back from the present.
 fn means(
-    stretches: &[(i64, Stretch)],
+    stretches: &[(i64, TimeBucket)],
     mut at_end: i64,
-    points: impl Fn(&Stretch) -> [Passing; 2],
+    points: impl Fn(&TimeBucket) -> [Counts; 2],
 ) -> Vec<f64> {
     let mut means: Vec<_> = (stretches.iter().rev())
         .map(|(length, stretch)| {
@@ -97,13 +97,13 @@ pub(super) async fn all(
     let today = session.hub.spent_today(session).await?;
     let working = nodes.iter().filter(|node| ["ready", "draining", "in_use"].contains(&node.state.as_str()));
     let slots: u64 = working.map(|node| u64::from(node.offered.unwrap_or_default().slots)).sum();
-    let sum = |part: fn(&Stretch) -> i64| stretches.iter().map(|(_, stretch)| part(stretch)).sum::<i64>();
-    let failed = |stretch: &Stretch| stretch.finished.jobs - stretch.succeeded - stretch.cancelled;
+    let sum = |part: fn(&TimeBucket) -> i64| stretches.iter().map(|(_, stretch)| part(stretch)).sum::<i64>();
+    let failed = |stretch: &TimeBucket| stretch.finished.jobs - stretch.succeeded - stretch.cancelled;
     let plain = |tone, values: Vec<f64>| values.into_iter().map(|value| vec![(tone, value)]).collect();
     let mean = |value: f64| if value < 10.0 { format!("{value:.1}") } else { number(value.round()) };
     let mean = |value| format!("avg. {}", mean(value));
     let budget = session.hub.settings.daily_budget.map(|budget| format!(" of {budget}")).unwrap_or_default();
-    let outcomes = |(_, stretch): &(i64, Stretch)| {
+    let outcomes = |(_, stretch): &(i64, TimeBucket)| {
         vec![
             ("good", stretch.succeeded as f64),
             ("bad", failed(stretch) as f64),
@@ -153,13 +153,13 @@ mod tests {
 
     #[test]
     fn a_mean_counts_each_job_for_the_time_that_it_was_there() {
-        let one = |early_by| Passing { jobs: 1, early_by };
+        let one = |early_by| Counts { jobs: 1, early_by };
         // One job has waited all along. Another waits from the middle of the first stretch to that of the third.
         let stretches = [
-            (100, Stretch { submitted: one(50), ..Stretch::default() }),
-            (100, Stretch::default()),
-            (40, Stretch { dequeued: one(20), ..Stretch::default() }),
-            (100, Stretch::default()),
+            (100, TimeBucket { submitted: one(50), ..TimeBucket::default() }),
+            (100, TimeBucket::default()),
+            (40, TimeBucket { dequeued: one(20), ..TimeBucket::default() }),
+            (100, TimeBucket::default()),
         ];
         assert_eq!(
             means(&stretches, 1, |stretch| [stretch.submitted, stretch.dequeued]),

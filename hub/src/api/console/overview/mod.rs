@@ -31,10 +31,10 @@ pub(super) async fn show(session: Session, query: Form) -> Page {
     let (queued, under_way) = store.unfinished_counts(&session.scope()).await?;
 
     let lately = async {
-        let mut jobs = store.jobs_under_way(&session.scope(), timeline::MOST_JOBS).await?;
+        let mut jobs = store.jobs_under_way(&session.scope(), timeline::MAX_JOBS).await?;
         jobs.extend(
             store
-                .jobs_ended_since(&session.scope(), Ended::OnANode, now - length, timeline::MOST_JOBS)
+                .jobs_ended_since(&session.scope(), Ended::OnANode, now - length, timeline::MAX_JOBS)
                 .await?,
         );
         Ok::<_, Problem>(jobs)

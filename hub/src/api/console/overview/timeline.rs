@@ -11,9 +11,9 @@ use muster_common::job::Job;
 use std::collections::BTreeMap;
 
 /// Of those under way, and again of those that have ended.
-pub(super) const MOST_JOBS: usize = 150;
-const MOST_NODES: usize = 16;
-const MOST_LANES: usize = 8;
+pub(super) const MAX_JOBS: usize = 150;
+const MAX_NODES: usize = 16;
+const MAX_LANES: usize = 8;
 /// In pixels.
 const LANE: usize = 14;
 /// In percent.
@@ -24,9 +24,9 @@ type Bar<'a> = (&'a Job, f64, f64);
 
 /// Gives each bar the first lane that is free.
 fn lanes(bars: &[Bar]) -> Vec<usize> {
-    let mut ends = [f64::MIN; MOST_LANES];
+    let mut ends = [f64::MIN; MAX_LANES];
     let place = |(_, start, end): &Bar| {
-        let lane = ends.iter().position(|taken| taken <= start).unwrap_or(MOST_LANES - 1);
+        let lane = ends.iter().position(|taken| taken <= start).unwrap_or(MAX_LANES - 1);
         ends[lane] = *end;
         lane
     };
@@ -59,7 +59,7 @@ pub(super) fn card(records: &[JobRecord], since: Timestamp, now: Timestamp) -> M
         section.card {
             header { h2 { "Jobs by node" } span.muted { "the latest " (count(started().count(), "job")) } }
             div.timeline {
-                @for (node, bars) in by_node.iter().take(MOST_NODES) {
+                @for (node, bars) in by_node.iter().take(MAX_NODES) {
                     @let lanes = lanes(bars);
                     (rows::node_link(node))
                     svg height=((lanes.iter().max().unwrap_or(&0) + 1) * LANE + 6) {
@@ -73,7 +73,7 @@ pub(super) fn card(records: &[JobRecord], since: Timestamp, now: Timestamp) -> M
                         }
                     }
                 }
-                span.muted { @if by_node.len() > MOST_NODES { (by_node.len() - MOST_NODES) " more" } }
+                span.muted { @if by_node.len() > MAX_NODES { (by_node.len() - MAX_NODES) " more" } }
                 div.axis { span { (span(first, now)) " ago" } span { "now" } }
             }
         }

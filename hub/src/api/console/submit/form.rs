@@ -8,10 +8,10 @@ use crate::api::console::view::badges;
 use crate::api::console::view::icons::Icon;
 use maud::{Markup, html};
 use muster_common::base::wire::{self, Invalid};
-use muster_common::config::job_file::{MOST_VARIANTS, Model, Options};
+use muster_common::config::job_file::{MAX_VARIANTS, Model, Options};
 use muster_common::config::settings::values;
 use muster_common::fleet::posture::Isolation;
-use muster_common::job::spec::{MOST_FIXES, MOST_RETRIES};
+use muster_common::job::spec::{MAX_FIXES, MAX_RETRIES};
 use muster_common::job::spec::{Step, StepKind};
 
 /// Words in the hub's refusals, and the field that each is about.
@@ -64,9 +64,9 @@ pub(in crate::api) fn options(form: &Form) -> Result<Options, Problem> {
             agent: vec![form.required("agent", values::any_text)?],
             prompt: Some(form.required("prompt", values::any_text)?),
             model: form.optional("model", values::model)?.map(Model::ForAll),
-            variants: whole("variants", 1..=MOST_VARIANTS)?,
+            variants: whole("variants", 1..=MAX_VARIANTS)?,
             max_cost: form.optional("max_cost", values::cost)?,
-            fix: whole("fix", 0..=MOST_FIXES)?,
+            fix: whole("fix", 0..=MAX_FIXES)?,
             ..Options::default()
         },
         _ => Options {
@@ -84,7 +84,7 @@ pub(in crate::api) fn options(form: &Form) -> Result<Options, Problem> {
         labels: form.lines("labels", values::key_value)?.into_iter().collect(),
         image: form.optional("image", values::job_image)?,
         timeout: form.optional("timeout", values::duration)?,
-        retries: whole("retries", 0..=MOST_RETRIES)?,
+        retries: whole("retries", 0..=MAX_RETRIES)?,
         cpus: form.optional("cpus", values::millicpus)?,
         memory: form.optional("memory", values::size)?,
         priority: form

@@ -15,7 +15,7 @@ use muster_proto::v1::{
     policy_server::Policy, publishing_server::Publishing, repositories_server::Repositories,
 };
 
-const MOST_CHOICES: usize = 50;
+const MAX_CHOICES: usize = 50;
 
 /// How a schedule gets a new commit for each run.
 pub(in crate::api) enum Refresh {
@@ -31,7 +31,7 @@ pub(super) async fn choices(session: &Session) -> Result<Vec<(String, String)>, 
     let repositories = listed.into_inner().repositories;
     let mut choices = Vec::new();
     for JobRecord { job, .. } in
-        session.hub.store.last_jobs_of_repositories(&session.scope(), MOST_CHOICES).await?
+        session.hub.store.last_jobs_of_repositories(&session.scope(), MAX_CHOICES).await?
     {
         let Some(source) = &job.spec.source else { continue };
         let Some(usable) = repositories.iter().find(|known| known.id == source.repository.as_str()) else {
@@ -46,7 +46,7 @@ pub(super) async fn choices(session: &Session) -> Result<Vec<(String, String)>, 
             format!("{name} at {}, like its last job", source.commit.short()),
         ));
     }
-    for url in repositories.iter().filter_map(|known| known.origin.strip_prefix("url:")).take(MOST_CHOICES) {
+    for url in repositories.iter().filter_map(|known| known.origin.strip_prefix("url:")).take(MAX_CHOICES) {
         choices
             .push((format!("url:https://{url}"), format!("{}, fetched afresh", one_line(&shorten(url, 80)))));
     }

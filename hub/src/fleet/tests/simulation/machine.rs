@@ -66,10 +66,10 @@ impl Host {
         }
     }
 
-    pub(super) fn greeting(&self, attempts: Vec<AttemptId>) -> Greeting {
+    pub(super) fn greeting(&self, attempts: Vec<AttemptId>) -> NodeHello {
         let (labels, repositories, secrets) = Default::default();
         let offered = Resources { slots: 2, millicpus: 2000, memory_bytes: GIB };
-        Greeting { version: String::new(), labels, offered, repositories, attempts, secrets }
+        NodeHello { version: String::new(), labels, offered, repositories, attempts, secrets }
     }
 
     pub(super) fn attestation(&self) -> Result<Attested, String> {

@@ -326,7 +326,7 @@ impl Simulation {
         // What was on its way when the stream broke may still arrive.
         while let Some((_, jobs)) = stream.to_node.pop_front_if(|(at, _)| *at <= tick) {
             let is_new = |record: &JobRecord| {
-                record.custody == Custody::Assigned && !stream.sent.contains(&record.attempt())
+                record.assignment == AssignmentState::Assigned && !stream.sent.contains(&record.attempt())
             };
             let accepted = host.reconcile(&jobs, is_new, &mut self.random);
             stream.to_hub.extend(accepted.into_iter().map(|attempt| (at, ToHub::Accepted(attempt))));

@@ -58,8 +58,8 @@ impl Referee {
     }
 
     pub(super) fn judge_change(&mut self, before: Option<&JobRecord>, record: &JobRecord) {
-        let (Some(JobRecord { job: was, custody, .. }), job) = (before, &record.job) else { return };
-        let may_come_back = matches!(custody, Custody::Assigned | Custody::Accepted);
+        let (Some(JobRecord { job: was, assignment, .. }), job) = (before, &record.job) else { return };
+        let may_come_back = matches!(assignment, AssignmentState::Assigned | AssignmentState::Accepted);
         if was.state == JobState::Lost && may_come_back && job.state != JobState::Lost {
             self.seen.insert("back from lost");
         } else if was.state.has_ended() {

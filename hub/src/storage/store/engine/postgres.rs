@@ -2,7 +2,7 @@
 
 use super::writer::{self, Outcomes, QUEUE, Write};
 use super::{Row, Statement, Value, Writer, postgres_url, sql};
-use crate::storage::store::leadership::Tenure;
+use crate::storage::store::leadership::LeaderLease;
 use crate::storage::store::{StoreError, StoreResult};
 use anyhow::Context;
 use bytes::BytesMut;
@@ -20,7 +20,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("../../../../migrations/postgres/0001_initial.sql"),
     include_str!("../../../../migrations/postgres/0002_rights.sql"),
 ];
-const MOST_READERS: usize = 8;
+const MAX_READERS: usize = 8;
 /// A server that is set to answer before its disk has a commit would lose what the hub has acknowledged.
 /// A hub that froze in a transaction would keep its locks, and so the lease, from all others.
 const FOR_WRITING: &str = "SET default_transaction_isolation = 'read committed';
@@ -45,7 +45,7 @@ impl Postgres {
         let name = format!("muster {}", muster_common::base::ids::random_id());
         config.application_name(&name);
         let pool = Pool::builder(Manager::from_config(config, tls, ManagerConfig::default()))
-            .max_size(MOST_READERS)
+            .max_size(MAX_READERS)
             .runtime(Runtime::Tokio1)
             // Several hosts are tried in turn.
             .create_timeout(Some(3 * postgres_url::CONNECT_TIMEOUT));
@@ -118,30 +118,35 @@ impl Postgres {
         Ok(session.batch_execute("COMMIT").await?)
     }
 
-    /// Without a tenure its writes are not fenced.
-    pub(crate) fn start_writer(&self, tenure: Option<Arc<Tenure>>) -> Writer {
+    /// Without a leader lease its writes are not fenced.
+    pub(crate) fn start_writer(&self, leader_lease: Option<Arc<LeaderLease>>) -> Writer {
         let (database, (writer, mut queue)) = (self.clone(), Writer::new());
         tokio::spawn(async move {
             let (mut batch, mut session) = (Vec::new(), None);
             while queue.recv_many(&mut batch, QUEUE).await > 0 {
-                let outcomes = database.write(&mut session, tenure.as_deref(), &batch).await;
+                let outcomes = database.write(&mut session, leader_lease.as_deref(), &batch).await;
                 writer::answer(&mut batch, outcomes);
             }
         });
         writer
     }
 
-    async fn write(&self, kept: &mut Option<Session>, tenure: Option<&Tenure>, batch: &[Write]) -> Outcomes {
-        tenure.map(Tenure::check).transpose()?;
+    async fn write(
+        &self,
+        kept: &mut Option<Session>,
+        leader_lease: Option<&LeaderLease>,
+        batch: &[Write],
+    ) -> Outcomes {
+        leader_lease.map(LeaderLease::check).transpose()?;
         let session = match kept.take().filter(|session| !session.is_closed()) {
             Some(session) => session,
             None => self.session().await?,
         };
         // After a failure the session is dropped, which undoes its transaction.
-        let outcomes = apply(&session, tenure, batch).await?;
+        let outcomes = apply(&session, leader_lease, batch).await?;
         if let Err(error) = session.batch_execute("COMMIT").await {
             // It may yet take effect, after the hub has read what it takes to be the truth. A new epoch waits for it.
-            tenure.inspect(|tenure| tenure.end("a commit went unanswered"));
+            leader_lease.inspect(|leader_lease| leader_lease.end("a commit went unanswered"));
             return Err(error.into());
         }
         *kept = Some(session);
@@ -149,13 +154,14 @@ impl Postgres {
     }
 }
 
-async fn apply(session: &Session, tenure: Option<&Tenure>, batch: &[Write]) -> Outcomes {
+async fn apply(session: &Session, leader_lease: Option<&LeaderLease>, batch: &[Write]) -> Outcomes {
     // The lock makes whoever takes the next epoch wait until this transaction has ended.
-    let fence =
-        tenure.map(|tenure| sql("SELECT 1 FROM leader WHERE epoch = $1 FOR SHARE").integer(tenure.epoch));
+    let fence = leader_lease.map(|leader_lease| {
+        sql("SELECT 1 FROM leader WHERE epoch = $1 FOR SHARE").integer(leader_lease.epoch)
+    });
     let opening: Vec<_> = [sql("BEGIN")].into_iter().chain(fence).collect();
-    if let (Some(tenure), [_, 0]) = (tenure, &pipeline(session, &opening).await?[..]) {
-        tenure.end("another hub has taken over");
+    if let (Some(leader_lease), [_, 0]) = (leader_lease, &pipeline(session, &opening).await?[..]) {
+        leader_lease.end("another hub has taken over");
         return Err(writer::deposed());
     }
     let may_be_undone = |write: &Write| {

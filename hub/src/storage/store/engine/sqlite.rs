@@ -24,7 +24,7 @@ const FOR_WRITING: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
 const FOR_READING: &str = "PRAGMA cache_size = -256";
 /// More than there are.
 const PREPARED_STATEMENTS: usize = 128;
-const MOST_SCANS: usize = 4;
+const MAX_SCANS: usize = 4;
 
 pub(crate) struct Sqlite {
     path: PathBuf,
@@ -58,7 +58,7 @@ impl Sqlite {
                 writer::answer(&mut batch, outcomes);
             }
         })?;
-        let scans = Arc::new(Semaphore::new(MOST_SCANS));
+        let scans = Arc::new(Semaphore::new(MAX_SCANS));
         Ok((Self { path: path.to_owned(), idle: Mutex::default(), scans }, writer))
     }
 

@@ -3,7 +3,7 @@
 use super::build::{BUILT_PREFIX, REPOSITORY_LABEL};
 use super::engine::{DEADLINE, Engine, call, root_cause};
 use super::login::Login;
-use crate::sandbox::executor::{Platform, Progress};
+use crate::sandbox::executor::{Progress, ResolvedImage};
 use anyhow::{Context, Result, anyhow, ensure};
 use bollard::models::ImageInspect;
 use bollard::query_parameters::CreateImageOptions;
@@ -46,10 +46,10 @@ pub(super) async fn inspect(engine: &Engine, reference: &str) -> Result<Option<I
     call("look at the image", engine.docker.inspect_image(reference)).await
 }
 
-pub(super) fn platform(image: ImageInspect) -> Result<Platform> {
+pub(super) fn platform(image: ImageInspect) -> Result<ResolvedImage> {
     let variables = image.config.and_then(|config| config.env).unwrap_or_default();
     let env = variables.iter().filter_map(|variable| variable.split_once('='));
-    Ok(Platform {
+    Ok(ResolvedImage {
         image_digest: Some(image.id.context("Docker gave the image no digest")?),
         image_build: None,
         env: env.map(|(name, value)| (name.to_owned(), value.to_owned())).collect(),

@@ -8,10 +8,10 @@ mod login;
 pub(super) use engine::Engine;
 
 use super::runtime::Runtime;
-use super::{Executor, Launch, Platform, Progress, Recipe, Sandbox};
+use super::{Executor, ImageBuildRequest, Launch, Progress, ResolvedImage, SandboxDir};
 use crate::base::confine::Mount;
 use crate::base::folders::{self, Folders};
-use crate::supervisor::{Idle, bind_socket};
+use crate::supervisor::{IdleSupervisor, bind_socket};
 use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
 use bollard::models::{self, ContainerCreateBody, HealthConfig, HostConfig, MountType};
@@ -30,7 +30,7 @@ use tokio_stream::StreamExt;
 
 const NODE_LABEL: &str = "muster.node";
 const SANDBOX_LABEL: &str = "muster.sandbox";
-const DOOR: &str = "/.muster/door";
+const SOCKET_FOLDER: &str = "/.muster/socket";
 const SHARED_MEMORY: i64 = 1 << 30;
 
 pub(super) struct DockerExecutor {
@@ -45,7 +45,7 @@ pub(super) struct DockerExecutor {
     node_label: String,
 }
 
-pub(crate) fn container_name(sandbox: &Sandbox) -> String {
+pub(crate) fn container_name(sandbox: &SandboxDir) -> String {
     format!("muster-{}", sandbox.id)
 }
 
@@ -108,13 +108,19 @@ impl DockerExecutor {
         Ok(())
     }
 
-    fn container(&self, engine: &Engine, launch: &Launch<'_>, door: PathBuf) -> ContainerCreateBody {
+    fn container(&self, engine: &Engine, launch: &Launch<'_>, socket_folder: PathBuf) -> ContainerCreateBody {
         let Launch { sandbox, platform, limits, objects } = launch;
         let mut mounts = sandbox.mounts(&self.runtime.folder, *objects);
         // The supervisor runs before Landlock does, so nothing of the image may be loaded into it.
-        let no_preload =
-            Mount { source: door.join("empty"), target: "/etc/ld.so.preload".into(), writable: false };
-        mounts.extend([no_preload, Mount { source: door, target: DOOR.into(), writable: false }]);
+        let no_preload = Mount {
+            source: socket_folder.join("empty"),
+            target: "/etc/ld.so.preload".into(),
+            writable: false,
+        };
+        mounts.extend([
+            no_preload,
+            Mount { source: socket_folder, target: SOCKET_FOLDER.into(), writable: false },
+        ]);
         let bind = |mount: Mount| models::Mount {
             typ: Some(MountType::BIND),
             source: Some(mount.source.display().to_string()),
@@ -144,8 +150,8 @@ impl DockerExecutor {
             image: platform.image_digest.clone(),
             entrypoint: Some(self.runtime.helper_command(&[
                 "supervise",
-                "--door",
-                &format!("{DOOR}/socket"),
+                "--socket",
+                &format!("{SOCKET_FOLDER}/socket"),
             ])),
             // A name without a value unsets the image's variable. The job gets them from the supervisor.
             env: Some(platform.env.keys().cloned().collect()),
@@ -191,44 +197,47 @@ impl Executor for DockerExecutor {
             .then(|| format!("the engine uses {suspects}, which may keep a container from its folders"))
     }
 
-    async fn prepare(&self, image: Option<&str>, progress: Progress<'_>) -> Result<Platform> {
+    async fn prepare(&self, image: Option<&str>, progress: Progress<'_>) -> Result<ResolvedImage> {
         let reference = image
             .or(self.default_image.as_deref())
             .context("this node has no image; give one with --image")?;
         image::platform(image::resolve(&*self.engine().await?, reference, progress).await?)
     }
 
-    async fn build(&self, recipe: Recipe<'_>) -> Result<Platform> {
+    async fn build(&self, recipe: ImageBuildRequest<'_>) -> Result<ResolvedImage> {
         self.builder.build(&*self.engine().await?, &recipe).await
     }
 
-    async fn launch(&self, launch: Launch<'_>) -> Result<Idle> {
-        let (engine, name, door) = (
+    async fn launch(&self, launch: Launch<'_>) -> Result<IdleSupervisor> {
+        let (engine, name, socket_folder) = (
             self.engine().await?,
             container_name(launch.sandbox),
-            launch.sandbox.folder.join(format!("door-{}", launch.sandbox.id)),
+            launch.sandbox.folder.join(format!("socket-{}", launch.sandbox.id)),
         );
-        folders::create_open(&door)?;
-        std::fs::write(door.join("empty"), "")?;
-        let listener = bind_socket(&door, "socket")?;
+        folders::create_open(&socket_folder)?;
+        std::fs::write(socket_folder.join("empty"), "")?;
+        let listener = bind_socket(&socket_folder, "socket")?;
         listener.set_nonblocking(true)?;
         let listener = UnixListener::from_std(listener)?;
-        ["socket", "empty"].iter().try_for_each(|file| folders::set_mode(&door.join(file), 0o666))?;
+        ["socket", "empty"]
+            .iter()
+            .try_for_each(|file| folders::set_mode(&socket_folder.join(file), 0o666))?;
 
         let options = CreateContainerOptions { name: Some(name.clone()), ..Default::default() };
-        let create =
-            engine.docker.create_container(Some(options), self.container(&engine, &launch, door.clone()));
+        let create = engine
+            .docker
+            .create_container(Some(options), self.container(&engine, &launch, socket_folder.clone()));
         call("create the container", create).await?.context("the image was removed a moment ago")?;
         call("start the container", engine.docker.start_container(&name, None)).await?;
         let socket = tokio::select! {
             accepted = listener.accept() => accepted?.0,
             error = early_death(&engine, &name) => bail!("the supervisor did not start in the container: {error}"),
         };
-        std::fs::remove_file(door.join("socket"))?;
-        Idle::greet(socket).await
+        std::fs::remove_file(socket_folder.join("socket"))?;
+        IdleSupervisor::greet(socket).await
     }
 
-    async fn destroy(&self, sandbox: &Sandbox) -> bool {
+    async fn destroy(&self, sandbox: &SandboxDir) -> bool {
         let name = container_name(sandbox);
         let destroyed = async {
             let engine = self.engine().await?;

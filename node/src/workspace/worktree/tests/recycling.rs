@@ -12,7 +12,7 @@ impl Bench {
     /// A tree at `commit`, by way of a spare that is made from `used`.
     fn recycled(&self, used: &Worktree, commit: &CommitId) -> Worktree {
         let [spare, next] = [(); 2].map(|()| self.empty(&muster_common::base::ids::random_id()));
-        recycle::salvage(&spare, used).unwrap();
+        recycle::recycle_from(&spare, used).unwrap();
         fs::rename(&spare.tree, &next.tree).unwrap();
         fs::rename(spare.git_folder.join("index"), next.git_folder.join("index")).unwrap();
         let next = at(next, commit);

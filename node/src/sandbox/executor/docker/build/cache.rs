@@ -17,7 +17,7 @@ use tokio::sync::Mutex;
 /// In an attempt's folder: the name of its image. Between two steps no container holds on to that.
 const CLAIM: &str = "image";
 
-pub(super) struct Shelf {
+pub(super) struct ImageCache {
     node_label: String,
     room: usize,
     last_uses: PathBuf,
@@ -26,7 +26,7 @@ pub(super) struct Shelf {
     claiming: Mutex<()>,
 }
 
-impl Shelf {
+impl ImageCache {
     pub(super) fn new(folders: &Folders, node_label: String, room: usize) -> Self {
         let (last_uses, attempts) = (folders.images.clone(), folders.attempts.clone());
         Self { node_label, room, last_uses, attempts, claiming: Mutex::default() }

@@ -21,9 +21,9 @@ use tokio_stream::wrappers::ReceiverStream;
 /// The name under which the engine gets the pinned Dockerfile.
 pub(super) const DOCKERFILE: &str = ".muster.Dockerfile";
 const IGNORE_FILE: &str = ".dockerignore";
-const LARGEST_TEXT: usize = 1024 * 1024;
+const MAX_TEXT: usize = 1024 * 1024;
 /// A few small trees that name each other can stand for any number of paths.
-const MOST_PATH_BYTES: usize = 256 * 1024 * 1024;
+const MAX_PATH_BYTES: usize = 256 * 1024 * 1024;
 
 const FOLDER: i32 = 0o040_000;
 const EXECUTABLE: i32 = 0o100_755;
@@ -151,7 +151,7 @@ fn text_of(repository: &Repository, tree: &Tree<'_>, path: &str) -> Result<Optio
     if [FOLDER, LINK, SUBMODULE].contains(&entry.filemode()) {
         bail!("{path} is a symbolic link or a folder; commit the file itself");
     }
-    ensure!(repository.odb()?.read_header(entry.id())?.0 <= LARGEST_TEXT, "{path} is larger than 1 MiB");
+    ensure!(repository.odb()?.read_header(entry.id())?.0 <= MAX_TEXT, "{path} is larger than 1 MiB");
     let text = String::from_utf8(repository.find_blob(entry.id())?.content().to_vec());
     text.map(Some).ok().with_context(|| format!("{path} is not UTF-8 text; save it as UTF-8"))
 }
@@ -169,7 +169,7 @@ fn list<'a>(repository: &'a Repository, top: Tree<'a>, ignored: &Ignored) -> Res
                 quoted(&String::from_utf8_lossy(&path))
             );
             path_bytes += path.len() + size_of::<Entry>();
-            ensure!(path_bytes <= MOST_PATH_BYTES, "the commit has too many files");
+            ensure!(path_bytes <= MAX_PATH_BYTES, "the commit has too many files");
             if mode == FOLDER {
                 pending.push(([&path[..], b"/"].concat(), repository.find_tree(entry.id())?));
             }

@@ -9,11 +9,11 @@ mod patterns;
 use super::engine::{Engine, root_cause};
 use super::{NODE_LABEL, image};
 use crate::base::folders::Folders;
-use crate::sandbox::executor::{Platform, Recipe};
+use crate::sandbox::executor::{ImageBuildRequest, ResolvedImage};
 use anyhow::{Context as _, Result, anyhow, ensure};
 use bollard::models::ImageInspect;
 use bollard::query_parameters::BuildImageOptions;
-use cache::Shelf;
+use cache::ImageCache;
 use context::Context;
 use dockerfile::Dockerfile;
 use muster_common::base::keyed_lock::KeyedLock;
@@ -33,7 +33,7 @@ pub(super) struct Builder {
     node_label: String,
     timeout: Duration,
     scratch: PathBuf,
-    shelf: Shelf,
+    cache: ImageCache,
     turns: KeyedLock<String>,
     /// Every build that is under way holds this to read.
     activity: RwLock<()>,
@@ -42,7 +42,7 @@ pub(super) struct Builder {
 impl Builder {
     pub(super) fn new(settings: &Settings, folders: &Folders, node_label: String) -> Self {
         Self {
-            shelf: Shelf::new(folders, node_label.clone(), settings.built_images as usize),
+            cache: ImageCache::new(folders, node_label.clone(), settings.built_images as usize),
             node_label,
             timeout: settings.build_timeout,
             scratch: folders.scratch.clone(),
@@ -52,7 +52,11 @@ impl Builder {
     }
 
     /// Dropping this closes the connection, at which the engine stops the build.
-    pub(super) async fn build(&self, engine: &Engine, recipe: &Recipe<'_>) -> Result<Platform> {
+    pub(super) async fn build(
+        &self,
+        engine: &Engine,
+        recipe: &ImageBuildRequest<'_>,
+    ) -> Result<ResolvedImage> {
         let mut output = Output::new(recipe);
         let found = tokio::time::timeout(self.timeout, self.find_or_make(engine, recipe, &mut output)).await;
         let limit = humantime::format_duration(self.timeout);
@@ -63,20 +67,20 @@ impl Builder {
         }
         if !matches!(found, Ok((_, false))) {
             let alone = self.activity.try_write();
-            if let Err(error) = self.shelf.tidy(engine, alone.is_ok()).await {
+            if let Err(error) = self.cache.tidy(engine, alone.is_ok()).await {
                 tracing::warn!("{error:#}");
             }
         }
         let (dockerfile, commit) = (recipe.dockerfile.to_owned(), recipe.commit.clone());
         let image_build = Some(ImageBuild { dockerfile, commit, confined: false });
-        Ok(Platform { image_build, ..image::platform(found?.0)? })
+        Ok(ResolvedImage { image_build, ..image::platform(found?.0)? })
     }
 
     /// Also returns whether the image is new.
     async fn find_or_make(
         &self,
         engine: &Engine,
-        recipe: &Recipe<'_>,
+        recipe: &ImageBuildRequest<'_>,
         output: &mut Output<'_>,
     ) -> Result<(ImageInspect, bool)> {
         let (context, dockerfile) = self.read(recipe).await?;
@@ -95,7 +99,7 @@ impl Builder {
                 turn.await
             }
         };
-        if let Some(image) = self.shelf.claim(engine, &name, recipe.attempt_folder).await? {
+        if let Some(image) = self.cache.claim(engine, &name, recipe.attempt_folder).await? {
             (recipe.note)(&format!("the image of ./{file} is up to date; it was built {caveat}"));
             return Ok((image, false));
         }
@@ -129,7 +133,7 @@ impl Builder {
         ))
     }
 
-    async fn read(&self, recipe: &Recipe<'_>) -> Result<(Context, Dockerfile)> {
+    async fn read(&self, recipe: &ImageBuildRequest<'_>) -> Result<(Context, Dockerfile)> {
         let (mirror, pack, path) =
             (recipe.objects.clone(), recipe.snapshot_pack.clone(), recipe.dockerfile.to_owned());
         let (folder, commit) = (tempfile::tempdir_in(&self.scratch)?, recipe.commit.oid());
@@ -138,7 +142,11 @@ impl Builder {
 }
 
 /// The node pulls these itself, so that a build is given no login.
-async fn base_digests(engine: &Engine, dockerfile: &Dockerfile, recipe: &Recipe<'_>) -> Result<Vec<String>> {
+async fn base_digests(
+    engine: &Engine,
+    dockerfile: &Dockerfile,
+    recipe: &ImageBuildRequest<'_>,
+) -> Result<Vec<String>> {
     let mut digests = Vec::new();
     for (_, reference) in &dockerfile.images {
         let base = image::resolve(engine, reference, recipe.progress).await?;

@@ -1,17 +1,17 @@
 //! What a job's log gets of a build's output: each step, progress, and the end of it all if the build fails.
 
 use super::super::image::PROGRESS_INTERVAL;
-use crate::sandbox::executor::Recipe;
+use crate::sandbox::executor::ImageBuildRequest;
 use muster_common::base::text::{one_line, shorten};
 use std::collections::VecDeque;
 use std::time::Instant;
 
 const KEPT_LINES: usize = 200;
-const LONGEST_LINE: usize = 2000;
+const MAX_LINE: usize = 2000;
 const ENGINE_NOISE: [&str; 2] = [" --->", "Removing intermediate container"];
 
 pub(super) struct Output<'a> {
-    recipe: &'a Recipe<'a>,
+    recipe: &'a ImageBuildRequest<'a>,
     unfinished: String,
     /// Of the current step.
     last_lines: VecDeque<String>,
@@ -20,7 +20,7 @@ pub(super) struct Output<'a> {
 }
 
 impl<'a> Output<'a> {
-    pub(super) fn new(recipe: &'a Recipe<'a>) -> Self {
+    pub(super) fn new(recipe: &'a ImageBuildRequest<'a>) -> Self {
         Self {
             recipe,
             unfinished: String::new(),
@@ -33,7 +33,7 @@ impl<'a> Output<'a> {
     pub(super) fn add(&mut self, text: &str) {
         // The engine paints whatever a command writes to standard error.
         for piece in text.replace("\x1b[91m", "").replace("\x1b[0m", "").split_inclusive(['\n', '\r']) {
-            if self.unfinished.len() < LONGEST_LINE {
+            if self.unfinished.len() < MAX_LINE {
                 self.unfinished += piece;
             }
             if piece.ends_with(['\n', '\r']) {
@@ -43,7 +43,7 @@ impl<'a> Output<'a> {
     }
 
     fn end_line(&mut self) {
-        let line = one_line(&shorten(std::mem::take(&mut self.unfinished).trim_end(), LONGEST_LINE));
+        let line = one_line(&shorten(std::mem::take(&mut self.unfinished).trim_end(), MAX_LINE));
         if line.starts_with(&format!("Step {}/", self.next_step)) {
             self.next_step += 1;
             self.last_lines.clear();
