@@ -71,9 +71,8 @@ impl Args {
                 anyhow::Ok(())
             };
             let Err(error) = read.await else { break };
-            let is_passing = |status: &Status| {
-                !matches!(status.code(), Code::OutOfRange | Code::Unauthenticated | Code::Unimplemented)
-            };
+            let is_passing =
+                |status: &Status| !matches!(status.code(), Code::OutOfRange | Code::Unauthenticated);
             if !self.follow || !has_begun || !error.downcast_ref().is_some_and(is_passing) {
                 return Err(error);
             } else if backoff.is_fresh() {

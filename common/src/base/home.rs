@@ -5,7 +5,6 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{FlockOperation, fcntl_lock};
 use rustix::process::{FlockType, fcntl_getlk};
 use std::fs::{File, TryLockError};
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -91,15 +90,9 @@ impl Home {
     /// The daemon's process id as this process sees it, or 0 if it is out of sight, as from a container. The
     /// kernel says who holds the lock, so the id is never a recycled one, nor that of another PID namespace.
     pub fn running(&self, daemon: Daemon) -> Option<u32> {
-        let mut file = File::open(self.lock_file(daemon)).ok()?;
-        if let Ok(Some(holder)) = fcntl_getlk(&file, &FlockType::WriteLock.into()) {
-            return Some(holder.pid.map_or(0, |pid| pid.as_raw_nonzero().get().unsigned_abs()));
-        }
-        // An older daemon wrote its id in the file.
-        let Err(TryLockError::WouldBlock) = file.try_lock_shared() else { return None };
-        let mut pid = String::new();
-        file.read_to_string(&mut pid).ok()?;
-        pid.trim().parse().ok()
+        let file = File::open(self.lock_file(daemon)).ok()?;
+        let holder = fcntl_getlk(&file, &FlockType::WriteLock.into()).ok()??;
+        Some(holder.pid.map_or(0, |pid| pid.as_raw_nonzero().get().unsigned_abs()))
     }
 }
 

@@ -55,7 +55,7 @@ pub struct JobSpec {
     pub after: Option<JobId>,
     /// Whether the first agent goes on with that job's conversation, on its branch.
     pub continues: bool,
-    /// The same for jobs that do one task in several ways.
+    /// An id that all variants of one task share.
     pub group: Option<Name>,
     /// Whether the repository's `.muster.toml` is left unread.
     pub no_defaults: bool,

@@ -133,7 +133,7 @@ fn network(address: IpAddr) -> IpAddr {
     }
 }
 
-/// Each act is a debt of `cost`, which time pays off, and nobody may owe more than `credit`.
+/// A rate limiter (GCRA): one request for each `cost` of time, with bursts of up to `credit / cost`.
 struct Throttle<K> {
     cost: Duration,
     credit: Duration,

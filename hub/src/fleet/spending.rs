@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 /// Keeps a day's sum exact, whatever a job claims to have used.
 const MAX_BOOKING: Money = Money(1 << 50);
 
-/// One job's books. This is a stored format, as is [`UsageEntry`].
+/// One job's usage, by attempt and day. This is a stored format, as is [`UsageEntry`].
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Spending {
     /// Of the attempts before the latest.
@@ -114,7 +114,7 @@ impl Fleet {
         }
     }
 
-    /// Records to this day whatever the attempt has used beyond its bookings on other days.
+    /// Records to this day whatever the attempt has used beyond its entries for other days.
     pub(super) fn record_usage(&mut self, record: &mut JobRecord, now: Timestamp) {
         let (JobRecord { job, spending, .. }, prices, day) = (record, &self.settings.prices, day_of(now));
         job.usage = [&spending.earlier, &job.progress.usage()].into_iter().sum();

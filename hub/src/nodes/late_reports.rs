@@ -10,7 +10,7 @@ use std::sync::Arc;
 use tonic::{Code, Status};
 
 impl Services {
-    /// The job, if the node has yet to report on this attempt, and whether it is too late for that to be its result.
+    /// Finds an attempt that this node has not reported yet. The flag is true if the hub has already given it up.
     pub(crate) async fn attempt_awaiting_report(
         &self,
         node: &Name,

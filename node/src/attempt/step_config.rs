@@ -21,7 +21,7 @@ use std::time::Duration;
 const DEFAULT_STALL: Duration = Duration::from_secs(30 * 60);
 
 impl Attempt {
-    /// Completes `start`. The proxy's configuration is for a confined run.
+    /// Fills in the step's environment, secrets and limits. Returns the proxy's configuration, which only confined steps use.
     pub(super) async fn configure_step(
         &self,
         plan: &RunPlan,

@@ -72,12 +72,7 @@ pub(crate) async fn keep_reporting(node: &Node) {
             _ => report(node, Vec::new(), true).await,
         };
         let Err(error) = ended else { break };
-        if error
-            .downcast_ref()
-            .is_some_and(|status: &tonic::Status| status.code() == tonic::Code::Unimplemented)
-        {
-            break;
-        }
+
         tracing::debug!("cannot report on containers: {error:#}");
         backoff.pause().await;
     }

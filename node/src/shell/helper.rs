@@ -2,7 +2,7 @@
 //!
 //! In a sandbox, the supervisor takes this part.
 //!
-//! The daemon sends it a [`ShellPlan`] with the door's lock, and gets the shell's streams and then an [`Outcome`].
+//! The daemon sends it a [`ShellPlan`] with the lock of the attempt's sessions, and gets the shell's streams and then an [`Outcome`].
 //! When the daemon hangs up, or dies, the shell is ended.
 
 use super::terminal::{self, Size};

@@ -22,12 +22,12 @@ const LOCK: &str = "shells.lock";
 /// Longer than a helper takes to give up on a process.
 const CLOSING_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// The doors of the attempts that this node holds.
+/// The shell sessions of each attempt on this node.
 #[derive(Default)]
 pub(crate) struct ShellRegistry(Mutex<BTreeMap<AttemptId, Weak<ShellSessions>>>);
 
 impl ShellRegistry {
-    /// Shells wait at the new door until it opens or closes. `folder` is the attempt's own.
+    /// A shell waits until the attempt opens its tree to shells, or ends. `folder` is the attempt's own.
     pub(crate) fn add(
         &self,
         attempt: &AttemptId,
@@ -155,7 +155,7 @@ impl ShellSessions {
     }
 }
 
-/// While this lives, the door cannot finish closing.
+/// While this lives, the attempt's work is not collected.
 pub(super) struct SessionGuard {
     sessions: Arc<ShellSessions>,
     lock: File,
@@ -177,14 +177,14 @@ impl SessionGuard {
         self.sessions.amend(|book| book.shells.push(shell)).await
     }
 
-    /// Waits until the door closes, and returns why it does.
+    /// Waits until the attempt ends its shells, and returns the reason.
     pub(super) async fn closing(&self) -> String {
         let mut states = self.sessions.state.subscribe();
         loop {
             if let State::Closed(why) = &*states.borrow_and_update() {
                 return why.clone();
             }
-            // The sender lives as long as the door.
+            // The sender lives as long as `ShellSessions`.
             let _ = states.changed().await;
         }
     }

@@ -1,4 +1,4 @@
-//! The database. All SQL is in this module, and all writes go through its one writer.
+//! The database. All writes go through its one writer. Each capability keeps its own SQL in its own folder.
 
 mod audit;
 mod cluster_settings;

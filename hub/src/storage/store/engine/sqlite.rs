@@ -22,7 +22,7 @@ const FOR_WRITING: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
     PRAGMA foreign_keys = ON; PRAGMA temp_store = MEMORY; PRAGMA cache_size = -16384; PRAGMA secure_delete = ON";
 /// It is small, since every write empties it.
 const FOR_READING: &str = "PRAGMA cache_size = -256";
-/// More than there are.
+/// Large enough to cache every statement that the hub prepares.
 const PREPARED_STATEMENTS: usize = 128;
 const MAX_SCANS: usize = 4;
 
