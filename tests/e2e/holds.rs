@@ -94,3 +94,17 @@ fn a_protected_path_needs_a_second_person_who_is_shown_every_commit() {
         .says("harmless");
     assert_eq!(forge.state().pulls.len(), 1);
 }
+
+#[test]
+fn a_merge_that_drops_a_change_to_a_binary_file_needs_approval() {
+    let lab = Lab::new();
+    let (_forge, team) = team(&lab, need!(Kind::host()), Flavour::Github);
+    let first = team.propose(&[], "printf 'ours\\0' > logo");
+    team.push_to("trunk", "printf 'theirs\\0' > logo");
+    let careless = team.go_on(&first, &["--update", "true"]);
+    assert_has(
+        &publication(&careless, "held")["holds"].to_string(),
+        "drops the other branch's change: `logo`",
+    );
+    publication(&team.go_on(&careless, &["printf 'both\\0' > logo"]), "published");
+}

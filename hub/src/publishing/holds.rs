@@ -91,6 +91,7 @@ pub(super) fn of_change(unpublished: &UnpublishedChanges, protected: &Paths) -> 
         (PROTECTED, touched),
         ("it adds a private key or a token", unpublished.credentials.keys().collect()),
         ("it has conflict markers", unpublished.marked.iter().collect()),
+        ("its merge drops the other branch's change", unpublished.unmerged.iter().collect()),
     ];
     let found = found.into_iter().filter(|(_, paths)| !paths.is_empty());
     found

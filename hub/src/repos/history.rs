@@ -20,6 +20,8 @@ pub(crate) struct UnpublishedChanges {
     pub changes: BTreeMap<String, &'static str>,
     /// The files to which it adds conflict markers.
     pub marked: Vec<String>,
+    /// The files in which it lacks a merged branch's change, which could not be merged by lines.
+    pub unmerged: BTreeSet<String>,
     /// The commits that the forge lacks, newest first, with their messages.
     pub commits: Vec<(CommitId, String)>,
     /// The kind of each credential that they add, by where it is.
@@ -69,6 +71,7 @@ fn unpublished(
             sensitive::find(message).next().map(|found| ("a commit's message".to_owned(), found.kind)),
         );
         unpublished.touched.extend(changed);
+        unpublished.unmerged.extend(unmerged(repository, &commit, result)?);
         unpublished.commits.push((commit.id().into(), String::from_utf8_lossy(message).into_owned()));
     }
 
@@ -122,6 +125,26 @@ fn own_changes(repository: &Repository, commit: Oid) -> Result<BTreeSet<String>>
         changed = &changed & &paths(Some(other))?;
     }
     Ok(changed)
+}
+
+/// The binary files that both sides of a merge changed, and of which the result still has the first side's version.
+fn unmerged(repository: &Repository, merge: &git2::Commit<'_>, result: Oid) -> Result<Vec<String>> {
+    let [ours, theirs] = merge.parent_ids().collect::<Vec<_>>()[..] else { return Ok(Vec::new()) };
+    let base = repository.merge_base(ours, theirs).ok();
+    let (our_tree, result_tree) =
+        (repository.find_commit(ours)?.tree()?, repository.find_commit(result)?.tree()?);
+    let mut paths = Vec::new();
+    for delta in diff(repository, base, theirs)?.deltas().filter(|delta| delta.new_file().exists()) {
+        let version = |tree: &git2::Tree<'_>| Some(tree.get_path(delta.new_file().path()?).ok()?.id());
+        let Some(kept) = version(&our_tree) else { continue };
+        let is_conflict = ![delta.old_file().id(), delta.new_file().id()].contains(&kept);
+        let has_no_lines =
+            || repository.find_blob(kept).is_ok_and(|blob| blob.is_binary() || blob.size() > MAX_TEXT);
+        if is_conflict && version(&result_tree) == Some(kept) && has_no_lines() {
+            paths.push(path_of(delta.new_file()));
+        }
+    }
+    Ok(paths)
 }
 
 fn added_credential(repository: &Repository, delta: &DiffDelta<'_>) -> Result<Option<&'static str>> {
