@@ -5,7 +5,7 @@ use muster_common::base::files::StateFile;
 use muster_common::base::home::Home;
 use muster_common::base::wire;
 use muster_common::client::connect;
-use muster_common::fleet::credentials::Credentials;
+use muster_common::client::credentials::Credentials;
 use muster_common::job::Job;
 use muster_proto::v1::{
     JobRequest, Words, access_client::AccessClient, api_tokens_client::ApiTokensClient,
@@ -35,10 +35,7 @@ impl Client {
         )?;
         let is_own = muster_hub::Listening::of(home)
             .is_some_and(|own| own.local.authority_sha256 == login.hub.authority_sha256);
-        Ok(Self {
-            is_hub_stopped: is_own && crate::local::daemons::stop_mark(home).exists(),
-            ..Self::with(login)?
-        })
+        Ok(Self { is_hub_stopped: is_own && home.stop_mark().exists(), ..Self::with(login)? })
     }
 
     /// Tries again while the hub restarts. The call must be safe to repeat.
@@ -132,6 +129,19 @@ impl Client {
     }
 
     /// `id` may be a unique prefix.
+    pub(crate) async fn status(&self) -> Result<muster_proto::v1::GetStatusResponse> {
+        Ok(self.fleet().get_status(muster_proto::v1::GetStatusRequest {}).await?.into_inner())
+    }
+
+    pub(crate) async fn all_repositories(&self) -> Result<Vec<muster_proto::v1::Repository>> {
+        Ok(self
+            .policy()
+            .list_repositories(muster_proto::v1::ListRepositoriesRequest {})
+            .await?
+            .into_inner()
+            .repositories)
+    }
+
     pub(crate) async fn job(&self, id: &str) -> Result<Job> {
         Ok(self.jobs().get(JobRequest { id: id.to_owned() }).await?.into_inner().try_into()?)
     }

@@ -4,6 +4,7 @@ mod checkout;
 mod client;
 mod commands;
 mod local;
+mod submit;
 mod ui;
 mod views;
 
@@ -42,8 +43,9 @@ fn run() -> Result<u8> {
         settings => settings?,
     };
     let context = Context { settings, home, json: cli.json };
+    let (daemon, home) = (cli.command.daemon(), context.home.clone());
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
-    if cli.command.is_daemon() {
+    if daemon.is_some() {
         muster_common::git::objects::ignore_machine_configuration()?;
     } else {
         // The worker keeps the connection alive while the main thread waits for a slow reader of its output.
@@ -51,6 +53,9 @@ fn run() -> Result<u8> {
     }
     let runtime = runtime.enable_all().build()?;
     let outcome = runtime.block_on(cli.command.run(context));
+    if let (Some(daemon), Err(error)) = (daemon, &outcome) {
+        local::start_report::StartReport::Failed(ui::failure::describe(error)).write(&home, daemon);
+    }
     runtime.shutdown_background();
     outcome
 }

@@ -8,6 +8,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let _ = RepositoryDefaults::read(input, &Agents::default());
     match Options::read("job.toml", input) {
         Ok(options) => drop(options.specs()),
-        Err(fault) => assert!(fault.0.starts_with("job.toml") && !fault.0.contains('\x1b')),
+        Err(fault) => {
+            assert!(fault.to_string().starts_with("job.toml") && !fault.to_string().contains('\x1b'))
+        }
     }
 });

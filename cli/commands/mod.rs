@@ -9,6 +9,7 @@ pub(crate) mod repos;
 
 use crate::Context;
 use anyhow::Result;
+use muster_common::base::home::Daemon;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -121,8 +122,13 @@ impl Command {
         )
     }
 
-    pub(crate) fn is_daemon(&self) -> bool {
-        matches!(self, Self::Hub(fleet::hub::Command::Serve(_)) | Self::Node(fleet::node::Command::Serve(_)))
+    /// The daemon that this command is, if it is one.
+    pub(crate) fn daemon(&self) -> Option<Daemon> {
+        match self {
+            Self::Hub(fleet::hub::Command::Serve(_)) => Some(Daemon::Hub),
+            Self::Node(fleet::node::Command::Serve(_)) => Some(Daemon::Node),
+            _ => None,
+        }
     }
 
     pub(crate) async fn run(self, context: Context) -> Result<u8> {

@@ -1,18 +1,16 @@
 //! Running the hub and the node: in the foreground, or in the background for `muster up`.
 
+use super::start_report::StartReport;
 use crate::Context;
 use anyhow::{Context as _, Result, bail};
 use muster_common::base::files;
 use muster_common::base::home::{Daemon, Home};
-use muster_common::config::settings::LogLevel;
 use rustix::process::{self, Pid, Signal};
 use std::fs::File;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use tokio::signal::unix::{SignalKind, signal};
-use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
 
 const POLL: Duration = Duration::from_millis(10);
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
@@ -20,19 +18,11 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_SILENCE: Duration = Duration::from_secs(180);
 
 /// Sets this process up as a daemon. The future completes when TERM or INT comes.
-pub(crate) fn enter_foreground(context: &Context) -> Result<impl Future<Output = ()> + use<>> {
-    let level = match context.settings.log_level {
-        LogLevel::Error => tracing::Level::ERROR,
-        LogLevel::Warn => tracing::Level::WARN,
-        LogLevel::Info => tracing::Level::INFO,
-        LogLevel::Debug => tracing::Level::DEBUG,
-    };
-    let lines = tracing_subscriber::fmt::layer()
-        .with_writer(std::io::stderr)
-        .with_target(false)
-        .log_internal_errors(false);
-    let targets = Targets::new().with_default(tracing::Level::ERROR).with_target("muster", level);
-    tracing_subscriber::registry().with(lines).with(targets).init();
+pub(crate) fn enter_foreground(
+    context: &Context,
+    daemon: Daemon,
+) -> Result<impl Future<Output = ()> + use<>> {
+    super::logging::start(context, daemon);
 
     // Each node, and each running job, takes a few descriptors.
     let limit = process::getrlimit(process::Resource::Nofile);
@@ -53,7 +43,7 @@ pub(crate) fn enter_foreground(context: &Context) -> Result<impl Future<Output =
 pub(crate) struct Started {
     daemon: Daemon,
     child: Child,
-    home: std::path::PathBuf,
+    home: Home,
     log: File,
     log_start: u64,
     /// The log's length, and since when it has had it.
@@ -62,8 +52,7 @@ pub(crate) struct Started {
 
 impl Started {
     pub(crate) fn spawn(home: &Home, daemon: Daemon, flags: &[String]) -> Result<Self> {
-        let log =
-            File::options().create(true).append(true).read(true).mode(0o600).open(home.log_file(daemon))?;
+        let log = super::logging::open(&home.log_file(daemon))?;
         let mut command = Command::new(std::env::current_exe()?);
         command
             .args([&daemon.to_string(), "serve"])
@@ -75,50 +64,37 @@ impl Started {
         unsafe { command.pre_exec(|| Ok(process::setsid().map(drop)?)) };
         let log_start = log.metadata()?.len();
         let child = command.spawn().with_context(|| format!("cannot start the {daemon}"))?;
-        Ok(Self {
-            daemon,
-            child,
-            home: home.path().to_owned(),
-            log,
-            log_start,
-            heard: (log_start, Instant::now()),
-        })
+        Ok(Self { daemon, child, home: home.clone(), log, log_start, heard: (log_start, Instant::now()) })
     }
 
     pub(crate) fn pid(&self) -> u32 {
         self.child.id()
     }
 
-    /// Waits a moment, and returns the daemon's latest words. Fails if it has died or hangs.
-    pub(crate) async fn pause(&mut self) -> Result<String> {
+    /// Waits a moment, and returns what the daemon is busy with. Fails if it has died, or has long been silent.
+    pub(crate) async fn pause(&mut self) -> Result<Option<String>> {
         tokio::time::sleep(POLL).await;
-        let has_died = self.child.try_wait()?.is_some();
-        let length = self.log.metadata()?.len();
-        let from = length.saturating_sub(4096).max(self.log_start);
-        let mut tail = vec![0; length.saturating_sub(from) as usize];
-        self.log.read_exact_at(&mut tail, from)?;
-        let tail = String::from_utf8_lossy(&tail);
-        let last_line = tail.lines().last().unwrap_or_default();
+        let (ended, length, daemon) = (self.child.try_wait()?, self.log.metadata()?.len(), self.daemon);
         if length != self.heard.0 {
             self.heard = (length, Instant::now());
         }
-        if has_died && last_line.is_empty() {
-            let free = bytesize::ByteSize(muster_common::base::disk::free_bytes(&self.home));
-            bail!(
-                "the {} did not start, and could not write why to its log; {free} is free for {}",
-                self.daemon,
-                self.home.display()
-            );
-        } else if has_died {
-            bail!(
-                "the {} did not start: {}",
-                self.daemon,
-                tail.rsplit_once("muster: error: ").map_or(last_line, |(_, why)| why).trim()
-            );
-        } else if self.heard.1.elapsed() > MAX_SILENCE {
-            bail!("the {} is not getting ready; its last words were: {last_line}", self.daemon);
+        let log = self.home.log_file(daemon);
+        match (StartReport::read(&self.home, daemon, self.pid()), ended) {
+            (Some(StartReport::Failed(why)), Some(_)) => bail!("the {daemon} did not start: {why}"),
+            (_, Some(_)) if length == self.log_start => {
+                let free = bytesize::ByteSize(muster_common::base::disk::free_bytes(self.home.path()));
+                let home = self.home.path().display();
+                bail!(
+                    "the {daemon} did not start, and could not write why to its log; {free} is free for {home}"
+                )
+            }
+            (_, Some(status)) => bail!("the {daemon} did not start ({status}); {} says why", log.display()),
+            _ if self.heard.1.elapsed() > MAX_SILENCE => {
+                bail!("the {daemon} is not getting ready; see {}", log.display())
+            }
+            (Some(StartReport::Working(what)), None) => Ok(Some(what)),
+            (_, None) => Ok(None),
         }
-        Ok(last_line.split_once("INFO ").map_or(last_line, |(_, message)| message).to_owned())
     }
 }
 
@@ -142,11 +118,6 @@ pub(crate) async fn stop(home: &Home, daemon: Daemon) -> Result<bool> {
         }
     }
     bail!("the {daemon}, process {number}, does not stop")
-}
-
-/// It is there from `muster down` until the hub runs again.
-pub(crate) fn stop_mark(home: &Home) -> std::path::PathBuf {
-    home.path().join("stopped")
 }
 
 /// Held while daemons are being started or stopped, so that two commands do not both try.

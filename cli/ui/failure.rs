@@ -1,7 +1,7 @@
 //! The one place where an error becomes words and an exit code.
 
 use crate::ui::output;
-use muster_common::base::wire::Invalid;
+use muster_common::Error;
 use muster_common::client::connect::{self, Unreachable};
 use muster_common::job::{EXIT_MUSTER_FAILED, EXIT_USAGE};
 use tonic::{Code, Status};
@@ -14,8 +14,9 @@ pub(crate) fn report(error: &anyhow::Error) -> u8 {
         return EXIT_BROKEN_PIPE;
     }
     output::say(&format!("error: {}", describe(error)));
-    let is_usage = error.is::<Invalid>()
-        || error.downcast_ref().is_some_and(|status: &Status| status.code() == Code::InvalidArgument);
+    let is_usage =
+        error.downcast_ref().is_some_and(|error: &Error| error.kind() == muster_common::Kind::Invalid)
+            || error.downcast_ref().is_some_and(|status: &Status| status.code() == Code::InvalidArgument);
     if is_usage { EXIT_USAGE } else { EXIT_MUSTER_FAILED }
 }
 
@@ -23,7 +24,7 @@ pub(crate) fn describe(error: &anyhow::Error) -> String {
     let mut parts = Vec::new();
     for cause in error.chain() {
         let Some(status) = cause.downcast_ref::<Status>() else {
-            parts.push(cause.to_string());
+            parts.push(muster_common::base::error::describe_cause(cause));
             continue;
         };
         let explained = connect::explain(status);
@@ -32,7 +33,7 @@ pub(crate) fn describe(error: &anyhow::Error) -> String {
         parts.push(format!("{explained}{}", if is_down { next_step } else { "" }));
         break;
     }
-    muster_common::git::without_error_codes(&parts.join(": "))
+    parts.join(": ")
 }
 
 /// Says where in a job file the refused thing stands.
@@ -40,7 +41,10 @@ pub(crate) fn with_file_location(
     options: &muster_common::config::job_file::Options,
     refusal: anyhow::Error,
 ) -> anyhow::Error {
-    match options.place_of_refusal(&describe(&refusal)) {
+    match refusal
+        .downcast_ref()
+        .and_then(|status| options.place_of(&muster_common::client::status::to_error(status)))
+    {
         Some(place) => refusal.context(place),
         None => refusal,
     }

@@ -3,5 +3,5 @@
 pub(crate) mod browser;
 pub(crate) mod failure;
 pub(crate) mod output;
-pub(crate) mod screen;
 pub(crate) mod terminal;
+pub(crate) mod token;

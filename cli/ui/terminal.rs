@@ -1,7 +1,7 @@
 //! The user's own terminal.
 
 use anyhow::{Context, Result};
-use muster_common::base::wire::Invalid;
+use muster_common::Error;
 use muster_common::job::grant::MAX_SECRET;
 use muster_common::require;
 use muster_proto::v1::WindowSize;
@@ -47,7 +47,7 @@ pub(crate) fn read_hidden(prompt: &str) -> Result<String> {
     }
     require!(bytes.len() < 2 * MAX_SECRET + 8, "a secret holds at most 64 KiB");
     let text = muster_common::base::user_text::decode("the value", &bytes).map_err(|_| {
-        Invalid("a secret must be UTF-8 text with no NUL byte; encode it, with base64 for one".to_owned())
+        Error::invalid("a secret must be UTF-8 text with no NUL byte; encode it, with base64 for one")
     })?;
     Ok(text.strip_suffix("\r\n").or(text.strip_suffix('\n')).unwrap_or(&text).to_owned())
 }

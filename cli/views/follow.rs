@@ -2,8 +2,8 @@
 
 use crate::Context;
 use crate::client::Client;
-use crate::ui::screen::Screen;
 use crate::ui::{failure, output};
+use crate::views::screen::Screen;
 use crate::views::{publication, summary};
 use anyhow::Result;
 use muster_common::base::backoff::Backoff;
@@ -105,7 +105,7 @@ pub(crate) async fn watch_until(
         let watched = async {
             let mut changes = client.jobs().watch(JobRequest { id: id.to_string() }).await?.into_inner();
             while let Some(job) = changes.message().await? {
-                let job = Job::try_from(job)?;
+                let job = Job::try_from(job).map_err(muster_common::client::status::from_error)?;
                 if is_over(&job) {
                     return Ok(job);
                 }

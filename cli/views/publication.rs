@@ -5,11 +5,12 @@ use crate::client::Client;
 use crate::ui::output::{self, Spinner};
 use crate::views::follow::{self, Reconnect};
 use anyhow::Result;
-use muster_common::base::wire::{self, Invalid};
+use muster_common::Error;
+use muster_common::base::wire::{self};
 use muster_common::job::publish::{Publication, PublicationState, PublishMode};
 use muster_common::job::{EXIT_MUSTER_FAILED, Job};
 
-pub(crate) fn mode(text: &str) -> Result<PublishMode, Invalid> {
+pub(crate) fn mode(text: &str) -> Result<PublishMode, Error> {
     wire::word(text, "way to publish")
 }
 

@@ -11,6 +11,9 @@ pub mod job;
 pub mod json;
 pub mod network;
 
+pub use base::error::{Error, Kind, Result, describe};
+pub use base::wording::Wording;
+
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// The version of the conversation between node and hub.

@@ -29,6 +29,8 @@ use std::sync::Arc;
 use tokio::sync::watch;
 use tonic::transport::Channel;
 
+/// The target of the log lines that say what a starting node is busy with.
+pub const PROGRESS: &str = "muster::progress";
 /// The first argument with which the daemon starts its own binary as a helper.
 pub const INTERNAL: &str = "internal";
 

@@ -12,6 +12,7 @@ use muster_common::base::ids::{BranchName, CommitId, PackId};
 use muster_common::base::wire;
 use muster_common::config::job_file::DEFAULTS_FILE;
 use muster_common::config::job_file::Options;
+use muster_common::describe;
 use muster_common::git::export::{self, Missing, Receiver};
 use muster_common::git::program::Git;
 use muster_common::git::refs::SourceRefs;
@@ -77,7 +78,8 @@ async fn warn_of_changes(checkout: Checkout) {
             "warning: the checkout has uncommitted changes, which the job will not see; --dirty includes them",
         ),
         Err(error) => output::say(&format!(
-            "warning: the job will see no uncommitted changes, and there may be some: {error:#}"
+            "warning: the job will see no uncommitted changes, and there may be some: {why}",
+            why = describe(&error)
         )),
     }
 }

@@ -4,6 +4,7 @@ use super::Sender;
 use crate::ui::output;
 use anyhow::Result;
 use muster_common::base::ids::{BranchName, CommitId};
+use muster_common::describe;
 use muster_common::git::lfs;
 use muster_common::git::program::Git;
 use muster_common::git::refs::{self, SourceRefs};
@@ -59,7 +60,10 @@ impl Sender<'_> {
         if let Some((branch, tip)) = target.as_ref().filter(|(_, tip)| tip != commit)
             && let Err(error) = self.send_commit(git, tip).await
         {
-            output::say(&format!("warning: the job will have no origin/{branch}: {error:#}"));
+            output::say(&format!(
+                "warning: the job will have no origin/{branch}: {why}",
+                why = describe(&error)
+            ));
             target = None;
         }
         if let Some((object, file)) = &tags {

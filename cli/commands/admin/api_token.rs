@@ -57,7 +57,7 @@ impl Command {
                 let ttl_ms = u64::try_from(ttl.as_millis()).unwrap_or(u64::MAX);
                 let request = CreateApiTokenRequest { name: name.into(), role: role.to_string(), ttl_ms };
                 let created = hub.create(request).await?.into_inner();
-                let mut json = json::api_token(&wire::required(created.token, "token")?);
+                let mut json = json::ApiToken::value(&wire::required(created.token, "token")?);
                 json["token"] = created.text.as_str().into();
                 output::either(context.json, &json, &created.text)?;
                 if std::io::stdout().is_terminal() && !context.json {
@@ -70,7 +70,7 @@ impl Command {
             Self::List => {
                 let tokens = hub.list(ListApiTokensRequest {}).await?.into_inner().tokens;
                 if context.json {
-                    return output::json(&tokens.iter().map(json::api_token).collect()).map(|()| 0);
+                    return output::json(&tokens.iter().map(json::ApiToken::value).collect()).map(|()| 0);
                 }
                 let hint = "there is no API token; `muster api-token create NAME` makes one";
                 output::listing("ID NAME OWNER ROLE EXPIRES", tokens.into_iter().map(row).collect(), hint)
@@ -79,7 +79,7 @@ impl Command {
             Self::Revoke { id } => {
                 let token = hub.revoke(RevokeApiTokenRequest { id }).await?.into_inner();
                 let line = format!("revoked API token {} ({})", token.id, token.name);
-                output::either(context.json, &json::api_token(&token), &line)
+                output::either(context.json, &json::ApiToken::value(&token), &line)
             }
         }
     }

@@ -5,8 +5,9 @@ use crate::client::Client;
 use crate::ui::output;
 use anyhow::Result;
 use jiff::Timestamp;
+use muster_common::Error;
 use muster_common::base::text;
-use muster_common::base::wire::{self, Invalid};
+use muster_common::base::wire::{self};
 use muster_common::config::settings::values;
 use muster_common::fleet::audit::Outcome;
 use muster_common::json;
@@ -46,10 +47,13 @@ pub(crate) struct Args {
     limit: Option<u32>,
 }
 
-fn since(when: &str) -> Result<Timestamp, Invalid> {
+fn since(when: &str) -> Result<Timestamp, Error> {
     let ago = || Timestamp::now().checked_sub(values::duration(when).ok()?).ok();
     (when.parse().ok()).or_else(|| format!("{when}T00:00:00Z").parse().ok()).or_else(ago).ok_or_else(|| {
-        Invalid(format!("{} is no time; write 12h, 2030-01-31 or 2030-01-31T08:00:00Z", text::quoted(when)))
+        Error::invalid(format!(
+            "{} is no time; write 12h, 2030-01-31 or 2030-01-31T08:00:00Z",
+            text::quoted(when)
+        ))
     })
 }
 
@@ -88,7 +92,11 @@ impl Args {
             left = if page.next.is_some() { left.saturating_sub(PAGE) } else { 0 };
             request.before = page.next;
             for entry in page.entries {
-                if context.json { array.push(&json::audit_entry(&entry))? } else { rows.push(row(entry)) }
+                if context.json {
+                    array.push(&json::AuditEntry::value(&entry))?
+                } else {
+                    rows.push(row(entry))
+                }
             }
         }
         if context.json {

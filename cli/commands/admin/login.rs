@@ -2,11 +2,10 @@
 
 use crate::Context;
 use crate::ui::output;
+use crate::ui::token::TokenArgs;
 use anyhow::Result;
 use muster_common::base::files;
-use muster_common::config::settings::values;
-use muster_common::fleet::credentials::{Credentials, EnrolAs};
-use muster_common::fleet::token::Token;
+use muster_common::client::credentials::{Credentials, EnrolAs};
 use serde_json::json;
 
 /// Log in to a hub with a token from one of its admins
@@ -17,28 +16,6 @@ use serde_json::json;
 pub(crate) struct Args {
     #[command(flatten)]
     token: TokenArgs,
-}
-
-/// The arguments that `login` and `node join` share.
-#[derive(clap::Args)]
-pub(crate) struct TokenArgs {
-    /// From `muster token create`, or - to read it from standard input
-    token: String,
-    /// Reach the hub here, and not at the addresses in the token
-    #[arg(long, value_name = "ADDR", value_parser = values::address)]
-    pub(crate) hub: Vec<String>,
-}
-
-impl TokenArgs {
-    pub(crate) fn read(self) -> Result<Token> {
-        let text = if self.token == "-" {
-            muster_common::base::user_text::read("the token", std::io::stdin())?
-        } else {
-            self.token
-        };
-        let token: Token = text.parse()?;
-        Ok(if self.hub.is_empty() { token } else { Token { addresses: self.hub, ..token } })
-    }
 }
 
 impl Args {

@@ -4,8 +4,9 @@ use crate::Context;
 use crate::client::{Client, words};
 use crate::ui::output;
 use anyhow::Result;
+use muster_common::Error;
 use muster_common::base::ids::Name;
-use muster_common::base::wire::{self, Invalid};
+use muster_common::base::wire::{self};
 use muster_common::network::{Rule, Selector};
 use muster_proto::v1::{EgressPolicy, GetPolicyRequest, SetCeilingRequest, SetGroupRequest};
 use serde_json::json;
@@ -50,7 +51,7 @@ pub(crate) enum Command {
     },
 }
 
-fn group_name(text: &str) -> Result<Name, Invalid> {
+fn group_name(text: &str) -> Result<Name, Error> {
     text.strip_prefix('@').unwrap_or(text).parse()
 }
 

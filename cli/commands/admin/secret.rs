@@ -5,11 +5,12 @@ use crate::client::{Client, words_if_any};
 use crate::ui::terminal::read_hidden;
 use crate::ui::{failure, output};
 use anyhow::{Context as _, Result, bail, ensure};
+use muster_common::Error;
 use muster_common::base::files::StateFile;
 use muster_common::base::home::Home;
 use muster_common::base::ids::{Name, SecretName};
-use muster_common::base::wire::{self, Invalid};
-use muster_common::fleet::credentials::Credentials;
+use muster_common::base::wire::{self};
+use muster_common::client::credentials::Credentials;
 use muster_common::job::grant;
 use muster_common::job::grant::{NodeSecret, Secret, subscription_refusal};
 use muster_common::json;
@@ -95,7 +96,7 @@ impl Command {
                 let mut policy = Client::connect(&context.home)?.policy();
                 let secrets = policy.list_secrets(ListSecretsRequest {}).await?.into_inner().secrets;
                 if context.json {
-                    return output::json(&secrets.iter().map(json::secret).collect()).map(|()| 0);
+                    return output::json(&secrets.iter().map(json::Secret::value).collect()).map(|()| 0);
                 }
                 let hint = "no secrets yet; `muster secret set NAME` stores one";
                 output::listing("NAME ON HOSTS USERS UPDATED", secrets.iter().map(row).collect(), hint)?;
@@ -172,7 +173,7 @@ impl Set {
             }
         };
         let line = format!("stored {}{place} for {}; {reach}", stored.name, users(&stored));
-        output::either(context.json, &json::secret(&stored), &line)
+        output::either(context.json, &json::Secret::value(&stored), &line)
     }
 }
 
@@ -192,7 +193,7 @@ impl OnNode {
         let login = Credentials::load(&home.login_file())?
             .filter(|login| login.hub.authority_sha256 == identity.credentials.hub.authority_sha256);
         let owner = owner.or(login.map(|login| login.name)).or(identity.owner.clone()).ok_or_else(|| {
-            Invalid("nobody is logged in here, and the node has no owner; name one with --user".to_owned())
+            Error::invalid("nobody is logged in here, and the node has no owner; name one with --user")
         })?;
         Ok(Self { identity, store: NodeSecrets::open(home)?, which: NodeSecret { owner, name } })
     }

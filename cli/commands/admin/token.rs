@@ -87,7 +87,7 @@ impl Command {
                     all_repositories,
                 };
                 let created = access.create_token(request).await?.into_inner();
-                let json = json::new_token(&created);
+                let json = json::NewToken::value(&created);
                 output::either(context.json, &json, &created.text)?;
                 if std::io::stdout().is_terminal() && !context.json {
                     advise(role, &created.text.parse()?);
@@ -97,7 +97,7 @@ impl Command {
             Self::List => {
                 let tokens = access.list_tokens(ListTokensRequest {}).await?.into_inner().tokens;
                 if context.json {
-                    output::json(&tokens.iter().map(json::token).collect())?;
+                    output::json(&tokens.iter().map(json::Token::value).collect())?;
                 } else {
                     let rows = tokens.into_iter().map(row).collect();
                     output::listing(

@@ -7,9 +7,10 @@ use anyhow::Result;
 use jiff::Timestamp;
 use jiff::civil::Date;
 use jiff::tz::TimeZone;
+use muster_common::Error;
 use muster_common::agent::usage::{Dimension, Money, Tokens, Usage};
 use muster_common::base::text::quoted;
-use muster_common::base::wire::{self, Invalid};
+use muster_common::base::wire::{self};
 use muster_common::config::settings::values;
 use muster_proto::v1::{GetUsageRequest, UsageReport, UsageSum};
 
@@ -36,10 +37,12 @@ pub(crate) struct Args {
     since: Date,
 }
 
-fn day(text: &str) -> Result<Date, Invalid> {
+fn day(text: &str) -> Result<Date, Error> {
     let ago = || Timestamp::now().checked_sub(values::duration(text).ok()?).ok();
     let day = text.parse().ok().or_else(|| Some(ago()?.to_zoned(TimeZone::UTC).date()));
-    day.ok_or_else(|| Invalid(format!("{} is no day; write 2026-12-01, or 7d for a week ago", quoted(text))))
+    day.ok_or_else(|| {
+        Error::invalid(format!("{} is no day; write 2026-12-01, or 7d for a week ago", quoted(text)))
+    })
 }
 
 impl Args {
@@ -49,7 +52,7 @@ impl Args {
         let request = GetUsageRequest { by: wire::strings(&self.by), since: Some(self.since.to_string()) };
         let report = Client::connect(&context.home)?.jobs().get_usage(request.clone()).await?.into_inner();
         if context.json {
-            return output::json(&muster_common::json::usage(&request, &report)).map(|()| 0);
+            return output::json(&muster_common::json::Usage::value(&request, &report)).map(|()| 0);
         }
         let names = |sum| self.by.iter().map(|by| label(&report, sum, *by)).collect::<Vec<_>>();
         let mut rows: Vec<_> = report.sums.iter().map(|sum| [names(sum), figures(sum)].concat()).collect();

@@ -37,7 +37,7 @@ impl Command {
         let state = |user: &User| if user.revoked { "revoked" } else { "active" };
         let since = |user: &User| wire::timestamp(user.created_at).ok();
         if context.json {
-            output::json(&users.iter().map(muster_common::json::user).collect())?;
+            output::json(&users.iter().map(muster_common::json::User::value).collect())?;
         } else {
             let row = |user: &User| {
                 vec![

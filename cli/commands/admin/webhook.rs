@@ -84,7 +84,7 @@ impl Command {
                     states: state,
                 };
                 let added = hub.add(request).await?.into_inner();
-                let mut json = json::webhook(&wire::required(added.webhook, "webhook")?);
+                let mut json = json::Webhook::value(&wire::required(added.webhook, "webhook")?);
                 json["secret"] = added.secret.as_str().into();
                 output::either(context.json, &json, &added.secret)?;
                 if !context.json {
@@ -97,7 +97,7 @@ impl Command {
             Self::List => {
                 let webhooks = hub.list(ListWebhooksRequest {}).await?.into_inner().webhooks;
                 if context.json {
-                    return output::json(&webhooks.iter().map(json::webhook).collect()).map(|()| 0);
+                    return output::json(&webhooks.iter().map(json::Webhook::value).collect()).map(|()| 0);
                 }
                 let (rows, hint) = (
                     webhooks.into_iter().map(row).collect(),
@@ -115,6 +115,6 @@ impl Command {
                 format!("removed webhook {name}"),
             ),
         };
-        output::either(context.json, &json::webhook(webhook.get_ref()), &line)
+        output::either(context.json, &json::Webhook::value(webhook.get_ref()), &line)
     }
 }

@@ -8,7 +8,7 @@ use muster_common::base::files::StateFile;
 use muster_common::base::home::{Daemon, Home};
 use muster_common::base::ids::Name;
 use muster_common::base::text::shorten;
-use muster_common::fleet::credentials::Credentials;
+use muster_common::client::credentials::Credentials;
 use muster_common::fleet::doctor::{Diagnosis, Row};
 use muster_common::fleet::role::Role;
 use muster_node::Identity;

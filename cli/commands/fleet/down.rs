@@ -24,7 +24,7 @@ impl Args {
         for daemon in [Daemon::Node, Daemon::Hub] {
             stopped.extend(daemons::stop(home, daemon).await?.then(|| daemon.to_string()));
         }
-        let _ = std::fs::write(daemons::stop_mark(home), "");
+        let _ = std::fs::write(home.stop_mark(), "");
         let unfinished = muster_node::unsettled_attempts(home);
         if context.json {
             output::json(&json!({"stopped": stopped, "unfinished_jobs": unfinished}))?;

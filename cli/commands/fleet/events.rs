@@ -59,8 +59,8 @@ impl Args {
                 while let Some(page) = pages.message().await? {
                     for event in &page.events {
                         match (context.json, self.follow) {
-                            (true, true) => output::json_line(&events::to_json(event)),
-                            (true, false) => array.push(&events::to_json(event)),
+                            (true, true) => output::json_line(&events::Event::value(event)),
+                            (true, false) => array.push(&events::Event::value(event)),
                             (false, _) => output::line(&line(event)),
                         }?;
                     }

@@ -3,15 +3,13 @@
 use crate::Context;
 use crate::client::Client;
 use crate::ui::output;
+use crate::views::node::{labels, version};
 use anyhow::Result;
-use bytesize::ByteSize;
 use muster_common::base::text::shorten;
-use muster_common::base::wire;
-use muster_common::fleet::node::{cpus, has, protection};
+use muster_common::fleet::node::has;
 use muster_common::fleet::posture::Capability;
 use muster_common::json;
-use muster_proto::v1::{ContainerStatus, ListNodesRequest, Node};
-use serde_json::Value;
+use muster_proto::v1::{ListNodesRequest, Node};
 use tokio_stream::StreamExt;
 
 /// List the nodes
@@ -26,7 +24,7 @@ impl Args {
         let listed = Client::connect(&context.home)?.fleet().list_nodes(ListNodesRequest {}).await?;
         let nodes: Vec<Node> = listed.into_inner().collect::<Result<_, _>>().await?;
         if context.json {
-            output::json(&nodes.iter().map(json::node).collect())?;
+            output::json(&nodes.iter().map(json::Node::value).collect())?;
         } else {
             let hint = "no node is enrolled; `muster token create --role node` invites one";
             output::listing(
@@ -58,77 +56,4 @@ fn row(node: &Node) -> Vec<String> {
         output::or_dash(Some(labels(node)).filter(|labels| !labels.is_empty())),
         shorten(note, 100),
     ]
-}
-
-fn version(node: &Node) -> Option<String> {
-    let drift = node.hub_version.as_ref().map(|hub| format!(" (hub: {hub})"));
-    node.version.as_ref().map(|version| format!("{version}{}", drift.unwrap_or_default()))
-}
-
-fn labels(node: &Node) -> String {
-    node.labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(",")
-}
-
-pub(crate) fn show(context: &Context, node: &Node, containers: &[ContainerStatus]) -> Result<()> {
-    if context.json {
-        return output::json(&json::node_with_containers(node, containers));
-    }
-    let containers = containers.iter().map(|it| ("container", Some(format!("{}, {}", it.name, it.state))));
-    let (used, offered, evidence) =
-        (node.used.unwrap_or_default(), node.offered.unwrap_or_default(), json::evidence(node));
-    let fact = |name: &str| match &evidence[name] {
-        Value::Null => None,
-        Value::String(text) => Some(text.clone()),
-        other => Some(other.to_string()),
-    };
-    let probes = |outcome: &str| {
-        let all = evidence["probes"].as_object()?.iter();
-        Some(
-            all.filter(|(_, found)| *found == outcome)
-                .map(|(probe, _)| probe.as_str())
-                .collect::<Vec<_>>()
-                .join(", "),
-        )
-    };
-    let allow_host =
-        if node.allow_host.is_empty() { "nobody".to_owned() } else { node.allow_host.join(", ") };
-    output::fields(
-        [
-            ("name", Some(node.name.clone())),
-            ("state", Some(node.state.clone())),
-            ("reason", node.reason.clone()),
-            ("posture", node.posture.as_ref().map(|posture| format!("{posture}: {}", protection(node)))),
-            ("capabilities", Some(node.capabilities.join(", "))),
-            ("unconfined for", node.posture.as_ref().map(|_| allow_host)),
-            ("agents", node.posture.as_ref().map(|_| output::list_or(&node.agents, "none"))),
-            (
-                "agents on host",
-                (node.host_agents != node.agents).then(|| output::list_or(&node.host_agents, "none")),
-            ),
-            ("labels", Some(labels(node))),
-            ("slots", Some(format!("{} of {} in use", used.slots, offered.slots))),
-            ("cpus", Some(format!("{} of {} reserved", cpus(used.millicpus), cpus(offered.millicpus)))),
-            (
-                "memory",
-                Some(format!(
-                    "{} of {} reserved",
-                    ByteSize(used.memory_bytes),
-                    ByteSize(offered.memory_bytes)
-                )),
-            ),
-            ("version", version(node)),
-            ("attested", node.attested_at.and_then(|at| wire::timestamp(at).ok()).map(output::moment)),
-            ("canary denied", probes("denied")),
-            ("canary allowed", probes("allowed")),
-            ("limited by", fact("limited_by")),
-            ("kernel", fact("kernel")),
-            ("landlock abi", fact("landlock_abi")),
-            ("engine", fact("engine")),
-            ("image", fact("image")),
-            ("image digest", fact("image_digest")),
-            ("policy digest", fact("policy_digest")),
-        ]
-        .into_iter()
-        .chain(containers),
-    )
 }

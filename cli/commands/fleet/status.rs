@@ -5,8 +5,7 @@ use crate::client::Client;
 use crate::ui::output;
 use anyhow::Result;
 use muster_common::base::text::count;
-use muster_proto::v1::{GetStatusRequest, GetStatusResponse};
-use serde_json::{Value, json};
+use muster_proto::v1::GetStatusResponse;
 use std::collections::BTreeMap;
 
 /// Show the fleet at a glance
@@ -15,21 +14,6 @@ use std::collections::BTreeMap;
   muster status
   muster status --json | jq -r .hub.address")]
 pub(crate) struct Args {}
-
-pub(crate) async fn fetch(client: &Client) -> Result<GetStatusResponse> {
-    Ok(client.fleet().get_status(GetStatusRequest {}).await?.into_inner())
-}
-
-pub(crate) fn to_json(client: &Client, status: &GetStatusResponse) -> Value {
-    json!({
-        "hub": {"address": client.login.hub.addresses.first(), "advertised": status.addresses, "version": status.version},
-        "console": {"url": Some(&status.console_url).filter(|url| !url.is_empty())},
-        "user": {"name": status.caller_name, "role": status.caller_role},
-        "nodes": status.nodes_by_state,
-        "version_drift": status.version_drift,
-        "jobs": status.jobs_by_state,
-    })
-}
 
 fn tally(counts: &BTreeMap<String, u64>, if_none: &str) -> Option<String> {
     let parts: Vec<_> = counts.iter().map(|(state, count)| format!("{count} {state}")).collect();
@@ -45,9 +29,9 @@ fn version_drift(status: &GetStatusResponse) -> Option<String> {
 impl Args {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
         let client = Client::connect(&context.home)?;
-        let status = fetch(&client).await?;
+        let status = client.status().await?;
         if context.json {
-            output::json(&to_json(&client, &status))?;
+            output::json(&crate::views::status::to_json(&client, &status))?;
         } else {
             output::fields([
                 (

@@ -64,8 +64,7 @@ async fn show_commits(client: &Client, job: &Job) -> Result<()> {
     let (mut chunks, mut unprinted) = (client.jobs().read_diff(request).await?.into_inner(), Vec::new());
     while let Some(chunk) = chunks.message().await? {
         unprinted.extend(chunk.text);
-        std::io::stderr()
-            .write_all(crate::commands::jobs::diff::take_whole_lines(&mut unprinted).as_bytes())?;
+        std::io::stderr().write_all(crate::views::patch::take_whole_lines(&mut unprinted).as_bytes())?;
     }
     Ok(())
 }

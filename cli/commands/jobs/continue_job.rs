@@ -3,7 +3,7 @@
 use crate::Context;
 use crate::client::Client;
 use crate::commands::JobArg;
-use crate::commands::jobs::run::input;
+use crate::submit::input;
 use crate::ui::output::Spinner;
 use crate::views::follow;
 use anyhow::Result;

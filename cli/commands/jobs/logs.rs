@@ -4,8 +4,8 @@ use crate::Context;
 use crate::client::Client;
 use crate::commands::JobArg;
 use crate::ui::output;
-use crate::ui::screen::Screen;
 use crate::views::follow;
+use crate::views::screen::Screen;
 use anyhow::Result;
 use muster_common::json::LogEntries;
 
@@ -40,10 +40,10 @@ impl Args {
         }
         let (mut array, mut entries) = (output::JsonArray::default(), LogEntries::of(&job));
         let printed = follow::log(&client, &job.id, self.follow, |chunk| {
-            entries.read(&chunk).iter().try_for_each(|entry| array.push(entry))
+            entries.read(&chunk).iter().try_for_each(|entry| array.push(&serde_json::json!(entry)))
         });
         printed.await?;
-        entries.rest().iter().try_for_each(|entry| array.push(entry))?;
+        entries.rest().iter().try_for_each(|entry| array.push(&serde_json::json!(entry)))?;
         array.finish().map(|()| 0)
     }
 }

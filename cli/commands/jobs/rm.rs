@@ -4,7 +4,6 @@ use crate::Context;
 use crate::client::Client;
 use crate::ui::output;
 use anyhow::Result;
-use muster_common::json;
 use muster_proto::v1::{JobRequest, Removal};
 
 /// Erase jobs that have ended: their prompts, logs, results, snapshots and conversations
@@ -42,15 +41,6 @@ impl Args {
             all.jobs.extend(removal.jobs);
             all.notes.extend(removal.notes);
         }
-        report(&context, &all)
+        crate::views::removal::report(&context, &all)
     }
-}
-
-pub(crate) fn report(context: &Context, removal: &Removal) -> Result<u8> {
-    if context.json {
-        output::json(&json::removal(removal))?;
-    } else {
-        removal.notes.iter().for_each(|note| output::say(note));
-    }
-    Ok(0)
 }

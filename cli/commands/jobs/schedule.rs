@@ -2,16 +2,16 @@
 
 use crate::checkout::source::{self, ResolvedSource};
 use crate::client::Client;
-use crate::commands::jobs::run::input;
+use crate::submit::input;
 use crate::ui::{failure, output};
 use crate::{Context, checkout};
 use anyhow::Result;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
+use muster_common::Error;
 use muster_common::base::cron::Timetable;
 use muster_common::base::ids::Name;
 use muster_common::base::text::{one_line, shorten};
-use muster_common::base::wire::Invalid;
 use muster_common::config::job_file::Options;
 use muster_common::git::program::Git;
 use muster_common::git::url;
@@ -69,7 +69,7 @@ impl Command {
                     Client::connect(&context.home)?.schedules().list(ListSchedulesRequest {}).await?;
                 let schedules = listed.into_inner().schedules;
                 if context.json {
-                    return output::json(&schedules.iter().map(json::schedule).collect()).map(|()| 0);
+                    return output::json(&schedules.iter().map(json::Schedule::value).collect()).map(|()| 0);
                 }
                 let heading = "NAME OWNER CRON ZONE NEXT LAST-JOB SKIPPED LAST-ERROR";
                 let hint = "no schedules yet; `muster schedule add` makes one";
@@ -132,15 +132,15 @@ impl Add {
             next_run(&schedule),
             schedule.time_zone
         );
-        output::either(context.json, &json::schedule(&schedule), &line)
+        output::either(context.json, &json::Schedule::value(&schedule), &line)
     }
 }
 
 /// By name, because an offset would be wrong for half of the year.
-fn own_time_zone() -> Result<String, Invalid> {
+fn own_time_zone() -> Result<String, Error> {
     let name = TimeZone::try_system().ok().and_then(|zone| zone.iana_name().map(str::to_owned));
     name.ok_or_else(|| {
-        Invalid("this machine's time zone has no name; give one, as in --time-zone Europe/Berlin".into())
+        Error::invalid("this machine's time zone has no name; give one, as in --time-zone Europe/Berlin")
     })
 }
 

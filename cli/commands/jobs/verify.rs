@@ -4,11 +4,12 @@ use crate::Context;
 use crate::checkout::Checkout;
 use crate::ui::output;
 use anyhow::{Context as _, Result};
+use muster_common::Error;
 use muster_common::base::files::StateFile;
 use muster_common::base::ids::CommitId;
 use muster_common::base::text::quoted;
-use muster_common::base::wire::{self, Invalid};
-use muster_common::fleet::credentials::Credentials;
+use muster_common::base::wire::{self};
+use muster_common::client::credentials::Credentials;
 use muster_common::fleet::posture::Isolation;
 use muster_common::job::checkpoint::EarlierAttempt;
 use muster_common::job::receipt::{Authority, Gate, ImageBuild, Receipt};
@@ -47,10 +48,10 @@ pub(crate) struct Args {
     require_success: bool,
 }
 
-fn confined(text: &str) -> Result<Isolation, Invalid> {
+fn confined(text: &str) -> Result<Isolation, Error> {
     let isolation =
         text.parse().ok().filter(|asked| matches!(asked, Isolation::Sandbox | Isolation::Container));
-    isolation.ok_or_else(|| Invalid("use sandbox or container".to_owned()))
+    isolation.ok_or_else(|| Error::invalid("use sandbox or container"))
 }
 
 impl Args {

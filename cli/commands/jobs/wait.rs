@@ -4,8 +4,8 @@ use crate::Context;
 use crate::client::Client;
 use crate::commands::JobArg;
 use crate::ui::output::Spinner;
-use crate::ui::screen::Screen;
 use crate::views::follow::{self, Reconnect};
+use crate::views::screen::Screen;
 use crate::views::{publication, summary};
 use anyhow::Result;
 

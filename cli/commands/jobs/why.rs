@@ -25,7 +25,7 @@ impl Args {
             .await?
             .into_inner();
         if context.json {
-            output::json(&muster_common::json::explanation(&why))?;
+            output::json(&muster_common::json::Explanation::value(&why))?;
         } else {
             let job = wire::required(why.job, "job")?;
             why.nodes.sort_by_key(|node| !node.could_ever);

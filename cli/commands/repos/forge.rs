@@ -4,7 +4,8 @@ use crate::Context;
 use crate::client::Client;
 use crate::ui::output;
 use anyhow::Result;
-use muster_common::base::wire::{self, Invalid};
+use muster_common::Error;
+use muster_common::base::wire::{self};
 use muster_common::job::publish::ForgeKind;
 use muster_proto::v1::{AddForgeRequest, Forge, ListForgesRequest, RemoveForgeRequest};
 use serde_json::{Value, json};
@@ -51,12 +52,11 @@ fn row(forge: Forge) -> Vec<String> {
     vec![forge.url, forge.kind, forge.account, format!("{added} by {}", forge.added_by)]
 }
 
-fn guess_kind(url: &str, known: &[Forge]) -> Result<String, Invalid> {
+fn guess_kind(url: &str, known: &[Forge]) -> Result<String, Error> {
     let bare = |url: &str| url.rsplit("://").next().unwrap_or_default().trim_end_matches('/').to_lowercase();
     let as_before = known.iter().find(|forge| bare(&forge.url) == bare(url)).map(|forge| forge.kind.clone());
     let by_name = || Some(bare(url).split('.').next()?.parse::<ForgeKind>().ok()?.to_string());
-    let unknown =
-        || Invalid("say which forge this is, with --kind github, gitlab, gitea or forgejo".to_owned());
+    let unknown = || Error::invalid("say which forge this is, with --kind github, gitlab, gitea or forgejo");
     as_before.or_else(by_name).ok_or_else(unknown)
 }
 

@@ -14,7 +14,7 @@ use muster_common::network::Selector;
 use muster_common::require;
 use muster_proto::v1::RemoveRepositoryRequest;
 use muster_proto::v1::open_request::Identity;
-use muster_proto::v1::{ListRepositoriesRequest, OpenRequest, Repository, SetRepositoryRequest};
+use muster_proto::v1::{OpenRequest, Repository, SetRepositoryRequest};
 use std::path::Path;
 
 /// Set who may use a repository, and what its jobs get by default
@@ -158,12 +158,13 @@ impl Command {
                         muster_common::base::text::count(removal.jobs.len(), "job")
                     ));
                 }
-                return crate::commands::jobs::rm::report(&context, &removal);
+                return crate::views::removal::report(&context, &removal);
             }
             Self::List => {
-                let repositories = list(&client).await?;
+                let repositories = client.all_repositories().await?;
                 if context.json {
-                    return output::json(&repositories.iter().map(json::repository).collect()).map(|()| 0);
+                    return output::json(&repositories.iter().map(json::Repository::value).collect())
+                        .map(|()| 0);
                 }
                 let hint = "no repositories yet; `muster run` or `muster repo add` makes one";
                 let rows = repositories.iter().map(row).collect();
@@ -172,7 +173,7 @@ impl Command {
         };
         let repository = client.policy().set_repository(request).await?.into_inner();
         if context.json {
-            return output::json(&json::repository(&repository)).map(|()| 0);
+            return output::json(&json::Repository::value(&repository)).map(|()| 0);
         }
         let about = [
             ("id", repository.id.clone()),
@@ -239,12 +240,13 @@ async fn resolve(client: &Client, repo: Option<&str>) -> Result<String> {
     }
 }
 
-pub(crate) async fn list(client: &Client) -> Result<Vec<Repository>> {
-    Ok(client.policy().list_repositories(ListRepositoriesRequest {}).await?.into_inner().repositories)
-}
-
 async fn find(client: &Client, prefix: &str) -> Result<String> {
-    let mut ids = list(client).await?.into_iter().map(|found| found.id).filter(|id| id.starts_with(prefix));
+    let mut ids = client
+        .all_repositories()
+        .await?
+        .into_iter()
+        .map(|found| found.id)
+        .filter(|id| id.starts_with(prefix));
     match (ids.next(), ids.next()) {
         (Some(id), None) => Ok(id),
         (Some(one), Some(other)) => {

@@ -7,5 +7,5 @@ mod session;
 pub mod usage;
 
 pub use conversation::Conversation;
-pub use definition::{Agent, Agents, Ask, Endpoint, Invocation, Key};
+pub use definition::{Agent, Agents, Ask, Endpoint, Invocation, Key, model_name};
 pub use session::SessionId;

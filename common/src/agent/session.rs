@@ -1,7 +1,7 @@
 //! The name that an agent gives a conversation.
 
+use crate::Error;
 use crate::base::text::quoted;
-use crate::base::wire::Invalid;
 use serde::{Deserialize, Serialize};
 
 /// It comes from a job's output, and is safe as an argument and as a file name.
@@ -16,9 +16,9 @@ impl SessionId {
 }
 
 impl std::str::FromStr for SessionId {
-    type Err = Invalid;
+    type Err = Error;
 
-    fn from_str(text: &str) -> Result<Self, Invalid> {
+    fn from_str(text: &str) -> Result<Self, Error> {
         crate::require!(
             text.len() <= 128
                 && text.starts_with(|first: char| first.is_ascii_alphanumeric())
@@ -31,9 +31,9 @@ impl std::str::FromStr for SessionId {
 }
 
 impl TryFrom<String> for SessionId {
-    type Error = Invalid;
+    type Error = Error;
 
-    fn try_from(text: String) -> Result<Self, Invalid> {
+    fn try_from(text: String) -> Result<Self, Error> {
         text.parse()
     }
 }

@@ -1,7 +1,7 @@
 //! When a cron expression comes due in a time zone.
 
+use crate::Error;
 use crate::base::text::{one_line, quoted};
-use crate::base::wire::Invalid;
 use croner::Cron;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
@@ -12,13 +12,15 @@ pub struct Timetable {
 }
 
 impl Timetable {
-    pub fn new(cron: &str, zone: &str) -> Result<Self, Invalid> {
+    pub fn new(cron: &str, zone: &str) -> Result<Self, Error> {
         let no_cron = |why: &str| {
-            Invalid(format!(
-                "{} is no cron expression ({}); give minute, hour, day, month and weekday, as in '30 2 * * MON-FRI'",
+            Error::invalid(format!(
+                "{} is no cron expression ({})",
                 quoted(cron),
                 one_line(why.trim_end_matches('.'))
             ))
+            .hint("give minute, hour, day, month and weekday, as in '30 2 * * MON-FRI'")
+            .in_field("cron")
         };
         if cron.len() > 256 || !cron.is_ascii() || cron.split_whitespace().count() > 6 {
             return Err(no_cron("it is too long, or not ASCII"));
@@ -26,10 +28,9 @@ impl Timetable {
         let cron = cron.parse::<Cron>().map_err(|error| no_cron(&error.to_string()))?;
         let known = TimeZone::get(zone).ok().filter(|zone| zone.iana_name().is_some());
         let zone = known.ok_or_else(|| {
-            Invalid(format!(
-                "{} is no time zone; give one as in `Europe/Berlin` or `UTC`, or install tzdata",
-                quoted(zone)
-            ))
+            Error::invalid(format!("{} is no time zone", quoted(zone)))
+                .hint("give one as in `Europe/Berlin` or `UTC`, or install tzdata")
+                .in_field("time_zone")
         })?;
         Ok(Self { cron, zone })
     }
@@ -44,9 +45,12 @@ impl Timetable {
             .filter(|next| *next > time)
     }
 
-    pub fn first_after(&self, time: Timestamp) -> Result<Timestamp, Invalid> {
-        let never =
-            || Invalid(format!("{} never comes due; check its day and month", quoted(self.cron.as_str())));
+    pub fn first_after(&self, time: Timestamp) -> Result<Timestamp, Error> {
+        let never = || {
+            Error::invalid(format!("{} never comes due", quoted(self.cron.as_str())))
+                .hint("check its day and month")
+                .in_field("cron")
+        };
         self.next_after(time).ok_or_else(never)
     }
 
@@ -128,13 +132,23 @@ mod tests {
     #[test]
     fn a_mistake_is_named() {
         for cron in ["", "* * *", "61 * * * *", "*/0 * * * *", "@reboot", "0 0 * * é", "0 0 0 1 1 * 2030"] {
-            assert!(Timetable::new(cron, "UTC").err().unwrap().0.contains("no cron expression"), "{cron}");
+            assert!(
+                Timetable::new(cron, "UTC").err().unwrap().to_string().contains("no cron expression"),
+                "{cron}"
+            );
         }
         for zone in ["Mars/Olympus", "", "+02:00", "../../etc/passwd", "Etc/Unknown"] {
-            assert!(Timetable::new("@daily", zone).err().unwrap().0.contains("no time zone"), "{zone}");
+            assert!(
+                Timetable::new("@daily", zone).err().unwrap().to_string().contains("no time zone"),
+                "{zone}"
+            );
         }
         assert!(
-            in_berlin("0 0 30 2 *").first_after(at("2026-01-01T00:00Z")).unwrap_err().0.contains("never")
+            in_berlin("0 0 30 2 *")
+                .first_after(at("2026-01-01T00:00Z"))
+                .unwrap_err()
+                .to_string()
+                .contains("never")
         );
     }
 }

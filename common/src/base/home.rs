@@ -55,6 +55,11 @@ impl Home {
         self.0.join(format!("{daemon}.log"))
     }
 
+    /// It exists from `muster down` until the hub is started again, so that no command waits for that hub.
+    pub fn stop_mark(&self) -> PathBuf {
+        self.0.join("stopped")
+    }
+
     fn lock_file(&self, daemon: Daemon) -> PathBuf {
         self.folder(daemon).join("lock")
     }

@@ -1,6 +1,6 @@
 //! Identifiers. Each is checked when it is made, so it is safe in a path, a ref or a command.
 
-use crate::base::wire::Invalid;
+use crate::Error;
 use crate::base::{keys, text};
 use muster_proto::v1 as proto;
 use serde::{Deserialize, Serialize};
@@ -24,16 +24,16 @@ macro_rules! checked_string {
         }
 
         impl TryFrom<String> for $name {
-            type Error = Invalid;
-            fn try_from(text: String) -> Result<Self, Invalid> {
+            type Error = Error;
+            fn try_from(text: String) -> Result<Self, Error> {
                 crate::require!($is_valid(&text), "{} is not {}", text::quoted(&text), $rule);
                 Ok(Self(text))
             }
         }
 
         impl FromStr for $name {
-            type Err = Invalid;
-            fn from_str(text: &str) -> Result<Self, Invalid> {
+            type Err = Error;
+            fn from_str(text: &str) -> Result<Self, Error> {
                 text.to_owned().try_into()
             }
         }
@@ -199,8 +199,8 @@ impl From<&AttemptId> for proto::Attempt {
 }
 
 impl TryFrom<proto::Attempt> for AttemptId {
-    type Error = Invalid;
-    fn try_from(attempt: proto::Attempt) -> Result<Self, Invalid> {
+    type Error = Error;
+    fn try_from(attempt: proto::Attempt) -> Result<Self, Error> {
         Ok(Self { job: attempt.job.try_into()?, number: attempt.number })
     }
 }

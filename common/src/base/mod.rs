@@ -3,6 +3,7 @@
 pub mod backoff;
 pub mod cron;
 pub mod disk;
+pub mod error;
 pub mod files;
 pub mod home;
 pub mod ids;
@@ -12,4 +13,6 @@ pub mod sealing;
 pub mod sensitive;
 pub mod text;
 pub mod user_text;
+pub mod warning;
 pub mod wire;
+pub mod wording;

@@ -4,6 +4,7 @@ use crate::config::settings::values::{self, Proxy};
 use anyhow::{Context, Result};
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::legacy::connect::proxy::Tunnel;
+use hyper_util::client::proxy::matcher::Matcher;
 use tokio::net::TcpStream;
 use tower::ServiceExt;
 
@@ -20,13 +21,14 @@ pub(crate) fn for_address(address: &str) -> Option<String> {
 }
 
 fn is_exempt(address: &str, no_proxy: &str) -> bool {
-    let host =
-        address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']).to_lowercase();
-    let names_it = |entry: &str| {
-        let entry = entry.trim().trim_start_matches(['*', '.']).to_lowercase();
-        entry == host || entry == address || host.ends_with(&format!(".{entry}"))
-    };
-    crate::network::is_loopback(&host) || no_proxy.trim() == "*" || no_proxy.split(',').any(names_it)
+    let Ok(uri) = format!("https://{address}").parse::<tonic::transport::Uri>() else { return false };
+    let port = format!(":{}", uri.port_u16().unwrap_or_default());
+    // The library knows neither `*.example.com` nor an entry with a port, and people write both.
+    let entries =
+        no_proxy.split(',').map(|entry| entry.trim().trim_start_matches("*.").trim_end_matches(&port));
+    let matcher = Matcher::builder().https("http://proxy.invalid").no(entries.collect::<Vec<_>>().join(","));
+    crate::network::is_loopback(uri.host().unwrap_or_default().trim_matches(['[', ']']))
+        || matcher.build().intercept(&uri).is_none()
 }
 
 pub(crate) async fn tunnel(url: &str, address: &str) -> Result<TcpStream> {
@@ -51,6 +53,8 @@ mod tests {
             ("hub.example.com:7411", "*", true),
             ("10.0.0.1:7411", "10.0.0.1:7411", true),
             ("[::1]:7411", "", true),
+            ("10.0.0.1:7411", "10.0.0.0/8", true),
+            ("hub.example.com:7411", "*.example.com", true),
         ] {
             assert_eq!(super::is_exempt(address, no_proxy), is_exempt, "{address} with {no_proxy}");
         }

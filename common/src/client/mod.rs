@@ -2,4 +2,6 @@
 
 pub mod address_book;
 pub mod connect;
+pub mod credentials;
 pub(crate) mod https_proxy;
+pub mod status;

@@ -19,15 +19,13 @@ crate::string_enum! {
 }
 
 impl Outcome {
-    pub fn of<T>(answer: &Result<T, tonic::Status>) -> Self {
-        use tonic::Code::*;
-        match answer.as_ref().map_err(tonic::Status::code) {
-            Result::Ok(_) => Self::Ok,
-            Err(PermissionDenied | Unauthenticated) => Self::Denied,
-            Err(InvalidArgument | NotFound | AlreadyExists | FailedPrecondition | ResourceExhausted) => {
-                Self::Refused
-            }
-            Err(_) => Self::Failed,
+    pub fn of<T>(answer: &crate::Result<T>) -> Self {
+        use crate::Kind::*;
+        match answer.as_ref().map_err(crate::Error::kind) {
+            Ok(_) => Self::Ok,
+            Err(Denied | Unauthenticated) => Self::Denied,
+            Err(Invalid | NotFound | AlreadyExists | Refused | Upstream | Exhausted) => Self::Refused,
+            Err(OutOfRange | Aborted | Unavailable | Internal) => Self::Failed,
         }
     }
 }

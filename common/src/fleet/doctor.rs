@@ -6,7 +6,7 @@ crate::string_enum! {
     pub enum Topic { Tool, Path, User, Cache, Credential, Network, Idle }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, schemars::JsonSchema)]
 pub struct Diagnosis {
     /// What the sandbox is. `None` if the node has none, or if it could not be surveyed.
     pub sandbox: Option<String>,
@@ -15,7 +15,7 @@ pub struct Diagnosis {
     pub problems: Vec<String>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, schemars::JsonSchema)]
 pub struct Row {
     pub topic: Topic,
     pub name: String,

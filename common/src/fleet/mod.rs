@@ -2,12 +2,10 @@
 
 pub mod attestation;
 pub mod audit;
-pub mod credentials;
 pub mod doctor;
 pub mod lease;
 pub mod node;
 pub mod posture;
 pub mod role;
-pub mod self_check;
 pub mod shell;
 pub mod token;

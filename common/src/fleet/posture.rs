@@ -1,7 +1,7 @@
 //! What nodes can enforce, and what jobs ask for.
 
+use crate::Error;
 use crate::base::ids::Name;
-use crate::base::wire::Invalid;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 
@@ -76,8 +76,8 @@ impl AllowHost {
 }
 
 impl TryFrom<Vec<String>> for AllowHost {
-    type Error = Invalid;
-    fn try_from(entries: Vec<String>) -> Result<Self, Invalid> {
+    type Error = Error;
+    fn try_from(entries: Vec<String>) -> Result<Self, Error> {
         for entry in entries.iter().filter(|entry| *entry != ADMINS) {
             entry.parse::<Name>()?;
         }

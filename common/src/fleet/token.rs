@@ -1,7 +1,7 @@
 //! The text of an enrolment token: where the hub is, how to recognise it, and a secret.
 
+use crate::Error;
 use crate::base::keys::sha256;
-use crate::base::wire::Invalid;
 use crate::require;
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use std::{fmt, str::FromStr};
@@ -38,10 +38,10 @@ impl fmt::Display for Token {
 }
 
 impl FromStr for Token {
-    type Err = Invalid;
+    type Err = Error;
 
     /// No message repeats the input, which may be nearly a secret.
-    fn from_str(text: &str) -> Result<Self, Invalid> {
+    fn from_str(text: &str) -> Result<Self, Error> {
         // Mail and chat programs wrap long lines, and Windows editors add a byte-order mark.
         let text: String = text.trim_start_matches('\u{feff}').split_whitespace().collect();
         require!(
@@ -49,7 +49,7 @@ impl FromStr for Token {
             "that is not a Muster token, which starts with `{PREFIX}`; an admin makes one with `muster token create`"
         );
         decode(&text[PREFIX.len()..])
-            .ok_or_else(|| Invalid("the token is damaged or cut short; copy it again, whole".to_owned()))
+            .ok_or_else(|| Error::invalid("the token is damaged or cut short").hint("copy it again, whole"))
     }
 }
 

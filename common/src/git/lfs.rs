@@ -12,7 +12,6 @@ use std::path::{Path, PathBuf};
 use tempfile::TempPath;
 use tokio::io::AsyncRead;
 use tokio_stream::{Stream, StreamExt};
-use tonic::Status;
 
 const MAX_POINTER: usize = 1024;
 pub const MAX_OBJECTS_IN_A_REQUEST: usize = 1000;
@@ -125,7 +124,9 @@ pub struct LfsReceiver<S> {
     next: Option<LfsChunk>,
 }
 
-impl<S: Stream<Item = Result<LfsChunk, Status>> + Unpin> LfsReceiver<S> {
+impl<S: Stream<Item = Result<LfsChunk, E>> + Unpin, E: std::error::Error + Send + Sync + 'static>
+    LfsReceiver<S>
+{
     pub fn new(chunks: S) -> Self {
         Self { chunks, next: None }
     }

@@ -3,8 +3,9 @@
 use super::lfs::Pointer;
 use super::program::Git;
 use super::url;
+use crate::Error;
 use crate::base::ids::{BranchName, CommitId, LfsId};
-use crate::base::wire::{self, Invalid};
+use crate::base::wire::{self};
 use crate::require;
 use anyhow::Result;
 use git2::Oid;
@@ -62,7 +63,7 @@ impl SourceRefs {
         })
     }
 
-    pub fn from_wire(refs: Option<proto::SourceRefs>) -> Result<Self, Invalid> {
+    pub fn from_wire(refs: Option<proto::SourceRefs>) -> Result<Self, Error> {
         let proto::SourceRefs { branch, commit, tags, url } = refs.unwrap_or_default();
         let is_plain = |given: &String| {
             given.len() <= 2048 && !given.contains(char::is_control) && url::without_login(given) == *given

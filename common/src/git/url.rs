@@ -1,6 +1,6 @@
 //! The URL of a git remote.
 
-use crate::base::wire::Invalid;
+use crate::Error;
 use crate::require;
 
 /// A URL, split as git splits it.
@@ -53,7 +53,7 @@ pub fn without_login(url: &str) -> String {
 }
 
 /// Accepts only what the hub may fetch for a submitter, and returns its canonical spelling.
-pub fn check_fetchable(url: &str) -> Result<String, Invalid> {
+pub fn check_fetchable(url: &str) -> Result<String, Error> {
     let fetchable = split(url).is_some_and(|parts| {
         ["https", "ssh"].contains(&parts.scheme)
             && !parts.host.starts_with('-')
@@ -64,10 +64,8 @@ pub fn check_fetchable(url: &str) -> Result<String, Invalid> {
         "the URL is too long or holds control characters"
     );
     canonical(url).filter(|_| fetchable).ok_or_else(|| {
-        Invalid(
-            "the hub fetches only https and ssh URLs; clone the repository and give its path instead"
-                .to_owned(),
-        )
+        Error::invalid("the hub fetches only https and ssh URLs")
+            .hint("clone the repository and give its path instead")
     })
 }
 

@@ -1,7 +1,7 @@
 //! The folders that a repository's jobs keep warm.
 
+use crate::Error;
 use crate::base::text::quoted;
-use crate::base::wire::Invalid;
 use crate::require;
 use serde::{Deserialize, Serialize};
 use std::path::Path;
@@ -24,9 +24,9 @@ impl CachePath {
 }
 
 impl std::str::FromStr for CachePath {
-    type Err = Invalid;
+    type Err = Error;
 
-    fn from_str(text: &str) -> Result<Self, Invalid> {
+    fn from_str(text: &str) -> Result<Self, Error> {
         let path = text.trim().trim_start_matches("./").trim_end_matches('/');
         let is_name = |name: &str| {
             !["", ".", "..", ".git"].contains(&&*name.to_lowercase())
@@ -44,9 +44,9 @@ impl std::str::FromStr for CachePath {
 }
 
 impl TryFrom<String> for CachePath {
-    type Error = Invalid;
+    type Error = Error;
 
-    fn try_from(text: String) -> Result<Self, Invalid> {
+    fn try_from(text: String) -> Result<Self, Error> {
         text.parse()
     }
 }
@@ -57,7 +57,7 @@ impl std::fmt::Display for CachePath {
     }
 }
 
-pub(crate) fn check_all(caches: &[CachePath]) -> Result<(), Invalid> {
+pub(crate) fn check_all(caches: &[CachePath]) -> Result<(), Error> {
     require!(caches.len() <= MAX_CACHES, "a job has at most {MAX_CACHES} caches");
     for (index, one) in caches.iter().enumerate() {
         for other in &caches[..index] {

@@ -2,8 +2,9 @@
 //!
 //! These are stored formats: add fields, with defaults.
 
+use crate::Error;
 use crate::base::ids::{CommitId, JobId, Name};
-use crate::base::wire::{self, Invalid};
+use crate::base::wire::{self};
 use crate::fleet::posture::Posture;
 use crate::job::receipt::{ShellUse, StepRun};
 use crate::job::report::Work;
@@ -86,8 +87,8 @@ impl From<Checkpoint> for proto::Checkpoint {
 }
 
 impl TryFrom<proto::Checkpoint> for Checkpoint {
-    type Error = Invalid;
-    fn try_from(checkpoint: proto::Checkpoint) -> Result<Self, Invalid> {
+    type Error = Error;
+    fn try_from(checkpoint: proto::Checkpoint) -> Result<Self, Error> {
         let proto::Checkpoint { attempt, taken_at, commit, side_branches, held } = checkpoint;
         let work = Work::from_wire(commit, side_branches, held)?;
         Ok(Self { attempt, taken_at: wire::timestamp(taken_at)?, work })

@@ -1,9 +1,10 @@
 //! The rules and secrets that one job gets. The hub settles them at submit.
 
+use crate::Error;
 use crate::agent::Agent;
 use crate::agent::events::Format;
 use crate::base::ids::{Name, SecretName};
-use crate::base::wire::{self, Invalid};
+use crate::base::wire::{self};
 use crate::network::Rule;
 use crate::require;
 use muster_proto::v1 as proto;
@@ -82,13 +83,14 @@ pub struct NodeSecret {
 }
 
 impl Secret {
-    pub fn new(name: SecretName, value: String, hosts: &[String]) -> Result<Self, Invalid> {
+    pub fn new(name: SecretName, value: String, hosts: &[String]) -> Result<Self, Error> {
         require!(value.len() <= MAX_SECRET, "a secret holds at most 64 KiB");
         require!(!value.contains('\0'), "a secret cannot hold a NUL byte; encode it, with base64 for one");
         require!(hosts.len() <= 64, "a secret has at most 64 hosts");
         require!(
             hosts.is_empty() || !(value.is_empty() || value.contains(char::is_control)),
-            "a secret with --host goes into a header, so it must be one line, and not empty"
+            [hosts],
+            "a secret with {hosts} goes into a header, so it must be one line, and not empty"
         );
         Ok(Self {
             name,
@@ -100,7 +102,7 @@ impl Secret {
 
 /// Why the hub does not take such a secret.
 /// A secret as people save it: among blank lines, in quotes, or as a line of a `.env` file.
-pub fn clean_value(name: &str, text: &str) -> Result<String, Invalid> {
+pub fn clean_value(name: &str, text: &str) -> Result<String, Error> {
     let is_blank =
         |character: char| character.is_whitespace() || ['\u{200b}', '\u{feff}'].contains(&character);
     let text = text.replace("\r\n", "\n");
@@ -133,16 +135,22 @@ pub fn clean_value(name: &str, text: &str) -> Result<String, Invalid> {
 }
 
 /// No maker's key has anything else, so it would only be turned down at night.
-pub fn check_agent_key(name: &SecretName, value: &str) -> Result<(), Invalid> {
+pub fn check_agent_key(name: &SecretName, value: &str) -> Result<(), Error> {
     let odd = value.chars().find(|character| !character.is_ascii_graphic() || "\"'".contains(*character));
-    odd.map_or(Ok(()), |odd| Err(Invalid(format!("{name} is an agent's key, and this value holds U+{:04X}, which no key does; give the key alone, on one line", odd as u32))))
+    odd.map_or(Ok(()), |odd| {
+        Err(Error::invalid(format!(
+            "{name} is an agent's key, and this value holds U+{:04X}, which no key does",
+            odd as u32
+        ))
+        .hint("give the key alone, on one line")
+        .in_field("value"))
+    })
 }
 
-pub fn subscription_refusal(name: &SecretName) -> Invalid {
-    Invalid(format!(
-        "{name} is a person's login to a subscription, which must not reach the hub; \
-         store it on their node: muster secret set {name} --on-node"
-    ))
+pub fn subscription_refusal(name: &SecretName) -> Error {
+    Error::invalid(format!("{name} is a person's login to a subscription, which must not reach the hub"))
+        .hint(crate::Wording::command("store it on their node", "secret set", format!("{name} --on-node")))
+        .in_field("name")
 }
 
 impl From<Grant> for proto::Grant {
@@ -174,8 +182,8 @@ impl From<Grant> for proto::Grant {
 }
 
 impl TryFrom<proto::Grant> for Grant {
-    type Error = Invalid;
-    fn try_from(grant: proto::Grant) -> Result<Self, Invalid> {
+    type Error = Error;
+    fn try_from(grant: proto::Grant) -> Result<Self, Error> {
         let secret = |proto::GrantedSecret { name, on_node, setup_only, agent_only, maker_hosts }| {
             let maker_hosts = wire::parse_all(&maker_hosts)?;
             Ok(GrantedSecret { name: name.try_into()?, on_node, setup_only, agent_only, maker_hosts })
@@ -193,8 +201,8 @@ impl TryFrom<proto::Grant> for Grant {
             rules: wire::parse_all(&grant.rules)?,
             setup_rules: wire::parse_all(&grant.setup_rules)?,
             ceiling: grant.ceiling.map(|rules| wire::parse_all(&rules.words)).transpose()?,
-            secrets: grant.secrets.into_iter().map(secret).collect::<Result<_, Invalid>>()?,
-            agents: grant.agents.into_iter().map(agent).collect::<Result<_, Invalid>>()?,
+            secrets: grant.secrets.into_iter().map(secret).collect::<Result<_, Error>>()?,
+            agents: grant.agents.into_iter().map(agent).collect::<Result<_, Error>>()?,
             warnings: grant.warnings,
         })
     }
@@ -207,8 +215,8 @@ impl From<NodeSecret> for proto::NodeSecret {
 }
 
 impl TryFrom<proto::NodeSecret> for NodeSecret {
-    type Error = Invalid;
-    fn try_from(secret: proto::NodeSecret) -> Result<Self, Invalid> {
+    type Error = Error;
+    fn try_from(secret: proto::NodeSecret) -> Result<Self, Error> {
         Ok(Self { owner: secret.owner.try_into()?, name: secret.name.try_into()? })
     }
 }

@@ -3,24 +3,26 @@
 pub mod cache;
 pub mod checkpoint;
 pub mod grant;
-mod json;
+
 pub mod log;
 pub mod progress;
 pub mod publish;
 pub mod receipt;
 pub mod report;
+pub mod self_check;
 pub mod spec;
 pub mod step;
-mod steps;
+pub(crate) mod steps;
 pub mod summary;
 mod warnings;
 
+pub use crate::base::warning::{MAX_WARNINGS, Warning, WarningKind};
 pub use steps::Check;
-pub use warnings::{MAX_WARNINGS, Warning, WarningKind};
 
+use crate::Error;
 use crate::agent::usage::{Money, Usage};
 use crate::base::ids::{CommitId, JobId, Name};
-use crate::base::wire::{self, Invalid};
+use crate::base::wire::{self};
 use crate::fleet::posture::Posture;
 use crate::job::checkpoint::Checkpoint;
 use crate::job::progress::Progress;
@@ -98,11 +100,11 @@ impl Job {
         inherited.or(self.spec.source.as_ref().map(Source::base))
     }
 
-    pub fn source(&self) -> Result<&Source, String> {
-        self.spec
-            .source
-            .as_ref()
-            .ok_or_else(|| format!("job {} ran with --no-repo, so it has no result", self.id))
+    pub fn source(&self) -> Result<&Source, Error> {
+        self.spec.source.as_ref().ok_or_else(|| {
+            let ran = |how| format!("job {} ran {how}, so it has no result", self.id);
+            Error::refused(crate::Wording::new(ran("without a repository"), ran("with --no-repo")))
+        })
     }
 
     /// Every branch that `muster pull` makes.
@@ -123,11 +125,12 @@ impl Job {
     }
 
     /// The source of a job whose work has come back, or why there is no work to look at.
-    pub fn finished_source(&self) -> Result<&Source, String> {
+    pub fn finished_source(&self) -> Result<&Source, Error> {
         let (Self { id, state, .. }, source) = (self, self.source()?);
         match state.has_ended() {
             true => Ok(source),
-            false => Err(format!("job {id} is still {state}; `muster wait {id}` waits for it")),
+            false => Err(Error::refused(format!("job {id} is still {state}"))
+                .hint(format!("`muster wait {id}` waits for it"))),
         }
     }
 
@@ -242,7 +245,7 @@ impl From<Job> for proto::Job {
             warnings,
             id: job.id.into(),
             state: job.state.to_string(),
-            reason: job.reason.as_deref().map(crate::git::without_error_codes),
+            reason: job.reason,
             exit_code: job.exit_code,
             attempt: job.attempt,
             node: job.node.map(String::from),
@@ -269,8 +272,8 @@ impl From<Job> for proto::Job {
 }
 
 impl TryFrom<proto::Job> for Job {
-    type Error = Invalid;
-    fn try_from(job: proto::Job) -> Result<Self, Invalid> {
+    type Error = Error;
+    fn try_from(job: proto::Job) -> Result<Self, Error> {
         Ok(Self {
             id: job.id.try_into()?,
             submitter: job.submitter.try_into()?,

@@ -1,10 +1,11 @@
 //! How far an attempt has come through its steps, as its node tells the hub.
 
+use crate::Error;
 use crate::agent::events::Format;
 use crate::agent::usage::Usage;
 use crate::base::ids::CommitId;
 use crate::base::text::shorten;
-use crate::base::wire::{self, Invalid};
+use crate::base::wire::{self};
 use crate::job::Warning;
 use crate::job::step::Place;
 use crate::require;
@@ -83,11 +84,11 @@ impl From<Progress> for proto::Progress {
 }
 
 impl TryFrom<proto::Progress> for Progress {
-    type Error = Invalid;
+    type Error = Error;
 
     fn try_from(
         proto::Progress { runs, summary, parks, parked_until, warnings }: proto::Progress,
-    ) -> Result<Self, Invalid> {
+    ) -> Result<Self, Error> {
         require!(runs.len() <= MAX_RUNS, "the attempt has run too many steps");
         let run = |run: proto::Run| {
             Ok(Run {
@@ -102,7 +103,7 @@ impl TryFrom<proto::Progress> for Progress {
             })
         };
         Ok(Self {
-            runs: runs.into_iter().map(run).collect::<Result<_, Invalid>>()?,
+            runs: runs.into_iter().map(run).collect::<Result<_, Error>>()?,
             summary: summary.map(|summary| shorten(&summary, MAX_SUMMARY)),
             parks,
             warnings: Warning::from_wire(warnings),

@@ -1,11 +1,11 @@
 //! Getting a result to a forge: what is asked for, and how far it has come.
 
+use crate::Error;
 use crate::base::ids::{BranchName, CommitId, Name};
-use crate::base::wire::{self, Invalid};
+use crate::base::wire::{self};
 use jiff::Timestamp;
 use muster_proto::v1 as proto;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 
 crate::string_enum! {
     pub enum ForgeKind { Github, Gitlab, Gitea, Forgejo }
@@ -112,23 +112,6 @@ impl Publication {
             on_forge: Vec::new(),
         }
     }
-
-    pub(crate) fn to_json(&self) -> Value {
-        json!({
-            "state": self.state,
-            "mode": self.request.mode,
-            "base": self.request.base,
-            "requested_by": self.requested_by,
-            "reason": self.reason,
-            "holds": self.holds,
-            "approval": self.approval,
-            "branch": self.branch,
-            "url": self.url,
-            "changed_tests": self.changed_tests,
-            "retry_at": self.retry_at,
-            "commits": self.commits,
-        })
-    }
 }
 
 impl From<Publish> for proto::Publish {
@@ -138,8 +121,8 @@ impl From<Publish> for proto::Publish {
 }
 
 impl TryFrom<proto::Publish> for Publish {
-    type Error = Invalid;
-    fn try_from(proto::Publish { mode, base, allow_unpushed }: proto::Publish) -> Result<Self, Invalid> {
+    type Error = Error;
+    fn try_from(proto::Publish { mode, base, allow_unpushed }: proto::Publish) -> Result<Self, Error> {
         Ok(Self {
             mode: wire::word(&mode, "way to publish")?,
             base: wire::parse_optional(base)?,
@@ -156,12 +139,12 @@ impl From<Revision> for proto::Revision {
 }
 
 impl TryFrom<proto::Revision> for Revision {
-    type Error = Invalid;
-    fn try_from(proto::Revision { merges, comments }: proto::Revision) -> Result<Self, Invalid> {
+    type Error = Error;
+    fn try_from(proto::Revision { merges, comments }: proto::Revision) -> Result<Self, Error> {
         let merge = |proto::Merge { branch, commit }| {
             Ok(Merge { branch: branch.try_into()?, commit: commit.try_into()? })
         };
-        Ok(Self { merges: merges.into_iter().map(merge).collect::<Result<_, Invalid>>()?, comments })
+        Ok(Self { merges: merges.into_iter().map(merge).collect::<Result<_, Error>>()?, comments })
     }
 }
 
@@ -188,10 +171,10 @@ impl From<Publication> for proto::Publication {
 }
 
 impl TryFrom<proto::Publication> for Publication {
-    type Error = Invalid;
-    fn try_from(publication: proto::Publication) -> Result<Self, Invalid> {
+    type Error = Error;
+    fn try_from(publication: proto::Publication) -> Result<Self, Error> {
         let approval = |proto::Approval { by, at, commit }| {
-            Ok::<_, Invalid>(Approval {
+            Ok::<_, Error>(Approval {
                 by: by.try_into()?,
                 at: wire::timestamp(at)?,
                 commit: commit.try_into()?,

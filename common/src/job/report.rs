@@ -1,8 +1,9 @@
 //! How an attempt ended, as its node tells the hub.
 
+use crate::Error;
 use crate::base::ids::{AttemptId, CommitId};
 use crate::base::text;
-use crate::base::wire::{self, Invalid};
+use crate::base::wire::{self};
 use crate::job::Warning;
 use crate::require;
 use muster_proto::v1 as proto;
@@ -95,7 +96,7 @@ impl Work {
         commit: Option<String>,
         side_branches: Vec<proto::SideBranch>,
         held: Option<String>,
-    ) -> Result<Self, Invalid> {
+    ) -> Result<Self, Error> {
         let side_branch = |proto::SideBranch { name, commit }| {
             require!(SideBranch::safe_name(&name) == name, "{} is no branch name", text::quoted(&name));
             Ok(SideBranch { name, commit: commit.try_into()? })
@@ -104,7 +105,7 @@ impl Work {
             warnings: Vec::new(),
             held: held.map(|why| text::shorten(&why, 2000)),
             commit: wire::parse_optional(commit)?,
-            side_branches: side_branches.into_iter().map(side_branch).collect::<Result<_, Invalid>>()?,
+            side_branches: side_branches.into_iter().map(side_branch).collect::<Result<_, Error>>()?,
         })
     }
 
@@ -150,8 +151,8 @@ impl From<Report> for proto::Report {
 }
 
 impl TryFrom<proto::Report> for Report {
-    type Error = Invalid;
-    fn try_from(report: proto::Report) -> Result<Self, Invalid> {
+    type Error = Error;
+    fn try_from(report: proto::Report) -> Result<Self, Error> {
         require!(report.side_branches.len() <= MAX_SIDE_BRANCHES, "the result has too many side branches");
         require!((0..=255).contains(&report.exit_code), "{} is no exit code", report.exit_code);
         Ok(Self {

@@ -1,15 +1,17 @@
 //! What a submitter asks for.
 
+use crate::Error;
 use crate::agent::usage::Money;
 use crate::base::ids::{CommitId, JobId, Name, PackId, RepositoryId, SecretName};
 use crate::base::text::quoted;
-use crate::base::wire::{self, Invalid};
+use crate::base::wire::{self};
 use crate::fleet::posture::Isolation;
 use crate::git::refs::SourceRefs;
 use crate::job::cache::{self, CachePath};
 use crate::job::publish::{Publish, Revision};
 use crate::network::Selector;
 use crate::require;
+use crate::wording;
 use muster_proto::v1 as proto;
 use prost::Message;
 use serde::{Deserialize, Serialize};
@@ -135,21 +137,25 @@ impl JobSpec {
         self.steps.iter().enumerate().filter_map(|(index, step)| Some((index, step.agent.as_ref()?)))
     }
 
-    fn check_agent_options(&self) -> Result<(), Invalid> {
-        for (is_given, flag) in [
-            (self.fix > Some(0), "--fix"),
-            (self.max_cost.is_some(), "--max-cost"),
-            (self.max_tokens.is_some(), "--max-tokens"),
-            (self.continues, "a conversation"),
+    fn check_agent_options(&self) -> Result<(), Error> {
+        for (is_given, what) in [
+            (self.fix > Some(0), wording!([fix], "{fix}")),
+            (self.max_cost.is_some(), wording!([max_cost], "{max_cost}")),
+            (self.max_tokens.is_some(), wording!([max_tokens], "{max_tokens}")),
+            (self.continues, "a conversation".into()),
         ] {
-            require!(!is_given || self.has(StepKind::Agent), "{flag} is for an agent; give one with --agent");
+            if is_given && !self.has(StepKind::Agent) {
+                let fault = Error::invalid(what.map(|what| format!("{what} is for an agent")));
+                return Err(fault.hint(wording!([agent], "give one with {agent}")));
+            }
         }
-        require!(self.fix <= Some(MAX_FIXES), "--fix must be at most {MAX_FIXES}");
-        require!(self.max_cost != Some(Money(0)), "--max-cost must be more than 0");
-        require!(self.max_tokens != Some(0), "--max-tokens must be more than 0");
+        require!(self.fix <= Some(MAX_FIXES), [fix], "{fix} must be at most {MAX_FIXES}");
+        require!(self.max_cost != Some(Money(0)), [max_cost], "{max_cost} must be more than 0");
+        require!(self.max_tokens != Some(0), [max_tokens], "{max_tokens} must be more than 0");
         require!(
             self.stall_ms.is_none_or(|stall| (1..=MAX_TIMEOUT_MS).contains(&stall)),
-            "--stall must be between 1ms and 366days"
+            [stall],
+            "{stall} must be between 1ms and 366days"
         );
         require!(
             !self.stays_on_branch() || self.after.is_some(),
@@ -158,7 +164,7 @@ impl JobSpec {
         Ok(())
     }
 
-    pub fn check(&self) -> Result<(), Invalid> {
+    pub fn check(&self) -> Result<(), Error> {
         require!(!self.steps.is_empty(), "the job has no step");
         require!(self.steps.len() <= MAX_STEPS, "a job has at most {MAX_STEPS} steps");
         require!(
@@ -169,7 +175,10 @@ impl JobSpec {
         self.check_agent_options()?;
         for (name, value) in &self.env {
             let fits = !name.is_empty() && !name.contains(['=', '\0']) && !value.contains('\0');
-            require!(fits, "{} cannot be an environment variable", quoted(name));
+            if !fits {
+                return Err(Error::invalid(format!("{} cannot be an environment variable", quoted(name)))
+                    .in_field("env"));
+            }
             require!(
                 name.len() + value.len() + 1 < crate::job::step::MAX_ARGUMENT_BYTES,
                 "the variable {} is longer than 128 KiB, which no program can be started with; put it in a file",
@@ -177,7 +186,11 @@ impl JobSpec {
             );
         }
         for name in &self.secrets {
-            require!(!self.env.contains_key(name.as_str()), "{name} is given with both --env and --secret");
+            require!(
+                !self.env.contains_key(name.as_str()),
+                [env, secrets],
+                "{name} is given with both {env} and {secrets}"
+            );
         }
         require!(
             self.secrets.len() <= 32 && self.allow.len() <= 256,
@@ -185,9 +198,10 @@ impl JobSpec {
         );
         require!(
             self.allow.is_empty() || self.isolation != Isolation::Host,
-            "--isolation host has all of the node's network, so --allow could not be enforced; leave one of them out"
+            [isolation, allow],
+            "{isolation} host has all of the node's network, so {allow} could not be enforced; leave one of them out"
         );
-        check_labels(&self.labels)?;
+        check_labels(&self.labels).map_err(|fault| fault.in_field("labels"))?;
         cache::check_all(&self.caches)?;
         if let Some(image) = &self.image {
             check_job_image(image)?;
@@ -195,22 +209,29 @@ impl JobSpec {
         let needs_container = self.image.is_some() || self.millicpus.is_some() || self.memory_bytes.is_some();
         require!(
             !(needs_container && self.isolation == Isolation::Host),
-            "--isolation host runs without a sandbox, so it cannot have --image, --cpus or --memory"
+            [isolation, image, cpus, memory],
+            "{isolation} host runs without a sandbox, so it cannot have {image}, {cpus} or {memory}"
         );
-        require!(self.millicpus.is_none_or(|cpus| cpus >= MIN_MILLICPUS), "--cpus must be at least 0.01");
+        require!(
+            self.millicpus.is_none_or(|cpus| cpus >= MIN_MILLICPUS),
+            [cpus],
+            "{cpus} must be at least 0.01"
+        );
         require!(
             self.memory_bytes.is_none_or(|bytes| bytes >= MIN_MEMORY),
-            "--memory must be at least 16MB; give a unit, as in 512MiB or 2GiB"
+            [memory],
+            "{memory} must be at least 16MB; give a unit, as in 512MiB or 2GiB"
         );
         require!(
             self.timeout_ms.is_none_or(|timeout| (1..=MAX_TIMEOUT_MS).contains(&timeout)),
-            "--timeout must be between 1ms and 366days"
+            [timeout],
+            "{timeout} must be between 1ms and 366days"
         );
         require!(
             self.hold_ms.is_none_or(|hold| (1..=MAX_HOLD_MS).contains(&hold)),
             "--hold must be between 1ms and 1h"
         );
-        require!(self.retries <= MAX_RETRIES, "--retries must be at most {MAX_RETRIES}");
+        require!(self.retries <= MAX_RETRIES, [retries], "{retries} must be at most {MAX_RETRIES}");
         Ok(())
     }
 }
@@ -221,7 +242,7 @@ impl GitIdentity {
         Self { name: person.to_string(), email: format!("{person}@muster.invalid") }
     }
 
-    fn checked(proto::GitIdentity { name, email }: proto::GitIdentity) -> Result<Self, Invalid> {
+    fn checked(proto::GitIdentity { name, email }: proto::GitIdentity) -> Result<Self, Error> {
         let fits =
             |text: &str| text.len() <= 256 && !text.contains(|c: char| c.is_control() || "<>".contains(c));
         require!(
@@ -233,7 +254,7 @@ impl GitIdentity {
     }
 }
 
-pub fn check_labels(labels: &Labels) -> Result<(), Invalid> {
+pub fn check_labels(labels: &Labels) -> Result<(), Error> {
     require!(labels.len() <= 64, "there are more than 64 labels");
     for (key, value) in labels {
         let fits = |text: &str| text.len() <= 256 && !text.contains(char::is_control);
@@ -247,7 +268,7 @@ pub fn check_labels(labels: &Labels) -> Result<(), Invalid> {
 }
 
 /// One of the paths of [`Source::omit`], in its plain spelling.
-pub fn omitted_path(text: &str) -> Result<String, Invalid> {
+pub fn omitted_path(text: &str) -> Result<String, Error> {
     let path = text.trim_end_matches('/');
     let path = path.strip_prefix("./").unwrap_or(path);
     require!(
@@ -258,8 +279,8 @@ pub fn omitted_path(text: &str) -> Result<String, Invalid> {
     Ok(path.to_owned())
 }
 
-pub fn omitted_paths(paths: &[String]) -> Result<Vec<String>, Invalid> {
-    require!(paths.len() <= 256, "--omit takes at most 256 paths; name their folders");
+pub fn omitted_paths(paths: &[String]) -> Result<Vec<String>, Error> {
+    require!(paths.len() <= 256, [omit], "{omit} takes at most 256 paths; name their folders");
     paths.iter().map(|path| omitted_path(path)).collect()
 }
 
@@ -268,7 +289,7 @@ pub fn dockerfile_in(image: &str) -> Option<&str> {
 }
 
 /// A job's image is a reference, or a Dockerfile in its repository.
-pub fn check_job_image(image: &str) -> Result<(), Invalid> {
+pub fn check_job_image(image: &str) -> Result<(), Error> {
     let Some(path) = dockerfile_in(image) else {
         let is_meant_as_file =
             image.starts_with(['.', '/']) || (image.ends_with("Dockerfile") && !image.contains(':'));
@@ -290,7 +311,7 @@ pub fn check_job_image(image: &str) -> Result<(), Invalid> {
 }
 
 /// The reference goes into the path of a request to the engine, so it must not be able to name another path.
-pub fn check_image(image: &str) -> Result<(), Invalid> {
+pub fn check_image(image: &str) -> Result<(), Error> {
     require!(
         image.len() <= 512
             && image.split('/').all(|part| part.starts_with(|first: char| first.is_ascii_alphanumeric()))
@@ -344,8 +365,8 @@ impl From<JobSpec> for proto::JobSpec {
 }
 
 impl TryFrom<proto::JobSpec> for JobSpec {
-    type Error = Invalid;
-    fn try_from(spec: proto::JobSpec) -> Result<Self, Invalid> {
+    type Error = Error;
+    fn try_from(spec: proto::JobSpec) -> Result<Self, Error> {
         require!(
             spec.encoded_len() <= MAX_SPEC,
             "the commands, prompts and environment together exceed 1 MiB"
@@ -387,8 +408,8 @@ impl TryFrom<proto::JobSpec> for JobSpec {
 }
 
 impl TryFrom<proto::Source> for Source {
-    type Error = Invalid;
-    fn try_from(source: proto::Source) -> Result<Self, Invalid> {
+    type Error = Error;
+    fn try_from(source: proto::Source) -> Result<Self, Error> {
         Ok(Self {
             repository: source.repository.try_into()?,
             commit: source.commit.try_into()?,
@@ -407,9 +428,9 @@ impl From<Snapshot> for proto::Snapshot {
 }
 
 impl TryFrom<proto::Snapshot> for Snapshot {
-    type Error = Invalid;
+    type Error = Error;
 
-    fn try_from(proto::Snapshot { pack, commit }: proto::Snapshot) -> Result<Self, Invalid> {
+    fn try_from(proto::Snapshot { pack, commit }: proto::Snapshot) -> Result<Self, Error> {
         Ok(Self { pack: pack.try_into()?, commit: commit.try_into()? })
     }
 }
@@ -421,8 +442,8 @@ impl From<SourceManifest> for proto::SourceManifest {
 }
 
 impl TryFrom<proto::SourceManifest> for SourceManifest {
-    type Error = Invalid;
-    fn try_from(manifest: proto::SourceManifest) -> Result<Self, Invalid> {
+    type Error = Error;
+    fn try_from(manifest: proto::SourceManifest) -> Result<Self, Error> {
         Ok(Self { pack: manifest.pack.try_into()?, shallow: wire::parse_all(&manifest.shallow)? })
     }
 }
@@ -458,7 +479,10 @@ mod tests {
             "Dockerfile",
             "ci/Dockerfile",
         ] {
-            assert!(check_job_image(bad).unwrap_err().0.contains("`./ci/agent.Dockerfile`"), "{bad}");
+            assert!(
+                check_job_image(bad).unwrap_err().to_string().contains("`./ci/agent.Dockerfile`"),
+                "{bad}"
+            );
         }
     }
 

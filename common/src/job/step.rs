@@ -1,7 +1,8 @@
 //! One step of a job, and where it runs.
 
+use crate::Error;
 use crate::base::text::shorten;
-use crate::base::wire::{self, Invalid};
+use crate::base::wire::{self};
 use crate::fleet::posture::{Isolation, Posture};
 use crate::require;
 use muster_proto::v1 as proto;
@@ -105,7 +106,7 @@ else exec sh -e -c -- "$1"; fi"#;
         shorten(&name, 200)
     }
 
-    pub(crate) fn check(&self) -> Result<(), Invalid> {
+    pub(crate) fn check(&self) -> Result<(), Error> {
         let Self { kind, command, agent, .. } = self;
         require!(agent.is_some() == (*kind == StepKind::Agent), "agent steps, and no others, name an agent");
         if let Some(task) = agent {
@@ -132,9 +133,9 @@ impl From<Step> for proto::Step {
 }
 
 impl TryFrom<proto::Step> for Step {
-    type Error = Invalid;
+    type Error = Error;
 
-    fn try_from(proto::Step { command, kind, agent, on_host }: proto::Step) -> Result<Self, Invalid> {
+    fn try_from(proto::Step { command, kind, agent, on_host }: proto::Step) -> Result<Self, Error> {
         let task =
             |proto::AgentTask { name, prompt, model, endpoint }| AgentTask { name, prompt, model, endpoint };
         let kind = if kind.is_empty() { StepKind::Command } else { wire::word(&kind, "kind of step")? };

@@ -1,12 +1,14 @@
 //! Events about jobs, nodes and containers: their topics, their JSON, and how to tell of one in a line.
 
+use super::{Container, json_struct};
+use crate::Error;
 use crate::base::ids::JobId;
 use crate::base::text::shorten;
-use crate::base::wire::{self, Invalid};
+use crate::base::wire::{self};
 use crate::job::{Job, Warning};
-use crate::{json, require};
-use muster_proto::v1::{ContainerPort, ContainerStatus, Event, JobStatus, event::Status};
-use serde_json::{Value, json};
+use crate::require;
+use muster_proto::v1 as proto;
+use muster_proto::v1::{ContainerPort, ContainerStatus, JobStatus, event::Status};
 use strum::VariantNames;
 
 /// Of [`ContainerStatus`].
@@ -53,7 +55,7 @@ impl Topic {
         }
     }
 
-    pub fn parse_all(words: &[String]) -> Result<Vec<Self>, Invalid> {
+    pub fn parse_all(words: &[String]) -> Result<Vec<Self>, Error> {
         words.iter().map(|word| wire::word(word, "topic")).collect()
     }
 
@@ -69,11 +71,10 @@ impl Topic {
 
 impl From<&Job> for JobStatus {
     fn from(job: &Job) -> Self {
-        let reason = job.reason.as_deref().map(crate::git::without_error_codes);
         Self {
             id: job.id.to_string(),
             state: job.state.to_string(),
-            reason: reason.map(|reason| shorten(&reason, MAX_REASON)),
+            reason: job.reason.as_ref().map(|reason| shorten(reason, MAX_REASON)),
             exit_code: job.exit_code,
             attempt: job.attempt,
             node: job.node.as_ref().map(ToString::to_string),
@@ -124,55 +125,66 @@ pub fn sentence(status: &Status) -> String {
     }
 }
 
-pub fn to_json(event: &Event) -> Value {
-    let data = event.status.as_ref().map(|status| match status {
-        Status::Job(job) => json!({
-            "id": job.id,
-            "state": job.state,
-            "reason": job.reason,
-            "warnings": Warning::from_wire(job.warnings.clone()),
-            "exit_code": job.exit_code,
-            "attempt": job.attempt,
-            "node": job.node,
-            "posture": job.posture,
-            "result_commit": job.result_commit,
-            "submitter": job.submitter,
+json_struct! {
+    Event(event: &proto::Event) {
+        id: u64,
+        at: jiff::Timestamp = super::at(event.at),
+        topic: Option<Topic> = event.status.as_ref().map(Topic::of),
+        data: Option<EventData> = event.status.as_ref().map(|status| match status {
+            Status::Job(job) => EventData::Job(JobEvent::of(job)),
+            Status::Node(node) => EventData::Node(NodeEvent::of(node)),
+            Status::Container(container) => EventData::Container(Container::of(container)),
+            Status::JobRemoved(job) => EventData::JobRemoved(JobRemoved::of(job)),
         }),
-        Status::Node(node) => {
-            json!({"name": node.name, "state": node.state, "reason": node.reason, "posture": node.posture})
-        }
-        Status::Container(container) => container_json(container),
-        Status::JobRemoved(job) => json!({"id": job.id, "submitter": job.submitter}),
-    });
-    json!({"id": event.id, "at": json::time(event.at), "topic": event.status.as_ref().map(Topic::of), "data": data})
+    }
 }
 
-pub fn container_json(container: &ContainerStatus) -> Value {
-    let port = |port: &ContainerPort| {
-        json!({
-            "host_ip": port.host_ip,
-            "host_port": port.host_port,
-            "container_port": port.container_port,
-            "protocol": port.protocol,
-        })
-    };
-    json!({
-        "version": container.version,
-        "id": container.id,
-        "name": container.name,
-        "image": container.image,
-        "state": container.state,
-        "ports": container.ports.iter().map(port).collect::<Value>(),
-        "started_at": container.started_at.map(json::time),
-        "kind": container.kind,
-        "node": container.node,
-        "person": container.person,
-        "job": container.job,
-    })
+#[derive(serde::Serialize, schemars::JsonSchema)]
+#[serde(untagged)]
+pub enum EventData {
+    JobRemoved(JobRemoved),
+    Job(JobEvent),
+    Node(NodeEvent),
+    Container(Container),
+}
+
+json_struct! {
+    #[schemars(rename = "JobStatus")]
+    JobEvent(job: &JobStatus) {
+        id: String,
+        #[schemars(with = "crate::job::JobState")]
+        state: String,
+        reason: Option<String>,
+        warnings: Vec<super::Warning> = job.warnings.iter().map(super::Warning::of).collect(),
+        exit_code: Option<i32>,
+        attempt: u32,
+        node: Option<String>,
+        posture: Option<String>,
+        result_commit: Option<String>,
+        submitter: String,
+    }
+}
+
+json_struct! {
+    #[schemars(rename = "NodeStatus")]
+    NodeEvent(node: &proto::NodeStatus) {
+        name: String,
+        #[schemars(with = "crate::fleet::node::NodeState")]
+        state: String,
+        reason: Option<String>,
+        posture: Option<String>,
+    }
+}
+
+json_struct! {
+    JobRemoved(job: &proto::JobRemoved) {
+        id: String,
+        submitter: String,
+    }
 }
 
 /// Of a report, before the hub keeps it.
-pub fn check_container(container: &ContainerStatus) -> Result<(), Invalid> {
+pub fn check_container(container: &ContainerStatus) -> Result<(), Error> {
     let ContainerStatus { version, id, image, state, ports, started_at, name, job, .. } = container;
     require!(
         *version == CONTAINER_VERSION,

@@ -3,7 +3,6 @@
 use crate::job::Job;
 use crate::job::progress::Heading;
 use muster_proto::v1::{LogChunk, LogStream};
-use serde_json::{Value, json};
 use std::collections::BTreeMap;
 
 pub struct LogEntries {
@@ -12,9 +11,20 @@ pub struct LogEntries {
     unfinished: BTreeMap<(u32, &'static str), Vec<u8>>,
 }
 
-fn entry((attempt, stream): (u32, &str), bytes: &[u8]) -> Option<Value> {
-    (!bytes.is_empty())
-        .then(|| json!({"attempt": attempt, "stream": stream, "text": String::from_utf8_lossy(bytes)}))
+#[derive(Debug, serde::Serialize, schemars::JsonSchema)]
+pub struct LogEntry {
+    attempt: u32,
+    #[schemars(extend("enum" = ["stdout", "stderr", "muster", "step"]))]
+    stream: &'static str,
+    text: String,
+    /// For a step's heading.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    runs_in: Option<crate::job::step::Place>,
+}
+
+fn entry((attempt, stream): (u32, &'static str), bytes: &[u8]) -> Option<LogEntry> {
+    let text = String::from_utf8_lossy(bytes).into_owned();
+    (!bytes.is_empty()).then_some(LogEntry { attempt, stream, text, runs_in: None })
 }
 
 impl LogEntries {
@@ -22,7 +32,7 @@ impl LogEntries {
         Self { has_headings: job.needs_headings(), unfinished: BTreeMap::new() }
     }
 
-    pub fn read(&mut self, chunk: &LogChunk) -> Vec<Value> {
+    pub fn read(&mut self, chunk: &LogChunk) -> Vec<LogEntry> {
         let entries = chunk.frames.iter().filter_map(|frame| {
             let stream = match frame.stream() {
                 LogStream::Stdout => "stdout",
@@ -30,9 +40,12 @@ impl LogEntries {
                 LogStream::Note => "muster",
                 LogStream::Step if self.has_headings => {
                     let Heading { title, place, .. } = serde_json::from_slice(&frame.data).ok()?;
-                    return Some(
-                        json!({"attempt": chunk.attempt, "stream": "step", "text": title, "runs_in": place}),
-                    );
+                    return Some(LogEntry {
+                        attempt: chunk.attempt,
+                        stream: "step",
+                        text: title,
+                        runs_in: Some(place),
+                    });
                 }
                 LogStream::Progress | LogStream::Step | LogStream::Unspecified => return None,
             };
@@ -44,7 +57,7 @@ impl LogEntries {
     }
 
     /// What is left at the end of the log.
-    pub fn rest(self) -> Vec<Value> {
+    pub fn rest(self) -> Vec<LogEntry> {
         self.unfinished.iter().filter_map(|(place, bytes)| entry(*place, bytes)).collect()
     }
 }

@@ -1,40 +1,54 @@
-//! Sums of usage in JSON.
+//! Tokens and their sums in JSON.
 
-use crate::agent::usage::{Dimension, Money, Usage};
+use super::json_struct;
+use crate::agent::usage::{self, Dimension, Money};
 use muster_proto::v1::{GetUsageRequest, UsageReport, UsageSum};
-use serde_json::{Value, json};
 
-pub fn usage(asked: &GetUsageRequest, report: &UsageReport) -> Value {
-    let row = |sum: &UsageSum| {
-        let mut row = figures_json(sum);
-        for by in asked.by.iter().filter_map(|word| word.parse::<Dimension>().ok()) {
-            row[by.to_string()] = json!(by.of(sum));
-        }
-        row
-    };
-    json!({
-        "since": asked.since,
-        "rows": report.sums.iter().map(row).collect::<Value>(),
-        "total": report.total.as_ref().map(figures_json),
-        "daily_budget_usd": report.daily_budget.map(|budget| Money(budget).dollars()),
-        "spent_today_usd": Money(report.spent_today).dollars(),
-    })
+json_struct! {
+    Tokens(usage: &usage::Usage) {
+        input_tokens: Option<u64> = usage.tokens().map(|tokens| tokens.all_input()),
+        cached_input_tokens: Option<u64> = usage.tokens().map(|tokens| tokens.cached_input),
+        output_tokens: Option<u64> = usage.tokens().map(|tokens| tokens.output),
+        partial: bool = usage.is_partial(),
+    }
 }
 
-fn figures_json(sum: &UsageSum) -> Value {
-    let mut figures = usage_json(&Usage::from(sum.usage.clone().unwrap_or_default()));
-    figures["jobs"] = json!(sum.jobs);
-    figures["cost_usd"] = json!(sum.cost.map(|cost| Money(cost).dollars()));
-    figures["cost_partial"] = json!(sum.cost_is_partial);
-    figures
+json_struct! {
+    Sum(sum: &UsageSum) {
+        #[serde(flatten)]
+        tokens: Tokens = Tokens::of(&sum.usage.clone().unwrap_or_default().into()),
+        jobs: u64,
+        cost_usd: Option<f64> = sum.cost.map(|cost| Money(cost).dollars()),
+        cost_partial: bool = sum.cost_is_partial,
+    }
 }
 
-pub(crate) fn usage_json(usage: &Usage) -> Value {
-    let tokens = usage.tokens();
-    json!({
-        "input_tokens": tokens.map(|tokens| tokens.all_input()),
-        "cached_input_tokens": tokens.map(|tokens| tokens.cached_input),
-        "output_tokens": tokens.map(|tokens| tokens.output),
-        "partial": usage.is_partial(),
-    })
+/// `None` unless the rows are split by that dimension.
+fn part(asked: &GetUsageRequest, by: Dimension, value: &Option<String>) -> Option<Option<String>> {
+    asked.by.contains(&by.to_string()).then(|| value.clone())
+}
+
+json_struct! {
+    UsageRow(sum: &UsageSum, asked: &GetUsageRequest) {
+        #[serde(flatten)]
+        sum: Sum = Sum::of(sum),
+        #[serde(skip_serializing_if = "Option::is_none")]
+        day: Option<Option<String>> = part(asked, Dimension::Day, &sum.day),
+        #[serde(skip_serializing_if = "Option::is_none")]
+        person: Option<Option<String>> = part(asked, Dimension::Person, &sum.person),
+        #[serde(skip_serializing_if = "Option::is_none")]
+        agent: Option<Option<String>> = part(asked, Dimension::Agent, &sum.agent),
+        #[serde(skip_serializing_if = "Option::is_none")]
+        repository: Option<Option<String>> = part(asked, Dimension::Repository, &sum.repository),
+    }
+}
+
+json_struct! {
+    Usage(asked: &GetUsageRequest, report: &UsageReport) {
+        since: Option<String>,
+        rows: Vec<UsageRow> = report.sums.iter().map(|sum| UsageRow::of(sum, asked)).collect(),
+        total: Option<Sum> = report.total.as_ref().map(Sum::of),
+        daily_budget_usd: Option<f64> = report.daily_budget.map(|budget| Money(budget).dollars()),
+        spent_today_usd: f64 = Money(report.spent_today).dollars(),
+    }
 }

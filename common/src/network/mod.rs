@@ -6,8 +6,9 @@ mod rule;
 pub use address::{Destination, Host, is_public};
 pub use rule::{Rule, Selector};
 
+use crate::Error;
 use crate::base::text::shorten;
-use crate::base::wire::{self, Invalid};
+use crate::base::wire::{self};
 use muster_proto::v1 as proto;
 use serde::{Deserialize, Serialize};
 
@@ -38,7 +39,7 @@ crate::string_enum! {
 }
 
 /// Something that a job tried to reach.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct Contact {
     pub verdict: Verdict,
     pub host: String,
@@ -57,8 +58,8 @@ impl From<Contact> for proto::Contact {
 }
 
 impl TryFrom<proto::Contact> for Contact {
-    type Error = Invalid;
-    fn try_from(contact: proto::Contact) -> Result<Self, Invalid> {
+    type Error = Error;
+    fn try_from(contact: proto::Contact) -> Result<Self, Error> {
         let short = |text: String| shorten(&text, 600);
         Ok(Self {
             verdict: wire::word(&contact.verdict, "verdict")?,
@@ -88,8 +89,8 @@ impl From<Question> for proto::Question {
 }
 
 impl TryFrom<proto::Question> for Question {
-    type Error = Invalid;
-    fn try_from(proto::Question { rule, name, setup_only }: proto::Question) -> Result<Self, Invalid> {
+    type Error = Error;
+    fn try_from(proto::Question { rule, name, setup_only }: proto::Question) -> Result<Self, Error> {
         let rule: Rule = rule.parse()?;
         crate::require!(rule.is_one_destination(), "a question is about one host and port");
         Ok(Self { rule, name: name.map(|name| shorten(&name, 300)), is_setup_only: setup_only })

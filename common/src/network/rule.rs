@@ -1,9 +1,9 @@
 //! A rule that allows traffic: `[METHOD,METHOD ]HOST[:PORT][/PATH]`.
 
 use super::{Destination, Host};
+use crate::Error;
 use crate::base::ids::Name;
 use crate::base::text::quoted;
-use crate::base::wire::Invalid;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use std::{fmt, str::FromStr};
@@ -97,7 +97,7 @@ impl Rule {
     }
 
     /// Reads the `HOST[:PORT]` that a secret is bound to.
-    pub fn parse_host(text: &str) -> Result<Self, Invalid> {
+    pub fn parse_host(text: &str) -> Result<Self, Error> {
         let rule: Self = text.parse()?;
         let is_a_host = !rule.looks_at_requests() && rule.hosts != Hosts::Any;
         crate::require!(is_a_host, "{} is no host for a secret; write HOST or HOST:PORT", quoted(text));
@@ -189,9 +189,10 @@ fn is_plain_path(path: &str) -> bool {
 }
 
 impl FromStr for Rule {
-    type Err = Invalid;
-    fn from_str(text: &str) -> Result<Self, Invalid> {
-        Self::read(text).map_err(|fault| Invalid(format!("the rule {} is malformed: {fault}", quoted(text))))
+    type Err = Error;
+    fn from_str(text: &str) -> Result<Self, Error> {
+        Self::read(text)
+            .map_err(|fault| Error::invalid(format!("the rule {} is malformed: {fault}", quoted(text))))
     }
 }
 
@@ -229,8 +230,8 @@ pub enum Selector {
 }
 
 impl FromStr for Selector {
-    type Err = Invalid;
-    fn from_str(text: &str) -> Result<Self, Invalid> {
+    type Err = Error;
+    fn from_str(text: &str) -> Result<Self, Error> {
         text.strip_prefix('@')
             .map_or_else(|| text.parse().map(Self::Rule), |name| name.parse().map(Self::Group))
     }
@@ -248,8 +249,8 @@ impl fmt::Display for Selector {
 macro_rules! stored_as_text {
     ($($name:ident),+) => {$(
         impl TryFrom<String> for $name {
-            type Error = Invalid;
-            fn try_from(text: String) -> Result<Self, Invalid> {
+            type Error = Error;
+            fn try_from(text: String) -> Result<Self, Error> {
                 text.parse()
             }
         }
@@ -328,7 +329,7 @@ mod tests {
             "a.com/../b",
             "10.0.0.0/8",
         ] {
-            assert!(text.parse::<Rule>().unwrap_err().0.contains(&quoted(text)), "{text}");
+            assert!(text.parse::<Rule>().unwrap_err().to_string().contains(&quoted(text)), "{text}");
         }
     }
 

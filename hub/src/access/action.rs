@@ -81,9 +81,11 @@ actions! {
     /// What a node asks about the attempts that it was given.
     RunAttempts: "node.run", Node, Owner;
     CheckNode: "node.check", Node, Owner;
+    JoinFleet: "node.join", Node, Owner;
     LeaveFleet: "node.leave", Node, Owner;
 
     OpenConsole: "user.sign_in_link", Viewer, Owner;
+    LogIn: "user.login", Viewer, Owner;
     LogOut: "user.logout", Viewer, Owner;
     ListApiTokens: "api_token.list", Viewer, Owner;
     CreateApiToken: "api_token.create", Viewer, Owner;

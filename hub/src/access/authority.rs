@@ -1,7 +1,9 @@
 //! The hub's own certificate authority.
 
+use crate::storage::Db;
+use crate::storage::db::StoreResult;
+use crate::storage::db::engine::{Value, sql};
 use crate::storage::master_key::MasterKey;
-use crate::storage::store::Store;
 use anyhow::{Context, Result};
 use muster_common::base::ids::{Name, random_id};
 use muster_common::base::keys;
@@ -38,11 +40,11 @@ pub(crate) struct Issued {
 impl Authority {
     /// With the master key. `None` before the first start.
     pub(crate) async fn load(
-        store: &Store,
+        db: &Db,
         master_key: &MasterKey,
         settings: &Settings,
     ) -> Result<Option<(Self, SealingKey)>> {
-        let Some((certificate_pem, sealed_key)) = store.authority().await? else { return Ok(None) };
+        let Some((certificate_pem, sealed_key)) = stored(db).await? else { return Ok(None) };
         let (master_key, key) = master_key.open(KEY_PURPOSE, &sealed_key)?;
         let certificate = CertificateDer::from_pem_slice(certificate_pem.as_bytes())?;
         let issuer = Issuer::from_ca_cert_der(&certificate, KeyPair::try_from(key)?)?;
@@ -54,20 +56,20 @@ impl Authority {
 
     /// Makes it on the first start.
     pub(crate) async fn open(
-        store: &Store,
+        db: &Db,
         master_key: &MasterKey,
         settings: &Settings,
     ) -> Result<(Self, SealingKey)> {
-        if store.authority().await?.is_none() {
+        if stored(db).await?.is_none() {
             // Receipts are checked as P-256, whatever the library's default is.
             let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
             let mut params = parameters(&format!("Muster authority {}", random_id()), AUTHORITY_LIFETIME);
             params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
             params.key_usages.push(KeyUsagePurpose::KeyCertSign);
             let sealed = master_key.for_a_new_database()?.seal(KEY_PURPOSE, key.serialized_der())?;
-            store.set_authority(&params.self_signed(&key)?.pem(), sealed).await?;
+            save(db, &params.self_signed(&key)?.pem(), sealed).await?;
         }
-        Self::load(store, master_key, settings).await?.context("the authority has gone from the database")
+        Self::load(db, master_key, settings).await?.context("the authority has gone from the database")
     }
 
     pub(crate) fn pem(&self) -> String {
@@ -104,7 +106,7 @@ impl Authority {
     }
 
     /// TLS with a fresh server key. A client may come without a certificate, in order to enrol. The
-    /// certificate names the `list of hubs`, so that every caller learns of the other hubs with no call of its own.
+    /// certificate names the hubs' addresses, so that every caller learns of the other hubs with no call of its own.
     pub(crate) fn server_config(&self, hub_addresses: &[String]) -> Result<rustls::ServerConfig> {
         let key = KeyPair::generate()?;
         let mut params = parameters("Muster hub", CERTIFICATE_LIFETIME);
@@ -144,4 +146,15 @@ fn parameters(common_name: &str, lifetime: Duration) -> CertificateParams {
     params.not_after = OffsetDateTime::now_utc() + lifetime;
     params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
     params
+}
+
+/// The certificate and the sealed key.
+pub(crate) async fn stored(db: &Db) -> StoreResult<Option<(String, Vec<u8>)>> {
+    db.one(sql("SELECT certificate_pem, sealed_key FROM authority"), |row| Ok((row.get(0)?, row.get(1)?)))
+        .await
+}
+
+async fn save(db: &Db, certificate_pem: &str, sealed_key: Vec<u8>) -> StoreResult<()> {
+    let insert = sql("INSERT INTO authority (certificate_pem, sealed_key) VALUES ($1, $2)");
+    db.write(vec![insert.text(certificate_pem).value(Value::Bytes(Some(sealed_key)))]).await
 }

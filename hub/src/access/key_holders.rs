@@ -1,10 +1,10 @@
 //! Remembers who holds each key that has called, so that a call needs no read of the database.
 
 use crate::access::people::Principal;
-use crate::storage::store::StoreResult;
+use crate::storage::db::StoreResult;
+use parking_lot::{Mutex, MutexGuard};
 
 use std::collections::HashMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 #[derive(Default)]
 pub(crate) struct KeyHolders(Mutex<Known>);
@@ -17,7 +17,7 @@ struct Known {
 
 impl KeyHolders {
     fn lock(&self) -> MutexGuard<'_, Known> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 
     pub(crate) async fn get_or_read(

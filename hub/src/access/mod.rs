@@ -1,40 +1,43 @@
 //! Who may do what. Every read and every change asks [`authorize`], and every list is limited by [`scope`].
 
 mod action;
+mod actor;
+mod api_token_rows;
 pub(crate) mod api_tokens;
 pub(crate) mod audit;
 pub(crate) mod authority;
-pub(crate) mod http;
-pub(crate) mod integrations;
-pub(crate) mod key_holders;
+mod key_holders;
 pub(crate) mod ownership;
 pub(crate) mod people;
 pub(crate) mod policy;
+pub(crate) mod secret_rows;
 pub(crate) mod secrets;
-pub(crate) mod service;
 pub(crate) mod sessions;
-pub(crate) mod throttle;
-pub(crate) mod tls;
+mod throttle;
 
 pub(crate) use action::Action;
+pub(crate) use actor::{Access, Actor, Items, PeerKey, RequestInfo};
 
 use crate::access::ownership::{Ownership, Scope};
 use crate::access::people::Principal;
-use crate::automation::schedules::rows::ScheduleRow;
-use crate::repos::rows::RepositoryRow;
 use action::Circle;
+use muster_common::Error;
 use muster_common::base::ids::JobId;
+use muster_common::base::ids::{Name, RepositoryId};
 use muster_common::base::text::quoted;
 use muster_common::fleet::role::Role;
 use muster_common::job::Job;
-use tonic::Status;
 
 pub(crate) enum Resource<'a> {
     /// Nothing in particular, so only the role counts.
     Hub,
     Job(&'a JobId, Ownership),
-    Schedule(&'a ScheduleRow),
-    Repository(&'a RepositoryRow),
+    Schedule(&'a Name, Ownership),
+    Repository {
+        id: &'a RepositoryId,
+        users: &'a [Name],
+        is_added: bool,
+    },
     Node(&'a str),
     /// A role that the actor hands on.
     Role(Role),
@@ -46,23 +49,11 @@ impl<'a> From<&'a Job> for Resource<'a> {
     }
 }
 
-impl<'a> From<&'a ScheduleRow> for Resource<'a> {
-    fn from(row: &'a ScheduleRow) -> Self {
-        Self::Schedule(row)
-    }
-}
-
-impl<'a> From<&'a RepositoryRow> for Resource<'a> {
-    fn from(row: &'a RepositoryRow) -> Self {
-        Self::Repository(row)
-    }
-}
-
 pub(crate) fn authorize<'a>(
     actor: &Principal,
     action: Action,
     resource: impl Into<Resource<'a>>,
-) -> Result<(), Status> {
+) -> Result<(), Error> {
     let (resource, name) = (resource.into(), &actor.name);
     let is_about_itself =
         actor.role == Role::Node && matches!(resource, Resource::Node(node) if node == name.as_str());
@@ -80,22 +71,19 @@ pub(crate) fn authorize<'a>(
         Resource::Job(id, ownership) => {
             require_circle(actor, action, &ownership, &format!("job {id}"), || no_such_job(id.as_str()))
         }
-        Resource::Schedule(row) => {
-            let name = &row.name;
-            require_circle(actor, action, &row.into(), name.as_str(), || no_such_schedule(name.as_str()))
+        Resource::Schedule(name, ownership) => {
+            require_circle(actor, action, &ownership, name.as_str(), || no_such_schedule(name.as_str()))
         }
-        Resource::Repository(row) if !row.users.contains(name) => {
-            Err(no_such_repository(actor, row.id.as_str()))
+        Resource::Repository { id, users, .. } if !users.contains(name) => {
+            Err(no_such_repository(actor, id.as_str()))
         }
-        Resource::Repository(row)
-            if action.circle() == Circle::Owner && (row.defaults.is_some() || row.users.len() > 1) =>
+        Resource::Repository { id, users, is_added }
+            if action.circle() == Circle::Owner && (is_added || users.len() > 1) =>
         {
-            Err(Status::permission_denied(format!(
-                "an admin has added repository {}; only an admin may do this",
-                row.id
-            )))
+            Err(Error::denied(format!("an admin has added repository {id}"))
+                .hint("only an admin may do this"))
         }
-        Resource::Repository(_) => Ok(()),
+        Resource::Repository { .. } => Ok(()),
     }
 }
 
@@ -126,13 +114,12 @@ impl Principal {
     }
 }
 
-fn require_role(Principal { name, role, .. }: &Principal, needed: Role) -> Result<(), Status> {
+fn require_role(Principal { name, role, .. }: &Principal, needed: Role) -> Result<(), Error> {
     if role.includes(needed) {
         return Ok(());
     }
-    Err(Status::permission_denied(format!(
-        "this needs the {needed} role, and {name} has the {role} role; an admin can make a token for another"
-    )))
+    Err(Error::denied(format!("this needs the {needed} role, and {name} has the {role} role"))
+        .hint("an admin can make a token for another"))
 }
 
 fn require_circle(
@@ -140,8 +127,8 @@ fn require_circle(
     action: Action,
     Ownership { owner, repository, since }: &Ownership,
     what: &str,
-    absent: impl FnOnce() -> Status,
-) -> Result<(), Status> {
+    absent: impl FnOnce() -> Error,
+) -> Result<(), Error> {
     let circle = if *owner == actor.name && *since >= actor.owns_since {
         Circle::Owner
     } else if repository.as_ref().is_some_and(|id| actor.repositories.contains(id)) {
@@ -156,26 +143,26 @@ fn require_circle(
         return Ok(());
     }
     let others = if action.circle() == Circle::Team { ", the people on its repository" } else { "" };
-    Err(Status::permission_denied(format!("{what} is {owner}'s; only they{others} or an admin may do this")))
+    Err(Error::denied(format!("{what} is {owner}'s"))
+        .hint(format!("only they{others} or an admin may do this")))
 }
 
-pub(crate) fn no_such_job(prefix: &str) -> Status {
-    Status::not_found(format!("no job has the id {}; `muster jobs` lists them", quoted(prefix)))
+pub(crate) fn no_such_job(prefix: &str) -> Error {
+    Error::not_found(format!("no job has the id {}", quoted(prefix))).hint("`muster jobs` lists them")
 }
 
-pub(crate) fn no_such_schedule(name: &str) -> Status {
-    Status::not_found(format!("no schedule is named {name}; `muster schedule list` shows them"))
+pub(crate) fn no_such_schedule(name: &str) -> Error {
+    Error::not_found(format!("no schedule is named {name}")).hint("`muster schedule list` shows them")
 }
 
-pub(crate) fn no_such_repository(actor: &Principal, id: &str) -> Status {
-    Status::permission_denied(format!("{} may use no repository {id}; see `muster repo list`", actor.name))
+pub(crate) fn no_such_repository(actor: &Principal, id: &str) -> Error {
+    Error::denied(format!("{} may use no repository {id}", actor.name)).hint("see `muster repo list`")
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use muster_common::base::ids::RepositoryId;
-    use tonic::Code::{self, NotFound, PermissionDenied};
+    use muster_common::Kind;
 
     #[test]
     fn a_job_is_open_to_its_owner_its_team_and_readers_in_that_order() {
@@ -183,21 +170,19 @@ mod tests {
         let person = |name: &str, role| Principal::new(name.parse().unwrap(), role);
         let on_it = std::sync::Arc::new([repository.clone()].into());
         let job = Ownership { owner: "owner".parse().unwrap(), repository: Some(repository), since: 5 };
-        let (ok, denied) = (Code::Ok, PermissionDenied);
+        let (ok, denied, absent) = (None, Some(Kind::Denied), Some(Kind::NotFound));
         for (actor, expected) in [
             (person("owner", Role::Submitter), [ok; 3]),
             (person("admin", Role::Admin), [ok; 3]),
             (Principal { repositories: on_it, ..person("team", Role::Submitter) }, [ok, ok, denied]),
             (Principal { all_repositories: true, ..person("reader", Role::Submitter) }, [ok, denied, denied]),
             (person("owner", Role::Viewer), [ok, denied, denied]),
-            (person("stranger", Role::Submitter), [NotFound; 3]),
-            (Principal { owns_since: 6, ..person("owner", Role::Submitter) }, [NotFound; 3]),
+            (person("stranger", Role::Submitter), [absent; 3]),
+            (Principal { owns_since: 6, ..person("owner", Role::Submitter) }, [absent; 3]),
             (person("owner", Role::Node), [denied; 3]),
         ] {
             let answers = [Action::ReadJob, Action::RetryJob, Action::CancelJob].map(|action| {
-                authorize(&actor, action, Resource::Job(&id, job.clone()))
-                    .err()
-                    .map_or(ok, |refusal| refusal.code())
+                authorize(&actor, action, Resource::Job(&id, job.clone())).err().map(|refusal| refusal.kind())
             });
             assert_eq!(answers, expected, "{actor:?}");
         }

@@ -1,9 +1,7 @@
 //! Whose a job is, and the condition that limits a query to the jobs that somebody may read.
 
-use crate::automation::schedules::rows::ScheduleRow;
-use crate::storage::store::engine::{Statement, sql};
-use crate::storage::store::{Store, StoreResult};
-use muster_common::base::ids::{JobId, Name, RepositoryId};
+use crate::storage::db::engine::Statement;
+use muster_common::base::ids::{Name, RepositoryId};
 use muster_common::job::Job;
 
 /// What decides who may act on a job or a schedule.
@@ -19,15 +17,6 @@ impl From<&Job> for Ownership {
     fn from(job: &Job) -> Self {
         let repository = job.spec.source.as_ref().map(|source| source.repository.clone());
         Self { owner: job.submitter.clone(), repository, since: job.submitted_at.as_millisecond() }
-    }
-}
-
-impl From<&ScheduleRow> for Ownership {
-    fn from(row: &ScheduleRow) -> Self {
-        let source = row.plan.specs.first().and_then(|spec| spec.source.as_ref());
-        // A schedule stops only when its owner is revoked, and is then nobody's.
-        let since = if row.next_at.is_some() { i64::MAX } else { i64::MIN };
-        Self { owner: row.owner.clone(), repository: source.map(|source| source.repository.clone()), since }
     }
 }
 
@@ -59,18 +48,5 @@ impl Scope {
             "AND EXISTS (SELECT 1 FROM job_summaries AS own WHERE own.sequence = {table}.sequence"
         ));
         self.limit_by(query, "submitter").then(")")
-    }
-}
-
-impl Store {
-    /// It is known for a job that has been removed, too.
-    pub(crate) async fn ownership(&self, id: &JobId) -> StoreResult<Option<Ownership>> {
-        let query = sql("SELECT submitter, repository, submitted_at FROM jobs JOIN job_summaries USING (sequence) WHERE jobs.id = $1
-             UNION ALL SELECT submitter, repository, submitted_at FROM removed_jobs WHERE id = $1");
-        self.readers
-            .one(query.text(id), |row| {
-                Ok(Ownership { owner: row.parsed(0)?, repository: row.optional(1)?, since: row.get(2)? })
-            })
-            .await
     }
 }

@@ -1,7 +1,8 @@
-//! Rows about who may call: the authority, tokens, people, nodes and their keys.
+//! Rows about who may call: tokens, people, nodes and their keys.
 
-use crate::storage::store::engine::{Row, Statement, Value, sql};
-use crate::storage::store::{Store, StoreError, StoreResult};
+use crate::storage::Db;
+use crate::storage::db::engine::{Row, Statement, Value, sql};
+use crate::storage::db::{StoreError, StoreResult};
 use jiff::Timestamp;
 use muster_common::base::ids::{Name, RepositoryId};
 use muster_common::base::wire;
@@ -84,7 +85,7 @@ fn token(row: &Row) -> StoreResult<TokenRow> {
         name: row.optional("name")?,
         posture: row.optional("posture")?,
         uses_left: row.number("uses_left")?,
-        expires_at: crate::storage::store::timestamp(row.get("expires_at")?)?,
+        expires_at: crate::storage::db::timestamp(row.get("expires_at")?)?,
         created_by: row.parsed("created_by")?,
         all_repositories: row.get("all_repositories")?,
     })
@@ -94,19 +95,27 @@ fn forget_keys(kind: &str, name: &Name) -> Statement {
     sql("DELETE FROM public_keys WHERE kind = $1 AND name = $2").text(kind).text(name)
 }
 
-impl Store {
-    /// The certificate and the sealed key.
-    pub(crate) async fn authority(&self) -> StoreResult<Option<(String, Vec<u8>)>> {
-        self.readers
-            .one(sql("SELECT certificate_pem, sealed_key FROM authority"), |row| {
-                Ok((row.get(0)?, row.get(1)?))
-            })
-            .await
+#[derive(Clone)]
+pub(crate) struct People {
+    db: Db,
+    key_holders: Arc<super::key_holders::KeyHolders>,
+    revocations: tokio::sync::watch::Sender<()>,
+    on_revocation: fn(&Name) -> Statement,
+}
+
+impl People {
+    /// `on_revocation` gives what a higher layer writes in the commit that revokes a person.
+    pub(crate) fn new(db: Db, on_revocation: fn(&Name) -> Statement) -> Self {
+        Self { db, key_holders: Arc::default(), revocations: Default::default(), on_revocation }
     }
 
-    pub(crate) async fn set_authority(&self, certificate_pem: &str, sealed_key: Vec<u8>) -> StoreResult<()> {
-        let insert = sql("INSERT INTO authority (certificate_pem, sealed_key) VALUES ($1, $2)");
-        self.writer.write(vec![insert.text(certificate_pem).value(Value::Bytes(Some(sealed_key)))]).await
+    pub(super) fn watch_revocations(&self) -> tokio::sync::watch::Receiver<()> {
+        self.revocations.subscribe()
+    }
+
+    /// Has every open stream check its reader again. It must follow each write that takes a right away.
+    pub(crate) fn announce_revocation(&self) {
+        self.revocations.send_replace(());
     }
 
     pub(crate) async fn add_token(&self, token: &TokenRow, secret_sha256: &str) -> StoreResult<()> {
@@ -122,23 +131,21 @@ impl Store {
         .integer(token.expires_at.as_millisecond())
         .text(&token.created_by)
         .optional_text(token.posture).value(Value::Boolean(token.all_repositories));
-        self.writer.write(vec![insert]).await
+        self.db.write(vec![insert]).await
     }
 
     pub(crate) async fn token(&self, secret_sha256: &str) -> StoreResult<Option<TokenRow>> {
-        self.readers
-            .one(sql("SELECT * FROM tokens WHERE secret_sha256 = $1").text(secret_sha256), token)
-            .await
+        self.db.one(sql("SELECT * FROM tokens WHERE secret_sha256 = $1").text(secret_sha256), token).await
     }
 
     pub(crate) async fn usable_tokens(&self, now: Timestamp) -> StoreResult<Vec<TokenRow>> {
         let query = sql("SELECT * FROM tokens WHERE uses_left > 0 AND expires_at > $1 ORDER BY expires_at");
-        self.readers.all(query.integer(now.as_millisecond()), token).await
+        self.db.all(query.integer(now.as_millisecond()), token).await
     }
 
     pub(crate) async fn remove_token(&self, id: &str) -> StoreResult<()> {
         let delete = sql("DELETE FROM tokens WHERE id = $1").text(id);
-        self.writer.write(vec![delete.or_conflict("the token is gone already")]).await
+        self.db.write(vec![delete.or_conflict("the token is gone already")]).await
     }
 
     /// Spends one use of the token and records the key, or does neither.
@@ -196,18 +203,16 @@ impl Store {
     pub(crate) async fn key_holder(&self, key_sha256: &str) -> StoreResult<Option<Principal>> {
         let query =
             || sql(PRINCIPALS).then("JOIN public_keys USING (kind, name) WHERE sha256 = ?").text(key_sha256);
-        let read = async { self.readers.one(query(), principal).await };
+        let read = async { self.db.one(query(), principal).await };
         self.key_holders.get_or_read(key_sha256, read).await
     }
 
     pub(crate) async fn person(&self, name: &Name) -> StoreResult<Option<Principal>> {
-        self.readers
-            .one(sql(PRINCIPALS).then("WHERE kind = 'person' AND name = ?").text(name), principal)
-            .await
+        self.db.one(sql(PRINCIPALS).then("WHERE kind = 'person' AND name = ?").text(name), principal).await
     }
 
     pub(crate) async fn people(&self) -> StoreResult<Vec<Principal>> {
-        self.readers.all(sql(PRINCIPALS).then("WHERE kind = 'person' ORDER BY name"), principal).await
+        self.db.all(sql(PRINCIPALS).then("WHERE kind = 'person' ORDER BY name"), principal).await
     }
 
     /// Ends one login, and the console sessions that came from it.
@@ -231,11 +236,11 @@ impl Store {
             revoke,
             forget_keys("person", name),
             tokens,
-            crate::access::integrations::forget_api_tokens(name),
-            crate::automation::schedules::rows::stop_all_of(name),
+            super::api_token_rows::forget_api_tokens(name),
+            (self.on_revocation)(name),
             sql("DELETE FROM repository_users WHERE person = $1").text(name),
         ];
-        statements.extend(self.take_off_secrets(name).await?);
+        statements.extend(super::secret_rows::take_off_secrets(&self.db, name).await?);
         self.change_rights(Some(name), statements).await
     }
 
@@ -254,7 +259,7 @@ impl Store {
         let (store, of) = (self.clone(), of.cloned());
         // In a task of its own, since a caller that hangs up would otherwise leave the old rights in the cache.
         let changed = tokio::spawn(async move {
-            let written = store.writer.write(statements).await;
+            let written = store.db.write(statements).await;
             store
                 .key_holders
                 .forget(|holder| of.as_ref().map_or(holder.role != Role::Node, |name| holder.name == *name));

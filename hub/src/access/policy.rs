@@ -1,39 +1,152 @@
-//! Rows of policy: host groups, the ceiling and secrets.
+//! What jobs may reach: the host groups and the ceiling.
 
-use crate::jobs::policy::EgressPolicy;
-use crate::storage::store::engine::{Row, Statement, Value, sql};
-use crate::storage::store::{Store, StoreResult};
-use muster_common::base::ids::{Name, SecretName};
+use super::audit::AuditTarget;
+use super::{Action, Actor, Resource, authorize};
+use crate::access::audit::valid_list;
+use crate::storage::db::engine::sql;
+use crate::storage::db::{Db, StoreResult};
+use muster_common::base::ids::Name;
+use muster_common::base::wire;
 use muster_common::network::{Rule, Selector};
+use muster_common::{Error, require};
+use muster_proto::v1::{self as proto, Words};
+use std::collections::BTreeMap;
+use std::str::FromStr;
 
-pub(crate) struct SecretRow {
-    pub name: SecretName,
-    pub sealed_value: Vec<u8>,
-    pub hosts: Vec<Rule>,
-    /// Beside the admins.
-    pub users: Vec<Name>,
-    pub updated_at: i64,
+const MAX_LIST: usize = 1000;
+
+pub(crate) struct EgressPolicy {
+    pub groups: BTreeMap<Name, Vec<Rule>>,
+    pub ceiling: Option<Vec<Selector>>,
 }
 
-fn secret(row: &Row) -> StoreResult<SecretRow> {
-    Ok(SecretRow {
-        name: row.parsed("name")?,
-        sealed_value: row.get("sealed_value")?,
-        hosts: row.json("hosts")?,
-        users: row.json("users")?,
-        updated_at: row.get("updated_at")?,
-    })
+impl EgressPolicy {
+    pub(crate) fn expand(&self, selector: &Selector) -> Result<Vec<Rule>, String> {
+        match selector {
+            Selector::Rule(rule) => Ok(vec![rule.clone()]),
+            Selector::Group(name) => self
+                .groups
+                .get(name)
+                .cloned()
+                .ok_or_else(|| format!("there is no host group @{name}; `muster policy show` lists them")),
+        }
+    }
+
+    pub(crate) fn ceiling_rules(&self) -> Option<Vec<Rule>> {
+        Some(self.ceiling.as_ref()?.iter().flat_map(|part| self.expand(part)).flatten().collect())
+    }
+
+    /// The selector's rules, if all are within the ceiling. With no ceiling, only an admin can open the way to a
+    /// private address, such as a node's own loopback.
+    pub(crate) fn pick(&self, selector: &Selector, by_admin: bool) -> Result<Vec<Rule>, String> {
+        let rules = self.expand(selector)?;
+        let by_admin = by_admin || matches!(selector, Selector::Group(_));
+        let ceiling = self.ceiling_rules();
+        for rule in &rules {
+            match &ceiling {
+                Some(ceiling) if !ceiling.iter().any(|upper| upper.covers(rule)) => {
+                    return Err(format!(
+                        "the rule `{rule}` is outside the ceiling; `muster policy show` shows that, and an admin can raise it"
+                    ));
+                }
+                None if rule.names_private_address() && !by_admin => {
+                    return Err(format!(
+                        "the rule `{rule}` names a private address; an admin must put it in a host group or the ceiling"
+                    ));
+                }
+                _ => {}
+            }
+        }
+        Ok(rules)
+    }
+
+    pub(crate) fn pick_all(&self, selectors: &[Selector], by_admin: bool) -> Result<Vec<Rule>, Error> {
+        let picked: Result<Vec<_>, _> =
+            selectors.iter().map(|selector| self.pick(selector, by_admin)).collect();
+        Ok(picked.map_err(|why| Error::refused(why).in_field("allow"))?.concat())
+    }
 }
 
-impl Store {
-    pub(crate) async fn egress_policy(&self) -> StoreResult<EgressPolicy> {
+pub(crate) fn list<T: FromStr<Err = Error>>(words: &[String]) -> Result<Vec<T>, Error> {
+    require!(words.len() <= MAX_LIST, "a list holds at most {MAX_LIST} entries");
+    wire::parse_all(words)
+}
+
+/// The new list if one is given, and else the old.
+pub(crate) fn replaced<T: FromStr<Err = Error>>(old: Vec<T>, new: Option<Words>) -> Result<Vec<T>, Error> {
+    new.map_or(Ok(old), |new| list(&new.words))
+}
+
+#[derive(Clone)]
+pub(crate) struct Policy {
+    db: Db,
+}
+
+impl Policy {
+    pub(crate) fn new(db: Db) -> Self {
+        Self { db }
+    }
+
+    pub(crate) async fn get(&self, caller: &Actor) -> Result<proto::EgressPolicy, Error> {
+        authorize(caller, Action::ReadFleet, Resource::Hub)?;
+        let EgressPolicy { groups, ceiling } = self.current().await?;
+        let groups =
+            groups.into_iter().map(|(name, rules)| (name.into(), Words { words: wire::strings(rules) }));
+        let ceiling = ceiling.map(|ceiling| Words { words: wire::strings(ceiling) });
+        Ok(proto::EgressPolicy { groups: groups.collect(), ceiling })
+    }
+
+    /// With no rules, this removes the group.
+    pub(crate) async fn set_group(
+        &self,
+        caller: &Actor,
+        name: &str,
+        rules: &[String],
+    ) -> Result<proto::EgressPolicy, Error> {
+        let listed = valid_list::<Selector>(rules).unwrap_or_default();
+        caller
+            .audited(Action::SetGroup, AuditTarget::valid::<Name>(name).with("rules", Some(listed)), async {
+                let (name, rules): (Name, Vec<_>) = (name.parse()?, list(rules)?);
+                if rules.is_empty() {
+                    self.current().await?.expand(&Selector::Group(name.clone())).map_err(Error::not_found)?;
+                }
+                self.save_group(&name, &rules).await?;
+                self.get(caller).await
+            })
+            .await
+    }
+
+    pub(crate) async fn set_ceiling(
+        &self,
+        caller: &Actor,
+        ceiling: Option<Words>,
+    ) -> Result<proto::EgressPolicy, Error> {
+        caller
+            .audited(
+                Action::SetCeiling,
+                AuditTarget::default().with_new::<Selector>("ceiling", &ceiling),
+                async {
+                    let ceiling: Option<Vec<Selector>> =
+                        ceiling.map(|ceiling| list(&ceiling.words)).transpose()?;
+                    let policy = self.current().await?;
+                    for selector in ceiling.iter().flatten() {
+                        policy.expand(selector).map_err(Error::not_found)?;
+                    }
+                    self.save_ceiling(ceiling.as_deref()).await?;
+                    self.get(caller).await
+                },
+            )
+            .await
+    }
+
+    pub(crate) async fn current(&self) -> StoreResult<EgressPolicy> {
         let groups = sql("SELECT name, rules FROM host_groups");
-        let groups = self.readers.by_key(groups, |row| Ok((row.parsed(0)?, row.json(1)?))).await?;
-        let ceiling = self.readers.one(sql("SELECT rules FROM ceiling"), |row| row.json(0)).await?;
+        let groups = self.db.by_key(groups, |row| Ok((row.parsed(0)?, row.json(1)?))).await?;
+        let ceiling = self.db.one(sql("SELECT rules FROM ceiling"), |row| row.json(0)).await?;
         Ok(EgressPolicy { groups: groups.into_iter().collect(), ceiling })
     }
 
-    pub(crate) async fn set_group(&self, name: &Name, rules: &[Rule]) -> StoreResult<()> {
+    async fn save_group(&self, name: &Name, rules: &[Rule]) -> StoreResult<()> {
         let mut statements = vec![sql("DELETE FROM host_groups WHERE name = $1").text(name)];
         if !rules.is_empty() {
             statements.push(
@@ -42,58 +155,15 @@ impl Store {
                     .text(serde_json::to_string(rules)?),
             );
         }
-        self.writer.write(statements).await
+        self.db.write(statements).await
     }
 
-    pub(crate) async fn set_ceiling(&self, ceiling: Option<&[Selector]>) -> StoreResult<()> {
+    pub(crate) async fn save_ceiling(&self, ceiling: Option<&[Selector]>) -> StoreResult<()> {
         let mut statements = vec![sql("DELETE FROM ceiling")];
         if let Some(ceiling) = ceiling {
             statements
                 .push(sql("INSERT INTO ceiling (rules) VALUES ($1)").text(serde_json::to_string(ceiling)?));
         }
-        self.writer.write(statements).await
-    }
-
-    pub(crate) async fn secret(&self, name: &SecretName) -> StoreResult<Option<SecretRow>> {
-        self.readers.one(sql("SELECT * FROM secrets WHERE name = $1").text(name), secret).await
-    }
-
-    pub(crate) async fn secrets(&self) -> StoreResult<Vec<SecretRow>> {
-        self.readers.all(sql("SELECT * FROM secrets ORDER BY name"), secret).await
-    }
-
-    pub(crate) async fn set_secret(&self, secret: &SecretRow) -> StoreResult<()> {
-        let insert = sql(
-            "INSERT INTO secrets (name, sealed_value, hosts, users, updated_at) VALUES ($1, $2, $3, $4, $5)",
-        )
-        .text(&secret.name)
-        .value(Value::Bytes(Some(secret.sealed_value.clone())))
-        .text(serde_json::to_string(&secret.hosts)?)
-        .text(serde_json::to_string(&secret.users)?)
-        .integer(secret.updated_at);
-        self.writer.write(vec![sql("DELETE FROM secrets WHERE name = $1").text(&secret.name), insert]).await
-    }
-
-    /// The statements that take a person off the list of every secret.
-    pub(crate) async fn take_off_secrets(&self, person: &Name) -> StoreResult<Vec<Statement>> {
-        let mut statements = Vec::new();
-        for mut secret in self.secrets().await?.into_iter().filter(|secret| secret.users.contains(person)) {
-            secret.users.retain(|user| user != person);
-            let update = sql("UPDATE secrets SET users = $1 WHERE name = $2 AND updated_at = $3");
-            let update = update
-                .text(serde_json::to_string(&secret.users)?)
-                .text(&secret.name)
-                .integer(secret.updated_at);
-            statements
-                .push(update.or_conflict(format!("the secret {} has just changed; try again", secret.name)));
-        }
-        Ok(statements)
-    }
-
-    pub(crate) async fn remove_secret(&self, name: &SecretName) -> StoreResult<()> {
-        let absent = format!("the hub has no secret {name}; `muster secret list` shows what there is");
-        self.writer
-            .write(vec![sql("DELETE FROM secrets WHERE name = $1").text(name).or_conflict(absent)])
-            .await
+        self.db.write(statements).await
     }
 }

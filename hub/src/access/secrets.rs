@@ -1,42 +1,100 @@
 //! The secrets that the hub keeps. A value is decrypted only for the node that runs a job which was granted it.
 
+use crate::access::Action;
+use crate::access::Actor;
+use crate::access::Resource;
+use crate::access::audit::AuditTarget;
+use crate::access::authorize;
+use crate::access::people::People;
 use crate::access::people::Principal;
-use crate::access::policy::SecretRow;
-use crate::automation::schedules::rows::Plan;
-use crate::fleet::JobRecord;
-use crate::fleet::scheduler::SecretNeeds;
-use crate::storage::store::{Store, StoreError, StoreResult};
+use crate::access::policy::replaced;
+use crate::access::secret_rows::SecretRow;
+use crate::storage::Db;
+use crate::storage::db::{StoreError, StoreResult};
 use base64::prelude::*;
 use jiff::Timestamp;
+use muster_common::Error;
 use muster_common::base::ids::{Name, SecretName};
 use muster_common::base::sealing::SealingKey;
 use muster_common::base::wire;
-use muster_common::fleet::posture::AllowHost;
+use muster_common::config::settings::Settings;
 use muster_common::fleet::role::Role;
 use muster_common::job::grant::Secret;
+use muster_common::job::grant::subscription_refusal;
 use muster_common::job::spec::JobSpec;
 use muster_common::network::Rule;
-use muster_proto::v1::SecretValue;
+use muster_common::network::Selector;
+use muster_proto::v1 as proto;
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use tonic::Status;
-
-pub(crate) struct Secrets {
-    store: Store,
-    master_key: Arc<SealingKey>,
-}
 
 /// Authenticated with the value, so that editing the database cannot send a secret to another host.
 fn purpose(name: &SecretName, hosts: &[Rule]) -> String {
     format!("secret {name} for {}", wire::strings(hosts).join(" "))
 }
 
+impl From<SecretRow> for proto::Secret {
+    fn from(row: SecretRow) -> Self {
+        let (hosts, users) = (wire::strings(row.hosts), wire::strings(row.users));
+        Self { name: row.name.into(), hosts, users, node: None, updated_at: Some(row.updated_at) }
+    }
+}
+
+pub(crate) struct Secrets {
+    pub(super) db: Db,
+    people: People,
+    master_key: Arc<SealingKey>,
+    settings: Arc<Settings>,
+}
+
 impl Secrets {
-    pub(crate) fn new(store: Store, master_key: Arc<SealingKey>) -> Self {
-        Self { store, master_key }
+    pub(crate) fn new(db: Db, people: People, master_key: Arc<SealingKey>, settings: Arc<Settings>) -> Self {
+        Self { db, people, master_key, settings }
     }
 
     pub(crate) async fn set(
+        &self,
+        caller: &Actor,
+        request: proto::SetSecretRequest,
+    ) -> Result<proto::Secret, Error> {
+        let target = {
+            AuditTarget::valid::<SecretName>(&request.name)
+                .with_new::<Selector>("hosts", &request.hosts)
+                .with_new::<Name>("users", &request.users)
+        };
+        caller
+            .audited(Action::SetSecret, target, async move {
+                let name: SecretName = request.name.try_into()?;
+                if self.settings.agents.is_subscription_key(name.as_str()) {
+                    return Err(subscription_refusal(&name).into());
+                }
+                if self.settings.agents.all().any(|agent| agent.key(name.as_str()).is_some()) {
+                    muster_common::job::grant::check_agent_key(&name, &request.value)?;
+                }
+                let old = self.secret(&name).await?;
+                if old.is_some() && request.value.is_empty() {
+                    return Err(Error::invalid(format!(
+                        "the new value is empty, so {name} is left as it was"
+                    ))
+                    .hint(
+                        "give its value on standard input, also to \
+             change only its users or hosts",
+                    )
+                    .in_field("value"));
+                }
+                // Replacing a value must not quietly turn a key that jobs never see into a variable.
+                let (hosts, users) = old.map(|old| (old.hosts, old.users)).unwrap_or_default();
+                let hosts = request.hosts.map_or_else(|| wire::strings(hosts), |given| given.words);
+                let row = self
+                    .seal_and_save(Secret::new(name, request.value, &hosts)?, replaced(users, request.users)?)
+                    .await?;
+                tracing::info!(secret = %row.name, by = %caller.name, "set");
+                Ok(row.into())
+            })
+            .await
+    }
+
+    async fn seal_and_save(
         &self,
         Secret { name, value, hosts }: Secret,
         users: Vec<Name>,
@@ -45,12 +103,27 @@ impl Secrets {
             self.master_key.seal(&purpose(&name, &hosts), value.as_bytes()).map_err(StoreError::failed)?;
         let row =
             SecretRow { name, sealed_value, hosts, users, updated_at: Timestamp::now().as_millisecond() };
-        self.store.set_secret(&row).await.map(|()| row)
+        self.save(&row).await.map(|()| row)
+    }
+
+    pub(crate) async fn list(&self, caller: &Actor) -> Result<Vec<proto::Secret>, Error> {
+        authorize(caller, Action::ReadFleet, Resource::Hub)?;
+        Ok(self.secrets().await?.into_iter().map(Into::into).collect())
+    }
+
+    pub(crate) async fn remove(&self, caller: &Actor, name: &str) -> Result<(), Error> {
+        let work = async { Ok(self.delete(&name.parse()?).await?) };
+        caller.audited(Action::RemoveSecret, AuditTarget::valid::<SecretName>(name), work).await
+    }
+
+    /// `None` if it cannot be decrypted.
+    pub(crate) fn value_of(&self, row: &SecretRow) -> Option<String> {
+        String::from_utf8(self.master_key.unseal(&purpose(&row.name, &row.hosts), &row.sealed_value)?).ok()
     }
 
     /// The admins, and those whom they named.
     pub(crate) async fn users_of(&self, secret: &SecretRow) -> StoreResult<BTreeSet<Name>> {
-        let people = self.store.people().await?.into_iter().filter(|person| !person.revoked);
+        let people = self.people.people().await?.into_iter().filter(|person| !person.revoked);
         Ok(people
             .filter(|person| person.role == Role::Admin || secret.users.contains(&person.name))
             .map(|person| person.name)
@@ -68,44 +141,6 @@ impl Secrets {
             users.remove(&caller.name);
         }
         Ok(users)
-    }
-
-    /// Checks everything again, since the job may have waited long after it was granted them.
-    pub(crate) async fn release(
-        &self,
-        record: &JobRecord,
-        allow_host: &AllowHost,
-    ) -> Result<Vec<SecretValue>, Status> {
-        let mut values = Vec::new();
-        let is_confined = record.job.posture.is_some_and(|posture| posture.is_confined());
-        let due = record
-            .grant
-            .secrets
-            .iter()
-            .filter(|secret| !secret.on_node && (is_confined || !secret.agent_only));
-        for name in due.map(|secret| &secret.name) {
-            let refused = |why: String| Status::failed_precondition(format!("the secret {name} {why}"));
-            let row = self.store.secret(name).await?.ok_or_else(|| refused("has been removed".to_owned()))?;
-            let users = self.users_of(&row).await?;
-            if !users.contains(&record.job.submitter) {
-                return Err(refused(format!("is no longer for {}", record.job.submitter)));
-            }
-            if let Some(stranger) =
-                (SecretNeeds { trusted: Some(users), ..SecretNeeds::default() }).stranger_in(allow_host)
-            {
-                return Err(refused(format!("is not for {stranger}, who may run unconfined on this node")));
-            }
-            if !row.hosts.is_empty() && !is_confined {
-                return Err(refused("is bound to a host, so an unconfined job cannot have it".to_owned()));
-            }
-            let value = self
-                .master_key
-                .unseal(&purpose(name, &row.hosts), &row.sealed_value)
-                .and_then(|bytes| String::from_utf8(bytes).ok());
-            let value = value.ok_or_else(|| refused("cannot be decrypted; set it again".to_owned()))?;
-            values.push(SecretValue { name: name.to_string(), value, hosts: wire::strings(row.hosts) });
-        }
-        Ok(values)
     }
 }
 
@@ -127,37 +162,5 @@ impl Secrets {
             BASE64_STANDARD.decode(sealed).ok().and_then(|sealed| self.master_key.unseal(VARIABLES, &sealed));
         let plain = plain.ok_or_else(|| StoreError::failed("a job's variables cannot be decrypted"))?;
         Ok(JobSpec { env: serde_json::from_slice(&plain)?, ..spec.clone() })
-    }
-
-    /// Moves the values out of a schedule's jobs.
-    pub(crate) fn seal_plan(&self, plan: &mut Plan) -> StoreResult<()> {
-        plan.sealed_env =
-            plan.specs.iter().map(|spec| self.seal_variables(spec)).collect::<Result<_, _>>()?;
-        plan.specs.iter_mut().flat_map(|spec| spec.env.values_mut()).for_each(String::clear);
-        Ok(())
-    }
-
-    /// Finishes the migration of a database in which the values were plain text.
-    pub(crate) async fn seal_old_variables(&self) -> StoreResult<()> {
-        let mut has_changed = false;
-        while let records = self.store.unsealed_jobs().await?
-            && !records.is_empty()
-        {
-            let mut sealed = Vec::new();
-            for mut record in records {
-                record.sealed_env = self.seal_variables(&record.job.spec)?;
-                record.job.spec.env.values_mut().for_each(String::clear);
-                sealed.push(record);
-            }
-            self.store.save_sealed_jobs(&sealed).await?;
-            has_changed = true;
-        }
-        for mut row in self.store.schedules().await?.into_iter().filter(|row| row.plan.sealed_env.is_empty())
-        {
-            self.seal_plan(&mut row.plan)?;
-            self.store.save_plan(&row).await?;
-            has_changed = true;
-        }
-        if has_changed { self.store.purge(u64::MAX).await } else { Ok(()) }
     }
 }

@@ -1,11 +1,72 @@
-//! Rows about browsers: sign-in links, and the sessions that they become.
+//! Browsers: sign-in links, and the sessions that they become.
 
-use crate::storage::store::engine::sql;
-use crate::storage::store::{Store, StoreResult};
+use crate::access::Access;
+use crate::access::Action;
+use crate::access::Actor;
+use crate::access::PeerKey;
+use crate::access::audit::AuditTarget;
+use crate::storage::db::StoreError;
+use crate::storage::db::StoreResult;
+use crate::storage::db::engine::sql;
+use jiff::SignedDuration;
 use jiff::Timestamp;
+use muster_common::Error;
+use muster_common::base::keys;
 
-impl Store {
-    pub(crate) async fn add_sign_in_link(
+pub(crate) const LINK_LIFETIME: SignedDuration = SignedDuration::from_mins(5);
+pub(crate) const SESSION_LIFETIME: SignedDuration = SignedDuration::from_hours(7 * 24);
+
+fn new_secret() -> StoreResult<String> {
+    keys::random_secret::<32>().map(hex::encode).map_err(StoreError::failed)
+}
+
+fn digest(secret: &str) -> String {
+    keys::sha256_hex(secret.as_bytes())
+}
+
+impl Access {
+    /// Returns the secret of a link that leads to the page, and when the link expires.
+    pub(crate) async fn create_link(
+        &self,
+        caller: &Actor,
+        page: impl Future<Output = Result<String, Error>>,
+    ) -> Result<(String, Timestamp), Error> {
+        caller
+            .audited(Action::OpenConsole, AuditTarget::named(&caller.name), async {
+                let (secret, expires_at) = (new_secret()?, Timestamp::now() + LINK_LIFETIME);
+                self.add_sign_in_link(&digest(&secret), &caller.key.sha256, &page.await?, expires_at).await?;
+                Ok((secret, expires_at))
+            })
+            .await
+    }
+
+    /// `None` if the link has been used or has expired.
+    pub(crate) async fn page_of_link(&self, link: &str) -> StoreResult<Option<String>> {
+        Ok(self.console_secret(&digest(link)).await?.and_then(|(_, page)| page))
+    }
+
+    /// Uses the link up, and returns the secret of the new session. `None` if somebody else was first.
+    pub(crate) async fn sign_in(&self, link: &str) -> StoreResult<Option<String>> {
+        let secret = new_secret()?;
+        match self.start_session(&digest(link), &digest(&secret), Timestamp::now() + SESSION_LIFETIME).await {
+            Err(StoreError::Conflict(_)) => Ok(None),
+            started => started.map(|()| Some(secret)),
+        }
+    }
+
+    /// The key of the login that the session came from. `None` once the session has ended.
+    pub(crate) async fn key_of_session(&self, secret: &str) -> StoreResult<Option<PeerKey>> {
+        let session = self.console_secret(&digest(secret)).await?.filter(|(_, page)| page.is_none());
+        Ok(session.map(|(sha256, _)| PeerKey { sha256, expires: i64::MAX, ..PeerKey::default() }))
+    }
+
+    pub(crate) async fn sign_out(&self, secret: &str) -> StoreResult<()> {
+        self.db
+            .write(vec![sql("DELETE FROM console_sessions WHERE secret_sha256 = $1").text(digest(secret))])
+            .await
+    }
+
+    async fn add_sign_in_link(
         &self,
         secret_sha256: &str,
         key_sha256: &str,
@@ -20,23 +81,20 @@ impl Store {
                 .text(key_sha256)
                 .text(page)
                 .integer(expires_at.as_millisecond());
-        self.writer.write(vec![sweep, insert]).await
+        self.db.write(vec![sweep, insert]).await
     }
 
     /// The key behind a secret that still counts, and its page if it is a link's.
-    pub(crate) async fn console_secret(
-        &self,
-        secret_sha256: &str,
-    ) -> StoreResult<Option<(String, Option<String>)>> {
+    async fn console_secret(&self, secret_sha256: &str) -> StoreResult<Option<(String, Option<String>)>> {
         let query =
             sql("SELECT key_sha256, page FROM console_sessions JOIN public_keys ON sha256 = key_sha256
              WHERE secret_sha256 = $1 AND expires_at > $2");
         let query = query.text(secret_sha256).integer(Timestamp::now().as_millisecond());
-        self.readers.one(query, |row| Ok((row.get(0)?, row.get(1)?))).await
+        self.db.one(query, |row| Ok((row.get(0)?, row.get(1)?))).await
     }
 
     /// Turns a link into a session with another secret. Only the first to try succeeds.
-    pub(crate) async fn start_session(
+    async fn start_session(
         &self,
         link_sha256: &str,
         session_sha256: &str,
@@ -47,12 +105,6 @@ impl Store {
         .text(session_sha256)
         .integer(expires_at.as_millisecond())
         .text(link_sha256);
-        self.writer.write(vec![update.or_conflict("the link has been used already")]).await
-    }
-
-    pub(crate) async fn end_session(&self, secret_sha256: &str) -> StoreResult<()> {
-        self.writer
-            .write(vec![sql("DELETE FROM console_sessions WHERE secret_sha256 = $1").text(secret_sha256)])
-            .await
+        self.db.write(vec![update.or_conflict("the link has been used already")]).await
     }
 }

@@ -1,13 +1,13 @@
 //! How often each caller may do something.
 
+use muster_common::Error;
 use muster_common::base::ids::Name;
+use parking_lot::{Mutex, MutexGuard};
 use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
 use std::net::{IpAddr, Ipv6Addr};
 use std::sync::Arc;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
-use tonic::Status;
 
 /// A caller who has been quiet may make this long's worth of requests at once.
 const BURST: Duration = Duration::from_secs(10);
@@ -48,15 +48,15 @@ impl Throttles {
         }
     }
 
-    pub(crate) fn request(&self, key_sha256: &str) -> Result<(), Status> {
+    pub(crate) fn request(&self, key_sha256: &str) -> Result<(), Error> {
         self.by_key.take(key_sha256.to_owned(), Instant::now()).then_some(()).ok_or_else(|| self.too_fast())
     }
 
-    pub(crate) fn anonymous_request(&self, address: IpAddr) -> Result<(), Status> {
+    pub(crate) fn anonymous_request(&self, address: IpAddr) -> Result<(), Error> {
         self.by_address.take(network(address), Instant::now()).then_some(()).ok_or_else(|| self.too_fast())
     }
 
-    pub(crate) fn may_try_token(&self, address: IpAddr) -> Result<(), Status> {
+    pub(crate) fn may_try_token(&self, address: IpAddr) -> Result<(), Error> {
         if self.failed_tokens.has_room(&network(address), Instant::now()) {
             return self.anonymous_request(address);
         }
@@ -69,9 +69,9 @@ impl Throttles {
 
     /// `id` is that of the token, if it is good. Behind a proxy all callers share an address, so one who guesses must
     /// not lock out the tokens that are in use.
-    pub(crate) fn try_api_token(&self, address: IpAddr, id: Option<&str>) -> Result<(), Status> {
+    pub(crate) fn try_api_token(&self, address: IpAddr, id: Option<&str>) -> Result<(), Error> {
         let (network, now) = (network(address), Instant::now());
-        let mut proven = self.proven_api_tokens.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut proven = self.proven_api_tokens.lock();
         let has_room = match id {
             Some(id) if proven.contains(id) => true,
             Some(id) => self.failed_api_tokens.has_room(&network, now) && proven.insert(id.to_owned()),
@@ -89,40 +89,41 @@ impl Throttles {
     }
 
     /// Each is a job on the hub's record.
-    pub(crate) fn self_check(&self, key_sha256: &str) -> Result<(), Status> {
+    pub(crate) fn self_check(&self, key_sha256: &str) -> Result<(), Error> {
         self.self_checks.take(key_sha256.to_owned(), Instant::now()).then_some(()).ok_or_else(|| {
-            Status::resource_exhausted(format!(
-                "a node may check itself {MAX_SELF_CHECKS_AT_ONCE} times, and then once a minute; wait, and try again"
+            Error::exhausted(format!(
+                "a node may check itself {MAX_SELF_CHECKS_AT_ONCE} times, and then once a minute"
             ))
+            .hint("wait, and try again")
         })
     }
 
     /// The stream counts for as long as the returned value lives. Over HTTP each takes a whole connection.
-    pub(crate) fn open_stream(&self, person: &Name, is_over_http: bool) -> Result<Arc<()>, Status> {
+    pub(crate) fn open_stream(&self, person: &Name, is_over_http: bool) -> Result<Arc<()>, Error> {
         let limit = if is_over_http { MAX_HTTP_STREAMS } else { MAX_GRPC_STREAMS };
-        let mut streams = self.streams.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut streams = self.streams.lock();
         let open = streams.entry((person.clone(), is_over_http)).or_default();
         if Arc::strong_count(open) > limit {
-            return Err(Status::resource_exhausted(format!(
-                "{person} has {limit} streams open, which is the most; close some first"
-            )));
+            return Err(Error::exhausted(format!("{person} has {limit} streams open, which is the most"))
+                .hint("close some first"));
         }
         Ok(open.clone())
     }
 
-    fn too_fast(&self) -> Status {
-        Status::resource_exhausted(format!(
-            "too many requests: the hub takes {} a second from each caller; slow down, or raise its `max_request_rate`",
+    fn too_fast(&self) -> Error {
+        Error::exhausted(format!(
+            "too many requests: the hub takes {} a second from each caller",
             self.per_second
         ))
+        .hint("slow down, or raise its `max_request_rate`")
     }
 }
 
-fn too_many_bad_tokens(address: IpAddr) -> Status {
-    Status::resource_exhausted(format!(
-        "too many bad tokens have come from {address}, past {MAX_FAILED_TOKENS_A_MINUTE} a minute; \
-             wait a minute, and try again"
+fn too_many_bad_tokens(address: IpAddr) -> Error {
+    Error::exhausted(format!(
+        "too many bad tokens have come from {address}, past {MAX_FAILED_TOKENS_A_MINUTE} a minute"
     ))
+    .hint("wait a minute, and try again")
 }
 
 /// One machine has a whole /64 to choose from.
@@ -146,7 +147,7 @@ impl<K: Hash + Eq> Throttle<K> {
     }
 
     fn debts(&self) -> MutexGuard<'_, HashMap<K, Instant>> {
-        self.paid_off_at.lock().unwrap_or_else(PoisonError::into_inner)
+        self.paid_off_at.lock()
     }
 
     fn after_one_more(&self, paid_off_at: Option<&Instant>, now: Instant) -> Option<Instant> {

@@ -2,3 +2,6 @@
 
 pub(crate) mod schedules;
 pub(crate) mod webhooks;
+
+pub(crate) use schedules::Schedules;
+pub(crate) use webhooks::Webhooks;

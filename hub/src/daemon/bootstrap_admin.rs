@@ -1,7 +1,7 @@
 //! Whoever can read the hub's files owns the hub, so its home is logged in as an admin.
 
 use crate::access::authority::Authority;
-use crate::storage::store::Store;
+use crate::access::people::People;
 use anyhow::Result;
 use jiff::Timestamp;
 use muster_common::base::files::StateFile;
@@ -9,18 +9,18 @@ use muster_common::base::home::{self, Home};
 use muster_common::base::ids::Name;
 use muster_common::base::keys::{PrivateKey, sha256_hex};
 use muster_common::client::connect;
-use muster_common::fleet::credentials::Credentials;
+use muster_common::client::credentials::Credentials;
 use muster_common::fleet::role::Role;
 
 pub(crate) async fn ensure(
     home: &Home,
-    store: &Store,
+    people: &People,
     authority: &Authority,
     hub: &connect::Hub,
 ) -> Result<Name> {
-    let login = match working_login(home, store).await? {
+    let login = match working_login(home, people).await? {
         Some(login) => Credentials { hub: hub.clone(), ..login },
-        None => new_login(store, authority, hub).await?,
+        None => new_login(people, authority, hub).await?,
     };
     if let Some(kept) = login.log_in(home)? {
         tracing::warn!("this home was logged in to another hub; that login is now in {}", kept.display());
@@ -28,21 +28,21 @@ pub(crate) async fn ensure(
     Ok(login.name)
 }
 
-async fn working_login(home: &Home, store: &Store) -> Result<Option<Credentials>> {
+async fn working_login(home: &Home, people: &People) -> Result<Option<Credentials>> {
     let Ok(Some(login)) = Credentials::load(&home.login_file()) else { return Ok(None) };
     let Ok(key) = PrivateKey::from_pem(&login.key_pem) else { return Ok(None) };
-    let holder = store.key_holder(&sha256_hex(key.public_key())).await?;
+    let holder = people.key_holder(&sha256_hex(key.public_key())).await?;
     Ok(holder.is_some_and(|holder| holder.role == Role::Admin).then_some(login))
 }
 
-async fn new_login(store: &Store, authority: &Authority, hub: &connect::Hub) -> Result<Credentials> {
+async fn new_login(people: &People, authority: &Authority, hub: &connect::Hub) -> Result<Credentials> {
     let mut name = Name::from_hint(&home::os_user());
-    if store.person(&name).await?.is_some_and(|person| person.role != Role::Admin) {
+    if people.person(&name).await?.is_some_and(|person| person.role != Role::Admin) {
         name = name.with_random_suffix();
     }
     let key = PrivateKey::generate()?;
     let issued = authority.issue(&key.signing_request()?, &name, Role::Admin)?;
-    store.enrol(None, &name, Role::Admin, &issued.key_sha256, Timestamp::now()).await?;
+    people.enrol(None, &name, Role::Admin, &issued.key_sha256, Timestamp::now()).await?;
     Ok(Credentials {
         name,
         role: Role::Admin,

@@ -1,6 +1,6 @@
 //! The hub's port, and the addresses at which others reach it.
 
-use crate::api::console::Site;
+use crate::api::http::Site;
 use anyhow::{Context, Result, ensure};
 use muster_common::base::files::StateFile;
 use muster_common::base::home::{self, Daemon, Home};

@@ -7,3 +7,4 @@ pub(crate) mod move_storage;
 pub(crate) mod standby;
 pub(crate) mod start;
 pub(crate) mod storage_check;
+pub(crate) mod wiring;

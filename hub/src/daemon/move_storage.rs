@@ -1,10 +1,11 @@
 //! Moves a stopped hub from SQLite to PostgreSQL, from its folder to a bucket, or both.
 
 use crate::access::authority::Authority;
+use crate::daemon::storage_check;
 use crate::daemon::storage_check::ExternalStorage;
 use crate::storage::blobs::Blobs;
+use crate::storage::db::{Candidate, Db, Postgres, Transfer};
 use crate::storage::master_key::MasterKey;
-use crate::storage::store::{Candidate, Postgres, Store, Transfer};
 use crate::{BLOBS, DATABASE, MASTER_KEY};
 use anyhow::{Context, Result, ensure};
 use muster_common::base::home::{Daemon, Home};
@@ -43,19 +44,22 @@ impl Migration {
         let database =
             settings.database.as_ref().map(|url| Postgres::at(&url.0, &settings.extra_ca)).transpose()?;
         let shared = match &database {
-            Some(database) => Some(Candidate::connect(database).await?.store()),
+            Some(database) => Some(Candidate::connect(database).await?.db()),
             None => None,
         };
-        let store = match shared.clone().filter(|_| earlier.database) {
+        let db = match shared.clone().filter(|_| earlier.database) {
             Some(shared) => shared,
-            None => Store::open(&file).await?,
+            None => Db::open(&file).await?,
         };
         let key = MasterKey::of(settings, &folder.join(MASTER_KEY))?;
         let (authority, _) =
-            Authority::load(&store, &key, settings).await?.context("this hub has never started")?;
+            Authority::load(&db, &key, settings).await?.context("this hub has never started")?;
 
         let has_arrived = match shared.filter(|_| earlier.database || earlier.is_moving) {
-            Some(shared) => shared.authority().await? == store.authority().await?,
+            Some(shared) => {
+                crate::access::authority::stored(&shared).await?
+                    == crate::access::authority::stored(&db).await?
+            }
             None => false,
         };
         let transfer = match database.filter(|_| !has_arrived) {
@@ -65,7 +69,7 @@ impl Migration {
         let target = Blobs::open(&folder.join(BLOBS), settings.blobs.as_deref())?;
         target.check_owner(&authority.sha256()).await?;
         let (blobs, blob_bytes) = if moves_blobs { target.upload_folder().await? } else { (0, 0) };
-        target.claim(&authority.sha256(), earlier.blobs && store.has_work().await?).await?;
+        target.claim(&authority.sha256(), earlier.blobs && storage_check::has_work(&db).await?).await?;
         let mut rows = 0;
         if let Some(transfer) = transfer {
             rows = transfer.copy(&file).await?;

@@ -2,8 +2,8 @@
 
 use crate::access::authority::Authority;
 use crate::daemon::start::Start;
-use crate::nodes::hub_addresses;
-use crate::storage::store::{Candidate, LeaderLease, Postgres, Store, StoreError, StoreResult};
+use crate::storage::db::{Candidate, Db, LeaderLease, Postgres, StoreError, StoreResult};
+use crate::storage::hub_addresses::{self, HubAddresses};
 use anyhow::Result;
 use muster_common::client::connect::Refusal;
 use std::convert::Infallible;
@@ -23,7 +23,7 @@ pub(crate) async fn await_turn(
     start: &mut Start<'_>,
     database: &Postgres,
     state: &watch::Sender<Refusal>,
-) -> Result<(Store, Arc<LeaderLease>)> {
+) -> Result<(Db, Arc<LeaderLease>)> {
     let mut last_complaint = String::new();
     loop {
         match stand_by(start, database, state).await {
@@ -47,19 +47,21 @@ async fn stand_by(
     start: &mut Start<'_>,
     database: &Postgres,
     state: &watch::Sender<Refusal>,
-) -> Result<Option<(Store, Arc<LeaderLease>)>> {
+) -> Result<Option<(Db, Arc<LeaderLease>)>> {
     let candidate = promptly(Candidate::connect(database)).await?;
-    let (store, mut announced_at) = (candidate.store(), None::<Instant>);
+    let (db, mut announced_at) = (candidate.db(), None::<Instant>);
     state.send_replace(Refusal::StandsBy);
     loop {
         // A hub that could not serve must not take the lease, nor have nodes sent to it. The first leader makes the
         // authority, and chooses the blobs' place.
         if announced_at.is_none_or(|at| at.elapsed() > hub_addresses::REPEAT_EVERY)
-            && let Some((authority, _)) = Authority::load(&store, &start.master_key, start.settings).await?
-            && store.cluster_settings().await?.has_place_for_blobs
+            && let Some((authority, _)) = Authority::load(&db, &start.master_key, start.settings).await?
+            && db.cluster_settings().await?.has_place_for_blobs
         {
-            start.finish_startup(&store, &authority).await?;
-            hub_addresses::announce(&store, &start.listening.advertised, &authority.sha256()).await?;
+            start.finish_startup(&db, &authority).await?;
+            HubAddresses::new(db.clone(), start.listening.advertised.clone(), authority.sha256())
+                .announce()
+                .await?;
             if announced_at.replace(Instant::now()).is_none() {
                 tracing::info!(address = %start.listening.bound, "the hub stands by");
             }

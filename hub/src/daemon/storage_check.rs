@@ -1,5 +1,8 @@
 //! Keeps a hub from starting on the wrong data: a setting that is forgotten must not give it an old or an empty store.
 
+use crate::storage::Db;
+use crate::storage::db::StoreResult;
+use crate::storage::db::engine::sql;
 use crate::{DATABASE, MASTER_KEY};
 use anyhow::{Result, ensure};
 use muster_common::base::files::StateFile;
@@ -72,4 +75,12 @@ pub(crate) fn check(folder: &Path, settings: &Settings) -> Result<()> {
         folder.display()
     );
     Ok(())
+}
+
+/// Whether any row may name a blob.
+pub(crate) async fn has_work(db: &Db) -> StoreResult<bool> {
+    db.total(sql("SELECT EXISTS (SELECT 1 FROM jobs) OR EXISTS (SELECT 1 FROM shared_packs)"), |row| {
+        row.get(0)
+    })
+    .await
 }

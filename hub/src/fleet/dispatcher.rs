@@ -3,15 +3,17 @@
 
 use super::watchers::Watchers;
 use super::{Blob, Desired, Fleet, JobRecord, NodeHello, Session};
+use crate::fleet::JobStore;
 use crate::fleet::rows::outcomes::LastRows;
 use crate::storage::blobs::{Blobs, Key};
-use crate::storage::store::{Store, StoreError, StoreResult};
+use crate::storage::db::{StoreError, StoreResult};
 use jiff::Timestamp;
 use muster_common::base::backoff::Backoff;
 use muster_common::base::ids::{AttemptId, JobId, Name};
 use muster_common::config::settings::Settings;
+use parking_lot::{Mutex, MutexGuard};
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tokio::sync::{mpsc, oneshot, watch};
 
@@ -36,7 +38,7 @@ struct HeldJobs(Arc<Mutex<HashMap<JobId, Arc<JobRecord>>>>);
 
 impl HeldJobs {
     fn lock(&self) -> MutexGuard<'_, HashMap<JobId, Arc<JobRecord>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 
     fn update(&self, record: &Arc<JobRecord>) {
@@ -64,13 +66,17 @@ struct FleetTask {
     last_rows: Vec<LastRows>,
     links: HashMap<Name, watch::Sender<Arc<Desired>>>,
     sessions: u64,
-    store: Store,
+    store: JobStore,
     blobs: Blobs,
     watchers: Watchers,
 }
 
 impl Dispatcher {
-    pub(crate) async fn start(store: Store, blobs: Blobs, settings: Arc<Settings>) -> anyhow::Result<Self> {
+    pub(crate) async fn start(
+        store: JobStore,
+        blobs: Blobs,
+        settings: Arc<Settings>,
+    ) -> anyhow::Result<Self> {
         let fleet = Fleet::restore(store.load_fleet().await?, settings, Timestamp::now());
         let (watchers, held) = (Watchers::default(), HeldJobs::default());
         let (events, queue) = mpsc::channel(QUEUE);
@@ -251,7 +257,7 @@ impl FleetTask {
     }
 }
 
-async fn delete(store: Store, blobs: Blobs, garbage: Vec<Blob>) {
+async fn delete(store: JobStore, blobs: Blobs, garbage: Vec<Blob>) {
     let deleted = async {
         let key = |blob: &Blob| match blob {
             Blob::Pack(pack) => Key::pack(pack),
@@ -259,15 +265,15 @@ async fn delete(store: Store, blobs: Blobs, garbage: Vec<Blob>) {
         };
         let (keys, mut backoff) = (garbage.iter().map(key).collect::<Vec<_>>(), Backoff::default());
         // A backup that is under way may have the rows that name them.
-        while !blobs.remove_unless_held(&keys).await? {
+        while !blobs.remove_unless_pinned(&keys).await? {
             backoff.pause().await;
         }
-        for blob in &garbage {
-            if let Blob::Pack(pack) = blob {
-                store.forget_private_pack(pack).await?;
-            }
-        }
-        StoreResult::Ok(())
+        store
+            .forget_packs(garbage.iter().filter_map(|blob| match blob {
+                Blob::Pack(pack) => Some(pack),
+                Blob::Conversation(_) => None,
+            }))
+            .await
     };
     if let Err(error) = deleted.await {
         tracing::warn!("cannot delete a replaced checkpoint: {error}");
@@ -282,7 +288,9 @@ mod tests {
     #[tokio::test]
     async fn a_panic_in_the_fleets_task_is_noticed() {
         let folder = tempfile::tempdir().unwrap();
-        let store = Store::open(&folder.path().join("hub.db")).await.unwrap();
+        let db = crate::storage::Db::open(&folder.path().join("hub.db")).await.unwrap();
+        let hook = crate::fleet::SaveHook { statement: |_| Ok(None), written: Arc::default() };
+        let store = JobStore::new(db.clone(), crate::storage::events::EventLog::new(db), hook);
         let blobs = Blobs::open(&folder.path().join("blobs"), None).unwrap();
         let dispatcher = Dispatcher::start(store, blobs, Arc::default()).await.unwrap();
         assert!(dispatcher.stopped().now_or_never().is_none());

@@ -1,57 +1,91 @@
 //! Puts into words why a job waits, or why it would wait for ever.
 
 use super::{Fleet, JobRecord};
-use crate::fleet::scheduler::{Needs, Obstacle};
+use crate::fleet::scheduler::Obstacle;
 use jiff::Timestamp;
 use muster_common::base::ids::Name;
 use muster_common::base::text::{count, one_line, shorten};
-use muster_common::base::wire;
 use muster_common::fleet::posture::Isolation;
 use muster_common::job::JobState;
+use muster_common::job::spec::JobSpec;
+use muster_common::job::spec::StepKind;
+use muster_common::{Error, Wording, wording};
 use muster_proto::v1::{Explanation, NodeVerdict};
 
 /// A refusal travels in a header, which has little room.
 const NODES_IN_A_REFUSAL: usize = 4;
 
+fn reasons(obstacles: &[Obstacle], with_flags: bool) -> Vec<String> {
+    let reason = |obstacle| if with_flags { format!("{obstacle}") } else { format!("{obstacle:#}") };
+    obstacles.iter().map(reason).collect()
+}
+
+fn list_nodes(unfit: &[(&Name, Vec<Obstacle>)], with_flags: bool) -> String {
+    let mut text = "no enrolled node could take this job:".to_owned();
+    for (name, obstacles) in unfit.iter().take(NODES_IN_A_REFUSAL) {
+        text +=
+            &format!("\n  {name} {}", shorten(&one_line(&reasons(obstacles, with_flags).join("; ")), 700));
+    }
+    if unfit.len() > NODES_IN_A_REFUSAL {
+        text += &format!("\n  and {} more", unfit.len() - NODES_IN_A_REFUSAL);
+    }
+    text
+}
+
+fn how_to_run_unconfined(spec: &JobSpec) -> Wording {
+    let step = "To run it with no sandbox, as the node's user";
+    if spec.has(StepKind::Agent) {
+        return wording!([isolation], "{step} and with their login, add {isolation} host.");
+    }
+    let commands: Vec<_> = spec.steps.iter().filter(|step| step.kind == StepKind::Command).collect();
+    let line = match commands[..] {
+        [only] => {
+            shlex::try_join(only.command.iter().map(String::as_str)).ok().filter(|line| line.len() <= 500)
+        }
+        _ => None,
+    };
+    let work = line.map_or("...".to_owned(), |line| format!("-- {line}"));
+    Wording::new(
+        format!("{step}, add `isolation` host."),
+        format!("{step}: muster run --isolation host {work}"),
+    )
+}
+
 impl Fleet {
     /// Why no enrolled node could ever take such a job, if none could.
-    pub(super) fn refusal(&self, needs: &Needs) -> Option<String> {
+    pub(super) fn refusal(&self, record: &JobRecord) -> Option<Error> {
+        let needs = &record.needs();
         if self.scheduler.could_ever_place(needs) {
             return None;
         }
-        let mut lines = Vec::new();
-        let mut lacks_only_a_sandbox = false;
+        let mut unfit = Vec::new();
         for (name, mut obstacles) in self.scheduler.explain(needs) {
             obstacles.retain(Obstacle::is_lasting);
             match &obstacles[..] {
                 [] => return None,
-                [Obstacle::NotTheNamedNode] => continue,
-                [Obstacle::NoSandbox(_)] => lacks_only_a_sandbox = needs.isolation == Isolation::Sandbox,
-                _ => {}
+                [Obstacle::NotTheNamedNode] => {}
+                _ => unfit.push((name, obstacles)),
             }
-            lines.push(format!("  {name} {}", shorten(&one_line(&wire::strings(obstacles).join("; ")), 700)));
         }
-        let mut text = match (&needs.node, lines.len()) {
-            (Some(name), 0) => format!("no node is named {name}; `muster nodes` lists them"),
-            (None, 0) => "no node is enrolled; `muster up` starts one here, and `muster token create --role node` invites another machine".to_owned(),
-            (_, all) => {
-                if all > NODES_IN_A_REFUSAL {
-                    lines.truncate(NODES_IN_A_REFUSAL);
-                    lines.push(format!("  and {} more", all - NODES_IN_A_REFUSAL));
-                }
-                format!("no enrolled node could take this job:\n{}", lines.join("\n"))
-            }
+        let mut refusal = match (&needs.node, &unfit[..]) {
+            (Some(name), []) => Error::refused(format!("no node is named {name}"))
+                .hint("`muster nodes` lists them")
+                .in_field("node"),
+            (None, []) => Error::refused("no node is enrolled").hint(Wording::new(
+                "`muster up` starts one, and a token for the role `node` invites another machine",
+                "`muster up` starts one here, and `muster token create --role node` invites another machine",
+            )),
+            _ => Error::refused(Wording::new(list_nodes(&unfit, false), list_nodes(&unfit, true))),
         };
-        if lacks_only_a_sandbox && needs.has_agent {
-            text +=
-                "\nTo run it with no sandbox, as the node's user and with their login, add --isolation host.";
-        } else if lacks_only_a_sandbox {
-            text += "\nTo run it with no sandbox, as the node's user: muster run --isolation host -- COMMAND";
+        let lacks_only_a_sandbox =
+            unfit.iter().any(|(_, obstacles)| matches!(obstacles[..], [Obstacle::NoSandbox(_)]));
+        if lacks_only_a_sandbox && needs.isolation == Isolation::Sandbox {
+            refusal = refusal.hint_below(how_to_run_unconfined(&record.job.spec)).in_field("isolation");
         }
-        Some(text + "\nTo let it wait for a node that suits it, add --queue.")
+        Some(refusal.hint_below(wording!([queue], "To let it wait for a node that suits it, add {queue}.")))
     }
 
-    pub(crate) fn explain(&self, record: &JobRecord, now: Timestamp) -> Explanation {
+    pub(crate) fn explain(&self, record: &JobRecord, now: Timestamp, with_flags: bool) -> Explanation {
         let job = &record.job;
         let mut nodes = Vec::new();
         let summary = match (job.state, &job.node) {
@@ -63,7 +97,7 @@ impl Fleet {
                 nodes.extend(self.scheduler.explain(&needs).map(|(name, obstacles)| NodeVerdict {
                     node: name.to_string(),
                     could_ever: !obstacles.iter().any(Obstacle::is_lasting),
-                    reasons: wire::strings(obstacles),
+                    reasons: reasons(&obstacles, with_flags),
                 }));
                 let waits = match nodes.iter().filter(|node| node.could_ever).count() {
                     0 => "it waits for a node that suits it; none is enrolled".to_owned(),

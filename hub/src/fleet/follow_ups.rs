@@ -8,25 +8,35 @@ use muster_common::base::text::shorten;
 use muster_common::job::report::{Ending, Exit};
 use muster_common::job::spec::{Snapshot, Source};
 use muster_common::job::{Job, JobState};
+use muster_common::{Error, Wording};
+
+/// The next step for somebody who cannot continue a job.
+pub(crate) fn start_after(step: &str, id: impl std::fmt::Display, agent: &str) -> Wording {
+    Wording::new(
+        format!("{step}, with `after`"),
+        format!("{step}: muster run --after {id} --agent {agent} PROMPT"),
+    )
+}
 
 impl JobRecord {
     /// Takes over what a job that has ended left. The error says why it cannot.
-    pub(super) fn inherit(&mut self, earlier: &Self) -> Result<(), String> {
+    pub(super) fn inherit(&mut self, earlier: &Self) -> Result<(), Error> {
         let Job { id, submitter, work, spec, .. } = &earlier.job;
         if let Some(awaited) = earlier.awaited() {
-            return Err(format!("job {id} ended while it waited for job {awaited}; follow that one instead"));
+            return Err(Error::refused(format!("job {id} ended while it waited for job {awaited}"))
+                .hint("follow that one instead"));
         }
         if earlier.job.why_held().is_some() && *submitter != self.job.submitter && !self.submitter_is_admin {
-            return Err(format!(
-                "the result of job {id} is held back; only {submitter} or an admin may build on it"
-            ));
+            return Err(Error::refused(format!("the result of job {id} is held back"))
+                .hint(format!("only {submitter} or an admin may build on it")));
         }
         if self.job.spec.continues {
             self.continued = Some(earlier.conversation_to_pass_on().ok_or_else(|| {
-                format!(
-                    "no conversation came back from job {id}; start a new one on its result: \
-                     muster run --after {id} --agent NAME PROMPT"
-                )
+                Error::refused(format!("no conversation came back from job {id}")).hint(start_after(
+                    "start a new one on its result",
+                    id,
+                    "NAME",
+                ))
             })?);
         } else if self.job.spec.stays_on_branch() {
             self.continued = earlier.conversation_to_pass_on();
@@ -73,7 +83,7 @@ impl Fleet {
             for id in followers {
                 let Some(mut record) = self.copy(&id) else { continue };
                 let inherited = match earlier.job.state {
-                    JobState::Succeeded => record.inherit(&earlier),
+                    JobState::Succeeded => record.inherit(&earlier).map_err(|refusal| refusal.to_string()),
                     _ => Err(format!(
                         "it waited for job {}, which {}",
                         earlier.job.id,

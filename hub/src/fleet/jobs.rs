@@ -1,8 +1,10 @@
 //! Everything that can happen to a job.
 
 use super::{AssignmentState, Fleet, JobRecord};
+use crate::fleet::DefaultLimits;
 use crate::fleet::scheduler::{AgentNeeds, Placement, SecretNeeds, Waiting};
-use crate::jobs::policy::DefaultLimits;
+use muster_common::Error;
+
 use jiff::Timestamp;
 use muster_common::base::ids::{AttemptId, JobId, Name, PackId};
 use muster_common::job::grant::Grant;
@@ -35,6 +37,7 @@ pub(crate) struct Submission {
     pub sealed_env: Option<String>,
     pub request_sha256: Option<String>,
     pub default_limits: DefaultLimits,
+    pub request_id: Option<String>,
 }
 
 impl Fleet {
@@ -44,11 +47,11 @@ impl Fleet {
         submission: Submission,
         earlier: Option<&JobRecord>,
         now: Timestamp,
-    ) -> Result<Job, String> {
+    ) -> Result<Job, Error> {
         if let Some(same) = self.jobs.get(&submission.id).or(self.changed_jobs.get(&submission.id)) {
             return Ok(same.job.clone());
         }
-        self.check_room_in_queue(&submission.submitter)?;
+        self.check_room_in_queue(&submission.submitter).map_err(Error::refused)?;
         let record = self.record_for(submission, earlier, now)?;
         self.last_sequence += 1;
         self.enqueue(&record);
@@ -63,7 +66,7 @@ impl Fleet {
         submission: Submission,
         earlier: Option<&JobRecord>,
         now: Timestamp,
-    ) -> Result<JobRecord, String> {
+    ) -> Result<JobRecord, Error> {
         let Submission {
             id,
             branch_of,
@@ -81,6 +84,7 @@ impl Fleet {
             sealed_env,
             request_sha256,
             default_limits,
+            request_id,
         } = submission;
         let job = Job {
             branch_of,
@@ -132,6 +136,7 @@ impl Fleet {
             sealed_env,
             request_sha256,
             default_limits,
+            request_id,
         };
         if record.sealed_env.is_some() {
             record.job.spec.env.values_mut().for_each(String::clear);
@@ -143,7 +148,7 @@ impl Fleet {
             (record.job.inherited, record.manifest, record.has_merges) = (merged, manifest, true);
         }
         resumes.iter().for_each(|lost| record.borrow_checkpoint(lost));
-        if !queue && let Some(refusal) = self.refusal(&record.needs()) {
+        if !queue && let Some(refusal) = self.refusal(&record) {
             return Err(refusal);
         }
         Ok(record)

@@ -4,20 +4,26 @@ use super::Fleet;
 use jiff::Timestamp;
 use muster_common::fleet::node::NodeState;
 use muster_common::job::{Job, JobState};
-
-#[derive(Clone, Default)]
-pub(crate) struct Histogram {
-    /// For each bound, how many were no larger.
-    pub at_most: [u64; Self::BOUNDS.len()],
-    pub count: u64,
-    pub sum: f64,
-}
+use prometheus::Histogram;
 
 /// Since the hub started.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(crate) struct Timings {
     pub waited: Histogram,
     pub ran: Histogram,
+}
+
+impl Default for Timings {
+    fn default() -> Self {
+        let bounds = [0.01, 0.1, 1.0, 10.0, 60.0, 300.0, 900.0, 3600.0, 14_400.0, 86_400.0];
+        let histogram = |name, help| {
+            crate::telemetry::histograms(name, help, &[], &bounds).with_label_values::<&str>(&[])
+        };
+        Self {
+            waited: histogram("job_wait_seconds", "From a job's submit to its first placement."),
+            ran: histogram("job_run_seconds", "From the start of a job to its end."),
+        }
+    }
 }
 
 /// Times are in seconds.
@@ -30,19 +36,6 @@ pub(crate) struct Figures {
 
 fn seconds(from: Timestamp, to: Timestamp) -> f64 {
     to.duration_since(from).as_secs_f64().max(0.0)
-}
-
-impl Histogram {
-    pub(crate) const BOUNDS: [f64; 10] =
-        [0.01, 0.1, 1.0, 10.0, 60.0, 300.0, 900.0, 3600.0, 14_400.0, 86_400.0];
-
-    fn observe(&mut self, value: f64) {
-        self.at_most
-            .iter_mut()
-            .zip(Self::BOUNDS)
-            .for_each(|(count, bound)| *count += u64::from(value <= bound));
-        (self.count, self.sum) = (self.count + 1, self.sum + value);
-    }
 }
 
 impl Timings {

@@ -13,6 +13,7 @@ mod idle_nodes;
 mod jobs;
 mod leases;
 mod metrics;
+pub(crate) mod node_requests;
 mod nodes;
 mod parking;
 mod queue;
@@ -28,13 +29,16 @@ mod watchers;
 
 pub(crate) use checkpoints::{Blob, Upload};
 pub(crate) use dispatcher::Dispatcher;
+pub(crate) use follow_ups::start_after;
 pub(crate) use jobs::Submission;
 pub(crate) use leases::Late;
-pub(crate) use metrics::Histogram;
+
+pub(crate) use metrics::Figures;
 pub(crate) use nodes::{NodeHello, Session};
-pub(crate) use records::{AssignmentState, JobRecord, NodeRecord};
+pub(crate) use records::{AssignmentState, DefaultLimits, JobRecord, NodeRecord};
+pub(crate) use rows::{JobStore, SaveHook, VisibleJobs};
 pub(crate) use spending::{UsageEntry, day_of};
-pub(crate) use watchers::Watchers;
+pub(crate) use watchers::{Watcher, Watchers};
 
 use crate::fleet::scheduler::Scheduler;
 use jiff::Timestamp;

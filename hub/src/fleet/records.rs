@@ -5,7 +5,8 @@ use super::leases::Leases;
 use super::spending::Spending;
 use crate::fleet::attestation::Attested;
 use crate::fleet::scheduler::{AgentNeeds, Needs, SecretNeeds};
-use crate::jobs::policy::DefaultLimits;
+use crate::storage::blobs::Key;
+
 use jiff::Timestamp;
 use muster_common::base::ids::{AttemptId, JobId, Name, PackId};
 use muster_common::fleet::node::Resources;
@@ -78,6 +79,16 @@ pub(crate) struct JobRecord {
     pub request_sha256: Option<String>,
     #[serde(default)]
     pub default_limits: DefaultLimits,
+    /// The id of the request that submitted it, by which the logs of hub and node can be searched.
+    #[serde(default)]
+    pub request_id: Option<String>,
+}
+
+/// Which of a job's limits the hub has set. A job that retries or continues it gets those of its own day.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub(crate) struct DefaultLimits {
+    pub spending: bool,
+    pub timeout: bool,
 }
 
 impl JobRecord {
@@ -111,6 +122,20 @@ impl JobRecord {
             .map(|inherited| &inherited.pack)
             .chain(&self.result_packs)
             .cloned()
+            .collect()
+    }
+
+    /// The blobs that the job's result is read from, or that it starts from, each with its kind.
+    pub(crate) fn blobs(&self) -> Vec<(Key, &'static str)> {
+        let job = &self.job;
+        let snapshot = job.spec.source.iter().flat_map(|source| &source.snapshot);
+        let results = self.result_packs.iter().chain(job.inherited.iter().map(|inherited| &inherited.pack));
+        let results = results.chain(&self.checkpoints.pack);
+        let conversations =
+            self.conversation.iter().chain(&self.continued).chain(&self.checkpoints.conversation);
+        (results.map(|pack| (Key::pack(pack), "results")))
+            .chain(snapshot.map(|snapshot| (Key::pack(&snapshot.pack), "snapshots")))
+            .chain(conversations.map(|key| (Key(key.clone()), "conversations")))
             .collect()
     }
 

@@ -39,8 +39,9 @@ impl Fleet {
             sealed_env: None,
             request_sha256: None,
             default_limits: Default::default(),
+            request_id: None,
         };
-        let record = self.record_for(submission, None, now)?;
+        let record = self.record_for(submission, None, now).map_err(|refusal| refusal.to_string())?;
         self.last_sequence += 1;
         self.scheduler.occupy(name, record.needs().demand);
         self.save_job(record);

@@ -1,8 +1,9 @@
 //! Wakes the streams that follow a job, so that none of them polls.
 
 use muster_common::base::ids::JobId;
+use parking_lot::{Mutex, MutexGuard};
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use tokio::sync::watch;
 
 #[derive(Clone, Default)]
@@ -16,7 +17,7 @@ pub(crate) struct Watcher {
 
 impl Watchers {
     fn lock(&self) -> MutexGuard<'_, HashMap<JobId, watch::Sender<()>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 
     pub(crate) fn watch(&self, job: &JobId) -> Watcher {

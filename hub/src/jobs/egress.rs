@@ -1,26 +1,45 @@
 //! What a job has tried to reach, and letting it reach more while it runs.
 
+use super::Jobs;
 use crate::access::Action;
-use crate::api::grpc::{Caller, Services};
+use crate::access::Actor;
+use crate::access::audit::valid_list;
 use crate::fleet::JobRecord;
+use muster_common::Error;
 use muster_common::base::wire;
 use muster_common::job::JobState;
 use muster_common::network::Rule;
+use muster_common::network::Selector;
 use muster_common::require;
+use muster_common::wording;
 use muster_proto::v1::{AllowEgressRequest, Egress};
 use std::collections::BTreeSet;
 use std::time::Duration;
-use tonic::Status;
 
 const MAX_ADDED_RULES: usize = 256;
 /// How long to wait for the node to say that new rules are in effect.
 const TIMEOUT: Duration = Duration::from_secs(10);
 
-impl Services {
-    pub(crate) async fn egress(&self, record: &JobRecord) -> Result<Egress, Status> {
+impl Jobs {
+    pub(crate) async fn egress(&self, caller: &Actor, id: &str) -> Result<Egress, Error> {
+        self.egress_of(&self.store.job_for(caller, Action::ReadJob, id).await?).await
+    }
+
+    pub(crate) async fn allow_egress(
+        &self,
+        caller: &Actor,
+        request: AllowEgressRequest,
+    ) -> Result<Egress, Error> {
+        let target = (self.store.audit_target(caller, &request.id).await)
+            .with("allow", valid_list::<Selector>(&request.allow))
+            .with("decline", valid_list::<Selector>(&request.decline));
+        caller.audited(Action::AllowEgress, target, self.allow(caller, request)).await
+    }
+
+    async fn egress_of(&self, record: &JobRecord) -> Result<Egress, Error> {
         if record.job.posture.is_some_and(|posture| !posture.is_confined()) {
             let id = &record.job.id;
-            return Err(Status::failed_precondition(format!(
+            return Err(Error::refused(format!(
                 "job {id} is unconfined, so Muster neither limits nor sees its traffic"
             )));
         }
@@ -37,14 +56,11 @@ impl Services {
         })
     }
 
-    pub(crate) async fn allow(&self, caller: &Caller, request: AllowEgressRequest) -> Result<Egress, Status> {
-        let record = self.job_for(caller, Action::AllowEgress, &request.id).await?;
-        self.egress(&record).await?;
-        let rules = self
-            .store
-            .egress_policy()
-            .await?
-            .pick_all(&wire::parse_all(&request.allow)?, caller.is_admin())?;
+    async fn allow(&self, caller: &Actor, request: AllowEgressRequest) -> Result<Egress, Error> {
+        let record = self.store.job_for(caller, Action::AllowEgress, &request.id).await?;
+        self.egress_of(&record).await?;
+        let rules =
+            self.policy.current().await?.pick_all(&wire::parse_all(&request.allow)?, caller.is_admin())?;
         require!(
             record.added_rules.len() + rules.len() <= MAX_ADDED_RULES,
             "at most {MAX_ADDED_RULES} rules can be added to a job"
@@ -57,14 +73,13 @@ impl Services {
         let (id, changed) = (record.job.id.clone(), record.job.id);
         let mut watcher = self.fleet.watchers.watch(&id);
         if !self.fleet.apply(move |fleet, _| fleet.add_rules(&changed, rules, declined)).await? {
-            return Err(Status::failed_precondition(format!(
-                "job {id} has ended; run it again with --allow"
-            )));
+            return Err(Error::refused(format!("job {id} has ended"))
+                .hint(wording!([allow], "run it again with {allow}")));
         }
         let deadline = tokio::time::Instant::now() + TIMEOUT;
         loop {
-            let record = self.stored_job(&id).await?;
-            let egress = self.egress(&record).await?;
+            let record = self.store.get(&id).await?;
+            let egress = self.egress_of(&record).await?;
             let is_settled = egress.in_effect || record.job.state != JobState::Running;
             if is_settled || tokio::time::timeout_at(deadline, watcher.changed()).await.is_err() {
                 return Ok(egress);

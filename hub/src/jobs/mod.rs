@@ -1,22 +1,44 @@
-//! Submitting jobs, and reading, following and erasing them.
+//! Submitting jobs, reading and steering them, and freeing what they leave behind.
 
-pub(crate) mod checkpoints;
-pub(crate) mod continuation;
-pub(crate) mod conversations;
-pub(crate) mod defaults;
-pub(crate) mod egress;
-pub(crate) mod follow_ups;
-pub(crate) mod images;
-pub(crate) mod log_rows;
+mod egress;
 pub(crate) mod logs;
-pub(crate) mod policy;
-pub(crate) mod publishing;
-pub(crate) mod receipts;
-pub(crate) mod removal;
-pub(crate) mod removal_rows;
-pub(crate) mod retention;
-pub(crate) mod review;
-pub(crate) mod service;
-pub(crate) mod submit;
+mod queries;
+mod results;
+mod retention;
+mod submit;
 pub(crate) mod submodules_and_lfs;
-pub(crate) mod usage;
+mod usage;
+
+pub(crate) use logs::{AttemptLog, Logs};
+pub(crate) use retention::Retention;
+pub(crate) use submit::{Start, Submitter, Task};
+
+use crate::access::policy::Policy;
+use crate::fleet::{Dispatcher, JobStore};
+use crate::repos::{Repositories, Reviews};
+use muster_common::config::settings::Settings;
+use std::sync::Arc;
+
+/// What people can ask of a job that exists.
+pub(crate) struct Jobs {
+    store: JobStore,
+    fleet: Dispatcher,
+    logs: Arc<Logs>,
+    policy: Policy,
+    repositories: Arc<Repositories>,
+    settings: Arc<Settings>,
+    reviews: Reviews,
+}
+
+impl Jobs {
+    pub(crate) fn new(
+        store: JobStore,
+        fleet: Dispatcher,
+        logs: Arc<Logs>,
+        policy: Policy,
+        repositories: Arc<Repositories>,
+        settings: Arc<Settings>,
+    ) -> Self {
+        Self { store, fleet, logs, policy, repositories, settings, reviews: Reviews::default() }
+    }
+}

@@ -1,18 +1,19 @@
 //! Sums of what jobs have used.
 
+use super::Jobs;
+use crate::access::Actor;
 use crate::access::ownership::Scope;
 use crate::access::people::Principal;
 use crate::access::{Action, scope};
-use crate::api::grpc::{Caller, Services};
 use crate::fleet::rows::spending::SpendingRow;
 use jiff::civil::Date;
+use muster_common::Error;
 use muster_common::agent::usage::{Dimension, Money, Usage};
 use muster_common::base::ids::JobId;
 use muster_common::base::text::quoted;
-use muster_common::base::wire::{self, Invalid};
+use muster_common::base::wire::{self};
 use muster_proto::v1::{GetUsageRequest, UsageReport, UsageSum};
 use std::collections::{BTreeMap, BTreeSet};
-use tonic::Status;
 
 #[derive(Default)]
 struct Sum {
@@ -68,25 +69,20 @@ fn sums(rows: &[SpendingRow], by: &[Dimension]) -> Vec<UsageSum> {
     groups.into_iter().map(sum).collect()
 }
 
-impl Services {
-    pub(crate) async fn usage(
-        &self,
-        caller: &Caller,
-        request: GetUsageRequest,
-    ) -> Result<UsageReport, Status> {
+impl Jobs {
+    pub(crate) async fn usage(&self, caller: &Actor, request: GetUsageRequest) -> Result<UsageReport, Error> {
+        let visible = self.store.visible_to(caller)?;
         let by = request.by.iter().map(|word| wire::word(word, "way to sum usage"));
         let by: Vec<Dimension> = by.collect::<Result<_, _>>()?;
         let day = |text: &str| {
-            text.parse().map_err(|_| Invalid(format!("{} is no day; write YYYY-MM-DD", quoted(text))))
+            text.parse()
+                .map_err(|_| Error::invalid(format!("{} is no day", quoted(text))).hint("write YYYY-MM-DD"))
         };
-        let rows = self
-            .store
-            .spending_since(&scope(caller), request.since.as_deref().map_or(Ok(Date::ZERO), day)?)
-            .await?;
+        let rows = visible.spending_since(request.since.as_deref().map_or(Ok(Date::ZERO), day)?).await?;
         let mut origins = BTreeMap::new();
         for id in rows.iter().filter_map(|row| row.repository.as_ref()).collect::<BTreeSet<_>>() {
             let visible = self
-                .store
+                .repositories
                 .repository(id)
                 .await?
                 .filter(|repository| caller.may(Action::ReadRepository, repository));
@@ -102,12 +98,15 @@ impl Services {
     }
 
     /// The fleet's spending where a daily budget makes it everybody's concern, and otherwise what the person may read.
-    pub(crate) async fn spent_today(&self, person: &Principal) -> Result<Money, Status> {
-        let scope = scope(person);
-        if scope == Scope::All || self.settings.daily_budget.is_some() {
+    pub(crate) async fn spent_today(&self, person: &Principal) -> Result<Money, Error> {
+        if scope(person) == Scope::All || self.settings.daily_budget.is_some() {
             return Ok(self.fleet.apply(|fleet, now| fleet.spent_today(now)).await?);
         }
-        let rows = self.store.spending_since(&scope, crate::fleet::day_of(jiff::Timestamp::now())).await?;
+        let rows = self
+            .store
+            .visible_to(person)?
+            .spending_since(crate::fleet::day_of(jiff::Timestamp::now()))
+            .await?;
         Ok(Money(rows.iter().filter_map(|row| row.booking.cost).map(|cost| cost.0).sum()))
     }
 }

@@ -1,88 +1,95 @@
 //! Turns a token into a certificate.
 
+use super::Membership;
+use crate::access::Action;
+use crate::access::RequestInfo;
 use crate::access::audit::AuditTarget;
 use crate::access::authority;
 use crate::access::people::Principal;
 use crate::access::people::TokenRow;
-use crate::api::grpc::{Answer, Services, address_of, to_completion};
+use crate::background::to_completion;
+use crate::nodes::Arc;
 use jiff::Timestamp;
+use muster_common::Error;
 use muster_common::base::ids::Name;
 use muster_common::base::{keys, wire};
-use muster_common::fleet::audit::Via;
 use muster_common::fleet::role::Role;
-use muster_proto::v1::{
-    EnrolRequest, EnrolResponse, RenewRequest, RenewResponse, enrolment_server::Enrolment,
-};
+use muster_proto::v1::{EnrolRequest, EnrolResponse, RenewResponse};
 use rcgen::PublicKeyData;
-use tonic::{Request, Response, Status};
 
-#[tonic::async_trait]
-impl Enrolment for Services {
-    async fn enrol(&self, request: Request<EnrolRequest>) -> Answer<EnrolResponse> {
-        let (services, address) = (self.clone(), address_of(&request)?);
-        self.throttles.may_try_token(address)?;
+impl Membership {
+    pub(crate) async fn enrol(
+        self: &Arc<Self>,
+        origin: RequestInfo,
+        request: EnrolRequest,
+    ) -> Result<EnrolResponse, Error> {
+        self.access.throttles.may_try_token(origin.address)?;
+        let membership = self.clone();
         to_completion(async move {
-            let redeemed = services.redeem(request.into_inner()).await;
-            if redeemed.as_ref().is_err_and(|refusal| refusal.code() == tonic::Code::Unauthenticated) {
-                services.throttles.token_failed(address);
+            let redeemed = membership.redeem(&origin, request).await;
+            if redeemed.as_ref().is_err_and(|refusal| refusal.kind() == muster_common::Kind::Unauthenticated)
+            {
+                membership.access.throttles.token_failed(origin.address);
             }
-            redeemed.map(Response::new)
+            redeemed
         })
         .await
     }
 
     /// Needs no client certificate, since the last one may have expired. The request is signed with the node's
     /// key, and what it gets is of no use to anybody without that key.
-    async fn renew(&self, request: Request<RenewRequest>) -> Answer<RenewResponse> {
-        self.throttles.anonymous_request(address_of(&request)?)?;
-        let signing_request = request.into_inner().signing_request;
+    pub(crate) async fn renew(
+        &self,
+        origin: RequestInfo,
+        signing_request: Vec<u8>,
+    ) -> Result<RenewResponse, Error> {
+        self.access.throttles.anonymous_request(origin.address)?;
         let key = authority::requested_key(&signing_request).map_err(unusable)?;
         let holder = self
-            .store
+            .people
             .key_holder(&keys::sha256_hex(key.der_bytes()))
             .await?
             .filter(|holder| holder.role == Role::Node);
         let node = holder.ok_or_else(|| {
-            Status::unauthenticated("this key is not an enrolled node's; it may have been revoked")
+            Error::unauthenticated("this key is not an enrolled node's").hint("it may have been revoked")
         })?;
         let certificate_pem =
             self.authority.issue(&signing_request, &node.name, Role::Node).map_err(unusable)?.pem;
-        Ok(Response::new(RenewResponse {
-            certificate_pem,
-            lifetime_ms: self.authority.node_lifetime.as_millis() as u64,
-        }))
+        Ok(RenewResponse { certificate_pem, lifetime_ms: self.authority.node_lifetime.as_millis() as u64 })
     }
 }
 
-fn unusable(error: anyhow::Error) -> Status {
-    Status::invalid_argument(format!("the signing request is unusable: {error}"))
+fn unusable(error: anyhow::Error) -> Error {
+    Error::invalid(format!("the signing request is unusable: {error}"))
 }
 
-impl Services {
-    async fn redeem(&self, request: EnrolRequest) -> Result<EnrolResponse, Status> {
+impl Membership {
+    async fn redeem(&self, origin: &RequestInfo, request: EnrolRequest) -> Result<EnrolResponse, Error> {
         let now = Timestamp::now();
-        let token = self.store.token(&keys::sha256_hex(&request.secret)).await?;
-        let token = check_token(token, request.as_node, now).map_err(Status::unauthenticated)?;
+        let token = self.people.token(&keys::sha256_hex(&request.secret)).await?;
+        let token = check_token(token, request.as_node, now).map_err(Error::unauthenticated)?;
         let register = async |name: Name| {
             let issued =
                 self.authority.issue(&request.signing_request, &name, token.role).map_err(unusable)?;
             if token.role != Role::Node {
                 self.check_name_is_free(&name).await?;
             }
-            let newcomer = Principal::new(name.clone(), token.role);
-            let action = if token.role == Role::Node { "node.join" } else { "user.login" };
-            let subject = AuditTarget::named(&name).with("token", Some(&token.id));
-            let entry = self.entry(&newcomer, Via::Grpc.into(), action, subject).await;
-            let enrolled = self.store.enrol(Some(&token), &name, token.role, &issued.key_sha256, now);
-            self.recorded(entry, async { Ok(Response::new(enrolled.await?)) }).await?;
-            Ok::<_, Status>((name, issued))
+            let newcomer = self.access.act_as(Principal::new(name.clone(), token.role), origin.clone());
+            let action = if token.role == Role::Node { Action::JoinFleet } else { Action::LogIn };
+            let enrolled = async {
+                Ok(self.people.enrol(Some(&token), &name, token.role, &issued.key_sha256, now).await?)
+            };
+            newcomer
+                .audited(action, AuditTarget::named(&name).with("token", Some(&token.id)), enrolled)
+                .await?;
+            Ok::<_, Error>((name, issued))
         };
         let hint = Name::from_hint(&request.name_hint);
         let (name, issued) = match (token.name.clone(), wire::parse_optional::<Name>(request.name.clone())?) {
             (Some(given), Some(asked)) if given != asked => {
-                return Err(Status::failed_precondition(format!(
-                    "this token is for the name {given}; leave out --name"
-                )));
+                return Err(
+                    Error::refused(format!("this token is for the name {given}")).hint("leave out --name")
+                );
             }
             (Some(given), _) => register(given).await?,
             // Nodes grant rights to people by name, so no person may pick their own.

@@ -1,29 +1,41 @@
 //! Reading events, and taking reports about containers.
 
 use crate::access::Action;
+use crate::access::Actor;
+use crate::access::Items;
+use crate::access::authorize;
 use crate::access::ownership::Scope;
 use crate::access::people::Principal;
-use crate::access::tls::PeerKey;
 use crate::access::{Resource, scope};
-use crate::api::grpc::{Answer, Items, Services, to_completion};
+use crate::background::to_completion;
+use crate::fleet::JobStore;
+use crate::nodes::Arc;
+use crate::storage::Db;
+use crate::storage::db::StoreResult;
+use crate::storage::db::engine::{Value, sql};
+use crate::storage::events::EventLog;
 use crate::storage::events::{Read, Subscription};
+use muster_common::Error;
 use muster_common::base::ids::Name;
+use muster_common::base::keyed_lock::KeyedLock;
 use muster_common::base::wire;
 use muster_common::fleet::role::Role;
 use muster_common::json::events::{self, ContainerKind, ContainerState, Topic};
 use muster_common::require;
-use muster_proto::v1::events_server::Events;
 use muster_proto::v1::{self as proto, ContainerStatus, EventPage, event};
-use tonic::{Request, Response, Status};
+use prost::Message;
 
 const MAX_ON_A_NODE: usize = 8192;
 const MAX_WORKBENCHES: usize = 64;
 
-fn freed(after: u64, through: u64) -> Status {
-    Status::out_of_range(format!(
-        "the events from {} to {through} have been freed for their age (`keep_events`); read the present state \
-         afresh, and go on after {through}",
+fn freed(after: u64, through: u64) -> Error {
+    Error::out_of_range(format!(
+        "the events from {} to {through} have been freed for their age (`keep_events`)",
         after + 1
+    ))
+    .hint(format!(
+        "read the present state \
+         afresh, and go on after {through}"
     ))
 }
 
@@ -52,8 +64,58 @@ fn apply_report(
     changes
 }
 
-impl Services {
-    async fn may_see(&self, reader: &Principal, status: &event::Status) -> Result<bool, Status> {
+pub(crate) struct Events {
+    db: Db,
+    log: EventLog,
+    store: JobStore,
+    /// Each node or person reports in turn.
+    reporting: KeyedLock<Name>,
+}
+
+impl Events {
+    pub(crate) fn new(db: Db, log: EventLog, store: JobStore) -> Self {
+        Self { db, log, store, reporting: KeyedLock::default() }
+    }
+
+    /// It changes whenever there is a new event, and tells nothing of which.
+    pub(crate) fn watch(&self) -> tokio::sync::watch::Receiver<()> {
+        self.log.watch()
+    }
+
+    pub(crate) async fn newest(&self) -> Result<u64, Error> {
+        Ok(self.log.newest().await?)
+    }
+
+    /// `kind` is `node` or `person`. With no owner, those of everybody who is not revoked.
+    async fn containers(&self, owner: Option<(&str, &Name)>) -> StoreResult<Vec<ContainerStatus>> {
+        let all = sql("SELECT list FROM containers JOIN principals USING (kind, name) WHERE NOT revoked");
+        let query = match owner {
+            Some((kind, name)) => all.then("AND kind = $1 AND name = $2").text(kind).text(name),
+            None => all.then("ORDER BY kind, name"),
+        };
+        let lists = self
+            .db
+            .all(query, |row| {
+                crate::storage::events::decode::<proto::ListContainersResponse>(&row.get::<Vec<u8>>(0)?)
+            })
+            .await?;
+        Ok(lists.into_iter().flat_map(|list| list.containers).collect())
+    }
+
+    async fn save_containers(
+        &self,
+        (kind, name): (&str, &Name),
+        containers: Vec<ContainerStatus>,
+        news: Vec<event::Status>,
+    ) -> StoreResult<()> {
+        let upsert = sql("INSERT INTO containers (kind, name, list) VALUES ($1, $2, $3)
+             ON CONFLICT (kind, name) DO UPDATE SET list = excluded.list");
+        let list = proto::ListContainersResponse { containers }.encode_to_vec();
+        let upsert = upsert.text(kind).text(name).value(Value::Bytes(Some(list)));
+        self.log.write(vec![upsert], news).await
+    }
+
+    async fn may_see(&self, reader: &Principal, status: &event::Status) -> Result<bool, Error> {
         let job = match status {
             _ if scope(reader) == Scope::All => return Ok(true),
             event::Status::Job(job) => &job.id,
@@ -74,8 +136,8 @@ impl Services {
     }
 
     /// The reader's rights are read afresh, since their first job in a repository may have added one.
-    async fn visible_part(&self, key: &PeerKey, page: EventPage) -> Result<EventPage, Status> {
-        let (reader, mut events) = (self.holder_of(key).await?, Vec::new());
+    async fn visible_part(&self, reader: &Actor, page: EventPage) -> Result<EventPage, Error> {
+        let (reader, mut events) = (reader.refreshed().await?, Vec::new());
         for event in page.events {
             if let Some(status) = &event.status
                 && self.may_see(&reader, status).await?
@@ -87,17 +149,17 @@ impl Services {
     }
 
     /// Nobody will report a node's containers again once it is revoked.
-    pub(crate) async fn forget_containers(&self, node: &Name) -> Answer<proto::ReportContainersResponse> {
+    pub(crate) async fn forget_containers(self: &Arc<Self>, node: &Name) -> Result<(), Error> {
         self.take_containers((node, Role::Node), Vec::new(), true).await
     }
 
     async fn take_containers(
-        &self,
+        self: &Arc<Self>,
         (reporter, role): (&Name, Role),
         mut reported: Vec<ContainerStatus>,
         is_complete: bool,
-    ) -> Answer<proto::ReportContainersResponse> {
-        let (services, name) = (self.clone(), reporter.clone());
+    ) -> Result<(), Error> {
+        let (this, name) = (self.clone(), reporter.clone());
         let (owner, kind, most) = match role {
             Role::Node => ("node", ContainerKind::Job, MAX_ON_A_NODE),
             _ => ("person", ContainerKind::Workbench, MAX_WORKBENCHES),
@@ -111,36 +173,38 @@ impl Services {
             container.job = container.job.take().filter(|_| kind == ContainerKind::Job);
         }
         to_completion(async move {
-            let _reporting = services.container_reports.lock(&name).await;
-            let mut known = services.store.containers(Some((owner, &name))).await?;
+            let _reporting = this.reporting.lock(&name).await;
+            let mut known = this.containers(Some((owner, &name))).await?;
             let changes = apply_report(&mut known, reported, is_complete);
             require!(known.len() <= most, "the hub keeps track of at most {most} containers for {name}");
             if !changes.is_empty() {
                 let news = changes.into_iter().map(event::Status::Container).collect();
-                services.store.save_containers((owner, &name), known, news).await?;
+                this.save_containers((owner, &name), known, news).await?;
             }
-            Ok(Response::new(proto::ReportContainersResponse {}))
+            Ok(())
         })
         .await
     }
-}
 
-#[tonic::async_trait]
-impl Events for Services {
-    type ReadStream = Items<EventPage>;
-
-    async fn read(&self, request: Request<proto::ReadEventsRequest>) -> Answer<Items<EventPage>> {
-        let (caller, request) = self.admit(request, Action::ReadJob).await?;
+    pub(crate) async fn read(
+        self: &Arc<Self>,
+        caller: &Actor,
+        request: proto::ReadEventsRequest,
+    ) -> Result<Items<EventPage>, Error> {
+        authorize(caller, Action::ReadJob, Resource::Hub)?;
         require!(request.after.is_none() || request.last.is_none(), "give `after` or `last`, and not both");
-        let (topics, newest) = (Topic::parse_all(&request.topics)?, self.store.newest_event().await?);
+        let (topics, newest) = (Topic::parse_all(&request.topics)?, self.log.newest().await?);
         let start = request.after.unwrap_or(newest.saturating_sub(request.last.unwrap_or(newest)));
         if start > newest {
-            return Err(Status::out_of_range(format!(
-                "the newest event is {newest}, so {start} is from another hub or from before a restore; read the \
+            return Err(Error::out_of_range(format!(
+                "the newest event is {newest}, so {start} is from another hub or from before a restore"
+            ))
+            .hint(format!(
+                "read the \
                  present state afresh, and go on after {newest}"
             )));
         }
-        let mut subscription = Subscription::new(&self.store, start, topics);
+        let mut subscription = Subscription::new(&self.log, start, topics);
         let first = loop {
             match subscription.read().await? {
                 Read::Gap(_) if request.after.is_some() => return Err(freed(start, subscription.cursor)),
@@ -149,51 +213,51 @@ impl Events for Services {
                 Read::End => break EventPage { events: Vec::new(), cursor: subscription.cursor },
             }
         };
-        let (services, key) = (self.clone(), caller.key.clone());
-        self.streamed(
-            caller,
-            async_stream::try_stream! {
-                yield services.visible_part(&key, first).await?;
-                while request.follow || subscription.cursor < newest {
-                    match subscription.read().await? {
-                        Read::Page(page) => yield services.visible_part(&key, page).await?,
-                        Read::Gap(count) => Err(freed(subscription.cursor - count, subscription.cursor))?,
-                        Read::End => subscription.wait().await,
-                    }
+        let (this, reader) = (self.clone(), caller.clone());
+        caller.stream(async_stream::try_stream! {
+            yield this.visible_part(&reader, first).await?;
+            while request.follow || subscription.cursor < newest {
+                match subscription.read().await? {
+                    Read::Page(page) => yield this.visible_part(&reader, page).await?,
+                    Read::Gap(count) => Err(freed(subscription.cursor - count, subscription.cursor))?,
+                    Read::End => subscription.wait().await,
                 }
-            },
-        )
+            }
+        })
     }
 
-    async fn list_containers(
+    pub(crate) async fn list_containers(
         &self,
-        request: Request<proto::ListContainersRequest>,
-    ) -> Answer<proto::ListContainersResponse> {
-        let (caller, request) = self.admit(request, Action::ReadJob).await?;
-        let node: Option<Name> = wire::parse_optional(request.node)?;
+        caller: &Actor,
+        node: Option<String>,
+    ) -> Result<Vec<ContainerStatus>, Error> {
+        authorize(caller, Action::ReadJob, Resource::Hub)?;
+        let node: Option<Name> = wire::parse_optional(node)?;
         let mut containers = Vec::new();
-        for container in self.store.containers(node.as_ref().map(|name| ("node", name))).await? {
-            if self.may_see(&caller, &event::Status::Container(container.clone())).await? {
+        for container in self.containers(node.as_ref().map(|name| ("node", name))).await? {
+            if self.may_see(caller, &event::Status::Container(container.clone())).await? {
                 containers.push(container);
             }
         }
-        Ok(Response::new(proto::ListContainersResponse { containers }))
+        Ok(containers)
     }
 
-    async fn report_containers(
-        &self,
-        request: Request<proto::ReportContainersRequest>,
-    ) -> Answer<proto::ReportContainersResponse> {
-        let (node, report) = self.admit(request, Action::RunAttempts).await?;
-        self.take_containers((&node.name, node.role), report.containers, report.complete).await
+    pub(crate) async fn report_containers(
+        self: &Arc<Self>,
+        caller: &Actor,
+        report: proto::ReportContainersRequest,
+    ) -> Result<(), Error> {
+        authorize(caller, Action::RunAttempts, Resource::Hub)?;
+        self.take_containers((&caller.name, caller.role), report.containers, report.complete).await
     }
 
-    async fn report_workbench(
-        &self,
-        request: Request<ContainerStatus>,
-    ) -> Answer<proto::ReportContainersResponse> {
-        let (person, workbench) = self.admit(request, Action::ReportWorkbench).await?;
-        self.take_containers((&person.name, person.role), vec![workbench], false).await
+    pub(crate) async fn report_workbench(
+        self: &Arc<Self>,
+        caller: &Actor,
+        workbench: ContainerStatus,
+    ) -> Result<(), Error> {
+        authorize(caller, Action::ReportWorkbench, Resource::Hub)?;
+        self.take_containers((&caller.name, caller.role), vec![workbench], false).await
     }
 }
 

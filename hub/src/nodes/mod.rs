@@ -1,15 +1,27 @@
-//! The hub's side of each node: enrolment, its link, and its reports.
+//! The hub's side of its nodes: who belongs to the fleet, each node's link and reports, shells, and events.
 
-pub(crate) mod doctors;
-pub(crate) mod enrolment;
-pub(crate) mod events;
-pub(crate) mod gc;
-pub(crate) mod hub_addresses;
-pub(crate) mod late_reports;
-pub(crate) mod link;
-pub(crate) mod node_link;
-pub(crate) mod node_requests;
-pub(crate) mod reports;
-pub(crate) mod self_service;
-pub(crate) mod service;
-pub(crate) mod shell;
+mod enrolment;
+mod events;
+mod link;
+mod membership;
+mod operations;
+mod self_service;
+mod shell;
+
+pub(crate) use events::Events;
+pub(crate) use link::NodeLinks;
+pub(crate) use membership::Membership;
+pub(crate) use operations::Nodes;
+pub(crate) use shell::Shells;
+
+use crate::fleet::node_requests::{NodeRequests, Sweepers};
+use std::sync::Arc;
+
+/// What the hub can ask of a connected node, by the kind of answer.
+#[derive(Default)]
+pub(crate) struct Requests {
+    /// Each answer is JSON.
+    diagnoses: NodeRequests<String>,
+    shells: NodeRequests<shell::NodeEnd>,
+    pub sweeps: Arc<Sweepers>,
+}

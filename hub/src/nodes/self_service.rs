@@ -1,39 +1,62 @@
 //! What a node may ask for itself, with no person's login: a check, and leaving the fleet.
 
-use crate::api::grpc::{Caller, Services};
+use super::Nodes;
+use crate::access::Action;
+use crate::access::Actor;
+use crate::access::audit::AuditTarget;
+use crate::background::to_completion;
+use crate::nodes::Arc;
+use muster_common::Error;
 use muster_common::base::ids::{self, AttemptId, JobId, Name};
-use muster_common::fleet::self_check;
 use muster_common::job::log::LogStream;
+use muster_common::job::self_check;
 use muster_common::job::{Job, JobState};
 use muster_proto::v1::{CheckSelfResponse, LeaveResponse};
 use std::time::Duration;
-use tonic::Status;
 
 /// Beyond the job's own timeout, for a node that never reports.
 const TIMEOUT: Duration = Duration::from_secs(150);
 
-impl Services {
+impl Nodes {
+    pub(crate) async fn check_self(
+        self: &Arc<Self>,
+        caller: &Actor,
+        tools: Vec<String>,
+    ) -> Result<CheckSelfResponse, Error> {
+        let (nodes, node) = (self.clone(), caller.clone());
+        let work = to_completion(async move { nodes.run_self_check(&node, &tools).await });
+        caller.audited(Action::CheckNode, AuditTarget::named(&caller.name), work).await
+    }
+
+    pub(crate) async fn leave(self: &Arc<Self>, caller: &Actor, force: bool) -> Result<LeaveResponse, Error> {
+        let (nodes, name) = (self.clone(), caller.name.clone());
+        let target = AuditTarget::named(&name).with("force", force.then_some(true));
+        caller
+            .audited(
+                Action::LeaveFleet,
+                target,
+                to_completion(async move { nodes.let_leave(name, force).await }),
+            )
+            .await
+    }
+
     /// The hub writes the job. It has no repository, secret or network, and goes to the caller alone.
-    pub(crate) async fn run_self_check(
-        &self,
-        caller: &Caller,
-        tools: &[String],
-    ) -> Result<CheckSelfResponse, Status> {
+    async fn run_self_check(&self, caller: &Actor, tools: &[String]) -> Result<CheckSelfResponse, Error> {
         let (name, spec) = (caller.name.clone(), self_check::spec(&caller.name, tools)?);
-        self.check_room_for_new_work()?;
-        self.throttles.self_check(&caller.key.sha256)?;
+        self.repositories.check_room_for_new_work()?;
+        self.access.throttles.self_check(&caller.key.sha256)?;
         let id = JobId::for_request(&name, &ids::random_id());
         let started = id.clone();
         let start = self.fleet.apply(move |fleet, now| fleet.start_self_check(&name, started, spec, now));
-        start.await?.map_err(Status::failed_precondition)?;
+        start.await?.map_err(Error::refused)?;
 
         let job = tokio::time::timeout(TIMEOUT, self.off_its_node(&id)).await.ok().transpose()?;
         let Some(job) = job.filter(|job| job.state.has_ended()) else {
             let (cancelled, by) = (id.clone(), caller.name.clone());
             self.fleet.apply(move |fleet, now| fleet.cancel(&cancelled, &by, now)).await?;
-            return Err(Status::aborted(format!(
-                "the node did not run job {id}; see its log, and try again"
-            )));
+            return Err(
+                Error::aborted(format!("the node did not run job {id}")).hint("see its log, and try again")
+            );
         };
         let log = self.logs.read(&AttemptId { job: id, number: job.attempt }, 0).await?;
         let frames = log.into_iter().flat_map(|chunk| chunk.frames);
@@ -43,10 +66,10 @@ impl Services {
     }
 
     /// The job, once it has ended or its node has given it back.
-    async fn off_its_node(&self, id: &JobId) -> Result<Job, Status> {
+    async fn off_its_node(&self, id: &JobId) -> Result<Job, Error> {
         let mut watcher = self.fleet.watchers.watch(id);
         loop {
-            let job = self.stored_job(id).await?.job;
+            let job = self.store.get(id).await?.job;
             if job.state.has_ended() || job.state == JobState::Queued {
                 return Ok(job);
             }
@@ -54,12 +77,12 @@ impl Services {
         }
     }
 
-    pub(crate) async fn let_leave(&self, name: Name, force: bool) -> Result<LeaveResponse, Status> {
+    async fn let_leave(&self, name: Name, force: bool) -> Result<LeaveResponse, Error> {
         let leaving = name.clone();
         let (jobs, is_in_use) = self.fleet.apply(move |fleet, _| fleet.drain_to_leave(&leaving)).await?;
         let has_left = force || jobs.is_empty();
         if has_left {
-            self.revoke(&name, &name).await?;
+            self.cut_off(&name, &name).await?;
         }
         Ok(LeaveResponse { has_left, jobs: muster_common::base::wire::strings(jobs), is_in_use })
     }

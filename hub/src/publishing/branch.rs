@@ -1,13 +1,14 @@
 //! A branch on a forge: what the hub has pushed to it, and its one pull request.
 
-use super::destination::Destination;
+use super::Publisher;
 use super::lineage::Lineage;
-use crate::Hub;
+use crate::repos::Destination;
 use crate::repos::JobObjects;
-use crate::repos::forge::{ForgeError, Outcome, Pull, PullState};
+use crate::repos::forge::{Pull, PullState};
 use jiff::{SignedDuration, Timestamp};
+use muster_common::Error;
 use muster_common::base::ids::{CommitId, JobId};
-use muster_common::require;
+use muster_common::refuse_unless;
 use serde::{Deserialize, Serialize};
 
 /// How far a forge's clock may be behind the hub's.
@@ -51,14 +52,18 @@ impl PublishedBranch {
     }
 
     /// The branch that a job's result belongs on.
-    pub(super) async fn of(hub: &Hub, lineage: &Lineage, destination: &Destination) -> Outcome<Self> {
+    pub(super) async fn of(
+        publisher: &Publisher,
+        lineage: &Lineage,
+        destination: &Destination,
+    ) -> Result<Self, Error> {
         for job in lineage.jobs() {
-            let Some(known) = hub.store.published_branch(&job.branch_of).await? else { continue };
+            let Some(known) = publisher.published_branch(&job.branch_of).await? else { continue };
             let fresh = Self::new(known.of.clone(), destination);
             if known.remote == fresh.remote {
                 return Ok(known);
             }
-            require!(
+            refuse_unless!(
                 known.pull.is_none(),
                 "its pull request has its branch in {}, and the repository now publishes to {}; an admin can set that back",
                 known.remote,
@@ -89,7 +94,7 @@ impl PublishedBranch {
         objects: &JobObjects,
         tip: &CommitId,
         result: &CommitId,
-    ) -> Outcome<bool> {
+    ) -> Result<bool, Error> {
         Ok(self.pusher_of(tip).is_some()
             && match &self.foreign {
                 Some(foreign) => objects.reaches(result, foreign).await?,
@@ -103,13 +108,20 @@ impl PublishedBranch {
         self.pushes.push(push);
     }
 
-    pub(super) async fn fetch(&self, hub: &Hub, destination: &Destination) -> Outcome<Option<CommitId>> {
+    pub(super) async fn fetch(
+        &self,
+        publisher: &Publisher,
+        destination: &Destination,
+    ) -> Result<Option<CommitId>, Error> {
         let Destination { repository, connection, route, .. } = destination;
-        hub.repositories.fetch_branch(repository, connection, &route.source.path, &self.name().parse()?).await
+        publisher
+            .repositories
+            .fetch_branch(repository, connection, &route.source.path, &self.name().parse()?)
+            .await
     }
 
     /// Asks the forge, since a person may have opened it, or a hub that died before it could note that.
-    pub(super) async fn find_pull(&mut self, destination: &Destination) -> Outcome<Option<Pull>> {
+    pub(super) async fn find_pull(&mut self, destination: &Destination) -> Result<Option<Pull>, Error> {
         let (forge, route) = (&destination.connection.forge, &destination.route);
         let found = match self.pull {
             Some(number) => Some(forge.pull(route, number).await?),
@@ -124,15 +136,14 @@ impl PublishedBranch {
     }
 }
 
-pub(super) fn require_open(pull: &Pull) -> Outcome<()> {
+pub(super) fn require_open(pull: &Pull) -> Result<(), Error> {
     let url = &pull.url;
     match pull.state {
         PullState::Open => Ok(()),
         PullState::Closed => {
-            Err(ForgeError::permanent(format!("the pull request {url} is closed; reopen it first")))
+            Err(Error::refused(format!("the pull request {url} is closed")).hint("reopen it first"))
         }
-        PullState::Merged => Err(ForgeError::permanent(format!(
-            "the pull request {url} is merged; further work needs a new job: muster run"
-        ))),
+        PullState::Merged => Err(Error::refused(format!("the pull request {url} is merged"))
+            .hint("further work needs a new job: muster run")),
     }
 }

@@ -1,23 +1,26 @@
 //! One try at publishing a result. Each step first looks at what the forge has, so a try may end anywhere.
 
+use super::Publisher;
 use super::branch::{PublishedBranch, require_open};
-use super::destination::Destination;
 use super::lineage::Lineage;
 use super::requests::{check_has_no_secret, check_start};
 use super::{description, holds};
-use crate::Hub;
 use crate::access::Action;
 use crate::fleet::JobRecord;
+use crate::repos::Destination;
 use crate::repos::JobObjects;
-use crate::repos::forge::{ForgeError, NewPull, Outcome, Pull, PullState};
+use crate::repos::forge::RetryAt;
+use crate::repos::forge::http_status;
+use crate::repos::forge::{NewPull, Pull, PullState};
 use crate::repos::paths::Paths;
 use jiff::{SignedDuration, Timestamp};
+use muster_common::Error;
 use muster_common::base::ids::{BranchName, CommitId};
 use muster_common::base::{keys, wire};
 use muster_common::config::job_file::DEFAULTS_FILE;
 use muster_common::job::JobState;
 use muster_common::job::publish::{Publication, PublicationState, PublishMode};
-use muster_common::require;
+use muster_common::refuse_unless;
 
 /// How long a forge may go on with a request whose sender has gone.
 const SETTLING: SignedDuration = SignedDuration::from_secs(10);
@@ -25,7 +28,7 @@ const SETTLING: SignedDuration = SignedDuration::from_secs(10);
 const NO_CHANGE: &str = "the job left no change on its branch";
 
 struct Delivery<'a> {
-    hub: &'a Hub,
+    publisher: &'a Publisher,
     lineage: &'a Lineage,
     destination: &'a Destination,
     branch: PublishedBranch,
@@ -44,41 +47,43 @@ enum PushKind {
 
 /// Returns the state that the publication comes to, and notes in it what is learnt on the way.
 pub(super) async fn deliver(
-    hub: &Hub,
+    publisher: &Publisher,
     record: JobRecord,
     publication: &mut Publication,
-) -> Outcome<PublicationState> {
-    let lineage = Lineage::of(&hub.store, record).await?;
+) -> Result<PublicationState, Error> {
+    let lineage = Lineage::of(&publisher.store, record).await?;
     let job = &lineage.newest.job;
-    let source = job.finished_source().map_err(ForgeError::permanent)?;
+    let source = job.finished_source()?;
     check_has_no_secret(job)?;
     let Some(result) = job.tip() else {
         publication.reason = Some(NO_CHANGE.to_owned());
         return Ok(PublicationState::Skipped);
     };
-    let repository = wire::required(hub.store.repository(&source.repository).await?, "repository")?;
-    let person = hub.store.person(&publication.requested_by).await?;
-    require!(
+    let repository =
+        wire::required(publisher.repositories.repository(&source.repository).await?, "repository")?;
+    let person = publisher.people.person(&publication.requested_by).await?;
+    refuse_unless!(
         person.is_some_and(|person| !person.revoked && person.may(Action::UseRepository, &repository)),
         "{} may no longer use the repository",
         publication.requested_by
     );
-    let _one_at_a_time = hub.deliveries.lock(&lineage.oldest().job.id).await;
-    let destination = &hub.destination(&repository).await?;
-    let branch = PublishedBranch::of(hub, &lineage, destination).await?;
-    let state = Delivery { hub, lineage: &lineage, destination, branch, publication, result }.run().await?;
+    let _one_at_a_time = publisher.deliveries.lock(&lineage.oldest().job.id).await;
+    let destination = &publisher.repositories.destination(&repository).await?;
+    let branch = PublishedBranch::of(publisher, &lineage, destination).await?;
+    let state =
+        Delivery { publisher, lineage: &lineage, destination, branch, publication, result }.run().await?;
     // Side branches are not published, so a job that has any is collected only by a pull.
     let job = &lineage.newest.job;
     if state == PublicationState::Published && job.work.side_branches.is_empty() {
-        hub.store.mark_collected(&job.id, &job.work, jiff::Timestamp::now()).await?;
+        publisher.store.mark_collected(&job.id, &job.work, jiff::Timestamp::now()).await?;
     }
     Ok(state)
 }
 
 impl Delivery<'_> {
-    async fn run(mut self) -> Outcome<PublicationState> {
-        let (hub, record, result) = (self.hub, &self.lineage.newest, self.result);
-        let (job, source) = (&record.job, record.job.finished_source().map_err(ForgeError::permanent)?);
+    async fn run(mut self) -> Result<PublicationState, Error> {
+        let (publisher, record, result) = (self.publisher, &self.lineage.newest, self.result);
+        let (job, source) = (&record.job, record.job.finished_source()?);
         let pull = self.find_pull().await?;
         if let Some(pull) = &pull {
             if pull.state == PullState::Merged && pull.head.as_ref() == Some(result) {
@@ -88,13 +93,13 @@ impl Delivery<'_> {
         }
         // People may have given the pull request another target.
         let asked = pull.as_ref().map(|pull| &pull.target).or(self.publication.request.base.as_ref());
-        let (target, target_tip) = self.destination.fetch_target(hub, asked).await?;
+        let (target, target_tip) = self.destination.fetch_target(&publisher.repositories, asked).await?;
         if self.publication.request.base.replace(target.clone()).is_some_and(|earlier| earlier != target) {
             // Against another target, the same commit is another change.
             self.publication.approval = None;
         }
-        let published = self.branch.fetch(hub, self.destination).await?;
-        let objects = hub.repositories.job_objects(source, &record.packs()).await?;
+        let published = self.branch.fetch(publisher, self.destination).await?;
+        let objects = publisher.repositories.job_objects(source, &record.packs()).await?;
         if objects.reaches(&target_tip, result).await? {
             self.publication.reason = Some(format!("{target} has all of it already"));
             return Ok(PublicationState::Skipped);
@@ -108,7 +113,7 @@ impl Delivery<'_> {
         if !matches!(way, PushKind::There)
             && let Some(why) = objects.unpushable(result, &on_forge).await?
         {
-            return Err(ForgeError::permanent(format!(
+            return Err(Error::refused(format!(
                 "{why}, and the hub pushes neither submodule commits nor Git LFS objects; `muster pull {}` and push it yourself",
                 job.id
             )));
@@ -123,7 +128,7 @@ impl Delivery<'_> {
         holds.extend(holds::of_merged_work(self.lineage));
         holds.extend(holds::of_change(&unpublished, &Paths::protected(&self.destination.rules.protected)));
         holds.extend(holds::of_closed_issues(&unpublished, self.lineage));
-        holds.extend(match hub.repositories.defaults_of(source, &hub.settings.agents).await? {
+        holds.extend(match publisher.repositories.defaults_of(source, &publisher.settings.agents).await? {
             Some(Ok(defaults)) => holds::of_skipped_checks(job, defaults.checks()),
             Some(Err(_)) => vec![format!(
                 "the repository's checks are unknown, because its {DEFAULTS_FILE} cannot be read"
@@ -165,7 +170,7 @@ impl Delivery<'_> {
         Ok(PublicationState::Published)
     }
 
-    async fn find_pull(&mut self) -> Outcome<Option<Pull>> {
+    async fn find_pull(&mut self) -> Result<Option<Pull>, Error> {
         let mut pull = self.branch.find_pull(self.destination).await?;
         let own = &self.lineage.newest.job.branch_of;
         let was_on_it = self.branch.of == *own
@@ -180,7 +185,11 @@ impl Delivery<'_> {
     }
 
     /// `None` if the job has nothing to put on the branch, or to say about what is there.
-    async fn way(&self, objects: &JobObjects, published: Option<&CommitId>) -> Outcome<Option<PushKind>> {
+    async fn way(
+        &self,
+        objects: &JobObjects,
+        published: Option<&CommitId>,
+    ) -> Result<Option<PushKind>, Error> {
         let Some(published) = published else { return Ok(Some(PushKind::Forward)) };
         if objects.reaches(published, self.result).await? {
             let job = &self.lineage.newest.job;
@@ -195,7 +204,7 @@ impl Delivery<'_> {
         } else if objects.reaches(self.result, published).await? {
             return Ok(Some(PushKind::Forward));
         }
-        require!(
+        refuse_unless!(
             self.branch.may_be_replaced(objects, published, self.result).await?,
             "{} has commits that somebody else pushed, and the hub overwrites none; this merges them in: \
              muster continue {} --from-pr",
@@ -211,7 +220,7 @@ impl Delivery<'_> {
         objects: &JobObjects,
         way: PushKind,
         published: Option<CommitId>,
-    ) -> Outcome<bool> {
+    ) -> Result<bool, Error> {
         let pusher = published.as_ref().and_then(|tip| self.branch.pusher_of(tip));
         let (is_foreign, is_there) =
             (published.is_some() && pusher.is_none(), matches!(way, PushKind::There));
@@ -232,14 +241,14 @@ impl Delivery<'_> {
         Ok(true)
     }
 
-    async fn open_pull(&mut self, target: &BranchName) -> Outcome<()> {
+    async fn open_pull(&mut self, target: &BranchName) -> Result<(), Error> {
         let now = Timestamp::now();
         // Not every forge refuses a second pull request while it is still making the first.
         if let Some(settled) =
             self.branch.opening_since.map(|since| since + SETTLING).filter(|settled| *settled > now)
         {
             let why = "the forge has not said whether it opened the pull request".to_owned();
-            return Err(ForgeError::Transient { why, not_before: Some(settled) });
+            return Err(Error::upstream(why).caused_by(RetryAt(settled)));
         }
         let (branch, title, description) =
             (self.branch.name(), description::title(self.lineage), self.section().await?);
@@ -248,7 +257,7 @@ impl Delivery<'_> {
         let Destination { connection, route, .. } = self.destination;
         let new = NewPull { branch: &branch, target, title: &title, description: &description };
         let opened = match connection.forge.open_pull(route, &new).await {
-            Err(fault) if matches!(fault.status(), Some(409 | 422)) => {
+            Err(fault) if matches!(http_status(&fault), Some(409 | 422)) => {
                 match self.branch.find_pull(self.destination).await? {
                     Some(pull) => self.describe(&pull).await.map(|()| pull),
                     None => Err(fault),
@@ -259,31 +268,33 @@ impl Delivery<'_> {
         if let Ok(pull) = &opened {
             (self.branch.pull, self.publication.url) = (Some(pull.number), Some(pull.url.clone()));
         }
-        let is_unanswered = matches!(opened, Err(ForgeError::Transient { not_before: None, .. }));
+        let is_unanswered =
+            opened.as_ref().is_err_and(|fault| fault.is_transient() && fault.cause::<RetryAt>().is_none());
         self.branch.opening_since = is_unanswered.then(Timestamp::now);
         self.save().await?;
         opened.map(drop)
     }
 
-    async fn describe(&self, pull: &Pull) -> Outcome<()> {
+    async fn describe(&self, pull: &Pull) -> Result<(), Error> {
         let Destination { connection, route, .. } = self.destination;
         let text = description::with_section(&pull.description, &self.section().await?);
         if text == pull.description {
             Ok(())
         } else {
-            self.hub.store.check_leading()?;
+            self.publisher.db.check_leading()?;
             connection.forge.set_description(route, pull.number, &text).await
         }
     }
 
-    async fn section(&self) -> Outcome<String> {
-        let receipt = self.hub.store.receipt(&self.lineage.newest.attempt()).await?.and_then(Result::ok);
+    async fn section(&self) -> Result<String, Error> {
+        let receipt =
+            self.publisher.store.receipt(&self.lineage.newest.attempt()).await?.and_then(Result::ok);
         let receipt = receipt.and_then(|json| muster_common::job::receipt::printed(&json).ok());
         let digest = receipt.map(|printed| keys::sha256_hex(printed.as_bytes()));
         Ok(description::section(self.lineage, self.publication, digest.as_deref()))
     }
 
-    async fn save(&self) -> Outcome<()> {
-        Ok(self.hub.store.save_published_branch(&self.branch).await?)
+    async fn save(&self) -> Result<(), Error> {
+        Ok(self.publisher.save_published_branch(&self.branch).await?)
     }
 }

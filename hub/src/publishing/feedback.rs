@@ -1,7 +1,8 @@
 //! What reviewers and a forge's CI have said about a pull request, as a prompt.
 
-use super::destination::Destination;
-use crate::repos::forge::{FailedStatus, Outcome, Pull, Thread};
+use crate::repos::Destination;
+use crate::repos::forge::{FailedStatus, Pull, Thread};
+use muster_common::Error;
 use muster_common::base::keys;
 use muster_common::base::text::{count, one_line, plain_lines, shorten};
 use std::collections::{HashMap, HashSet};
@@ -31,7 +32,7 @@ impl Feedback {
         destination: &Destination,
         pull: &Pull,
         answered: &HashSet<&String>,
-    ) -> Outcome<Self> {
+    ) -> Result<Self, Error> {
         let (forge, route) = (&destination.connection.forge, &destination.route);
         let (mut feedback, mut can_write) = (Self::default(), HashMap::new());
         for Thread { remark_id, path, line, comments } in forge.threads(route, pull.number).await? {

@@ -1,7 +1,8 @@
 //! A job, and the jobs that it continues, revises or retries. They share one branch on the forge.
 
 use crate::fleet::JobRecord;
-use crate::storage::store::{Store, StoreResult};
+use crate::publishing::JobStore;
+use crate::storage::db::StoreResult;
 use muster_common::base::ids::JobId;
 use muster_common::job::Job;
 use muster_common::job::publish::Publish;
@@ -13,7 +14,7 @@ pub(super) struct Lineage {
 }
 
 impl Lineage {
-    pub(super) async fn of(store: &Store, newest: JobRecord) -> StoreResult<Self> {
+    pub(super) async fn of(store: &JobStore, newest: JobRecord) -> StoreResult<Self> {
         let mut lineage = Self { newest, earlier: Vec::new() };
         loop {
             let Job { retry_of, spec, .. } = &lineage.oldest().job;

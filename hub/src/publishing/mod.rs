@@ -1,20 +1,64 @@
-//! Gets results to their forge. Each wish to publish is a row, which the publisher works off in the background.
+//! Gets results to their forge. Each request to publish is a row, which a background task works off.
 
 mod branch;
 mod closing;
 mod delivery;
 mod description;
-mod destination;
 mod feedback;
 mod holds;
 mod lineage;
-mod publisher;
+mod queue;
 mod requests;
 mod revision;
-pub(crate) mod rows;
+mod rows;
 
 pub(crate) use branch::PublishedBranch;
-pub(crate) use destination::Rules;
-pub(crate) use publisher::run;
-pub(crate) use requests::PublishOptions;
-pub(crate) use revision::Plan;
+pub(crate) use queue::Queue;
+pub(crate) use revision::RevisionPlan;
+pub(crate) use rows::first_publication;
+
+use crate::access::people::People;
+use crate::fleet::{JobStore, Watchers};
+use crate::repos::Repositories;
+use crate::storage::Db;
+use muster_common::base::ids::JobId;
+use muster_common::base::keyed_lock::KeyedLock;
+use muster_common::config::settings::Settings;
+use std::sync::Arc;
+use tokio::sync::Notify;
+
+pub(crate) struct Publisher {
+    db: Db,
+    store: JobStore,
+    people: People,
+    repositories: Arc<Repositories>,
+    settings: Arc<Settings>,
+    watchers: Watchers,
+    /// It is notified whenever this hub has written a publication.
+    changed: Arc<Notify>,
+    /// The jobs that share a branch on a forge publish one at a time. The key is the first of them.
+    deliveries: KeyedLock<JobId>,
+}
+
+impl Publisher {
+    pub(crate) fn new(
+        db: Db,
+        store: JobStore,
+        people: People,
+        repositories: Arc<Repositories>,
+        settings: Arc<Settings>,
+        watchers: Watchers,
+        changed: Arc<Notify>,
+    ) -> Self {
+        Self {
+            db,
+            store,
+            people,
+            repositories,
+            settings,
+            watchers,
+            changed,
+            deliveries: KeyedLock::default(),
+        }
+    }
+}

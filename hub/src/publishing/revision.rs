@@ -1,26 +1,26 @@
 //! Follow-ups that take up what has happened on the forge: reviews, people's commits, and a target that has moved.
 
+use super::Publisher;
 use super::branch::{PublishedBranch, require_open};
 use super::feedback::Feedback;
 use super::holds::capped;
 use super::lineage::Lineage;
 use super::requests::check_has_no_secret;
-use crate::Hub;
 use crate::access::people::Principal;
 use crate::fleet::JobRecord;
-use crate::repos::forge::{ForgeError, Outcome, Route};
+use crate::repos::forge::Route;
 use crate::repos::rows::RepositoryRow;
+use muster_common::Error;
 use muster_common::base::text::count;
 use muster_common::base::wire;
 use muster_common::job::JobState;
 use muster_common::job::publish::{Merge, Publish, Revision};
 use muster_common::job::spec::Snapshot;
-use muster_common::require;
-use tonic::Status;
+use muster_common::refuse_unless;
 
 const MAX_CONFLICTS_NAMED: usize = 200;
 
-pub(crate) struct Plan {
+pub(crate) struct RevisionPlan {
     pub revision: Revision,
     /// What the forge has for an agent to do, if anything.
     pub tasks: Vec<String>,
@@ -30,7 +30,7 @@ pub(crate) struct Plan {
     pub publish: Option<Publish>,
 }
 
-impl Hub {
+impl Publisher {
     pub(crate) async fn plan_revision(
         &self,
         repository: &RepositoryRow,
@@ -38,19 +38,19 @@ impl Hub {
         from_pr: bool,
         update: bool,
         caller: &Principal,
-    ) -> Outcome<Plan> {
+    ) -> Result<RevisionPlan, Error> {
         let lineage = Lineage::of(&self.store, earlier).await?;
         let (job, id) = (&lineage.newest.job, &lineage.newest.job.id);
-        let source = job.finished_source().map_err(ForgeError::permanent)?;
+        let source = job.finished_source()?;
         check_has_no_secret(job)?;
-        require!(job.state != JobState::Lost, "job {id} is lost; `muster retry {id}` runs it again");
-        let tip = job.tip().ok_or_else(|| ForgeError::permanent(job.why_no_commit()))?;
-        let destination = self.destination(repository).await?;
+        refuse_unless!(job.state != JobState::Lost, "job {id} is lost; `muster retry {id}` runs it again");
+        let tip = job.tip().ok_or_else(|| Error::refused(job.why_no_commit()))?;
+        let destination = self.repositories.destination(repository).await?;
         let mut branch = PublishedBranch::of(self, &lineage, &destination).await?;
         let pull = branch.find_pull(&destination).await?;
         pull.iter().try_for_each(require_open)?;
         let published = branch.fetch(self, &destination).await?;
-        require!(
+        refuse_unless!(
             !from_pr || published.is_some(),
             "job {id} has no pull request; `muster publish {id}` opens one"
         );
@@ -59,7 +59,8 @@ impl Hub {
             publish.base = Some(pull.target.clone());
         }
         let asked = publish.as_ref().and_then(|publish| publish.base.as_ref());
-        let target = if update { Some(destination.fetch_target(self, asked).await?) } else { None };
+        let target =
+            if update { Some(destination.fetch_target(&self.repositories, asked).await?) } else { None };
 
         let (mut revision, mut tasks, mut idle) = (Revision::default(), Vec::new(), Vec::new());
         let objects = self.repositories.job_objects(source, &lineage.newest.packs()).await?;
@@ -85,10 +86,10 @@ impl Hub {
             // A refusal would leave no way to merge. The job's log names what it lacks.
             if let Err(status) = self
                 .repositories
-                .fetch_parts_from(&repository.id, project, commit, &source.omit, caller, &self.forges)
+                .fetch_parts_from(&repository.id, project, commit, &source.omit, caller)
                 .await
             {
-                tracing::warn!(job = %id, %commit, "{}", status.message());
+                tracing::warn!(job = %id, %commit, "{}", status);
             }
         }
         let conflicts = objects.merge(tip, &revision.merges, &source.author).await?.conflicts;
@@ -118,7 +119,7 @@ impl Hub {
             None if from_pr => idle.push(format!("{} has no pull request and no new commit", branch.name())),
             _ => {}
         }
-        Ok(Plan {
+        Ok(RevisionPlan {
             revision,
             tasks,
             why_idle: format!("there is nothing to do for job {id}: {}", idle.join("; ")),
@@ -127,13 +128,13 @@ impl Hub {
     }
 
     /// The conversations and steps that a follow-up goes on with are those of the latest job that had an agent.
-    pub(crate) async fn latest_with_agent(&self, record: &JobRecord) -> Result<Option<JobRecord>, Status> {
+    pub(crate) async fn latest_with_agent(&self, record: &JobRecord) -> Result<Option<JobRecord>, Error> {
         let lineage = Lineage::of(&self.store, record.clone()).await?;
         Ok(lineage.contributors().find(|record| record.job.spec.tasks().next().is_some()).cloned())
     }
 
     /// The first job's prompt, for an agent that cannot be given its conversation.
-    pub(crate) async fn first_prompt(&self, record: &JobRecord) -> Result<Option<String>, Status> {
+    pub(crate) async fn first_prompt(&self, record: &JobRecord) -> Result<Option<String>, Error> {
         let lineage = Lineage::of(&self.store, record.clone()).await?;
         Ok(lineage.oldest().job.spec.tasks().next_back().map(|(_, task)| task.prompt.clone()))
     }
@@ -143,11 +144,11 @@ impl Hub {
         &self,
         earlier: &JobRecord,
         merges: &[Merge],
-    ) -> Result<Option<Snapshot>, Status> {
+    ) -> Result<Option<Snapshot>, Error> {
         if merges.is_empty() {
             return Ok(None);
         }
-        let source = earlier.job.finished_source().map_err(Status::failed_precondition)?;
+        let source = earlier.job.finished_source()?;
         let objects = self.repositories.job_objects(source, &earlier.packs()).await?;
         let merged =
             objects.merge(wire::required(earlier.job.tip(), "result")?, merges, &source.author).await?;

@@ -1,22 +1,14 @@
-//! Rows about forges, publications, and the branches that the hub has pushed.
+//! Rows about publications, and the branches that the hub has pushed.
 
+use super::Publisher;
 use crate::fleet::JobRecord;
 use crate::publishing::PublishedBranch;
-use crate::repos::forge::ForgeUrl;
-use crate::storage::store::engine::{Row, Statement, Value, sql};
-use crate::storage::store::{Store, StoreResult};
-use muster_common::base::ids::{JobId, Name};
+use crate::storage::db::StoreResult;
+use crate::storage::db::engine::{Statement, Value, sql};
+use muster_common::base::ids::JobId;
 use muster_common::job::JobState;
-use muster_common::job::publish::{ForgeKind, Publication};
-
-pub(crate) struct ForgeRow {
-    pub url: ForgeUrl,
-    pub kind: ForgeKind,
-    pub account: String,
-    pub sealed_token: Vec<u8>,
-    pub added_by: Name,
-    pub added_at: i64,
-}
+use muster_common::job::publish::Publication;
+use muster_common::job::publish::PublicationState;
 
 pub(crate) struct PublicationRow {
     pub job: JobId,
@@ -25,17 +17,6 @@ pub(crate) struct PublicationRow {
     pub failures: u32,
     /// As it was read, or 0 for a new row.
     pub version: i64,
-}
-
-fn forge(row: &Row) -> StoreResult<ForgeRow> {
-    Ok(ForgeRow {
-        url: row.parsed("url")?,
-        kind: row.parsed("kind")?,
-        account: row.get("account")?,
-        sealed_token: row.get("sealed_token")?,
-        added_by: row.parsed("added_by")?,
-        added_at: row.get("added_at")?,
-    })
 }
 
 /// Written together with a job's end, so that no crash comes between the two.
@@ -51,30 +32,10 @@ pub(crate) fn first_publication(record: &JobRecord) -> StoreResult<Option<Statem
     Ok(Some(insert.text(&record.job.id).text(serde_json::to_string(&publication)?)))
 }
 
-impl Store {
-    pub(crate) async fn set_forge(&self, row: &ForgeRow) -> StoreResult<()> {
-        let upsert = sql(
-            "INSERT INTO forges (url, kind, account, sealed_token, added_by, added_at) VALUES ($1, $2, $3, $4, $5, $6)
-             ON CONFLICT (url) DO UPDATE SET kind = excluded.kind, account = excluded.account,
-                 sealed_token = excluded.sealed_token, added_by = excluded.added_by, added_at = excluded.added_at",
-        );
-        let upsert = upsert.text(&row.url).text(row.kind).text(&row.account);
-        let upsert = upsert.value(Value::Bytes(Some(row.sealed_token.clone())));
-        self.writer.write(vec![upsert.text(&row.added_by).integer(row.added_at)]).await
-    }
-
-    pub(crate) async fn forges(&self) -> StoreResult<Vec<ForgeRow>> {
-        self.readers.all(sql("SELECT * FROM forges ORDER BY url"), forge).await
-    }
-
-    pub(crate) async fn remove_forge(&self, url: &ForgeUrl) -> StoreResult<()> {
-        let absent = format!("there is no forge {url}; `muster forge list` shows them");
-        self.writer.write(vec![sql("DELETE FROM forges WHERE url = $1").text(url).or_conflict(absent)]).await
-    }
-
+impl Publisher {
     pub(crate) async fn publication(&self, job: &JobId) -> StoreResult<Option<PublicationRow>> {
         let query = sql("SELECT job, version, failures, record FROM publications WHERE job = $1").text(job);
-        self.readers
+        self.db
             .one(query, |row| {
                 Ok(PublicationRow {
                     job: row.parsed("job")?,
@@ -90,35 +51,33 @@ impl Store {
     pub(crate) async fn save_publication(&self, row: &PublicationRow) -> StoreResult<()> {
         let Publication { state, retry_at, .. } = &row.publication;
         let upsert = sql(
-            "INSERT INTO publications (job, version, under_way, due_at, failures, record) VALUES ($1, $2, $3, $4, $5, $6)
+            "INSERT INTO publications (job, version, under_way, due_at, failures, record, awaits_approval)
+            VALUES ($1, $2, $3, $4, $5, $6, $7)
              ON CONFLICT (job) DO UPDATE SET version = excluded.version, under_way = excluded.under_way,
-                 due_at = excluded.due_at, failures = excluded.failures, record = excluded.record
-             WHERE publications.version + 1 = excluded.version",
+                 due_at = excluded.due_at, failures = excluded.failures, record = excluded.record,
+                awaits_approval = excluded.awaits_approval
+            WHERE publications.version + 1 = excluded.version",
         );
         let upsert =
             (upsert.text(&row.job).integer(row.version + 1).value(Value::Boolean(state.is_under_way())))
                 .integer(retry_at.map_or(0, |at| at.as_millisecond()))
                 .integer(row.failures)
-                .text(serde_json::to_string(&row.publication)?);
+                .text(serde_json::to_string(&row.publication)?)
+                .value(Value::Boolean(*state == PublicationState::Held));
         let conflict = format!("the publication of job {} has just changed; try again", row.job);
-        self.writer.write(vec![upsert.or_conflict(conflict)]).await?;
-        self.publications_changed.notify_one();
+        self.db.write(vec![upsert.or_conflict(conflict)]).await?;
+        self.changed.notify_one();
         Ok(())
     }
 
     /// The jobs whose publications are under way, and when each is due, soonest first.
     pub(crate) async fn next_publications(&self, most: usize) -> StoreResult<Vec<(JobId, i64)>> {
         let query = sql("SELECT job, due_at FROM publications WHERE under_way ORDER BY due_at LIMIT $1");
-        self.readers.all(query.integer(most as i64), |row| Ok((row.parsed(0)?, row.get(1)?))).await
-    }
-
-    /// Returns once this hub has written a publication since the last call.
-    pub(crate) async fn publication_written(&self) {
-        self.publications_changed.notified().await
+        self.db.all(query.integer(most as i64), |row| Ok((row.parsed(0)?, row.get(1)?))).await
     }
 
     pub(crate) async fn published_branch(&self, of: &JobId) -> StoreResult<Option<PublishedBranch>> {
-        self.readers
+        self.db
             .one(sql("SELECT record FROM published_branches WHERE branch_of = $1").text(of), |row| {
                 row.json(0)
             })
@@ -128,6 +87,6 @@ impl Store {
     pub(crate) async fn save_published_branch(&self, branch: &PublishedBranch) -> StoreResult<()> {
         let upsert = sql("INSERT INTO published_branches (branch_of, record) VALUES ($1, $2)
              ON CONFLICT (branch_of) DO UPDATE SET record = excluded.record");
-        self.writer.write(vec![upsert.text(&branch.of).text(serde_json::to_string(branch)?)]).await
+        self.db.write(vec![upsert.text(&branch.of).text(serde_json::to_string(branch)?)]).await
     }
 }

@@ -1,6 +1,6 @@
 //! Keeps a URL that a submitter, a commit or a server has chosen from leading the hub into its own network.
 
-use crate::storage::store::{Store, StoreResult};
+use crate::storage::db::StoreResult;
 use anyhow::{Context, Result, ensure};
 use muster_common::git::url;
 use muster_common::network::{Destination, Host, Rule, Selector, is_public};
@@ -21,18 +21,23 @@ fn server_of(canonical: &str) -> String {
 
 impl NamedAddresses {
     /// Those of the forges, of the added repositories, and in the host groups and the ceiling.
-    pub(super) async fn read(store: &Store) -> StoreResult<Self> {
-        let mut servers: BTreeSet<_> =
-            store.forges().await?.iter().map(|forge| server_of(forge.url.without_scheme())).collect();
+    pub(super) async fn read(repositories: &super::Repositories) -> StoreResult<Self> {
+        let mut servers: BTreeSet<_> = repositories
+            .forges
+            .rows()
+            .await?
+            .iter()
+            .map(|forge| server_of(forge.url.without_scheme()))
+            .collect();
         servers.extend(
-            store
+            repositories
                 .added_origins()
                 .await?
                 .iter()
                 .filter_map(|origin| origin.strip_prefix("url:"))
                 .map(server_of),
         );
-        let policy = store.egress_policy().await?;
+        let policy = repositories.policy.current().await?;
         let in_ceiling = policy.ceiling.into_iter().flatten().filter_map(|selector| match selector {
             Selector::Rule(rule) => Some(rule),
             Selector::Group(_) => None,

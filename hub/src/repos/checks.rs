@@ -6,12 +6,12 @@ use crate::repos::paths::Paths;
 use anyhow::Result;
 use figment::providers::{Format, Toml};
 use git2::{Delta, Diff, Oid, Patch, Repository, Tree};
+use muster_common::Error;
 use muster_common::base::ids::CommitId;
 use muster_common::base::text::quoted;
 use muster_common::job::spec::{JobSpec, StepKind};
 use serde_json::Value;
 use std::collections::{BTreeMap, BTreeSet};
-use tonic::Status;
 
 const MAX_FILE_BYTES: usize = 1 << 20;
 const MAX_SCRIPTS: usize = 100;
@@ -84,7 +84,7 @@ impl JobObjects {
         spec: &JobSpec,
         other: &CommitId,
         to: &CommitId,
-    ) -> Result<Vec<Edit>, Status> {
+    ) -> Result<Vec<Edit>, Error> {
         let checks = spec.steps.iter().filter(|step| step.kind == StepKind::Check);
         let commands: Vec<_> =
             checks.map(|step| step.command.join(" ").trim_start_matches("sh -c ").to_owned()).collect();

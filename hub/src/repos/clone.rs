@@ -4,8 +4,9 @@
 use super::Repositories;
 use super::addresses::{self, NamedAddresses};
 use crate::repos::forge::Connection;
-use crate::storage::store::StoreError;
+use crate::storage::db::StoreError;
 use anyhow::{Context, Result, bail};
+use muster_common::Error;
 use muster_common::base::ids::{BranchName, CommitId, RepositoryId};
 use muster_common::base::text::quoted;
 use muster_common::base::wire;
@@ -14,7 +15,6 @@ use muster_common::git::objects;
 use muster_common::git::program::Git;
 use std::path::{Path, PathBuf};
 use tempfile::{NamedTempFile, TempDir};
-use tonic::Status;
 
 /// ssh with none of the hub user's keys, agent or configuration.
 const ANONYMOUS_SSH: &str = "ssh -F none -o BatchMode=yes -o PubkeyAuthentication=no -o GSSAPIAuthentication=no \
@@ -89,7 +89,7 @@ impl Repositories {
         id: &RepositoryId,
         url: &str,
         login: Login<'a>,
-    ) -> Result<ScratchClone<'a>, Status> {
+    ) -> Result<ScratchClone<'a>, Error> {
         let (folder, tips) = (self.scratch()?, self.find_commits(id, self.tips(id)).await?);
         let (cache, _) = self.cache(id).await?;
         // A shallow repository would stay so if it lent its commits.
@@ -115,7 +115,7 @@ impl Repositories {
     }
 
     /// Adds a commit of the clone to the repository.
-    pub(super) async fn import(&self, id: &RepositoryId, git: &Git, commit: &CommitId) -> Result<(), Status> {
+    pub(super) async fn import(&self, id: &RepositoryId, git: &Git, commit: &CommitId) -> Result<(), Error> {
         let (cache, _) = self.cache(id).await?;
         let receiver = Receiver { is_empty: cache.newest.is_none(), shallow: cache.shallow() };
         let find = |commits| async move { Ok(self.find_commits(id, commits).await?) };

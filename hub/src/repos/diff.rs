@@ -2,12 +2,12 @@
 
 use super::{JobObjects, blame};
 use git2::{Delta, Diff, DiffStatsFormat, Patch};
+use muster_common::Error;
 use muster_common::base::ids::CommitId;
 use muster_common::git::transfer::PIECE;
 use muster_proto::v1::{ChangedFile, DiffChunk, DiffFormat};
 use tokio::sync::{Semaphore, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::Status;
 
 const FILES_IN_A_CHUNK: usize = 500;
 const STAT_WIDTH: usize = 80;
@@ -18,7 +18,7 @@ const MAX_DIFFS: usize = 128;
 /// Each holds a thread for as long as its reader takes, and storing logs and results needs such threads too.
 static DIFFS: Semaphore = Semaphore::const_new(MAX_DIFFS);
 
-type Sender = mpsc::Sender<Result<DiffChunk, Status>>;
+type Sender = mpsc::Sender<Result<DiffChunk, Error>>;
 
 impl JobObjects {
     pub(crate) fn diff(
@@ -26,16 +26,12 @@ impl JobObjects {
         from: CommitId,
         to: CommitId,
         format: DiffFormat,
-    ) -> ReceiverStream<Result<DiffChunk, Status>> {
+    ) -> ReceiverStream<Result<DiffChunk, Error>> {
         self.stream(move |objects, sender| objects.send_diff(&from, &to, format, sender))
     }
 
     /// Each commit of `tip` that none of `known` has, oldest first, as `git log --patch` shows it.
-    pub(crate) fn log(
-        self,
-        tip: CommitId,
-        known: Vec<CommitId>,
-    ) -> ReceiverStream<Result<DiffChunk, Status>> {
+    pub(crate) fn log(self, tip: CommitId, known: Vec<CommitId>) -> ReceiverStream<Result<DiffChunk, Error>> {
         self.stream(move |objects, sender| {
             let repository = objects.open()?;
             let known: Vec<_> = known.iter().map(|known| known.oid()).collect();
@@ -71,12 +67,12 @@ impl JobObjects {
     fn stream(
         self,
         send: impl FnOnce(&Self, &Sender) -> anyhow::Result<()> + Send + 'static,
-    ) -> ReceiverStream<Result<DiffChunk, Status>> {
+    ) -> ReceiverStream<Result<DiffChunk, Error>> {
         let (sender, chunks) = mpsc::channel(4);
         tokio::task::spawn_blocking(move || {
             let Ok(_place) = DIFFS.try_acquire() else {
                 let why = format!("the hub is sending {MAX_DIFFS} diffs already; try again later");
-                return drop(sender.blocking_send(Err(Status::resource_exhausted(why))));
+                return drop(sender.blocking_send(Err(Error::exhausted(why))));
             };
             if let Err(error) = send(&self, &sender) {
                 let _ = sender.blocking_send(Err(blame(error)));

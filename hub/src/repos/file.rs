@@ -2,10 +2,9 @@
 
 use super::{Repositories, blocking};
 use git2::FileMode;
-use muster_common::base::wire::Invalid;
+use muster_common::Error;
 use muster_common::config::job_file::{DEFAULTS_FILE, RepositoryDefaults};
 use muster_common::job::spec::Source;
-use tonic::Status;
 
 const MAX_DEFAULTS_BYTES: usize = 64 * 1024;
 
@@ -15,7 +14,7 @@ impl Repositories {
         &self,
         source: &Source,
         agents: &muster_common::agent::Agents,
-    ) -> Result<Option<Result<RepositoryDefaults, Invalid>>, Status> {
+    ) -> Result<Option<Result<RepositoryDefaults, Error>>, Error> {
         let file = self.base_file(source, DEFAULTS_FILE, MAX_DEFAULTS_BYTES).await?;
         Ok(file.map(|file| file.and_then(|bytes| RepositoryDefaults::read(&bytes, agents))))
     }
@@ -26,7 +25,7 @@ impl Repositories {
         source: &Source,
         name: &str,
         most_bytes: usize,
-    ) -> Result<Option<Result<Vec<u8>, Invalid>>, Status> {
+    ) -> Result<Option<Result<Vec<u8>, Error>>, Error> {
         // The caller may have named a commit or a snapshot that is not this repository's.
         self.manifest(source).await?;
         let (objects, base) = (self.job_objects(source, &[]).await?, source.base().oid());
@@ -47,7 +46,7 @@ impl Repositories {
             } else {
                 return Ok(Some(Ok(repository.find_blob(entry.id())?.content().to_vec())));
             };
-            Ok(Some(Err(Invalid(format!("{name} {fault}")))))
+            Ok(Some(Err(Error::invalid(format!("{name} {fault}")))))
         })
         .await
     }

@@ -4,10 +4,10 @@ use super::diff::{path_of, status_of};
 use super::{JobObjects, blocking};
 use anyhow::Result;
 use git2::{Diff, DiffDelta, ErrorCode, Oid, Patch, Repository};
+use muster_common::Error;
 use muster_common::base::ids::CommitId;
 use muster_common::base::sensitive;
 use std::collections::{BTreeMap, BTreeSet};
-use tonic::Status;
 
 /// A larger file is not searched for conflict markers, and the hub writes none into one.
 pub(super) const MAX_TEXT: usize = 16 << 20;
@@ -30,7 +30,7 @@ pub(crate) struct UnpublishedChanges {
 
 impl JobObjects {
     /// Whether `commit` is `tip` or one of its ancestors.
-    pub(crate) async fn reaches(&self, tip: &CommitId, commit: &CommitId) -> Result<bool, Status> {
+    pub(crate) async fn reaches(&self, tip: &CommitId, commit: &CommitId) -> Result<bool, Error> {
         let (objects, tip, commit) = (self.clone(), tip.oid(), commit.oid());
         blocking(move || Ok(tip == commit || objects.open()?.graph_descendant_of(tip, commit)?)).await
     }
@@ -41,7 +41,7 @@ impl JobObjects {
         result: &CommitId,
         target: &CommitId,
         published: Option<&CommitId>,
-    ) -> Result<UnpublishedChanges, Status> {
+    ) -> Result<UnpublishedChanges, Error> {
         let (objects, result, target, published) =
             (self.clone(), result.oid(), target.oid(), published.map(CommitId::oid));
         blocking(move || unpublished(&objects.open()?, result, target, published)).await

@@ -2,18 +2,19 @@
 
 use super::history::MAX_TEXT;
 use super::{JobObjects, Repositories, blocking};
-use crate::storage::store::StoreError;
+use crate::storage::db::StoreError;
 use anyhow::Result;
 use git2::{FileMode, Index, IndexConflict, IndexEntry, MergeFileOptions, Oid, Repository, Signature};
+use muster_common::Error;
 use muster_common::base::ids::CommitId;
 use muster_common::base::text::one_line;
+use muster_common::describe;
 use muster_common::git::objects::{self, Additions};
 use muster_common::job::publish::Merge;
 use muster_common::job::spec::{GitIdentity, Snapshot, Source};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use tempfile::NamedTempFile;
-use tonic::Status;
 
 /// The bits of an index entry's flags that say which side of a conflict it is.
 const STAGE: u16 = 0x3000;
@@ -30,7 +31,7 @@ impl JobObjects {
         into: &CommitId,
         merges: &[Merge],
         author: &GitIdentity,
-    ) -> Result<Merged, Status> {
+    ) -> Result<Merged, Error> {
         let (objects, mut tip, merges, author) = (self.clone(), into.oid(), merges.to_vec(), author.clone());
         let merged = tokio::task::spawn_blocking(move || {
             let (repository, mut conflicts) = (objects.open()?, Vec::new());
@@ -40,8 +41,9 @@ impl JobObjects {
             anyhow::Ok(Merged { commit: tip.into(), conflicts })
         });
         merged.await.map_err(StoreError::failed)?.map_err(|error| {
-            Status::failed_precondition(format!(
-                "the hub cannot make the merge ({error:#}); make it by hand, and push it"
+            Error::refused(format!(
+                "the hub cannot make the merge ({why}); make it by hand, and push it",
+                why = describe(&error)
             ))
         })
     }
@@ -54,7 +56,7 @@ impl Repositories {
         source: &Source,
         made: JobObjects,
         commit: CommitId,
-    ) -> Result<Snapshot, Status> {
+    ) -> Result<Snapshot, Error> {
         let (incoming, tips) = (self.blobs.incoming(), [commit.oid()]);
         let file = blocking(move || {
             let (all, (file, path)) = (made.open()?, NamedTempFile::new_in(incoming)?.into_parts());

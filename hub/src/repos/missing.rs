@@ -4,16 +4,18 @@
 
 use super::{Repositories, blocking};
 use git2::Repository;
+use muster_common::Error;
 use muster_common::base::ids::{CommitId, LfsId, RepositoryId};
 use muster_common::base::text::quoted;
+use muster_common::describe;
 use muster_common::git::contents::{self, Contents};
 use muster_common::git::objects;
 use muster_common::job::spec::{Snapshot, Source};
+use muster_common::wording;
 use muster_proto::v1 as proto;
+use parking_lot::{Mutex, MutexGuard};
 use std::collections::{HashSet, VecDeque};
 use std::path::PathBuf;
-use std::sync::{Mutex, MutexGuard, PoisonError};
-use tonic::Status;
 
 /// The superproject or a submodule, of which the hub lacks the commit, or else some Git LFS objects.
 pub(crate) struct Missing {
@@ -61,7 +63,7 @@ impl WholeCommits {
     const MAX_COMMITS: usize = 256;
 
     fn list(&self) -> MutexGuard<'_, VecDeque<(RepositoryId, CommitId)>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 
     fn add(&self, commit: (RepositoryId, CommitId)) {
@@ -79,11 +81,11 @@ impl Repositories {
         commit: &CommitId,
         snapshot: Option<&Snapshot>,
         omit: &[String],
-    ) -> Result<Vec<Missing>, Status> {
+    ) -> Result<Vec<Missing>, Error> {
         if let Some(snapshot) = snapshot
-            && !self.store.has_snapshot(id, snapshot).await?
+            && !self.has_snapshot(id, snapshot).await?
         {
-            return Err(Status::failed_precondition(format!("the hub lacks commit {}", snapshot.commit)));
+            return Err(Error::refused(format!("the hub lacks commit {}", snapshot.commit)));
         }
         let plain = (snapshot.is_none() && omit.is_empty()).then(|| (id.clone(), commit.clone()));
         if plain.as_ref().is_some_and(|plain| self.whole.list().contains(plain)) {
@@ -94,7 +96,7 @@ impl Repositories {
         let base = snapshot.map_or(commit, |snapshot| &snapshot.commit).clone();
         let needed = blocking(move || Ok(needs(&objects.open()?, base, &omit))).await?;
         let needed = needed.map_err(|error| {
-            Status::failed_precondition(format!("no job can start from the commit: {error:#}"))
+            Error::refused(format!("no job can start from the commit: {why}", why = describe(&error)))
         })?;
         plain.into_iter().filter(|_| needed.is_empty()).for_each(|plain| self.whole.add(plain));
         let mut missing = Vec::new();
@@ -113,12 +115,13 @@ impl Repositories {
     }
 
     /// Whatever the client has sent, no job starts with an empty submodule or a pointer that was not asked for.
-    pub(crate) async fn check_whole(&self, source: &Source) -> Result<(), Status> {
+    pub(crate) async fn check_whole(&self, source: &Source) -> Result<(), Error> {
         let Source { repository, commit, snapshot, omit, .. } = source;
         let missing = self.find_missing(repository, commit, snapshot.as_ref(), omit).await?;
         let Some((kind, path)) = missing.first().map(Missing::first) else { return Ok(()) };
-        Err(Status::failed_precondition(format!(
-            "the hub lacks the {kind} {}; `muster run` in a checkout sends it, and --omit leaves it out",
+        Err(Error::refused(wording!(
+            [omit],
+            "the hub lacks the {kind} {}; `muster run` in a checkout sends it, and {omit} leaves it out",
             quoted(&path)
         )))
     }

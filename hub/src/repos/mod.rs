@@ -4,6 +4,7 @@ mod addresses;
 mod binary_patch;
 mod checks;
 mod clone;
+mod destination;
 mod diff;
 mod file;
 pub(crate) mod forge;
@@ -17,44 +18,59 @@ mod parts;
 pub(crate) mod paths;
 mod remote;
 mod remote_parts;
+mod removal;
 mod results;
-pub(crate) mod retention_rows;
 mod review;
 pub(crate) mod rows;
-pub(crate) mod service;
+mod settings;
 mod size;
+mod sources;
 pub(crate) mod upload_limits;
 
+pub(crate) use destination::Destination;
 pub(crate) use history::UnpublishedChanges;
 pub(crate) use missing::Missing;
 pub(crate) use parts::Parts;
 pub(crate) use remote::Fetched;
-pub(crate) use results::JobObjects;
+pub(crate) use results::{JobObjects, pack_chunks};
 pub(crate) use review::{FileChange, Review, Reviews};
+pub(crate) use settings::Defaults;
 
-use crate::keyed_lock::KeyedLock;
+use crate::access::people::People;
+use crate::access::policy::Policy;
 use crate::repos::rows::SharedPack;
+use crate::storage::Db;
 use crate::storage::blobs::{Blobs, Key};
-use crate::storage::store::{Store, StoreError};
+use crate::storage::db::StoreError;
+use crate::storage::freed::Freed;
 use anyhow::{Context, ensure};
+use muster_common::Error;
 use muster_common::base::files;
 use muster_common::base::ids::{CommitId, Name, PackId, RepositoryId};
+use muster_common::base::keyed_lock::KeyedLock;
+use muster_common::config::settings::Settings;
+use muster_common::describe;
 use muster_common::git::objects::{self, Additions};
 use muster_common::git::transfer::Incoming;
 use muster_common::job::spec::{Source, SourceManifest};
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use tempfile::{TempDir, TempPath};
 use tokio::io::AsyncRead;
 use tokio::sync::OwnedMutexGuard;
-use tonic::Status;
 
 pub(crate) struct Repositories {
-    store: Store,
+    db: Db,
     blobs: Blobs,
+    freed: Freed,
+    people: People,
+    policy: Policy,
+    forges: Arc<forge::Forges>,
+    settings: Arc<Settings>,
+    hub_folder: PathBuf,
     cache: PathBuf,
     scratch: PathBuf,
-    most_bytes: u64,
     opening: KeyedLock<String>,
     updating: KeyedLock<RepositoryId>,
 
@@ -74,36 +90,42 @@ impl Cache {
 }
 
 impl Repositories {
-    pub(crate) fn open(
+    pub(crate) fn new(
         hub_folder: &Path,
-        store: Store,
+        db: Db,
         blobs: Blobs,
-        most_bytes: u64,
+        people: People,
+        forges: Arc<forge::Forges>,
+        settings: Arc<Settings>,
     ) -> anyhow::Result<Self> {
         let scratch = hub_folder.join("scratch");
         files::create_scratch_folder(&scratch)?;
-        let (opening, updating, whole) = Default::default();
         Ok(Self {
-            store,
+            freed: Freed::new(db.clone(), blobs.clone()),
+            policy: Policy::new(db.clone()),
+            db,
             blobs,
+            people,
+            forges,
+            settings,
+            hub_folder: hub_folder.to_owned(),
             cache: hub_folder.join("cache"),
             scratch,
-            most_bytes,
-            opening,
-            updating,
-            whole,
+            opening: KeyedLock::default(),
+            updating: KeyedLock::default(),
+            whole: Default::default(),
         })
     }
 
     /// The person's repository with that origin. Knowing a URL must not open somebody else's objects, so a person
     /// who is on no such repository's list gets one of their own.
-    pub(crate) async fn find_or_add(&self, origin: String, person: &Name) -> Result<RepositoryId, Status> {
+    pub(crate) async fn find_or_add(&self, origin: String, person: &Name) -> Result<RepositoryId, Error> {
         let _opening = self.opening.lock(&origin).await;
-        if let Some(id) = self.store.find_repository(&origin, person).await? {
+        if let Some(id) = self.find_repository(&origin, person).await? {
             return Ok(id);
         }
         let id = RepositoryId::random();
-        self.store.add_repository(&id, &origin, person).await?;
+        self.add_repository(&id, &origin, person).await?;
         Ok(id)
     }
 
@@ -123,7 +145,7 @@ impl Repositories {
         &self,
         id: &RepositoryId,
         mut commits: Vec<CommitId>,
-    ) -> Result<Vec<CommitId>, Status> {
+    ) -> Result<Vec<CommitId>, Error> {
         let (cache, _) = self.cache(id).await?;
         blocking(move || {
             let known = objects::view(&[&cache.objects])?;
@@ -137,21 +159,18 @@ impl Repositories {
     }
 
     /// Checks that the hub has all that a job needs to start, and says which packs those are.
-    pub(crate) async fn manifest(&self, source: &Source) -> Result<SourceManifest, Status> {
+    pub(crate) async fn manifest(&self, source: &Source) -> Result<SourceManifest, Error> {
         let has_commit =
             !self.find_commits(&source.repository, vec![source.commit.clone()]).await?.is_empty();
         let has_snapshot = match &source.snapshot {
-            Some(snapshot) => self.store.has_snapshot(&source.repository, snapshot).await?,
+            Some(snapshot) => self.has_snapshot(&source.repository, snapshot).await?,
             None => true,
         };
-        match self.store.newest_shared_pack(&source.repository).await? {
+        match self.newest_shared_pack(&source.repository).await? {
             Some(pack) if has_commit && has_snapshot => {
                 Ok(SourceManifest { pack: pack.id, shallow: pack.shallow })
             }
-            _ => Err(Status::failed_precondition(format!(
-                "the hub lacks commit {}; push it first",
-                source.base()
-            ))),
+            _ => Err(Error::refused(format!("the hub lacks commit {}", source.base())).hint("push it first")),
         }
     }
 
@@ -162,7 +181,7 @@ impl Repositories {
         file: TempPath,
         commit: CommitId,
         may_be_shallow: Vec<CommitId>,
-    ) -> Result<PackId, Status> {
+    ) -> Result<PackId, Error> {
         let (cache, _updating) = self.cache(id).await?;
         let size = file.metadata().map_err(StoreError::from)?.len();
         if size > self.room_beside(&cache.objects) {
@@ -183,40 +202,32 @@ impl Repositories {
         let position = cache.newest.as_ref().map_or(1, |newest| newest.position + 1);
         let pack = SharedPack { id: PackId::random(), position, shallow };
         self.blobs.put_file(&Key::pack(&pack.id), file).await?;
-        self.store.add_shared_pack(id, &pack).await?;
+        self.add_shared_pack(id, &pack).await?;
         let added = pack.id.clone();
-        blocking(move || admit(quarantine.path(), &cache.objects, &added)).await?;
+        blocking(move || move_into_cache(quarantine.path(), &cache.objects, &added)).await?;
         Ok(pack.id)
     }
 
     /// Brings the cache up to date. Nobody else changes it while the guard lives.
-    async fn cache(&self, id: &RepositoryId) -> Result<(Cache, OwnedMutexGuard<()>), Status> {
+    async fn cache(&self, id: &RepositoryId) -> Result<(Cache, OwnedMutexGuard<()>), Error> {
         let updating = self.updating.lock(id).await;
         let objects = self.cache.join(id.as_str()).join("objects");
         std::fs::create_dir_all(objects.join("pack")).map_err(StoreError::from)?;
-        let newest = self.store.newest_shared_pack(id).await?;
+        let newest = self.newest_shared_pack(id).await?;
         let indexed =
             std::fs::read_to_string(marker(&objects)).ok().and_then(|text| text.parse::<PackId>().ok());
         if let Some(newest) = newest.as_ref().filter(|newest| Some(&newest.id) != indexed.as_ref()) {
-            for pack in self.store.shared_packs_after(id, indexed.as_ref(), &newest.id).await? {
+            for pack in self.shared_packs_after(id, indexed.as_ref(), &newest.id).await? {
                 let (file, quarantine, known) =
                     (self.blobs.local_file(&Key::pack(&pack)).await?, self.scratch()?, objects.clone());
                 blocking(move || {
                     objects::index_pack(file.as_ref(), quarantine.path(), &[&known])?;
-                    admit(quarantine.path(), &known, &pack)
+                    move_into_cache(quarantine.path(), &known, &pack)
                 })
                 .await?;
             }
         }
         Ok((Cache { objects, newest }, updating))
-    }
-
-    pub(crate) async fn remove_cache(&self, id: &RepositoryId) -> Result<(), StoreError> {
-        let (_updating, folder) = (self.updating.lock(id).await, self.cache.join(id.as_str()));
-        if folder.exists() {
-            tokio::fs::remove_dir_all(folder).await?;
-        }
-        Ok(())
     }
 
     fn scratch(&self) -> Result<TempDir, StoreError> {
@@ -229,7 +240,7 @@ fn marker(objects: &Path) -> PathBuf {
     objects.with_file_name("newest-pack")
 }
 
-fn admit(quarantine: &Path, objects: &Path, pack: &PackId) -> anyhow::Result<()> {
+fn move_into_cache(quarantine: &Path, objects: &Path, pack: &PackId) -> anyhow::Result<()> {
     objects::move_packs(quarantine, objects)?;
     files::write_durably(&marker(objects), pack.as_str().as_bytes())
 }
@@ -273,12 +284,12 @@ fn check_shared(
 /// Runs libgit2 off the runtime's threads.
 async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
-) -> Result<T, Status> {
+) -> Result<T, Error> {
     tokio::task::spawn_blocking(work).await.map_err(StoreError::failed)?.map_err(blame)
 }
 
 /// A full disk is the hub's fault, and worth another try. Anything else is the fault of the objects.
-fn blame(error: anyhow::Error) -> Status {
+fn blame(error: anyhow::Error) -> Error {
     let is_os_error =
         |error: &git2::Error| matches!(error.class(), git2::ErrorClass::Os | git2::ErrorClass::NoMemory);
     let is_ours = error.chain().any(|cause| match cause.downcast_ref::<std::io::Error>() {
@@ -286,9 +297,9 @@ fn blame(error: anyhow::Error) -> Status {
         None => cause.downcast_ref().is_some_and(is_os_error),
     });
     // libgit2 files a failed write under whatever it was doing.
-    if is_ours || format!("{error:#}").contains("No space left on device") {
-        StoreError::failed(error).into()
+    if is_ours || describe(&error).contains("No space left on device") {
+        StoreError::failed(describe(&error)).into()
     } else {
-        Status::invalid_argument(format!("the hub cannot use the pack: {error:#}"))
+        Error::invalid(format!("the hub cannot use the pack: {why}", why = describe(&error)))
     }
 }

@@ -6,11 +6,11 @@ use super::lfs_client::Http;
 use super::remote::{Fetch, Fetched};
 use super::{JobObjects, Repositories};
 use crate::access::people::Principal;
-use crate::repos::forge::Forges;
-use crate::repos::forge::{Connection, ForgeError, Outcome, ProjectPath};
+use crate::repos::forge::{Connection, ProjectPath};
+use muster_common::Error;
 use muster_common::base::ids::{BranchName, CommitId, JobId, RepositoryId};
 use muster_common::base::text::{plain_lines, shorten};
-use tonic::Status;
+use muster_common::describe;
 
 /// What git says of a forge that is down or busy. GitHub gives some of these as the reason for a rejection.
 const TRANSIENT: [&str; 11] = [
@@ -27,22 +27,22 @@ const TRANSIENT: [&str; 11] = [
     "timed out",
 ];
 
-fn fault(forge: &Connection, failed_to: &str, error: &anyhow::Error) -> ForgeError {
-    let said = forge.without_token(&format!("{error:#}"));
+fn fault(forge: &Connection, failed_to: &str, error: &anyhow::Error) -> Error {
+    let said = forge.without_token(&describe(&error));
     let has = |phrases: &[&str]| phrases.iter().any(|phrase| said.contains(phrase));
     let lines: Vec<_> = said.lines().map(str::trim).filter(|line| !["", "remote:"].contains(line)).collect();
     let why = format!("the hub cannot {failed_to}: {}", plain_lines(&shorten(&lines.join("\n"), 1200)));
     if has(&["could not read Username", "Authentication failed"]) {
-        ForgeError::permanent(format!(
+        Error::refused(format!(
             "the hub cannot {failed_to}: the token is refused; an admin can give another: muster forge add {}",
             forge.url()
         ))
     } else if has(&TRANSIENT) {
-        ForgeError::transient(why)
+        Error::upstream(why)
     } else if has(&["rejected]", "error: 3", "error: 4", "not found", "certificate", "cannot run `git`"]) {
-        ForgeError::permanent(why)
+        Error::refused(why)
     } else {
-        ForgeError::transient(why)
+        Error::upstream(why)
     }
 }
 
@@ -55,8 +55,7 @@ impl Repositories {
         branch: &BranchName,
         omit: &[String],
         caller: &Principal,
-        forges: &Forges,
-    ) -> Outcome<Option<Fetched>> {
+    ) -> Result<Option<Fetched>, Error> {
         let clone = self.scratch_clone(id, &forge.git_url(project), Login::Forge(forge)).await?;
         let tip = clone
             .fetch_branch(branch, true)
@@ -66,12 +65,12 @@ impl Repositories {
         let fetch = Fetch {
             id,
             clone,
-            http: Http::new(forges, NamedAddresses::read(&self.store).await?),
+            http: Http::new(&self.forges, NamedAddresses::read(self).await?),
             omit,
             caller,
         };
         let fetched = self.complete(&fetch, tip.clone(), Some((branch.clone(), tip))).await;
-        Ok(Some(fetched.map_err(|status| Status::new(status.code(), forge.without_token(status.message())))?))
+        Ok(Some(fetched.map_err(|error| error.reword(|said| forge.without_token(said)))?))
     }
 
     /// The submodules and Git LFS objects of a commit that [`Self::fetch_branch`] gave.
@@ -82,19 +81,16 @@ impl Repositories {
         commit: &CommitId,
         omit: &[String],
         caller: &Principal,
-        forges: &Forges,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         let clone = self.scratch_clone(id, &forge.git_url(project), Login::Forge(forge)).await?;
         let fetch = Fetch {
             id,
             clone,
-            http: Http::new(forges, NamedAddresses::read(&self.store).await?),
+            http: Http::new(&self.forges, NamedAddresses::read(self).await?),
             omit,
             caller,
         };
-        self.fetch_parts(&fetch, commit)
-            .await
-            .map_err(|status| Status::new(status.code(), forge.without_token(status.message())))
+        self.fetch_parts(&fetch, commit).await.map_err(|error| error.reword(|said| forge.without_token(said)))
     }
 
     /// Where the branch is now, at a commit that the hub then has. `None` if there is no such branch.
@@ -104,7 +100,7 @@ impl Repositories {
         forge: &Connection,
         project: &ProjectPath,
         branch: &BranchName,
-    ) -> Outcome<Option<CommitId>> {
+    ) -> Result<Option<CommitId>, Error> {
         let clone = self.scratch_clone(id, &forge.git_url(project), Login::Forge(forge)).await?;
         let tip = clone
             .fetch_branch(branch, false)
@@ -127,7 +123,7 @@ impl JobObjects {
         branch_of: &JobId,
         commit: &CommitId,
         expected: Option<&CommitId>,
-    ) -> Outcome<()> {
+    ) -> Result<(), Error> {
         let branch = branch_of.branch();
         let lease =
             format!("--force-with-lease=refs/heads/{branch}:{}", expected.map_or("", CommitId::as_str));

@@ -3,6 +3,7 @@
 use super::{JobObjects, blocking};
 use anyhow::Context;
 use git2::{FileMode, Oid, Repository, Tree};
+use muster_common::Error;
 use muster_common::base::ids::{CommitId, LfsId};
 use muster_common::git::contents::{self, Contents};
 use muster_common::git::lfs::Pointer;
@@ -10,7 +11,6 @@ use muster_common::git::{gitmodules, objects};
 use muster_proto::v1 as proto;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
-use tonic::Status;
 
 /// By the path from the top of the tree, which is empty for the superproject. Each comes before those inside it.
 pub(crate) type Parts = BTreeMap<PathBuf, Changed>;
@@ -31,7 +31,7 @@ pub(crate) struct Changed {
 
 impl JobObjects {
     /// Of the commits that `tips` add to `base`.
-    pub(crate) async fn parts(self, base: Oid, tips: Vec<Oid>) -> Result<(Self, Parts), Status> {
+    pub(crate) async fn parts(self, base: Oid, tips: Vec<Oid>) -> Result<(Self, Parts), Error> {
         blocking(move || {
             let parts = find(&self.open()?, base, &tips, &[])?;
             Ok((self, parts))
@@ -183,7 +183,7 @@ impl JobObjects {
         &self,
         result: &CommitId,
         on_forge: &[&CommitId],
-    ) -> Result<Option<String>, Status> {
+    ) -> Result<Option<String>, Error> {
         let (objects, result) = (self.clone(), result.oid());
         let tips: Vec<_> = on_forge.iter().map(|tip| tip.oid()).collect();
         blocking(move || {

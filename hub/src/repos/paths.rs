@@ -2,8 +2,8 @@
 
 use gix_ignore::glob::pattern::Case;
 use gix_ignore::glob::{Pattern, wildmatch};
+use muster_common::Error;
 use muster_common::base::text::quoted;
-use muster_common::base::wire::Invalid;
 use muster_common::require;
 use serde::{Deserialize, Serialize};
 use std::fmt;
@@ -28,9 +28,9 @@ const TESTS: &[&str] = &[
 pub(crate) struct PathPattern(String);
 
 impl FromStr for PathPattern {
-    type Err = Invalid;
+    type Err = Error;
 
-    fn from_str(text: &str) -> Result<Self, Invalid> {
+    fn from_str(text: &str) -> Result<Self, Error> {
         require!(
             text.len() <= 256
                 && !text.contains(char::is_control)

@@ -5,14 +5,15 @@ use super::addresses::NamedAddresses;
 use super::clone::{Login, ScratchClone};
 use super::lfs_client::Http;
 use crate::access::people::Principal;
-use crate::repos::forge::Forges;
-use crate::storage::store::StoreError;
+use crate::storage::db::StoreError;
 use anyhow::Result;
+use muster_common::Error;
+use muster_common::Wording;
 use muster_common::base::ids::{BranchName, CommitId, RepositoryId};
 use muster_common::base::text::shorten;
+use muster_common::describe;
 use muster_common::git::refs::{self, SourceRefs};
 use muster_common::git::url;
-use tonic::Status;
 
 /// A source that the hub now has.
 pub(crate) struct Fetched {
@@ -38,18 +39,17 @@ impl Repositories {
         reference: Option<&str>,
         omit: &[String],
         caller: &Principal,
-        forges: &Forges,
-    ) -> Result<Fetched, Status> {
+    ) -> Result<Fetched, Error> {
         let canonical = url::check_fetchable(url)?;
         let id = &self.find_or_add(format!("url:{canonical}"), &caller.name).await?;
-        let repository = self.store.repository(id).await?;
+        let repository = self.repository(id).await?;
         let is_trusted =
             repository.as_ref().is_some_and(|found| found.defaults.is_some()) || caller.is_admin();
         let forge = match &repository {
-            Some(repository) => forges.of(repository).await?,
+            Some(repository) => self.forges.of(repository).await?,
             None => None,
         };
-        let mut named = NamedAddresses::read(&self.store).await?;
+        let mut named = NamedAddresses::read(self).await?;
         let (url, login, hint) = match &forge {
             Some((forge, project)) => (forge.git_url(project), Login::Forge(forge), ""),
             None if is_trusted => {
@@ -69,7 +69,7 @@ impl Repositories {
         let mut fetch = Fetch {
             id,
             clone: self.scratch_clone(id, &url, login).await?,
-            http: Http::new(forges, named),
+            http: Http::new(&self.forges, named),
             omit,
             caller,
         };
@@ -85,9 +85,11 @@ impl Repositories {
             anyhow::Ok((commit, target))
         };
         let (commit, target) = fetched.await.map_err(|error| {
-            let cause = forge.iter().fold(format!("{error:#}"), |said, (forge, _)| forge.without_token(&said));
+            let cause = forge.iter().fold(describe(&error), |said, (forge, _)| forge.without_token(&said));
             let cause = shorten(&cause, 1200);
-            Status::failed_precondition(format!("the hub cannot fetch {canonical}: {cause}\nCheck the URL and --ref, or run the job from a clone.{hint}"))
+            let step = |key| format!("Check the URL and {key}, or run the job from a clone.{hint}");
+            Error::refused(format!("the hub cannot fetch {canonical}: {cause}"))
+                .hint_below(Wording::new(step("`ref`"), step("--ref")))
         })?;
         self.complete(&fetch, commit, target).await
     }
@@ -98,7 +100,7 @@ impl Repositories {
         fetch: &Fetch<'_>,
         commit: CommitId,
         target: Option<(BranchName, CommitId)>,
-    ) -> Result<Fetched, Status> {
+    ) -> Result<Fetched, Error> {
         let (id, git) = (fetch.id, &fetch.clone.git);
         for tip in target.iter().map(|(_, tip)| tip).filter(|tip| **tip != commit).chain([&commit]) {
             self.import(id, git, tip).await?;

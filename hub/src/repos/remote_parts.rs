@@ -7,30 +7,33 @@ use super::missing::Missing;
 use super::remote::Fetch;
 use super::{Repositories, blocking};
 use anyhow::{Context, Result, anyhow, ensure};
+use muster_common::Error;
+use muster_common::Wording;
 use muster_common::base::ids::CommitId;
 use muster_common::base::text::{quoted, shorten};
+use muster_common::describe;
 use muster_common::fleet::role::Role;
 use muster_common::git::contents::Contents;
 use muster_common::git::lfs::Pointer;
 use muster_common::git::url;
 use std::fs::File;
-use tonic::Status;
 
 impl Repositories {
-    pub(super) async fn fetch_parts(&self, source: &Fetch<'_>, commit: &CommitId) -> Result<(), Status> {
+    pub(super) async fn fetch_parts(&self, source: &Fetch<'_>, commit: &CommitId) -> Result<(), Error> {
         loop {
             let all_missing = self.find_missing(source.id, commit, None, source.omit).await?;
             if all_missing.is_empty() {
                 return Ok(());
             }
             for missing in &all_missing {
-                self.fetch_part(source, missing).await.map_err(|error| match error.downcast::<Status>() {
-                    Ok(status) => status,
+                self.fetch_part(source, missing).await.map_err(|error| match error.downcast::<Error>() {
+                    Ok(error) => error,
                     Err(error) => {
-                        let (cause, (kind, _)) = (shorten(&format!("{error:#}"), 1500), missing.first());
-                        Status::failed_precondition(format!(
-                            "the hub cannot fetch {cause}\nRun the job from a clone, or leave the {kind} out with --omit PATH."
-                        ))
+                        let (cause, (kind, _)) = (shorten(&describe(&error), 1500), missing.first());
+                        let step =
+                            |key| format!("Run the job from a clone, or leave the {kind} out with {key}.");
+                        Error::refused(format!("the hub cannot fetch {cause}"))
+                            .hint_below(Wording::new(step("`omit`"), step("--omit PATH")))
                     }
                 })?;
             }
@@ -71,21 +74,21 @@ impl Repositories {
         };
         let fetched = fetched.await.map_err(|error| {
             let hint = "\nThe hub uses its own credentials for a submodule only where an admin has given it all the \
-                        users of the repository, with `muster repo set URL --user PERSON`.";
-            anyhow!("{canonical}: {}{}", shorten(&format!("{error:#}"), 900), if is_trusted { "" } else { hint })
+                        users of the repository, with `muster repo set`.";
+            anyhow!("{canonical}: {}{}", shorten(&describe(&error), 900), if is_trusted { "" } else { hint })
         })?;
         ensure!(fetched == missing.commit, "{} is no commit", missing.commit);
         Ok(clone)
     }
 
     /// Whether the hub would lend its credentials for that remote to everybody who will be able to read what it fetches.
-    async fn is_open_to_all(&self, source: &Fetch<'_>, canonical: &str) -> Result<bool, Status> {
-        let users = self.store.repository(source.id).await?.map(|row| row.users).unwrap_or_default();
+    async fn is_open_to_all(&self, source: &Fetch<'_>, canonical: &str) -> Result<bool, Error> {
+        let users = self.repository(source.id).await?.map(|row| row.users).unwrap_or_default();
         for name in users.iter().chain([&source.caller.name]) {
-            let is_admin = self.store.person(name).await?.is_some_and(|person| person.role == Role::Admin)
+            let is_admin = self.people.person(name).await?.is_some_and(|person| person.role == Role::Admin)
                 && (*name != source.caller.name || source.caller.is_admin());
-            let was_added = match self.store.find_repository(&format!("url:{canonical}"), name).await? {
-                Some(id) => self.store.repository(&id).await?.is_some_and(|row| row.defaults.is_some()),
+            let was_added = match self.find_repository(&format!("url:{canonical}"), name).await? {
+                Some(id) => self.repository(&id).await?.is_some_and(|row| row.defaults.is_some()),
                 None => false,
             };
             if !is_admin && !was_added {
@@ -108,7 +111,7 @@ impl Repositories {
         pointers.dedup_by(|one, other| one.object == other.object);
         let total = pointers.iter().fold(0, |total: u64, pointer| total.saturating_add(pointer.size));
         ensure!(
-            total <= self.most_bytes,
+            total <= self.settings.max_repository_size,
             "its Git LFS objects, which exceed the hub's `max_repository_size`"
         );
         ensure!(!pointers.is_empty(), "its Git LFS objects, whose pointers cannot be read");

@@ -2,17 +2,22 @@
 
 use super::{Repositories, blocking};
 use crate::storage::blobs::Key;
+use crate::storage::db::StoreError;
 use git2::{Oid, Repository};
+use muster_common::Error;
 use muster_common::base::ids::{CommitId, PackId, RepositoryId};
 use muster_common::git::objects::{self, Additions};
+use muster_common::git::transfer;
 use muster_common::job::report::Work;
 use muster_common::job::spec::Source;
+use muster_proto::v1::PackChunk;
 use std::fs::File;
 use std::io::Seek;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use tempfile::{TempDir, TempPath};
-use tonic::Status;
+use tokio::io::AsyncRead;
+use tokio_stream::{Stream, StreamExt};
 
 /// A throwaway repository with one job's own packs, which borrows the shared objects.
 #[derive(Clone)]
@@ -20,6 +25,14 @@ pub(crate) struct JobObjects {
     folder: Arc<TempDir>,
     shared: PathBuf,
     newest_shared: Option<PackId>,
+}
+
+pub(crate) fn pack_chunks(
+    pack: String,
+    reader: impl AsyncRead + Unpin,
+) -> impl Stream<Item = Result<PackChunk, Error>> {
+    transfer::pieces(reader)
+        .map(move |data| Ok(PackChunk { pack: pack.clone(), data: data.map_err(StoreError::from)? }))
 }
 
 impl JobObjects {
@@ -40,7 +53,7 @@ impl JobObjects {
     }
 
     /// A pack with these commits, less those in `have` and their history.
-    pub(crate) async fn pack(self, tips: Vec<Oid>, have: Vec<CommitId>) -> Result<File, Status> {
+    pub(crate) async fn pack(self, tips: Vec<Oid>, have: Vec<CommitId>) -> Result<File, Error> {
         blocking(move || {
             let repository = self.open()?;
             let (mut walk, odb) = (repository.revwalk()?, repository.odb()?);
@@ -71,7 +84,7 @@ impl Repositories {
         id: &RepositoryId,
         file: TempPath,
         commit: &CommitId,
-    ) -> Result<PackId, Status> {
+    ) -> Result<PackId, Error> {
         let objects = self.private_objects(id, &[]).await?;
         self.add_private(id, objects, file, vec![commit.oid()], Some(commit)).await
     }
@@ -81,16 +94,12 @@ impl Repositories {
         source: &Source,
         file: TempPath,
         work: &Work,
-    ) -> Result<PackId, Status> {
+    ) -> Result<PackId, Error> {
         let objects = self.job_objects(source, &[]).await?;
         self.add_private(&source.repository, objects, file, work.tips(), None).await
     }
 
-    pub(crate) async fn job_objects(
-        &self,
-        source: &Source,
-        results: &[PackId],
-    ) -> Result<JobObjects, Status> {
+    pub(crate) async fn job_objects(&self, source: &Source, results: &[PackId]) -> Result<JobObjects, Error> {
         let packs: Vec<_> = source.snapshot.iter().map(|snapshot| &snapshot.pack).chain(results).collect();
         self.private_objects(&source.repository, &packs).await
     }
@@ -103,10 +112,10 @@ impl Repositories {
         file: TempPath,
         tips: Vec<Oid>,
         snapshot_commit: Option<&CommitId>,
-    ) -> Result<PackId, Status> {
+    ) -> Result<PackId, Error> {
         let needs = objects.newest_shared.clone();
-        let needs = needs
-            .ok_or_else(|| Status::failed_precondition("the repository is empty; push a commit first"))?;
+        let needs =
+            needs.ok_or_else(|| Error::refused("the repository is empty").hint("push a commit first"))?;
         let file = blocking(move || {
             let own = objects.own();
             objects::index_pack(&file, &own, &[&own, &objects.shared])?;
@@ -118,7 +127,7 @@ impl Repositories {
         .await?;
         let pack = PackId::random();
         self.blobs.put_file(&Key::pack(&pack), file).await?;
-        self.store.add_private_pack(&pack, id, &needs, snapshot_commit).await?;
+        self.add_private_pack(&pack, id, &needs, snapshot_commit).await?;
         Ok(pack)
     }
 
@@ -126,9 +135,9 @@ impl Repositories {
         &self,
         id: &RepositoryId,
         packs: &[&PackId],
-    ) -> Result<JobObjects, Status> {
+    ) -> Result<JobObjects, Error> {
         for pack in packs {
-            crate::jobs::retention::check_kept(&self.store, &Key::pack(pack), "this job's commits").await?;
+            self.freed.check_kept(&Key::pack(pack), "this job's commits").await?;
         }
         let (cache, _) = self.cache(id).await?;
         let mut files = Vec::new();

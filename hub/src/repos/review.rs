@@ -3,16 +3,17 @@
 use super::diff::{compare, path_of, status_of};
 use super::{JobObjects, blocking};
 use git2::Patch;
+use muster_common::Error;
 use muster_common::base::ids::{CommitId, JobId};
 use muster_common::job::summary::DiffSize;
+use parking_lot::{Mutex, MutexGuard};
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::os::unix::fs::FileExt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::{OnceCell, Semaphore};
-use tonic::Status;
 
 const MAX_KEPT: usize = 32;
 /// A small pack can name one large file any number of times.
@@ -54,7 +55,7 @@ impl Review {
 }
 
 impl JobObjects {
-    pub(crate) async fn review(self, from: CommitId, to: CommitId) -> Result<Review, Status> {
+    pub(crate) async fn review(self, from: CommitId, to: CommitId) -> Result<Review, Error> {
         blocking(move || {
             let repository = self.open()?;
             let diff = compare(&repository, &from, &to)?;
@@ -147,7 +148,7 @@ impl Default for Reviews {
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+    mutex.lock()
 }
 
 impl Reviews {
@@ -155,8 +156,8 @@ impl Reviews {
     pub(crate) async fn get_or_make(
         &self,
         key: Key,
-        make: impl Future<Output = Result<Review, Status>>,
-    ) -> Result<Arc<Review>, Status> {
+        make: impl Future<Output = Result<Review, Error>>,
+    ) -> Result<Arc<Review>, Error> {
         let in_turn = || async {
             let _turn = self.at_work.acquire().await;
             make.await.map(Arc::new)

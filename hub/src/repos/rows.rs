@@ -1,8 +1,10 @@
 //! Rows about repositories and their packs.
 
-use crate::jobs::policy::Defaults;
-use crate::storage::store::engine::{Row, sql};
-use crate::storage::store::{Store, StoreResult};
+use super::{Defaults, Repositories};
+use crate::access::Resource;
+use crate::storage::db::StoreResult;
+use crate::storage::db::engine::Statement;
+use crate::storage::db::engine::{Row, sql};
 use muster_common::base::ids::{CommitId, LfsId, Name, PackId, RepositoryId};
 use muster_common::job::spec::Snapshot;
 
@@ -22,13 +24,23 @@ pub(crate) struct RepositoryRow {
     pub users: Vec<Name>,
 }
 
+impl<'a> From<&'a RepositoryRow> for Resource<'a> {
+    fn from(row: &'a RepositoryRow) -> Self {
+        Self::Repository { id: &row.id, users: &row.users, is_added: row.defaults.is_some() }
+    }
+}
+
+pub(crate) fn forget_private_pack(id: &PackId) -> Statement {
+    sql("DELETE FROM private_packs WHERE id = $1").text(id)
+}
+
 const REMOVED: &str = "the repository has been removed";
 
 fn shared_pack(row: &Row) -> StoreResult<SharedPack> {
     Ok(SharedPack { id: row.parsed("id")?, position: row.get("position")?, shallow: row.json("shallow")? })
 }
 
-impl Store {
+impl Repositories {
     pub(crate) async fn find_repository(
         &self,
         origin: &str,
@@ -36,7 +48,7 @@ impl Store {
     ) -> StoreResult<Option<RepositoryId>> {
         let query = sql("SELECT id FROM repositories JOIN repository_users ON repository = id
              WHERE origin = $1 AND person = $2 ORDER BY defaults IS NULL, id LIMIT 1");
-        self.readers.one(query.text(origin).text(person), |row| row.parsed(0)).await
+        self.db.one(query.text(origin).text(person), |row| row.parsed(0)).await
     }
 
     pub(crate) async fn add_repository(
@@ -48,29 +60,23 @@ impl Store {
         let repository = sql("INSERT INTO repositories (id, origin) VALUES ($1, $2)").text(id).text(origin);
         let user =
             sql("INSERT INTO repository_users (repository, person) VALUES ($1, $2)").text(id).text(person);
-        self.change_rights(Some(person), vec![repository, user]).await
+        self.people.change_rights(Some(person), vec![repository, user]).await
     }
 
     pub(crate) async fn repository(&self, id: &RepositoryId) -> StoreResult<Option<RepositoryRow>> {
         let query = sql("SELECT origin, defaults FROM repositories WHERE id = $1").text(id);
-        let found = self.readers.one(query, |row| Ok((row.get(0)?, row.optional_json(1)?))).await?;
+        let found = self.db.one(query, |row| Ok((row.get(0)?, row.optional_json(1)?))).await?;
         let Some((origin, defaults)) = found else { return Ok(None) };
         let users = sql("SELECT person FROM repository_users WHERE repository = $1 ORDER BY person").text(id);
-        let users = self.readers.by_key(users, |row| row.parsed(0)).await?;
+        let users = self.db.by_key(users, |row| row.parsed(0)).await?;
         Ok(Some(RepositoryRow { id: id.clone(), origin, defaults, users }))
     }
 
-    /// Whether any row may name a blob.
-    pub(crate) async fn has_work(&self) -> StoreResult<bool> {
-        let query = sql("SELECT EXISTS (SELECT 1 FROM jobs) OR EXISTS (SELECT 1 FROM shared_packs)");
-        self.readers.total(query, |row| row.get(0)).await
-    }
-
     pub(crate) async fn repository_ids(&self) -> StoreResult<Vec<RepositoryId>> {
-        self.readers.all(sql("SELECT id FROM repositories ORDER BY origin, id"), |row| row.parsed(0)).await
+        self.db.all(sql("SELECT id FROM repositories ORDER BY origin, id"), |row| row.parsed(0)).await
     }
 
-    pub(crate) async fn set_repository(
+    pub(super) async fn save_settings(
         &self,
         id: &RepositoryId,
         defaults: &Defaults,
@@ -86,7 +92,7 @@ impl Store {
         let insert =
             "INSERT INTO repository_users (repository, person) VALUES ($1, $2) ON CONFLICT DO NOTHING";
         statements.extend(users.iter().map(|person| sql(insert).text(id).text(person)));
-        self.change_rights(None, statements).await
+        self.people.change_rights(None, statements).await
     }
 
     pub(crate) async fn newest_shared_pack(
@@ -94,7 +100,7 @@ impl Store {
         repository: &RepositoryId,
     ) -> StoreResult<Option<SharedPack>> {
         let query = sql("SELECT * FROM shared_packs WHERE repository = $1 ORDER BY position DESC LIMIT 1");
-        self.readers.one(query.text(repository), shared_pack).await
+        self.db.one(query.text(repository), shared_pack).await
     }
 
     /// The packs that follow `after`, in order. All of them if that pack is unknown.
@@ -107,7 +113,7 @@ impl Store {
         let query = sql("SELECT id FROM shared_packs WHERE repository = $1
              AND position > COALESCE((SELECT position FROM shared_packs WHERE repository = $1 AND id = $2), 0)
              AND position <= (SELECT position FROM shared_packs WHERE id = $3) ORDER BY position");
-        self.readers.all(query.text(repository).optional_text(after).text(through), |row| row.parsed(0)).await
+        self.db.all(query.text(repository).optional_text(after).text(through), |row| row.parsed(0)).await
     }
 
     pub(crate) async fn add_shared_pack(
@@ -121,9 +127,7 @@ impl Store {
         .text(repository)
         .integer(pack.position)
         .text(serde_json::to_string(&pack.shallow)?);
-        self.writer
-            .write(vec![insert.or_conflict("another push to this repository came first; try again")])
-            .await
+        self.db.write(vec![insert.or_conflict("another push to this repository came first; try again")]).await
     }
 
     pub(crate) async fn add_private_pack(
@@ -136,7 +140,7 @@ impl Store {
         let insert = sql("INSERT INTO private_packs (id, repository, needs, snapshot_commit)
              SELECT $1, id, $3, $4 FROM repositories WHERE id = $2");
         let insert = insert.text(id).text(repository).text(needs).optional_text(snapshot_commit);
-        self.writer.write(vec![insert.or_conflict(REMOVED)]).await
+        self.db.write(vec![insert.or_conflict(REMOVED)]).await
     }
 
     pub(crate) async fn lfs_blob(
@@ -145,7 +149,7 @@ impl Store {
         object: &LfsId,
     ) -> StoreResult<Option<String>> {
         let query = sql("SELECT blob FROM lfs_objects WHERE repository = $1 AND sha256 = $2");
-        self.readers.one(query.text(repository).text(object), |row| row.get(0)).await
+        self.db.one(query.text(repository).text(object), |row| row.get(0)).await
     }
 
     pub(crate) async fn add_lfs_object(
@@ -156,11 +160,7 @@ impl Store {
     ) -> StoreResult<()> {
         let insert = sql("INSERT INTO lfs_objects (repository, sha256, blob)
              SELECT id, $2, $3 FROM repositories WHERE id = $1 ON CONFLICT DO NOTHING");
-        self.writer.write(vec![insert.text(repository).text(object).text(blob)]).await
-    }
-
-    pub(crate) async fn forget_private_pack(&self, id: &PackId) -> StoreResult<()> {
-        self.writer.write(vec![sql("DELETE FROM private_packs WHERE id = $1").text(id)]).await
+        self.db.write(vec![insert.text(repository).text(object).text(blob)]).await
     }
 
     pub(crate) async fn has_snapshot(
@@ -171,15 +171,11 @@ impl Store {
         let query =
             sql("SELECT 1 FROM private_packs WHERE id = $1 AND repository = $2 AND snapshot_commit = $3");
         let query = query.text(&snapshot.pack).text(repository).text(&snapshot.commit);
-        Ok(self.readers.one(query, |_| Ok(())).await?.is_some())
+        Ok(self.db.one(query, |_| Ok(())).await?.is_some())
     }
-}
 
-impl Store {
     /// Of the repositories that an admin has added.
     pub(crate) async fn added_origins(&self) -> StoreResult<Vec<String>> {
-        self.readers
-            .all(sql("SELECT origin FROM repositories WHERE defaults IS NOT NULL"), |row| row.get(0))
-            .await
+        self.db.all(sql("SELECT origin FROM repositories WHERE defaults IS NOT NULL"), |row| row.get(0)).await
     }
 }

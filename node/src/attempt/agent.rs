@@ -13,6 +13,7 @@ use jiff::Timestamp;
 use muster_common::agent::usage::{self, Usage};
 use muster_common::base::files::StateFile;
 use muster_common::base::text::shorten;
+use muster_common::describe;
 use muster_common::git::transfer::{self, Incoming};
 use muster_common::job::grant::GrantedAgent;
 use muster_common::job::report::{Ending, Exit};
@@ -177,8 +178,9 @@ impl Attempt {
         if self.latest_park().is_none_or(|latest| latest.number < number) {
             let file = self.folder.join("park.json");
             let saved = crate::blocking(move || park.save(&file)).await;
-            saved
-                .map_err(|error| Exit::because(Ending::NotRun, format!("it cannot be parked: {error:#}")))?;
+            saved.map_err(|error| {
+                Exit::because(Ending::NotRun, format!("it cannot be parked: {why}", why = describe(&error)))
+            })?;
             self.note(&format!(
                 "the provider's rate limit parks the job until {}",
                 until.strftime("%F %T UTC")
@@ -229,7 +231,8 @@ impl Attempt {
         };
         saved.await.unwrap_or_else(|error| {
             self.note(&format!(
-                "warning: the conversation is not saved, so it cannot be continued: {error:#}"
+                "warning: the conversation is not saved, so it cannot be continued: {why}",
+                why = describe(&error)
             ));
             None
         })

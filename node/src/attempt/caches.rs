@@ -8,6 +8,7 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use jiff::Timestamp;
 use muster_common::base::keys::sha256_hex;
+use muster_common::describe;
 use muster_common::job::log::LogStream;
 use muster_common::job::spec::Source;
 use muster_common::job::step::{Place, StepKind};
@@ -91,7 +92,7 @@ impl Attempt {
     /// command may be an agent, so it is never among them.
     pub(super) async fn save_caches(&self, sandbox: &SandboxDir, kinds: &[StepKind]) {
         if let Some(Err(error)) = self.unless_stopped(self.try_to_save(sandbox, kinds)).await {
-            self.note(&format!("warning: the caches are not saved: {error:#}"));
+            self.note(&format!("warning: the caches are not saved: {why}", why = describe(&error)));
         }
     }
 

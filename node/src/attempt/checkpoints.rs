@@ -4,6 +4,7 @@ use super::run::Attempt;
 use crate::workspace::worktree::Worktree;
 use anyhow::{Context, Result};
 use muster_common::client::connect;
+use muster_common::describe;
 use muster_common::git::transfer;
 use muster_common::job::checkpoint::{Position, ResumePoint};
 use muster_common::job::report::Work;
@@ -53,7 +54,7 @@ impl Attempt {
             let taken = self.take_checkpoint(&worktree).await;
             // A tree that is slow to read gets at most a tenth of the time.
             pause = every.max(began.elapsed() * 9);
-            let fault = taken.as_ref().err().map(|error| self.masked(&format!("{error:#}")));
+            let fault = taken.as_ref().err().map(|error| self.masked(&describe(&error)));
             let news = taken.ok().flatten().filter(|taken| sent.as_ref() != Some(&taken.gist));
             if news.is_none() && asked <= answered && fault == failure {
                 continue;

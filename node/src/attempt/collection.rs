@@ -8,6 +8,7 @@ use crate::workspace::worktree::{Collected, JobGit, Request, Worktree};
 use anyhow::{Context, Result};
 use jiff::{SignedDuration, Timestamp};
 use muster_common::base::text::{one_line, shorten};
+use muster_common::describe;
 use muster_common::job::spec::StepKind;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -69,7 +70,7 @@ impl Attempt {
             serde_json::from_str::<Staging>(&answer).context("its answer cannot be read")
         };
         asked.await.map(JobGit::Staged).unwrap_or_else(|error| {
-            tracing::debug!(attempt = %self.record.attempt, "its git staged nothing: {}", self.masked(&format!("{error:#}")));
+            tracing::debug!(attempt = %self.record.attempt, "its git staged nothing: {}", self.masked(&describe(&error)));
             JobGit::Failed
         })
     }
@@ -83,7 +84,8 @@ impl Attempt {
         };
         if let Some(Err(error)) = self.unless_stopped(converted).await {
             self.note(&format!(
-                "warning: files with an encoding or a filter are as the repository stores them: {error:#}"
+                "warning: files with an encoding or a filter are as the repository stores them: {why}",
+                why = describe(&error)
             ));
         }
     }

@@ -5,8 +5,9 @@ use crate::supervisor::Spool;
 use anyhow::Result;
 use muster_common::job::log::{self, LogStream};
 use muster_common::job::receipt::LogDigest;
+use parking_lot::Mutex;
 use ring::digest::{Context, SHA256};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 #[derive(Clone)]
 pub(super) struct Digests(Arc<Mutex<DigestState>>);
@@ -59,7 +60,7 @@ impl Attempt {
 
 impl Digests {
     fn of(&self, spool: &Spool) -> Result<LogDigest> {
-        let mut so_far = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut so_far = self.0.lock();
         spool.scan(so_far.bytes, |frames| so_far.add(frames))?;
         let [sha256, stdout_sha256, stderr_sha256] =
             so_far.contexts.clone().map(|context| hex::encode(context.finish()));

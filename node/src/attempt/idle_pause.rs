@@ -1,8 +1,8 @@
 //! What an attempt does between its steps while the machine is in use. A step that runs is paused by its supervisor.
 
 use super::run::Attempt;
-use muster_common::fleet::self_check;
 use muster_common::job::report::{Ending, Exit};
+use muster_common::job::self_check;
 use muster_proto::v1::Presence;
 use std::sync::LazyLock;
 use tokio::sync::watch;

@@ -34,13 +34,15 @@ use crate::base::folders;
 use anyhow::Result;
 use muster_common::base::ids::AttemptId;
 use muster_common::base::wire;
+use muster_common::describe;
 use muster_common::job::report::{Ending, Exit, Report, Work};
 use muster_common::network::Rule;
 use muster_proto::v1::{self as proto, node_message::Message};
+use parking_lot::Mutex;
 use record::Record;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use tokio::sync::{mpsc, watch};
 
 /// A file in a sandbox's folder that says that a job may have run there.
@@ -78,7 +80,7 @@ impl Attempts {
             match Record::open(&folder.join(record::FILE), &node.secrets.key) {
                 Ok(Some(record)) => records.push(record),
                 Ok(None) => folders.discard(&folder),
-                Err(error) => set_aside(&folders.kept, &folder, &format!("{error:#}")),
+                Err(error) => set_aside(&folders.kept, &folder, &describe(&error)),
             }
         }
         for sandbox in folders::entries(&folders.sandboxes)? {
@@ -108,13 +110,13 @@ impl Attempts {
 
     /// For the first message of a new stream.
     pub(crate) fn held(&self) -> Vec<AttemptId> {
-        self.assigned.lock().unwrap_or_else(PoisonError::into_inner).clear();
+        self.assigned.lock().clear();
         self.held.borrow().keys().cloned().collect()
     }
 
     /// Starts what is new and stops what is no longer wanted. Hearing the same thing twice changes nothing.
     pub(crate) fn reconcile(self: &Arc<Self>, desired: proto::Desired, link: &mpsc::Sender<Message>) {
-        let mut assigned = self.assigned.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut assigned = self.assigned.lock();
         let (mut wanted, known) = (BTreeMap::new(), std::mem::take(&mut *assigned));
         for entry in desired.attempts {
             let Some(Ok(attempt)) = entry.attempt.map(AttemptId::try_from) else { continue };
@@ -206,7 +208,10 @@ async fn begin(
         Err(error) => {
             node.folders.discard(&node.folders.attempts.join(attempt.to_string()));
             let exit = declined.or_else(|| low_disk::declined_for_disk(&node)).unwrap_or_else(|| {
-                Exit::because(Ending::NotRun, format!("the node cannot take the job: {error:#}"))
+                Exit::because(
+                    Ending::NotRun,
+                    format!("the node cannot take the job: {why}", why = describe(&error)),
+                )
             });
             let _ =
                 deliver::report(&node, &Report { attempt, exit, work: Work::default() }.into(), None, None)

@@ -7,6 +7,7 @@ use anyhow::{Result, bail};
 use jiff::Timestamp;
 use muster_common::base::ids::CommitId;
 use muster_common::base::wire;
+use muster_common::describe;
 use muster_common::job::checkpoint::ResumePoint;
 use muster_common::job::report::{Ending, Exit, SideBranch, Work};
 use muster_common::job::{Warning, WarningKind};
@@ -33,7 +34,7 @@ impl Attempt {
         if let Some((worktree, at)) = self.worktree().zip(worked_until) {
             match self.collect(&worktree, at, &mut outcome).await {
                 Ok(()) => is_whole = true,
-                Err(error) => outcome = self.undelivered(outcome, &format!("{error:#}")),
+                Err(error) => outcome = self.undelivered(outcome, &describe(&error)),
             }
         } else if self.record.resumption.is_some() && self.spool.has_started(0) {
             match self.pass_on_checkpoint(&mut outcome) {
@@ -77,7 +78,7 @@ impl Attempt {
     async fn collect(&self, worktree: &Worktree, at: Timestamp, outcome: &mut Outcome) -> Result<()> {
         let Collected { work, left_out } = match self.collect_with_room(worktree, at).await {
             Ok(collected) => collected,
-            Err(error) => bail!("its work could not be collected ({error:#})"),
+            Err(error) => bail!("its work could not be collected ({why})", why = describe(&error)),
         };
         outcome.work = self.search_for_secrets(worktree, work).await?;
         for omission in left_out.iter().take(MAX_NOTED_OMISSIONS) {
@@ -101,7 +102,9 @@ impl Attempt {
         }
         let found = match async { worktree.find_secrets(&work, self.secrets()?).await }.await {
             Ok(found) => found,
-            Err(error) => bail!("its result could not be searched for secrets ({error:#})"),
+            Err(error) => {
+                bail!("its result could not be searched for secrets ({why})", why = describe(&error))
+            }
         };
         if let Some(kept_here) =
             self.record.grant.secrets.iter().find(|granted| granted.on_node && found.contains(&granted.name))

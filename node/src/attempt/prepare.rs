@@ -152,7 +152,7 @@ impl Attempt {
         }
         if !record.posture.is_confined() || record.spec.steps.iter().any(|step| step.on_host) {
             let is_allowed = evidence.allow_host.allows(&record.submitter, record.submitter_is_admin)
-                || muster_common::fleet::self_check::is_of(&evidence.node, &record.spec);
+                || muster_common::job::self_check::is_of(&evidence.node, &record.spec);
             ensure!(is_allowed, "the node does not let {} run unconfined", record.submitter);
         }
         Ok(())

@@ -10,11 +10,10 @@ use muster_common::job::report::Ending;
 use muster_common::job::step::Place;
 use muster_common::job::{Warning, WarningKind};
 use muster_common::network::Verdict;
-use std::sync::PoisonError;
 
 impl Attempt {
     pub(super) fn progress(&self) -> Progress {
-        let mut settled = self.settled_runs.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut settled = self.settled_runs.lock();
         while self.spool.has_started(settled.runs.len() + 1) && self.add_next_run(&mut settled) {}
         let mut progress = settled.clone();
         self.add_next_run(&mut progress);

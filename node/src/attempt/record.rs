@@ -4,11 +4,12 @@ use crate::agent::budget::Limits;
 use crate::base::confine::User;
 use crate::sandbox::executor::ResolvedImage;
 use anyhow::Context;
+use muster_common::Error;
 use muster_common::agent::usage::Money;
 use muster_common::base::files::StateFile;
 use muster_common::base::ids::{AttemptId, CommitId, JobId, Name, SandboxId};
 use muster_common::base::sealing::SealingKey;
-use muster_common::base::wire::{self, Invalid};
+use muster_common::base::wire::{self};
 use muster_common::fleet::attestation::Probes;
 use muster_common::fleet::posture::Posture;
 use muster_common::job::checkpoint::Resumption;
@@ -103,7 +104,7 @@ impl Record {
         attempt: AttemptId,
         assignment: proto::Assignment,
         user: impl Fn(Posture) -> User,
-    ) -> Result<Self, Invalid> {
+    ) -> Result<Self, Error> {
         let posture = wire::word(&assignment.posture, "posture")?;
         let spec: JobSpec = wire::required(assignment.spec, "spec")?.try_into()?;
         let manifest = assignment.manifest.map(TryInto::try_into).transpose()?;

@@ -18,13 +18,15 @@ use crate::workspace::worktree::{Origin, Worktree};
 use anyhow::Result;
 use muster_common::base::backoff::Backoff;
 use muster_common::base::files::{self, StateFile};
+use muster_common::describe;
 use muster_common::fleet::lease::Lease;
 use muster_common::job::grant::Secret;
 use muster_common::job::log::LogStream;
 use muster_common::job::progress::Progress;
 use muster_common::job::report::Ending;
+use parking_lot::Mutex;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 use tokio::sync::{Notify, OnceCell, watch};
 
 /// Made before a report says that the tree is kept. The next daemon's report may say otherwise, and come too late.
@@ -93,7 +95,7 @@ impl Attempt {
         let sync = || async {
             let paths =
                 [self.folder.join(record::FILE), self.folder.clone(), self.node.folders.attempts.clone()];
-            folders::sync_together(paths).await.map_err(|error| format!("{error:#}"))
+            folders::sync_together(paths).await.map_err(|error| describe(&error))
         };
         self.record_is_synced.get_or_init(sync).await.clone().map_err(anyhow::Error::msg)
     }

@@ -10,7 +10,7 @@ use crate::sandbox::spares::{Kind, SandboxProcesses, SpareSandbox, Started};
 use crate::supervisor::{FinishedSupervisor, RunPosition, Start};
 use anyhow::{Result, bail};
 use muster_common::fleet::attestation::{Evidence, Probes};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{oneshot, watch};
 use tokio::task::JoinHandle;
 
@@ -49,7 +49,7 @@ pub(super) fn kind(node: &Node, Record { spec, posture, .. }: &Record) -> Kind {
 
 impl Attempt {
     fn slots(&self) -> MutexGuard<'_, Slots> {
-        self.standby.slots.lock().unwrap_or_else(PoisonError::into_inner)
+        self.standby.slots.lock()
     }
 
     pub(super) fn with(self, spare: Option<SpareSandbox>) -> Self {

@@ -11,6 +11,7 @@ use jiff::Timestamp;
 use muster_common::agent::usage::Usage;
 use muster_common::base::ids::CommitId;
 use muster_common::base::text::{count, quoted};
+use muster_common::describe;
 use muster_common::job::checkpoint::Position;
 use muster_common::job::log::LogStream;
 use muster_common::job::report::{Ending, Exit};
@@ -216,7 +217,9 @@ impl<'a> StepSequence<'a> {
         };
         let Some(at) = self.finale.worked_until else { return Ok(base.clone()) };
         let collected = attempt.collect_with_room(&worktree, at).await;
-        let work = collected.map_err(|error| not_run(format!("its work cannot be checked: {error:#}")))?.work;
+        let work = collected
+            .map_err(|error| not_run(format!("its work cannot be checked: {why}", why = describe(&error))))?
+            .work;
         Ok(work.commit.unwrap_or_else(|| base.clone()))
     }
 

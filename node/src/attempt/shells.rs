@@ -2,6 +2,7 @@
 
 use super::run::Attempt;
 use crate::supervisor::RunPosition;
+use muster_common::describe;
 use muster_common::job::step::StepKind;
 
 impl Attempt {
@@ -24,7 +25,7 @@ impl Attempt {
                     });
                     self.sessions.open(sibling);
                 }
-                Err(error) => self.sessions.close(format!("{error:#}")).await,
+                Err(error) => self.sessions.close(describe(&error)).await,
             }
         }
     }

@@ -12,6 +12,7 @@ use crate::sandbox::spares::SandboxProcesses;
 use crate::supervisor::{AgentState, RunPosition, Running, Stop};
 use anyhow::{Context, Result};
 use jiff::Timestamp;
+use muster_common::describe;
 
 use muster_common::agent::usage::Usage;
 use muster_common::base::files::StateFile;
@@ -88,7 +89,10 @@ impl Attempt {
                 && let Err(error) = crate::blocking(move || unstarted.save(&file)).await
                 && not_started.ending == Ending::Moved
             {
-                not_started = Exit::because(Ending::NotRun, format!("it cannot be moved: {error:#}"));
+                not_started = Exit::because(
+                    Ending::NotRun,
+                    format!("it cannot be moved: {why}", why = describe(&error)),
+                );
             }
         }
         let has_started = self.spool.has_started(plan.run);
@@ -147,7 +151,7 @@ impl Attempt {
             self.note(&format!("the node is quarantined, so the job goes back in the queue: {why}"));
             return Exit::because(Ending::Declined, why);
         }
-        Exit::because(Ending::NotRun, format!("{error:#}"))
+        Exit::because(Ending::NotRun, describe(&error))
     }
 
     /// Sees out the run that an earlier daemon left, and whatever it had begun for the next.

@@ -3,6 +3,7 @@
 
 use crate::base::confine::{self, Policy, Ruleset, User};
 use anyhow::{Context, Result};
+use muster_common::describe;
 use muster_common::fleet::attestation::MIN_LANDLOCK_ABI;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use std::io::{self, Read, Write};
@@ -72,8 +73,4 @@ impl Reach {
         let policy = Policy { abi: abi?, read: self.read, write: self.write, ..Policy::default() };
         Ok(Ruleset::new(&policy)?.enforce()?)
     }
-}
-
-pub(crate) fn describe(error: &anyhow::Error) -> String {
-    muster_common::git::without_error_codes(&format!("{error:#}"))
 }

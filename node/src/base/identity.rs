@@ -4,7 +4,7 @@ use anyhow::Result;
 use muster_common::base::files::{self, StateFile};
 use muster_common::base::home::{Daemon, Home};
 use muster_common::base::ids::Name;
-use muster_common::fleet::credentials::{Credentials, EnrolAs};
+use muster_common::client::credentials::{Credentials, EnrolAs};
 use muster_common::fleet::token::Token;
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;

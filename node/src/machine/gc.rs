@@ -6,6 +6,7 @@ use crate::sandbox::spares;
 use anyhow::Result;
 use muster_common::base::disk::{self, pile_up};
 use muster_common::base::ids::RepositoryId;
+use muster_common::describe;
 use muster_proto::v1::SweepOrder;
 use muster_proto::v1::{Sweep, SweepRequest};
 use std::path::Path;
@@ -91,7 +92,7 @@ async fn in_background(
 ) -> Sweep {
     let node = node.clone();
     let swept = crate::blocking(move || work(&node)).await;
-    swept.unwrap_or_else(|error| Sweep { failure: Some(format!("{error:#}")), ..Sweep::default() })
+    swept.unwrap_or_else(|error| Sweep { failure: Some(describe(&error)), ..Sweep::default() })
 }
 
 fn free(node: &Node, SweepRequest { dry_run, older_than_ms }: SweepRequest) -> Result<Sweep> {

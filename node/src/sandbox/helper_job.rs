@@ -35,7 +35,11 @@ impl<'a> HelperJob<'a> {
     pub(crate) async fn prepare(node: &'a Node, posture: Posture) -> Result<Self> {
         let helper_job = Self {
             node,
-            platform: node.executors.of(posture).prepare(None, &|line| tracing::info!("{line}")).await?,
+            platform: node
+                .executors
+                .of(posture)
+                .prepare(None, &|line| tracing::info!(target: crate::PROGRESS, "{line}"))
+                .await?,
             sandbox: SandboxDir::at(
                 &node.folders,
                 SandboxId::random(),

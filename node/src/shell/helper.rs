@@ -11,6 +11,7 @@ use crate::supervisor::ProcessTree;
 use crate::supervisor::{MemoryWatch, OUT_OF_MEMORY};
 use anyhow::{Context, Result};
 use muster_common::base::text::quoted;
+use muster_common::describe;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{self, Signal};
 use serde::{Deserialize, Serialize};
@@ -57,7 +58,7 @@ pub(crate) fn serve() -> Result<()> {
 pub(crate) fn keep(plan: &ShellPlan, daemon: &UnixStream, memory: Option<MemoryWatch>) -> Result<()> {
     let (command, streams, deaths) = match prepare(plan) {
         Ok(prepared) => prepared,
-        Err(error) => return ipc::send(daemon, &Greeting::Err(format!("{error:#}")), &[]),
+        Err(error) => return ipc::send(daemon, &Greeting::Err(describe(&error)), &[]),
     };
     ipc::send(daemon, &Greeting::Ok(()), &streams.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
     // The command sees the end of its input only if the daemon alone has the other end.

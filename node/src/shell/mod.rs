@@ -16,6 +16,7 @@ use anyhow::{Context, Result, ensure};
 use muster_common::base::ids::{AttemptId, Name};
 use muster_common::base::wire;
 use muster_common::client::connect;
+use muster_common::describe;
 use muster_common::fleet::shell::QUEUE;
 use muster_common::job::step::Place;
 use muster_proto::v1::{
@@ -43,7 +44,7 @@ pub(crate) async fn attach(node: Arc<Node>, request: ShellRequest) {
     let person = Person::new(outgoing);
     let serve = async {
         let ended = serve(&node, request, &person).await;
-        let refusal = |error| ShellEnded { exit_code: None, reason: Some(format!("{error:#}")) };
+        let refusal = |error| ShellEnded { exit_code: None, reason: Some(describe(&error)) };
         person.send(Message::Ended(ended.unwrap_or_else(refusal))).await;
     };
     tokio::join!(person.listen(incoming), serve);

@@ -7,12 +7,13 @@ use jiff::Timestamp;
 use muster_common::base::files::StateFile;
 use muster_common::base::ids::{AttemptId, Name};
 use muster_common::job::receipt::ShellUse;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 use tokio::sync::watch;
 
@@ -42,14 +43,14 @@ impl ShellRegistry {
             state: watch::Sender::new(State::NotReady),
             writing: Mutex::default(),
         });
-        let mut shell_registry = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut shell_registry = self.0.lock();
         shell_registry.retain(|_, sessions| sessions.strong_count() > 0);
         shell_registry.insert(attempt.clone(), Arc::downgrade(&sessions));
         sessions
     }
 
     pub(super) fn of(&self, attempt: &AttemptId) -> Option<Arc<ShellSessions>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).get(attempt)?.upgrade()
+        self.0.lock().get(attempt)?.upgrade()
     }
 }
 
@@ -140,7 +141,7 @@ impl ShellSessions {
     ) -> Result<T> {
         let sessions = self.clone();
         crate::blocking(move || {
-            let _alone = sessions.writing.lock().unwrap_or_else(PoisonError::into_inner);
+            let _alone = sessions.writing.lock();
             let mut book = sessions.book()?;
             let answer = change(&mut book);
             book.save(&sessions.folder.join(BOOK)).map(|()| answer)

@@ -6,11 +6,12 @@ use anyhow::Result;
 use jiff::Timestamp;
 use muster_common::base::files::StateFile;
 use muster_common::base::ids::{CommitId, RepositoryId, random_id};
+use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 const LABEL: &str = "cache.json";
 
@@ -91,7 +92,7 @@ impl Caches {
     }
 
     fn list(&self) -> MutexGuard<'_, Vec<Arc<Saved>>> {
-        self.saved.lock().unwrap_or_else(PoisonError::into_inner)
+        self.saved.lock()
     }
 
     pub(crate) fn find(&self, key: &Key) -> Option<Arc<Saved>> {

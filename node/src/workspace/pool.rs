@@ -1,7 +1,7 @@
 //! A few things of several kinds, each made or being made. The oldest gives way.
 
+use parking_lot::{Mutex, MutexGuard};
 use std::collections::VecDeque;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use tokio::task::JoinHandle;
 
@@ -26,7 +26,7 @@ impl<K: PartialEq, T> Pool<K, T> {
     }
 
     fn entries(&self) -> MutexGuard<'_, VecDeque<Entry<K, T>>> {
-        self.entries.lock().unwrap_or_else(PoisonError::into_inner)
+        self.entries.lock()
     }
 
     /// Unless there are `most` of the kind already. Returns what has had to give way.

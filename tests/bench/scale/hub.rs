@@ -4,7 +4,7 @@ use crate::Options;
 use anyhow::{Context, Result, bail};
 use muster_common::base::files::StateFile;
 use muster_common::base::home::Home;
-use muster_common::fleet::credentials::Credentials;
+use muster_common::client::credentials::Credentials;
 use muster_hub::Listening;
 use std::fs::{self, File};
 use std::process::{Child, Command, Stdio};

@@ -3,7 +3,7 @@
 use super::Machine;
 use muster_common::base::files::StateFile;
 use muster_common::client::connect;
-use muster_common::fleet::credentials::Credentials;
+use muster_common::client::credentials::Credentials;
 use tonic::transport::Channel;
 
 pub(crate) fn block_on<T>(work: impl Future<Output = T>) -> T {

@@ -9,7 +9,7 @@ use anyhow::Result;
 use jiff::Timestamp;
 use muster_common::base::home::{self, Home};
 use muster_common::base::wire;
-use muster_common::json::events::{self, CONTAINER_VERSION, ContainerKind, ContainerState};
+use muster_common::json::events::{CONTAINER_VERSION, ContainerKind, ContainerState};
 use muster_proto::v1::{ContainerPort, ContainerStatus};
 use serde_json::{Value, json};
 use std::time::Duration;
@@ -65,7 +65,7 @@ impl State {
     }
 
     pub(super) fn to_json(&self, workbench: &Workbench) -> Value {
-        let shared = events::container_json(&self.0);
+        let shared = muster_common::json::Container::value(&self.0);
         let if_any = |field: &str| Some(&shared[field]).filter(|_| self.exists());
         json!({
             "name": workbench.name,

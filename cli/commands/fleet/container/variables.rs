@@ -4,9 +4,9 @@
 
 use super::workbench::{SERVICE, for_compose};
 use anyhow::{Context, Result};
+use muster_common::Error;
 use muster_common::base::files;
 use muster_common::base::ids::SecretName;
-use muster_common::base::wire::Invalid;
 use muster_common::require;
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
@@ -26,25 +26,23 @@ pub(super) fn load(path: &Path) -> Result<Variables> {
         .with_context(|| format!("{} is damaged; --env-file writes it anew", path.display()))
 }
 
-pub(super) fn read_env_file(path: &Path) -> Result<Variables, Invalid> {
-    let fault = |why: String| Invalid(format!("--env-file {}: {why}", path.display()));
+pub(super) fn read_env_file(path: &Path) -> Result<Variables, Error> {
+    let fault = |why: String| Error::invalid(format!("--env-file {}: {why}", path.display()));
     let file = std::fs::File::open(path).map_err(|error| fault(error.to_string()))?;
     let text = muster_common::base::user_text::read(&format!("--env-file {}", path.display()), file)?;
-    parse(&text).map_err(|Invalid(why)| fault(why))
+    parse(&text).map_err(|why| fault(why.to_string()))
 }
 
-fn parse(text: &str) -> Result<Variables, Invalid> {
+fn parse(text: &str) -> Result<Variables, Error> {
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
     let lines = text.split(['\n', '\r']).map(str::trim).zip(1..);
     lines
         .filter(|(line, _)| !line.is_empty() && !line.starts_with('#'))
-        .map(|(line, number)| {
-            assignment(line).map_err(|Invalid(why)| Invalid(format!("line {number} {why}")))
-        })
+        .map(|(line, number)| assignment(line).map_err(|why| Error::invalid(format!("line {number} {why}"))))
         .collect()
 }
 
-fn assignment(line: &str) -> Result<(String, String), Invalid> {
+fn assignment(line: &str) -> Result<(String, String), Error> {
     let (name, raw) = line.strip_prefix("export ").unwrap_or(line).split_once('=').unwrap_or_default();
     let (name, value) = (name.trim(), raw.trim_start());
     require!(name.parse::<SecretName>().is_ok(), "is not of the form NAME=VALUE");
@@ -52,9 +50,7 @@ fn assignment(line: &str) -> Result<(String, String), Invalid> {
         Some(quote @ ('"' | '\'')) => {
             let parts = value[1..].split_once(quote);
             let whole = parts.filter(|(_, rest)| rest.is_empty() || rest.trim_start().starts_with('#'));
-            whole
-                .ok_or_else(|| Invalid("does not end with the quote that its value starts with".to_owned()))?
-                .0
+            whole.ok_or_else(|| Error::invalid("does not end with the quote that its value starts with"))?.0
         }
         _ => raw.split_once(" #").map_or(raw, |(value, _)| value).trim(),
     };
@@ -81,7 +77,7 @@ mod tests {
     #[test]
     fn a_bad_line_is_named_and_not_repeated() {
         for line in ["sk-secret", "sk-secret=1", "A=\"secret", "A='secret' more", "A=secret\u{7f}"] {
-            let Invalid(why) = parse(&format!("GOOD=1\n{line}")).unwrap_err();
+            let why = parse(&format!("GOOD=1\n{line}")).unwrap_err().to_string();
             assert!(why.starts_with("line 2 ") && !why.contains("secret"), "{why}");
         }
     }

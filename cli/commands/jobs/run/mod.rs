@@ -1,14 +1,12 @@
 //! `muster run`
 
-mod flags;
-pub(crate) mod input;
-pub(crate) mod submit;
 mod variants;
 
 use crate::Context;
 use crate::checkout::source;
 use crate::client::Client;
-use crate::commands::fleet::up;
+use crate::local;
+use crate::submit::{flags, input, jobs as submit};
 use crate::views::follow;
 use anyhow::Result;
 use muster_common::config::job_file::Options;
@@ -51,15 +49,15 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
-        let Self { prompt, file, follow_flags, flags } = self;
+        let Self { prompt, file, follow_flags, flags: flags::Flags(given) } = self;
         require!(
             prompt != [input::STANDARD_INPUT]
                 || file.as_deref().is_none_or(|file| file != input::STANDARD_INPUT),
             "standard input can hold the prompt or the job file, not both"
         );
-        let prompt = input::prompt(&prompt, flags.has_agent() || file.is_some())?;
+        let prompt = input::prompt(&prompt, !given.agent.is_empty() || file.is_some())?;
         let file = file.as_deref().map(input::job_file).transpose()?;
-        let options = flags.into_options(prompt)?.over(file.unwrap_or_default());
+        let options = Options { prompt, ..given }.over(file.unwrap_or_default());
         // Mistakes are found before any daemon is started.
         let mut specs = options.specs()?;
         let (client, warning) = settle_source(&context, &options, &mut specs).await?;
@@ -87,7 +85,7 @@ async fn settle_source(
         return Ok((client, source::Warning::default()));
     }
     let (located, warning) = source::locate(options).await?;
-    let client = up::unless_configured(context, options.image.clone()).await?;
+    let client = local::fleet::unless_configured(context, options.image.clone()).await?;
     let source = client.patiently(|| located.clone().send(&client, options.omit.clone())).await?;
     specs.iter_mut().for_each(|spec| spec.source.clone_from(&source));
     Ok((client, warning))

@@ -13,14 +13,14 @@ use crate::Context;
 use crate::checkout::Checkout;
 use crate::checkout::source::ResolvedSource;
 use crate::client::Client;
-use crate::commands::fleet::up;
-use crate::commands::jobs::run::submit;
-use crate::commands::repos::repo;
+use crate::local;
+use crate::submit::jobs as submit;
 use crate::ui::{failure, output};
 use crate::views::follow;
 use answers::Answers;
 use anyhow::{Context as _, Result, ensure};
 use draft::Image;
+use muster_common::Error;
 use muster_common::base::ids::{CommitId, SecretName};
 use muster_common::base::wire;
 use muster_common::config::job_file::{DEFAULTS_FILE, Options, RepositoryDefaults};
@@ -69,7 +69,7 @@ pub(crate) struct Args {
     no_run: bool,
 }
 
-fn hold(text: &str) -> Result<Duration, wire::Invalid> {
+fn hold(text: &str) -> Result<Duration, Error> {
     let hold = values::duration(text)?;
     require!(hold <= Duration::from_secs(3600), "give at most 1h");
     Ok(hold)
@@ -155,7 +155,7 @@ impl Args {
         defaults: &RepositoryDefaults,
         report: &mut Report,
     ) -> Result<()> {
-        let client = up::unless_configured(context, defaults.trial(&[]).image).await?;
+        let client = local::fleet::unless_configured(context, defaults.trial(&[]).image).await?;
         ensure!(
             client.login.role.includes(Role::Submitter),
             "a viewer runs no job; commit {DEFAULTS_FILE}, and ask an admin to run `muster init` in a checkout"
@@ -205,7 +205,7 @@ impl Args {
 }
 
 async fn repository(client: &Client, id: &str) -> Result<Repository> {
-    let found = repo::list(client).await?.into_iter().find(|repository| repository.id == id);
+    let found = client.all_repositories().await?.into_iter().find(|repository| repository.id == id);
     found.with_context(|| format!("you may no longer use the repository {id}; ask an admin"))
 }
 

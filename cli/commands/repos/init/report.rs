@@ -81,7 +81,7 @@ impl Report {
             "file": self.file.display().to_string(),
             "written": self.is_written,
             "projects": self.projects.iter().map(project).collect::<Vec<_>>(),
-            "repository": self.repository.as_ref().map(muster_common::json::repository),
+            "repository": self.repository.as_ref().map(muster_common::json::Repository::value),
             "job": self.job.as_ref().map(Job::to_json),
             "declined": self.declined,
             "next": self.next_steps().into_iter().map(|(_, command)| command).collect::<Vec<_>>(),

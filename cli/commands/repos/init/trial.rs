@@ -2,9 +2,9 @@
 
 use super::answers::Answers;
 use crate::client::Client;
-use crate::ui::screen::Screen;
 use crate::ui::{failure, output};
 use crate::views::follow::{self, Reconnect};
+use crate::views::screen::Screen;
 use anyhow::Result;
 use muster_common::base::ids::JobId;
 use muster_common::base::wire;
@@ -148,7 +148,10 @@ impl<'a> Trial<'a> {
             match self.client.jobs().allow_egress(request.clone()).await {
                 Ok(_) => return Ok(()),
                 // The hub has looked at the rule before it finds that.
-                Err(status) if status.message().contains("has ended") => return Ok(()),
+                // The job may have ended while the person thought about it.
+                Err(_) if self.client.job(self.id.as_str()).await.is_ok_and(|job| job.state.has_ended()) => {
+                    return Ok(());
+                }
                 Err(status) => reconnect.after(status).await?,
             }
         }

@@ -2,10 +2,11 @@
 
 use super::template::placeholders;
 use super::{Agent, Endpoint};
+use crate::Error;
 use crate::agent::conversation::is_name;
 use crate::agent::events::Format;
 use crate::base::text::{one_line, quoted};
-use crate::base::wire::{Invalid, check_word, unknown_word};
+use crate::base::wire::{check_word, unknown_word};
 use crate::network::Rule;
 use crate::require;
 use figment::Figment;
@@ -19,9 +20,9 @@ use strum::VariantNames;
 /// A test shows that the file is sound. It is read only by the commands that need it.
 static BUILT_IN: LazyLock<BTreeMap<String, Agent>> = LazyLock::new(|| built_in().unwrap_or_default());
 
-pub(super) fn built_in() -> Result<BTreeMap<String, Agent>, Invalid> {
+pub(super) fn built_in() -> Result<BTreeMap<String, Agent>, Error> {
     let file = Figment::from(Toml::string(include_str!("built_in.toml")));
-    let tables: Value = file.extract_inner("agents").map_err(|error| Invalid(error.to_string()))?;
+    let tables: Value = file.extract_inner("agents").map_err(|error| Error::invalid(error.to_string()))?;
     read_all(&tables, |_| None)
 }
 
@@ -31,7 +32,7 @@ pub struct Agents {
 }
 
 impl Agents {
-    pub fn read(tables: &impl Serialize) -> Result<Self, Invalid> {
+    pub fn read(tables: &impl Serialize) -> Result<Self, Error> {
         let tables = serde_json::to_value(tables).unwrap_or_default();
         Ok(Self { configured: read_all(&tables, |name| BUILT_IN.get(name))? })
     }
@@ -41,9 +42,11 @@ impl Agents {
         untouched.chain(self.configured.values())
     }
 
-    pub fn get(&self, name: &str) -> Result<Agent, Invalid> {
+    pub fn get(&self, name: &str) -> Result<Agent, Error> {
         self.all().find(|agent| agent.name == name).cloned().ok_or_else(|| {
             unknown_word(name, &self.all().map(|agent| agent.name.as_str()).collect::<Vec<_>>(), "agent")
+                .in_field("agent")
+                .of_value(name)
         })
     }
 
@@ -67,9 +70,9 @@ impl Agents {
 fn read_all(
     tables: &Value,
     base: fn(&str) -> Option<&'static Agent>,
-) -> Result<BTreeMap<String, Agent>, Invalid> {
+) -> Result<BTreeMap<String, Agent>, Error> {
     let tables =
-        tables.as_object().ok_or_else(|| Invalid("give a table for each, as in [agents.mine]".to_owned()))?;
+        tables.as_object().ok_or_else(|| Error::invalid("give a table for each, as in [agents.mine]"))?;
     let agents = tables.iter().map(|(name, table)| {
         let agent = read(name, table, base(name)).map_err(at(&quoted(name)))?;
         Ok((name.clone(), agent))
@@ -77,18 +80,18 @@ fn read_all(
     agents.collect()
 }
 
-fn at(place: &str) -> impl Fn(Invalid) -> Invalid {
-    move |Invalid(fault)| Invalid(format!("{place}: {fault}"))
+fn at(place: &str) -> impl Fn(Error) -> Error {
+    move |fault| fault.about(&place)
 }
 
-fn read(name: &str, table: &Value, base: Option<&Agent>) -> Result<Agent, Invalid> {
+fn read(name: &str, table: &Value, base: Option<&Agent>) -> Result<Agent, Error> {
     require!(
         name.len() <= 40
             && name.starts_with(|first: char| first.is_ascii_lowercase())
             && name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'_')),
         "an agent's name has up to 40 small letters, digits, `-` and `_`, and starts with a letter"
     );
-    let table = table.as_object().ok_or_else(|| Invalid("give a table, as in [agents.mine]".to_owned()))?;
+    let table = table.as_object().ok_or_else(|| Error::invalid("give a table, as in [agents.mine]"))?;
     let blank = json!(Agent::default());
     let known = blank.as_object().into_iter().flat_map(Map::keys).map(String::as_str);
     let known: Vec<&str> = known.filter(|key| *key != "name").collect();
@@ -106,14 +109,16 @@ fn read(name: &str, table: &Value, base: Option<&Agent>) -> Result<Agent, Invali
     Ok(agent)
 }
 
-fn from_json(table: Value) -> Result<Agent, Invalid> {
+fn from_json(table: Value) -> Result<Agent, Error> {
     serde_json::from_value(table).map_err(|error| {
-        Invalid(one_line(&error.to_string()).replace("a sequence", "a list").replace("a map", "a table"))
+        Error::invalid(
+            one_line(&error.to_string()).replace("a sequence", "a list").replace("a map", "a table"),
+        )
     })
 }
 
 /// Checks one value by itself, so that a mistake can be given its key.
-fn read_value(key: &str, value: &Value) -> Result<Value, Invalid> {
+fn read_value(key: &str, value: &Value) -> Result<Value, Error> {
     let mut value = value.clone();
     match (key, &mut value) {
         ("events", Value::String(format)) => check_word(format, Format::VARIANTS, "format of events")?,
@@ -132,7 +137,7 @@ fn read_value(key: &str, value: &Value) -> Result<Value, Invalid> {
     from_json(json!({ key: value })).map(|_| value)
 }
 
-fn check(agent: &Agent) -> Result<(), Invalid> {
+fn check(agent: &Agent) -> Result<(), Error> {
     require!(!agent.program.is_empty(), "`program` is missing; name the program to start");
     const ENDPOINT: &[&str] = &["endpoint", "endpoint_v1"];
     const CONVERSATION: &[&str] = &["session", "session_start", "path_slug", "path_sha256"];
@@ -202,7 +207,7 @@ fn check(agent: &Agent) -> Result<(), Invalid> {
     Ok(())
 }
 
-pub(super) fn check_variable(name: &str) -> Result<(), Invalid> {
+pub(super) fn check_variable(name: &str) -> Result<(), Error> {
     require!(
         name.starts_with(|first: char| !first.is_ascii_digit())
             && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_'),

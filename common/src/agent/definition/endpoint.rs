@@ -1,6 +1,6 @@
 //! The address of a model server other than the agent's maker's.
 
-use crate::base::wire::Invalid;
+use crate::Error;
 use crate::network::NODE_LOOPBACK;
 use crate::network::Rule;
 use crate::require;
@@ -20,7 +20,7 @@ impl Endpoint {
     }
 
     /// The same server as a sandbox reaches it, where `localhost` is the sandbox itself.
-    pub(super) fn in_sandbox(self) -> Result<Self, Invalid> {
+    pub(super) fn in_sandbox(self) -> Result<Self, Error> {
         let (scheme, rest) = self.url.split_once("://").unwrap_or_default();
         let Some(rest) = ["localhost", "127.0.0.1", "[::1]"].iter().find_map(|host| after_host(rest, host))
         else {
@@ -49,10 +49,10 @@ fn after_host<'a>(text: &'a str, host: &str) -> Option<&'a str> {
 }
 
 impl std::str::FromStr for Endpoint {
-    type Err = Invalid;
+    type Err = Error;
 
     /// The message does not repeat the input, which may hold a password.
-    fn from_str(text: &str) -> Result<Self, Invalid> {
+    fn from_str(text: &str) -> Result<Self, Error> {
         let url = text.trim_end_matches('/');
         let is_plain = url.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._~:/[]%".contains(&byte));
         let read = || {
@@ -72,9 +72,8 @@ impl std::str::FromStr for Endpoint {
             })
         };
         read().ok_or_else(|| {
-            Invalid(
-                "write the endpoint as http://HOST[:PORT][/PATH] or with https, without a login or a query"
-                    .to_owned(),
+            Error::invalid(
+                "write the endpoint as http://HOST[:PORT][/PATH] or with https, without a login or a query",
             )
         })
     }

@@ -2,9 +2,10 @@
 
 use super::template::{fill, placeholders};
 use super::{Agent, Endpoint};
+use crate::Error;
 use crate::agent::SessionId;
-use crate::base::wire::{self, Invalid};
-use crate::config::settings::values;
+use crate::base::text::quoted;
+use crate::base::wire::{self};
 use crate::require;
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -54,7 +55,7 @@ pub struct Invocation {
 }
 
 impl Agent {
-    pub fn invocation(&self, ask: &Ask) -> Result<Invocation, Invalid> {
+    pub fn invocation(&self, ask: &Ask) -> Result<Invocation, Error> {
         self.check_ask(ask)?;
         let has_api_key = ask.key.is_some_and(|name| self.key(name).is_none_or(|key| !key.is_subscription));
         let endpoint = ask.endpoint.or(self.default_endpoint.as_deref().filter(|_| has_api_key));
@@ -100,20 +101,23 @@ impl Agent {
         let env = env.into_iter().filter(|(applies, _)| *applies).flat_map(|(_, table)| table);
         let mut env: BTreeMap<_, _> = env.map(|(name, value)| (name.clone(), fill(value, &values))).collect();
         if let (Some(variable), Some(folder)) = (&self.state_variable, ask.state_folder) {
-            let folder =
-                folder.to_str().ok_or_else(|| Invalid(format!("{} is not UTF-8", folder.display())))?;
+            let folder = folder
+                .to_str()
+                .ok_or_else(|| Error::invalid(format!("{} is not UTF-8", folder.display())))?;
             env.insert(variable.clone(), folder.to_owned());
         }
         Ok(Invocation { command, env, stdin: self.reads_stdin().then_some(task) })
     }
 
     /// The arguments for a plain host, or why the agent may not run on one.
-    pub fn check_host(&self) -> Result<&[String], Invalid> {
+    pub fn check_host(&self) -> Result<&[String], Error> {
         let name = &self.name;
         let host_arguments = self.host_arguments.as_deref().ok_or_else(|| {
-            Invalid(format!(
-                "{name} has no allow-list mode that Muster knows of, so it does not run on a plain host; \
-                 run it in a sandbox, or set host_arguments under [agents.{name}] in the hub's muster.toml"
+            Error::invalid(format!(
+                "{name} has no allow-list mode that Muster knows of, so it does not run on a plain host"
+            ))
+            .hint(format!(
+                "run it in a sandbox, or set host_arguments under [agents.{name}] in the hub's muster.toml"
             ))
         })?;
         let arguments = [
@@ -134,10 +138,7 @@ impl Agent {
         let is_blanket =
             |word: &&str| BLANKET.contains(word) || (*word == "-f" && self.program.ends_with("cursor-agent"));
         match words.find(is_blanket) {
-            Some(word) => Err(Invalid(format!(
-                "{name} would run with `{word}`, which skips its permission checks, and a plain host has no sandbox; \
-                 run it in a sandbox, or move that to sandbox_arguments or sandbox_env under [agents.{name}]"
-            ))),
+            Some(word) => Err(Error::invalid(format!("{name} would run with `{word}`, which skips its permission checks, and a plain host has no sandbox")).hint(format!("run it in a sandbox, or move that to sandbox_arguments or sandbox_env under [agents.{name}]"))),
             None => Ok(host_arguments),
         }
     }
@@ -146,7 +147,7 @@ impl Agent {
         self.prompt_arguments.iter().all(|argument| placeholders(argument).next().is_none())
     }
 
-    fn check_ask(&self, ask: &Ask) -> Result<(), Invalid> {
+    fn check_ask(&self, ask: &Ask) -> Result<(), Error> {
         let name = &self.name;
         require!(!ask.prompt.trim().is_empty(), "the prompt is empty; say what {name} should do");
         require!(
@@ -170,8 +171,19 @@ impl Agent {
                 "Muster does not know how to make {name} {what}; set {key} under [agents.{name}] in the hub's muster.toml"
             );
         }
-        ask.model.map(values::model).transpose()?;
+        ask.model.map(model_name).transpose()?;
         ask.key.map(super::catalogue::check_variable).transpose()?;
         wire::parse_optional::<SessionId>(ask.session.map(str::to_owned)).map(drop)
     }
+}
+
+pub fn model_name(text: &str) -> Result<String, Error> {
+    require!(
+        text.len() <= 200
+            && text.starts_with(|first: char| first.is_ascii_alphanumeric())
+            && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._:/@[]+".contains(&byte)),
+        "{} is no name of a model",
+        quoted(text)
+    );
+    Ok(text.to_owned())
 }

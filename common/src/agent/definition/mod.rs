@@ -9,7 +9,7 @@ mod tests;
 
 pub use catalogue::Agents;
 pub use endpoint::Endpoint;
-pub use invocation::{Ask, Invocation};
+pub use invocation::{Ask, Invocation, model_name};
 
 use super::events::Format;
 use crate::network::Rule;

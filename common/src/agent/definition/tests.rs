@@ -1,10 +1,10 @@
 //! Reading definitions, and the commands that come of them.
 
 use super::*;
-use crate::base::wire::Invalid;
+use crate::Error;
 use figment::providers::{Format as _, Toml};
 
-fn read(toml: &str) -> Result<Agents, Invalid> {
+fn read(toml: &str) -> Result<Agents, Error> {
     Agents::read(&figment::Figment::from(Toml::string(toml)).extract::<figment::value::Value>().unwrap())
 }
 
@@ -17,8 +17,8 @@ fn ask(prompt: &str) -> Ask<'_> {
 }
 
 #[track_caller]
-fn assert_refused<T: std::fmt::Debug>(outcome: Result<T, Invalid>, expected: &str) {
-    let Invalid(fault) = outcome.unwrap_err();
+fn assert_refused<T: std::fmt::Debug>(outcome: Result<T, Error>, expected: &str) {
+    let fault = outcome.unwrap_err().to_string();
     assert!(fault.contains(expected), "{fault}");
 }
 

@@ -19,7 +19,7 @@ pub use summary::Summary;
 
 use super::SessionId;
 use crate::agent::usage::{Money, Tokens, Usage};
-use crate::job::{Warning, WarningKind};
+use crate::base::warning::{Warning, WarningKind};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 

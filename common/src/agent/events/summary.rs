@@ -21,7 +21,7 @@ pub struct Summary {
     pub rate_limit: Option<RateLimit>,
     /// `None` until the agent has said how it ended.
     pub succeeded: Option<bool>,
-    pub warnings: Vec<crate::job::Warning>,
+    pub warnings: Vec<crate::base::warning::Warning>,
     /// The last total that the agent gave for the whole conversation. Keep it for [`Self::resuming`].
     pub conversation_tokens: Tokens,
     settled: UsageTotals,

@@ -1,7 +1,7 @@
 //! Amounts of US dollars that add up exactly.
 
+use crate::Error;
 use crate::base::text::quoted;
-use crate::base::wire::Invalid;
 use serde::{Deserialize, Serialize};
 use std::{fmt, ops::Add, str::FromStr};
 
@@ -32,12 +32,13 @@ impl Add for Money {
 }
 
 impl FromStr for Money {
-    type Err = Invalid;
+    type Err = Error;
 
-    fn from_str(text: &str) -> Result<Self, Invalid> {
+    fn from_str(text: &str) -> Result<Self, Error> {
         let number = text.trim().trim_start_matches('$');
         number.parse().ok().and_then(Self::from_dollars).ok_or_else(|| {
-            Invalid(format!("{} is no amount of dollars; write a number, as in 5 or 0.25", quoted(text)))
+            Error::invalid(format!("{} is no amount of dollars", quoted(text)))
+                .hint("write a number, as in 5 or 0.25")
         })
     }
 }

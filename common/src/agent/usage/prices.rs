@@ -2,8 +2,8 @@
 
 use super::tier::Tier;
 use super::{Money, Tokens, Usage};
+use crate::Error;
 use crate::base::text::quoted;
-use crate::base::wire::Invalid;
 use crate::require;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -108,18 +108,19 @@ impl Price {
         Money(costs.fold(0, u128::saturating_add).div_ceil(1_000_000).try_into().unwrap_or(u64::MAX))
     }
 
-    fn read(table: &Value, built_in: Option<Self>) -> Result<Self, Invalid> {
-        let table =
-            table.as_object().ok_or_else(|| Invalid("give a table with input and output".to_owned()))?;
+    fn read(table: &Value, built_in: Option<Self>) -> Result<Self, Error> {
+        let table = table.as_object().ok_or_else(|| Error::invalid("give a table with input and output"))?;
         for (key, value) in table {
             require!(!value.is_object(), r#"put a name with a dot in quotes, as in [prices."gpt-5.5"]"#);
             crate::base::wire::check_word(key, &KEYS, "kind of token")?;
         }
         let amount = |key: &str, fallback: Option<Money>| match table.get(key) {
             Some(value) => value.as_f64().and_then(Money::from_dollars).ok_or_else(|| {
-                Invalid(format!("{key}: give the dollars for a million tokens as a number, as in 2.5"))
+                Error::invalid(format!("{key}: give the dollars for a million tokens as a number, as in 2.5"))
             }),
-            None => fallback.ok_or_else(|| Invalid(format!("`{key}` is missing; 0 makes it free"))),
+            None => {
+                fallback.ok_or_else(|| Error::invalid(format!("`{key}` is missing")).hint("0 makes it free"))
+            }
         };
         let input = amount("input", built_in.map(|price| price.input))?;
         Ok(Self {
@@ -163,14 +164,14 @@ impl Default for Prices {
 
 impl Prices {
     /// The built-in prices, with the `[prices.MODEL]` tables on top.
-    pub fn read(tables: &impl Serialize) -> Result<Self, Invalid> {
+    pub fn read(tables: &impl Serialize) -> Result<Self, Error> {
         let Ok(Value::Object(tables)) = serde_json::to_value(tables) else {
-            return Err(Invalid("give a table for each model, as in [prices.my-model]".to_owned()));
+            return Err(Error::invalid("give a table for each model, as in [prices.my-model]"));
         };
         let mut prices = Self::default();
         for (model, table) in &tables {
             let price = Price::read(table, prices.price(model))
-                .map_err(|Invalid(fault)| Invalid(format!("{}: {fault}", quoted(model))))?;
+                .map_err(|fault| Error::invalid(format!("{}: {fault}", quoted(model))))?;
             prices.0.insert(model.to_lowercase(), price);
         }
         Ok(prices)
@@ -277,7 +278,7 @@ mod tests {
             (json!({"gpt-5": {"input": -1}}), "input: give the dollars"),
             (json!({"gpt-5": {"5": {"input": 1}}}), "in quotes"),
         ] {
-            let Invalid(fault) = Prices::read(&tables).unwrap_err();
+            let fault = Prices::read(&tables).unwrap_err().to_string();
             assert!(fault.contains(expected), "{fault}");
         }
     }

@@ -5,7 +5,7 @@ mod dial;
 pub use dial::Refusal;
 
 use crate::base::keys;
-use crate::fleet::credentials::Credentials;
+use crate::client::credentials::Credentials;
 use anyhow::{Context, Result, anyhow};
 use hyper_util::rt::TokioIo;
 use rustls::client::WebPkiServerVerifier;

@@ -1,13 +1,16 @@
 //! A repository's `.muster.toml`. Whoever can commit writes it, so it fills gaps in a job and never widens one.
 
-use super::document::{Document, Entry};
-use super::keys::KEYS;
+use super::entry::Entry;
+use super::{Key, document};
 use super::{Options, milliseconds};
+use crate::Error;
 use crate::agent::Agents;
 use crate::base::ids::SecretName;
-use crate::base::wire::{Invalid, unknown_word};
+use crate::base::wire::unknown_word;
+use crate::base::wording::flag;
 use crate::fleet::posture::Isolation;
 use crate::job::spec::{JobSpec, StepKind};
+use crate::{Wording, wording};
 use std::collections::BTreeMap;
 
 pub const DEFAULTS_FILE: &str = ".muster.toml";
@@ -31,22 +34,26 @@ pub struct AppliedDefaults {
 }
 
 impl RepositoryDefaults {
-    pub fn read(bytes: &[u8], agents: &Agents) -> Result<Self, Invalid> {
+    pub fn read(bytes: &[u8], agents: &Agents) -> Result<Self, Error> {
         let mut options = Options::default();
-        for entry in Document::parse(DEFAULTS_FILE, bytes)?.entries() {
+        for entry in document::parse(DEFAULTS_FILE, bytes)? {
             check_key(&entry)?;
-            match entry.key {
+            match entry.key.as_str() {
                 "steps" => {
                     entry.items().iter().filter_map(Entry::entries).flatten().try_for_each(check_step_key)?
                 }
                 "env" => {
-                    entry.entries().iter().flatten().try_for_each(|name| check_variable(name, agents))?
+                    entry.entries().into_iter().flatten().try_for_each(|name| check_variable(name, agents))?
                 }
                 _ => {}
             }
             options.set(&entry)?;
             if let Some(weaker @ (Isolation::Host | Isolation::Any)) = options.isolation {
-                return Err(cannot(&entry, "weaken isolation", &format!("give --isolation {weaker}")));
+                return Err(cannot(
+                    &entry,
+                    "weaken isolation",
+                    wording!([isolation], "give {isolation} {weaker}"),
+                ));
             }
         }
         Ok(Self(options))
@@ -140,47 +147,61 @@ fn add_missing<'a>(
     table.len() > before
 }
 
-fn cannot(entry: &Entry, what: &str, instead: &str) -> Invalid {
-    entry.mistake(format!("a repository's file cannot {what}; {instead}"))
+fn cannot(entry: &Entry, what: &str, instead: impl Into<Wording>) -> Error {
+    entry.locate(Error::invalid(format!("a repository's file cannot {what}")).hint(instead))
 }
 
-fn check_key(entry: &Entry) -> Result<(), Invalid> {
-    let by_flag_or_admin = |flag| format!("give --{flag}, or have an admin run `muster repo set --{flag}`");
-    Err(match entry.key {
+fn check_key(entry: &Entry) -> Result<(), Error> {
+    let give = |key: &str| Wording::new(format!("give `{key}`"), format!("give {}", flag(key)));
+    let by_admin = |key: &str| {
+        let run = "have an admin run `muster repo set";
+        Wording::new(format!("{run}`"), format!("{run} {}`", flag(key)))
+    };
+    Err(match entry.key.as_str() {
         key if DEFAULT_KEYS.contains(&key) => return Ok(()),
-        "allow" => cannot(entry, "widen egress", &by_flag_or_admin("allow")),
-        "setup_allow" => cannot(entry, "widen egress", "have an admin run `muster repo set --setup-allow`"),
-        "secret" | "secrets" => cannot(entry, "ask for secrets", &by_flag_or_admin("secret")),
-        "setup_secret" | "setup_secrets" => {
-            cannot(entry, "ask for secrets", "have an admin run `muster repo set --setup-secret`")
+        "allow" => cannot(entry, "widen egress", give("allow").join(", or ", &by_admin("allow"))),
+        "setup_allow" => cannot(entry, "widen egress", by_admin("setup_allow")),
+        "secret" | "secrets" => {
+            cannot(entry, "ask for secrets", give("secrets").join(", or ", &by_admin("secrets")))
         }
-        "endpoint" => cannot(entry, "send an agent and its key elsewhere", "give --endpoint"),
-        "on" => cannot(entry, "ask for a host step", "put the step in a job file, for `muster run -f`"),
+        "setup_secret" | "setup_secrets" => cannot(entry, "ask for secrets", by_admin("setup_secret")),
+        "endpoint" => cannot(entry, "send an agent and its key elsewhere", give("endpoint")),
+        "on" => {
+            let instead = Wording::new(
+                "put the step in the request",
+                "put the step in a job file, for `muster run -f`",
+            );
+            cannot(entry, "ask for a host step", instead)
+        }
         "agent" | "prompt" | "command" => {
             cannot(entry, "choose a job's work", "give it to `muster run`, or put it in a job file")
         }
-        key if KEYS.contains(&key) => {
-            cannot(entry, "set this", &format!("give --{}, or put it in a job file", key.replace('_', "-")))
+        key if Key::named(key).is_some() => {
+            cannot(entry, "set this", give(key).map(|give| format!("{give}, or put it in a job file")))
         }
-        key => entry.mistake(unknown_word(key, DEFAULT_KEYS, "default of a repository")),
+        key => entry.locate(unknown_word(key, DEFAULT_KEYS, "default of a repository")),
     })
 }
 
-fn check_step_key(entry: Entry) -> Result<(), Invalid> {
-    match entry.key {
-        "on" | "agent" | "command" | "endpoint" => check_key(&entry),
+fn check_step_key(entry: &Entry) -> Result<(), Error> {
+    match entry.key.as_str() {
+        "on" | "agent" | "command" | "endpoint" => check_key(entry),
         _ => Ok(()),
     }
 }
 
-fn check_variable(entry: &Entry, agents: &Agents) -> Result<(), Invalid> {
-    let name = entry.key;
+fn check_variable(entry: &Entry, agents: &Agents) -> Result<(), Error> {
+    let name = entry.key.as_str();
     if agents.all().any(|agent| agent.endpoint_env.contains_key(name)) {
-        Err(cannot(entry, "send an agent and its key elsewhere", "give --endpoint"))
+        Err(cannot(entry, "send an agent and its key elsewhere", wording!([endpoint], "give {endpoint}")))
     } else if agents.all().any(|agent| agent.key(name).is_some()) {
-        Err(cannot(entry, "choose an agent's key", "store it with `muster secret set`, or give --env"))
+        Err(cannot(
+            entry,
+            "choose an agent's key",
+            wording!([env], "store it with `muster secret set`, or give {env}"),
+        ))
     } else if name.starts_with("MUSTER_") || PROXY_VARIABLES.contains(&name.to_uppercase().as_str()) {
-        Err(cannot(entry, "change a variable that Muster sets", "give --env"))
+        Err(cannot(entry, "change a variable that Muster sets", wording!([env], "give {env}")))
     } else {
         Ok(())
     }

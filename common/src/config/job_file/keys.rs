@@ -1,155 +1,214 @@
-//! The keys at the top of a file, and how each one's value is read.
+//! Every key of a job, declared once. The declaration makes its field of [`Options`], its place in a file and in a
+//! request, its flag with its help, and its part of the JSON Schema.
 
-use super::document::Entry;
-use super::specs::MAX_VARIANTS;
-use super::{Model, Options, steps};
-use crate::agent::Endpoint;
-use crate::base::text::quoted;
-use crate::base::wire::{self, Invalid, check_word, unknown_word};
-use crate::config::settings::values::{self, any_text, switch, whole_number};
+use super::entry::Entry;
+use super::read::{self, some_text};
+use super::{MAX_VARIANTS, Model, steps};
+use crate::Result;
+use crate::agent::usage::Money;
+use crate::base::ids::{BranchName, Name, SecretName};
+use crate::base::wire;
+use crate::config::settings::values::{self, any_text, whole_number};
 use crate::fleet::posture::Isolation;
-use crate::job::spec::{JobSpec, MAX_FIXES, MAX_RETRIES, Step, StepKind};
-use crate::require;
+use crate::job::cache::CachePath;
+use crate::job::publish::PublishMode;
+use crate::job::spec::{self, Labels, MAX_FIXES, MAX_RETRIES, Step};
+use crate::network::Selector;
 use std::collections::BTreeMap;
-use strum::VariantNames;
+use std::time::Duration;
 
-#[rustfmt::skip]
-pub const KEYS: &[&str] = &[
-    "caches",
-    "steps", "setup", "checks", "command", "agent", "prompt", "model", "endpoint", "variants", "fix", "max_cost",
-    "max_tokens", "stall", "timeout", "retries", "env", "allow", "secrets", "isolation", "image", "node", "labels",
-    "cpus", "memory", "priority", "queue", "no_defaults", "repo", "ref", "dirty", "include", "omit", "no_repo", "after",
-    "publish", "base", "allow_unpushed",
-];
-
-impl Options {
-    pub(super) fn set(&mut self, entry: &Entry) -> Result<(), Invalid> {
-        match entry.key {
-            "steps" => steps::read(entry)?.into_iter().for_each(|step| self.add(step)),
-            "setup" | "checks" => {
-                let kind = if entry.key == "setup" { StepKind::Setup } else { StepKind::Check };
-                for item in entry.items() {
-                    self.add(steps::command(kind, &item)?);
-                }
-            }
-            "command" => self.command = steps::command(StepKind::Command, entry)?.command,
-            "agent" => self.agent = entry.list(some_text)?,
-            "prompt" => self.prompt = Some(entry.one(some_text)?),
-            "model" if entry.entries().is_some() => {
-                self.model = Some(Model::ByAgent(pairs(entry, values::model)?))
-            }
-            "model" => self.model = Some(Model::ForAll(entry.one(values::model)?)),
-            "endpoint" => self.endpoint = Some(entry.one(endpoint)?),
-            "variants" => self.variants = Some(entry.one(|text| whole_number(text, 1..=MAX_VARIANTS))?),
-            "fix" => self.fix = Some(entry.one(|text| whole_number(text, 0..=MAX_FIXES))?),
-            "max_cost" => self.max_cost = Some(entry.one(values::cost)?),
-            "max_tokens" => self.max_tokens = Some(entry.one(values::tokens)?),
-            "stall" => self.stall = Some(entry.one(values::duration)?),
-            "timeout" => self.timeout = Some(entry.one(values::duration)?),
-            "retries" => self.retries = Some(entry.one(|text| whole_number(text, 0..=MAX_RETRIES))?),
-            "env" => self.env = pairs(entry, any_text)?,
-            "allow" => self.allow = entry.list(str::parse)?,
-            "secrets" => self.secrets = entry.list(str::parse)?,
-            "caches" => self.caches = entry.list(str::parse)?,
-            "isolation" => self.isolation = Some(entry.one(isolation)?),
-            "image" => self.image = Some(entry.one(values::job_image)?),
-            "node" => self.node = Some(entry.one(str::parse)?),
-            "labels" => self.labels = pairs(entry, any_text)?,
-            "cpus" => self.cpus = Some(entry.one(values::millicpus)?),
-            "memory" => self.memory = Some(entry.one(values::size)?),
-            "priority" => self.priority = Some(entry.one(integer)?),
-            "queue" => self.queue = entry.one(switch)?,
-            "no_defaults" => self.no_defaults = entry.one(switch)?,
-            "repo" => self.repo = Some(entry.one(some_text)?),
-            "ref" => self.r#ref = Some(entry.one(some_text)?),
-            "dirty" => self.dirty = entry.one(switch)?,
-            "include" => self.include = entry.list(some_text)?,
-            "omit" => self.omit = entry.list(crate::job::spec::omitted_path)?,
-            "no_repo" => self.no_repo = entry.one(switch)?,
-            "after" => self.after = Some(entry.one(some_text)?),
-            "publish" => self.publish = Some(entry.one(|text| wire::word(text, "way to publish"))?),
-            "base" => self.base = Some(entry.one(str::parse)?),
-            "allow_unpushed" => self.allow_unpushed = entry.one(switch)?,
-            "detach" | "raw" | "json" => {
-                return Err(entry.mistake(format!("this is not about the job; give --{} instead", entry.key)));
-            }
-            "on" => return Err(entry.mistake("this is a key of a step; put it under a [[steps]] heading")),
-            key => return Err(entry.mistake(unknown_word(key, KEYS, "key of a job"))),
-        }
-        let in_steps = entry.items().into_iter().filter_map(|step| step.entries()).flatten();
-        for names in in_steps
-            .filter(|_| entry.key == "steps")
-            .chain([entry.clone()])
-            .filter(|named| named.key == "agent")
-        {
-            for name in names.items() {
-                // Finding a place reads the file up to it, so this is done for no more names than a job can have.
-                if self.agents_at.len() <= MAX_VARIANTS as usize + 64 {
-                    self.agents_at.entry(name.one(any_text)?).or_insert_with(|| name.place());
-                }
-            }
-        }
-        self.written_at.insert(entry.key.to_owned(), entry.place());
-        self.check_bounds().map_err(|fault| entry.mistake(fault))
-    }
-
-    fn add(&mut self, step: Step) {
-        match step.kind {
-            StepKind::Setup => self.setup.push(step),
-            StepKind::Agent | StepKind::Command => self.steps.push(step),
-            StepKind::Check => self.checks.push(step),
-        }
-    }
-
-    /// Holds what has been read so far to the bounds of a spec, so that the key that breaks one can be named.
-    fn check_bounds(&self) -> Result<(), Invalid> {
-        let stand_in = [Step::shell(StepKind::Command, "true".to_owned())];
-        let work = if self.steps.is_empty() { &stand_in[..] } else { &self.steps };
-        // These may conflict with other keys, which a flag can still mend.
-        let unrelated = JobSpec {
-            isolation: Isolation::default(),
-            fix: None,
-            max_cost: None,
-            max_tokens: None,
-            ..self.spec_with(work.to_vec())
-        };
-        JobSpec { env: BTreeMap::new(), ..unrelated.clone() }.check()?;
-        JobSpec { secrets: Vec::new(), ..unrelated }.check()
-    }
+pub struct Key {
+    pub name: &'static str,
+    /// In the command line's help.
+    pub heading: Option<&'static str>,
+    pub shape: Shape,
+    /// What the help calls its flag's value. A key that has none, and is not a switch, has no flag.
+    pub value_name: Option<&'static str>,
+    pub(super) about: &'static [&'static str],
+    pub(super) read: fn(&mut Options, &Entry) -> Result<()>,
+    /// Copies its value from the second to the first, and leaves the second as it is.
+    pub(super) copy: fn(&mut Options, &Options),
+    pub(super) is_set: fn(&Options) -> bool,
 }
 
-fn pairs(
-    table: &Entry,
-    parse: impl Fn(&str) -> Result<String, Invalid>,
-) -> Result<BTreeMap<String, String>, Invalid> {
-    let name = table.key;
-    let entries = table
-        .entries()
-        .ok_or_else(|| table.mistake(format!(r#"give a table, as in {name} = {{ NAME = "value" }}"#)))?;
-    let pair = |entry: Entry| {
-        if table.has_heading() && KEYS.contains(&entry.key) {
-            return Err(entry.mistake(format!(
-                "this is a key of the job; move it above [{name}], or write {name} = {{ ... }} if it belongs there"
-            )));
-        }
-        Ok((entry.key.to_owned(), entry.one(&parse)?))
+/// What a key's value looks like. Each has a reader of its own, which the declaration gives the parser of one value.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Shape {
+    Switch,
+    One,
+    List,
+    /// Names with a value each.
+    Table,
+    /// A line for `sh -c`, or a list of a program and its arguments.
+    Command,
+    Commands,
+    Steps,
+    /// One value, or one for each agent.
+    OneOrTable,
+}
+
+macro_rules! read {
+    (Switch, $field:expr, $entry:expr) => {
+        $field = $entry.one(values::switch)?
     };
-    entries.into_iter().map(pair).collect()
+    (One, $field:expr, $entry:expr, $parse:expr) => {
+        $field = Some($entry.one($parse)?)
+    };
+    (List, $field:expr, $entry:expr, $parse:expr) => {
+        $field = $entry.list($parse)?
+    };
+    (Table, $field:expr, $entry:expr, $parse:expr) => {
+        $field = read::pairs($entry, $parse)?
+    };
+    (OneOrTable, $field:expr, $entry:expr, $read:expr) => {
+        $field = Some($read($entry)?)
+    };
+    ($shape:ident, $field:expr, $entry:expr, $read:expr) => {
+        $field.extend($read($entry)?)
+    };
 }
 
-pub(super) fn some_text(text: &str) -> Result<String, Invalid> {
-    require!(!text.trim().is_empty(), "the value is empty");
-    any_text(text)
+/// `ref` is a word of Rust's own, so its field is `r#ref`.
+const fn key_name(field: &'static str) -> &'static str {
+    match field.as_bytes() {
+        [b'r', b'#', ..] => field.split_at(2).1,
+        _ => field,
+    }
 }
 
-pub(super) fn endpoint(text: &str) -> Result<String, Invalid> {
-    text.parse::<Endpoint>().and_then(|_| any_text(text))
+macro_rules! keys {
+    ($($heading:expr => {$(
+        $(#[doc = $about:literal])+
+        $name:ident: $type:ty = $shape:ident $(($parse:expr))? $(, $value_name:literal)?;
+    )+})+) => {
+        /// What a person asks for. `None` and an empty list are unset.
+        #[derive(Debug, Clone, Default, PartialEq, Eq)]
+        pub struct Options {
+            $($(pub $name: $type,)+)+
+            /// For each key that a file or a request set, its place, as in `job.toml:3`. A request has no places.
+            pub written_at: BTreeMap<String, Option<String>>,
+            /// The same for each name of an agent, which only a hub can judge.
+            pub agents_at: BTreeMap<String, Option<String>>,
+        }
+
+        pub const KEYS: &[Key] = &[$($(Key {
+            name: key_name(stringify!($name)),
+            heading: $heading,
+            shape: Shape::$shape,
+            value_name: [$(Some($value_name),)? None][0],
+            about: &[$($about),+],
+            read: |options, entry| {
+                read!($shape, options.$name, entry $(, $parse)?);
+                Ok(())
+            },
+            copy: |options, from| options.$name.clone_from(&from.$name),
+            is_set: |options| options.$name != <$type>::default(),
+        },)+)+];
+    };
 }
 
-fn isolation(text: &str) -> Result<Isolation, Invalid> {
-    check_word(text, Isolation::VARIANTS, "isolation").and_then(|()| wire::word(text, "isolation"))
+keys! {
+    None => {
+        /// The job's steps, in the place of one command or agent
+        steps: Vec<Step> = Steps(steps::read);
+        /// The program and its arguments, or a line for `sh -c`
+        command: Vec<String> = Command(steps::work);
+        /// What the agent should do
+        prompt: Option<String> = One(some_text);
+        /// Set a variable in the job. A name alone passes this shell's value on
+        env: BTreeMap<String, String> = Table(any_text), "K=V";
+        /// Run this line with `sh -c` first. If it fails, so does the job
+        setup: Vec<Step> = Commands(steps::setup), "COMMAND";
+        /// Run this line with `sh -c` on the result, in a fresh tree. If it fails, so does the job
+        checks: Vec<Step> = Commands(steps::checks), "COMMAND";
+        /// Let the job reach this: [METHOD,... ]HOST[:PORT][/PATH], or a host group. HOST may start with `*.`, PATH may
+        /// end in `*`, and PORT is 443 unless given
+        allow: Vec<Selector> = List(str::parse), "RULE|@GROUP";
+        /// Give the job this secret, from `muster secret list`, in a variable of the same name
+        secrets: Vec<SecretName> = List(str::parse), "NAME";
+        /// Stop the job after this long, as in 90s or 2h
+        timeout: Option<Duration> = One(values::duration), "DURATION";
+        /// Stop the job if a step prints nothing for this long [default: 30m for an agent with events]
+        stall: Option<Duration> = One(values::duration), "DURATION";
+        /// Start with a copy of the repository's cache of this folder, as in target or ~/.cargo. Setup steps fill it
+        caches: Vec<CachePath> = List(str::parse), "FOLDER";
+        /// Run it again, up to N times, if it is lost or Muster cannot run it. Its own exit code is never retried
+        retries: Option<u32> = One(|text| whole_number(text, 0..=MAX_RETRIES)), "N";
+        /// Run the task N times, with each agent, and compare the results
+        variants: Option<u32> = One(|text| whole_number(text, 1..=MAX_VARIANTS)), "N";
+        /// Do not read the repository's .muster.toml
+        no_defaults: bool = Switch;
+    }
+    Some("Agent") => {
+        /// claude, codex, gemini, opencode, copilot, cursor, or one of the hub's own. Each one named gets a job
+        agent: Vec<String> = List(some_text), "NAME";
+        /// [default: the agent's own]
+        model: Option<Model> = OneOrTable(read::model), "NAME";
+        /// Use this model server, as in http://models.example.com:11434
+        endpoint: Option<String> = One(read::endpoint), "URL";
+        /// Give the output of a failed check back to the agent, up to N times
+        fix: Option<u32> = One(|text| whole_number(text, 0..=MAX_FIXES)), "N";
+        /// Stop the job once it has cost this much, and keep its work
+        max_cost: Option<Money> = One(values::cost), "DOLLARS";
+        /// The same for tokens in and out, as in 500k or 2M
+        max_tokens: Option<u64> = One(values::tokens), "N";
+    }
+    Some("Placement") => {
+        /// sandbox: confined; container: only in a container; host: unconfined; any: the strongest that its node has
+        /// [default: sandbox]
+        isolation: Option<Isolation> = One(read::isolation), "ISOLATION";
+        /// Run in a container of this image, or of one built from a Dockerfile in the repository [default: the node's]
+        image: Option<String> = One(values::job_image), "REF|./DOCKERFILE";
+        /// Run only on this node
+        node: Option<Name> = One(str::parse), "NAME";
+        /// Run only on a node with this label
+        labels: Labels = Table(any_text), "K=V";
+        /// Reserve this many CPUs, and hold the job to them
+        cpus: Option<u64> = One(values::millicpus), "N";
+        /// Reserve this much memory, and hold the job to it, as in 512MiB or 4GiB
+        memory: Option<u64> = One(values::size), "SIZE";
+        /// Higher goes first [default: 0]
+        priority: Option<i32> = One(read::integer), "N";
+        /// Wait even if no enrolled node could take the job
+        queue: bool = Switch;
+    }
+    Some("Source") => {
+        /// A checkout, or an https or ssh URL for the hub to fetch [default: the checkout you are in]
+        repo: Option<String> = One(some_text), "PATH|URL";
+        /// The branch, tag or commit to start from [default: HEAD]
+        r#ref: Option<String> = One(some_text), "REF";
+        /// Include uncommitted changes and untracked files, but not ignored ones
+        dirty: bool = Switch;
+        /// Have --dirty take this file or folder, even if it looks like credentials
+        include: Vec<String> = List(some_text), "PATH";
+        /// Leave submodules empty and Git LFS files as pointers, at and beneath this path; `.` for all of them
+        omit: Vec<String> = List(spec::omitted_path), "PATH";
+        /// Start in an empty folder, and bring back nothing but the log
+        no_repo: bool = Switch;
+        /// Start from this job's result, once it has one
+        after: Option<String> = One(some_text), "ID";
+    }
+    Some("Publishing") => {
+        /// Push the result to the repository's forge, and with `pr` open a pull request. The job then starts from the
+        /// target branch as the forge has it, unless --ref or --allow-unpushed is given
+        publish: Option<PublishMode> = One(|text| wire::word(text, "way to publish")), "branch|pr";
+        /// The target branch [default: the repository's]
+        base: Option<BranchName> = One(str::parse), "BRANCH";
+        /// Start from this checkout, and publish its unpushed commits and, with --dirty, its uncommitted changes too
+        allow_unpushed: bool = Switch;
+    }
 }
 
-fn integer(text: &str) -> Result<i32, Invalid> {
-    text.trim().parse().map_err(|_| Invalid(format!("{} is not a whole number", quoted(text))))
+impl Key {
+    pub fn named(name: &str) -> Option<&'static Self> {
+        KEYS.iter().find(|key| key.name == name)
+    }
+
+    pub fn about(&self) -> String {
+        self.about.concat().trim().to_owned()
+    }
+
+    pub fn has_flag(&self) -> bool {
+        self.value_name.is_some() || self.shape == Shape::Switch
+    }
 }

@@ -1,18 +1,20 @@
 //! From options to the jobs that they ask for.
 
 use super::{Options, milliseconds};
+use crate::Error;
 use crate::base::ids;
 use crate::base::text::quoted;
-use crate::base::wire::Invalid;
+use crate::base::wording::flag;
 use crate::fleet::posture::Isolation;
 use crate::job::publish::Publish;
 use crate::job::spec::{AgentTask, JobSpec, Step, StepKind};
+use crate::{Wording, wording};
 
 pub const MAX_VARIANTS: u32 = 32;
 
 impl Options {
     /// One for each agent and variant, without `source` and `after`, which take a hub to settle.
-    pub fn specs(&self) -> Result<Vec<JobSpec>, Invalid> {
+    pub fn specs(&self) -> Result<Vec<JobSpec>, Error> {
         self.check_work()?;
         self.check_conflicts()?;
         self.check_publishing()?;
@@ -23,7 +25,7 @@ impl Options {
         let count = agents.len().saturating_mul(self.variants.unwrap_or(1) as usize);
         if !(1..=MAX_VARIANTS as usize).contains(&count) {
             let fault = format!("this asks for {count} jobs, and one task has 1 to {MAX_VARIANTS} variants");
-            return Err(self.mistake(&["variants", "agent"], &fault));
+            return Err(self.mistake(&["variants", "agent"], fault));
         }
         let group = (count > 1).then(|| ids::random_id().parse()).transpose()?;
         // The agents take turns, so that one that is refused is refused early.
@@ -34,33 +36,44 @@ impl Options {
         specs.collect()
     }
 
+    /// It names every field of both, so that a new key cannot be left out unnoticed.
     pub(super) fn spec_with(&self, work: Vec<Step>) -> JobSpec {
+        #[rustfmt::skip]
+        let Self {
+            setup, checks, isolation, image, node, labels, cpus, memory, timeout, priority, retries, env, allow, secrets,
+            caches, fix, max_cost, max_tokens, stall, no_defaults, publish, base, allow_unpushed,
+            // These make the work, and the number of jobs.
+            steps: _, command: _, agent: _, prompt: _, model: _, endpoint: _, variants: _,
+            // These are for whoever submits the job.
+            queue: _, repo: _, r#ref: _, dirty: _, include: _, omit: _, no_repo: _, after: _, written_at: _, agents_at: _,
+        } = self.clone();
         JobSpec {
-            steps: [self.setup.clone(), work, self.checks.clone()].concat(),
-            isolation: self.isolation.unwrap_or_default(),
-            image: self.image.clone(),
-            node: self.node.clone(),
-            labels: self.labels.clone(),
-            millicpus: self.cpus,
-            memory_bytes: self.memory,
-            timeout_ms: self.timeout.map(milliseconds),
-            priority: self.priority.unwrap_or(0),
-            retries: self.retries.unwrap_or(0),
-            env: self.env.clone(),
-            allow: self.allow.clone(),
-            secrets: self.secrets.clone(),
-            caches: self.caches.clone(),
-            fix: self.fix,
-            max_cost: self.max_cost,
-            max_tokens: self.max_tokens,
-            stall_ms: self.stall.map(milliseconds),
-            no_defaults: self.no_defaults,
-            publish: self.publish.map(|mode| Publish {
-                mode,
-                base: self.base.clone(),
-                allow_unpushed: self.allow_unpushed,
-            }),
-            ..JobSpec::default()
+            steps: [setup, work, checks].concat(),
+            isolation: isolation.unwrap_or_default(),
+            image,
+            node,
+            labels,
+            millicpus: cpus,
+            memory_bytes: memory,
+            timeout_ms: timeout.map(milliseconds),
+            priority: priority.unwrap_or(0),
+            retries: retries.unwrap_or(0),
+            env,
+            allow,
+            secrets,
+            caches,
+            fix,
+            max_cost,
+            max_tokens,
+            stall_ms: stall.map(milliseconds),
+            no_defaults,
+            publish: publish.map(|mode| Publish { mode, base, allow_unpushed }),
+            source: None,
+            after: None,
+            continues: false,
+            group: None,
+            hold_ms: None,
+            revision: None,
         }
     }
 
@@ -87,20 +100,23 @@ impl Options {
     }
 
     /// Whether it is clear what to run.
-    fn check_work(&self) -> Result<(), Invalid> {
+    fn check_work(&self) -> Result<(), Error> {
         let (has_agent, has_command) = (!self.agent.is_empty(), !self.command.is_empty());
-        let refuse = |keys: &[&str], fault: &str| Err(self.mistake(keys, fault));
+        let refuse = |keys: &[&str], fault: Wording| Err(self.mistake(keys, fault));
         if !self.steps.is_empty() {
             let beside =
                 ["command", "prompt", "agent"].into_iter().find(|key| self.written_at.contains_key(*key));
             return match (beside, self.agent_steps()) {
-                (Some(key), _) => refuse(&[key], "the file has [[steps]], so this belongs in one of them"),
-                (_, 0) if has_agent || self.prompt.is_some() => {
-                    refuse(&["steps"], "there is no agent step for --agent or a prompt to change")
+                (Some(key), _) => {
+                    refuse(&[key], "the file has [[steps]], so this belongs in one of them".into())
                 }
+                (_, 0) if has_agent || self.prompt.is_some() => refuse(
+                    &["steps"],
+                    wording!([agent], "there is no agent step for {agent} or a prompt to change"),
+                ),
                 (_, 2..) if self.prompt.is_some() => refuse(
                     &["steps"],
-                    "there are several agent steps, so a prompt must be changed in the file",
+                    "there are several agent steps, so a prompt must be changed in the file".into(),
                 ),
                 _ => Ok(()),
             };
@@ -108,34 +124,31 @@ impl Options {
         match (has_agent, &self.prompt, has_command) {
             (true, Some(_), false) | (false, None, true) => Ok(()),
             (true, None, true) if self.written_at.is_empty() => {
-                refuse(&[], "an agent's prompt takes no `--` before it: muster run --agent NAME 'PROMPT'")
+                refuse(&[], "an agent's prompt takes no `--` before it: muster run --agent NAME 'PROMPT'".into())
             }
             (true, _, true) | (false, Some(_), true) => refuse(
                 &["command"],
-                "give a command, or an agent and a prompt; to run both, use a check or a job file's [[steps]]",
+                "give a command, or an agent and a prompt; to run both, use a check or a job file's [[steps]]".into(),
             ),
             (true, None, false) => refuse(
                 &["agent"],
-                "the agent has no prompt; give one, as in: muster run --agent NAME 'Fix the flaky test'",
+                Wording::new("the agent has no prompt; give `prompt`", "the agent has no prompt; give one, as in: muster run --agent NAME 'Fix the flaky test'"),
             ),
             (false, Some(_), false) if self.written_at.contains_key("prompt") => {
-                refuse(&["prompt"], "no agent is named for it; add `agent`, or give --agent NAME")
+                refuse(&["prompt"], Wording::new("no agent is named for it; add `agent`", "no agent is named for it; add `agent`, or give --agent NAME"))
             }
             (false, Some(prompt), false) => refuse(
                 &[],
-                &format!(
-                    "{} is a prompt without --agent NAME; if it is a command, put `--` before it",
-                    quoted(prompt)
-                ),
+                wording!("{} is a prompt without --agent NAME; if it is a command, put `--` before it", quoted(prompt)),
             ),
             (false, None, false) => refuse(
                 &[],
-                "there is nothing to run; give `-- COMMAND`, `--agent NAME PROMPT`, or a job file that has one of them",
+                Wording::new("there is nothing to run; give `command`, `agent` and `prompt`, or `steps`", "there is nothing to run; give `-- COMMAND`, `--agent NAME PROMPT`, or a job file that has one of them"),
             ),
         }
     }
 
-    fn check_conflicts(&self) -> Result<(), Invalid> {
+    fn check_conflicts(&self) -> Result<(), Error> {
         let for_agents = [
             ("model", self.model.is_some()),
             ("endpoint", self.endpoint.is_some()),
@@ -146,9 +159,7 @@ impl Options {
         if let Some(key) =
             first_given(&for_agents).filter(|_| self.agent.is_empty() && self.agent_steps() == 0)
         {
-            return Err(
-                self.mistake(&[key], &format!("{} is for an agent, and the job has none", self.spelt(key)))
-            );
+            return Err(self.conflict([key], |[key]| format!("{key} is for an agent, and the job has none")));
         }
         let for_sandboxes = [
             ("image", self.image.is_some()),
@@ -158,12 +169,11 @@ impl Options {
         ];
         if let Some(key) = first_given(&for_sandboxes).filter(|_| self.isolation == Some(Isolation::Host)) {
             let lacks = if key == "allow" { "with all of the node's network" } else { "without a container" };
-            let fault = format!(
-                "{} host runs {lacks}, so {} could not be enforced; leave one of them out",
-                self.spelt("isolation"),
-                self.spelt(key)
-            );
-            return Err(self.mistake(&[key, "isolation"], &fault));
+            return Err(self.conflict([key, "isolation"], |[key, isolation]| {
+                format!(
+                    "{isolation} host runs {lacks}, so {key} could not be enforced; leave one of them out"
+                )
+            }));
         }
         let sources = [
             ("no_repo", self.no_repo),
@@ -175,53 +185,51 @@ impl Options {
         ];
         let mut given = sources.iter().filter(|(_, is_given)| *is_given).map(|(key, _)| *key);
         if let (Some(one), Some(other)) = (given.next(), given.next()) {
-            let fault = format!("{} cannot be used with {}", self.spelt(one), self.spelt(other));
-            return Err(self.mistake(&[one, other], &fault));
+            return Err(
+                self.conflict([one, other], |[one, other]| format!("{one} cannot be used with {other}"))
+            );
         }
         match self.secrets.iter().find(|name| self.env.contains_key(name.as_str())) {
-            Some(name) => Err(self.mistake(
-                &["secrets", "env"],
-                &format!("{name} is given with both {} and {}", self.spelt("env"), self.spelt("secrets")),
-            )),
+            Some(name) => Err(self.conflict(["secrets", "env"], |[secrets, env]| {
+                format!("{name} is given with both {env} and {secrets}")
+            })),
             None => Ok(()),
         }
     }
 
-    fn check_publishing(&self) -> Result<(), Invalid> {
-        let (publish, allow_unpushed) = (self.spelt("publish"), self.spelt("allow_unpushed"));
-        let (key, fault) =
-            match first_given(&[("base", self.base.is_some()), ("allow_unpushed", self.allow_unpushed)]) {
-                Some(key) if self.publish.is_none() => {
-                    (key, format!("{} is for a job with {publish}", self.spelt(key)))
-                }
-                _ if self.publish.is_none() => return Ok(()),
-                _ if self.no_repo => {
-                    ("no_repo", format!("{} leaves nothing for {publish}", self.spelt("no_repo")))
-                }
-                _ if self.dirty && !self.allow_unpushed => (
-                    "dirty",
-                    format!(
-                        "{publish} would publish your uncommitted changes too; {allow_unpushed} allows that"
-                    ),
-                ),
-                _ => return Ok(()),
-            };
-        Err(self.mistake(&[key, "publish"], &fault))
+    fn check_publishing(&self) -> Result<(), Error> {
+        let for_publishing = [("base", self.base.is_some()), ("allow_unpushed", self.allow_unpushed)];
+        Err(match first_given(&for_publishing) {
+            Some(key) if self.publish.is_none() => {
+                self.conflict([key, "publish"], |[key, publish]| format!("{key} is for a job with {publish}"))
+            }
+            _ if self.publish.is_none() => return Ok(()),
+            _ if self.no_repo => self.conflict(["no_repo", "publish"], |[no_repo, publish]| {
+                format!("{no_repo} leaves nothing for {publish}")
+            }),
+            _ if self.dirty && !self.allow_unpushed => {
+                self.conflict(["dirty", "publish", "allow_unpushed"], |[_, publish, allow]| {
+                    format!("{publish} would publish your uncommitted changes too; {allow} allows that")
+                })
+            }
+            _ => return Ok(()),
+        })
     }
 
-    /// As the person gave it: a key or a flag.
-    fn spelt(&self, key: &str) -> String {
-        match key {
-            _ if self.written_at.contains_key(key) => format!("`{key}`"),
-            "secrets" => "--secret".to_owned(),
-            _ => format!("--{}", key.replace('_', "-")),
-        }
+    /// `fault` gets each key as the person gave it: as a key or as a flag.
+    fn conflict<const N: usize>(&self, keys: [&str; N], fault: impl Fn([String; N]) -> String) -> Error {
+        let as_key = |key| format!("`{key}`");
+        let as_given = |key| if self.written_at.contains_key(key) { as_key(key) } else { flag(key) };
+        self.mistake(&keys, Wording::new(fault(keys.map(as_key)), fault(keys.map(as_given))))
     }
 
     /// Points at the first of these keys that came from a file, if any did.
-    fn mistake(&self, keys: &[&str], fault: &str) -> Invalid {
-        let place = keys.iter().find_map(|key| Some(format!("{}: {key}: ", self.written_at.get(*key)?)));
-        Invalid(format!("{}{fault}", place.unwrap_or_default()))
+    fn mistake(&self, keys: &[&str], fault: impl Into<Wording>) -> Error {
+        let fault = Error::invalid(fault);
+        match keys.iter().find_map(|key| Some((*key, self.written_at.get(*key)?))) {
+            Some((key, place)) => place.iter().fold(fault.about(key).in_field(key), Error::about),
+            None => keys.first().into_iter().fold(fault, |fault, key| fault.in_field(*key)),
+        }
     }
 }
 

@@ -1,6 +1,9 @@
 use super::*;
+use crate::Error;
 use crate::agent::Agents;
+use crate::agent::usage::Money;
 use crate::job::spec::{JobSpec, StepKind};
+use crate::job::spec::Step;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
@@ -52,7 +55,7 @@ fn spec(text: &str) -> JobSpec {
     read(text).specs().unwrap().remove(0)
 }
 
-fn defaults(text: &str) -> Result<RepositoryDefaults, Invalid> {
+fn defaults(text: &str) -> Result<RepositoryDefaults, Error> {
     RepositoryDefaults::read(text.as_bytes(), &Agents::default())
 }
 
@@ -76,8 +79,9 @@ fn a_file_gives_steps_and_options() {
 
 #[test]
 fn every_listed_key_is_read() {
-    for key in keys::KEYS {
-        let fault = Options::read("job.toml", format!("{key} = [[{{}}]]").as_bytes()).unwrap_err().0;
+    for key in keys::KEYS.iter().map(|key| key.name) {
+        let fault =
+            Options::read("job.toml", format!("{key} = [[{{}}]]").as_bytes()).unwrap_err().to_string();
         assert!(fault.starts_with(&format!("job.toml:1: {key}: ")) && !fault.contains("no key"), "{fault}");
     }
 }
@@ -136,7 +140,8 @@ fn a_mistake_names_the_file_the_line_and_the_key() {
         ("command = 'x'\nisolation = 'host'\nimage = 'a'", "3: image", "without a container"),
         ("command = 'x'\nref = 'a'\ndirty = true", "2: ref", "cannot be used with `dirty`"),
     ] {
-        let fault = Options::read("job.toml", text.as_bytes()).and_then(|file| file.specs()).unwrap_err().0;
+        let fault =
+            Options::read("job.toml", text.as_bytes()).and_then(|file| file.specs()).unwrap_err().to_string();
         assert!(fault.starts_with(&format!("job.toml:{place}: ")) && fault.contains(hint), "{fault}");
     }
 }
@@ -188,7 +193,7 @@ fn defaults_cannot_widen_a_job() {
         ("[env]\nhttps_proxy = 'x'", "2: env.https_proxy", "--env"),
         ("check = 'x'", "1: check", "did you mean `checks`?"),
     ] {
-        let fault = defaults(text).unwrap_err().0;
+        let fault = defaults(text).unwrap_err().to_string();
         assert!(fault.starts_with(&format!(".muster.toml:{place}: ")) && fault.contains(instead), "{fault}");
     }
 }
@@ -223,13 +228,13 @@ proptest! {
         prop_assert_eq!(defaults(&windows), defaults(&text));
         match read {
             Ok(options) => drop(options.specs()),
-            Err(Invalid(fault)) => prop_assert!(fault.starts_with("job.toml:") && !fault.contains('\x1b'), "{}", fault),
+            Err(fault) => prop_assert!(fault.to_string().starts_with("job.toml:") && !fault.to_string().contains('\x1b'), "{}", fault),
         }
     }
 
     #[test]
     fn any_bytes_are_read_or_refused_with_a_line(bytes in prop::collection::vec(any::<u8>(), 0..40)) {
-        if let Err(Invalid(fault)) = Options::read("job.toml", &bytes) {
+        if let Err(fault) = Options::read("job.toml", &bytes).map_err(|fault| fault.to_string()) {
             prop_assert!(fault.split(':').nth(1).is_some_and(|line| line.parse::<usize>().is_ok()), "{}", fault);
         }
     }

@@ -1,7 +1,7 @@
 //! Settings that are the fleet's policy. A hub that takes over keeps those of them that it was not given itself.
 
 use super::Settings;
-use crate::base::wire::Invalid;
+use crate::Error;
 use figment::value::{Dict, Value};
 
 const NAMES: [&str; 18] = [
@@ -32,7 +32,7 @@ const DEFAULT: &str = "default";
 pub struct FleetWide(Dict);
 
 impl Settings {
-    pub(super) fn give(&mut self, name: &str, value: &Value) -> Result<(), Invalid> {
+    pub(super) fn give(&mut self, name: &str, value: &Value) -> Result<(), Error> {
         if NAMES.contains(&name) {
             self.fleet_wide.0.insert(name.to_owned(), value.clone());
             if value.as_str() == Some(DEFAULT) {
@@ -48,12 +48,14 @@ impl Settings {
     }
 
     /// Takes what it lacks from an earlier hub's [`Self::fleet_wide`].
-    pub fn inherit(&mut self, earlier: &str) -> Result<(), Invalid> {
-        let earlier: Dict = serde_json::from_str(earlier).map_err(|error| Invalid(error.to_string()))?;
+    pub fn inherit(&mut self, earlier: &str) -> Result<(), Error> {
+        let earlier: Dict =
+            serde_json::from_str(earlier).map_err(|error| Error::invalid(error.to_string()))?;
         for (name, value) in earlier {
             if !self.fleet_wide.0.contains_key(&name) {
-                self.give(&name, &value)
-                    .map_err(|fault| Invalid(format!("the fleet's `{name}`, from another hub: {fault}")))?;
+                self.give(&name, &value).map_err(|fault| {
+                    Error::invalid(format!("the fleet's `{name}`, from another hub: {fault}"))
+                })?;
             }
         }
         Ok(())

@@ -1,7 +1,7 @@
 //! A stretch of the day, on all days of the week or on some.
 
+use crate::Error;
 use crate::base::text::quoted;
-use crate::base::wire::Invalid;
 use jiff::civil::DateTime;
 use std::fmt;
 use std::str::FromStr;
@@ -49,9 +49,9 @@ fn range<T>(text: &str, read: impl Fn(&str) -> Option<T>) -> Option<(T, T)> {
 }
 
 impl FromStr for Hours {
-    type Err = Invalid;
+    type Err = Error;
 
-    fn from_str(text: &str) -> Result<Self, Invalid> {
+    fn from_str(text: &str) -> Result<Self, Error> {
         let plain = text.trim().to_lowercase();
         let (days, times) = plain.split_at(plain.find(|c: char| c.is_ascii_digit()).unwrap_or(plain.len()));
         let days = if days.is_empty() && !times.is_empty() { Some((0, 6)) } else { range(days, day) };
@@ -60,10 +60,8 @@ impl FromStr for Hours {
             (Some(days), Some(minutes)) if minutes.0 != minutes.1 && minutes.0 < WHOLE_DAY => {
                 Ok(Self { text: text.trim().to_owned(), days, minutes })
             }
-            _ => Err(Invalid(format!(
-                "{} is no stretch of time; use the 24-hour clock, as in 22:00-07:00, Mon-Fri 19:00-08:00 or Sat-Sun",
-                quoted(text)
-            ))),
+            _ => Err(Error::invalid(format!("{} is no stretch of time", quoted(text)))
+                .hint("use the 24-hour clock, as in 22:00-07:00, Mon-Fri 19:00-08:00 or Sat-Sun")),
         }
     }
 }
@@ -102,7 +100,7 @@ mod tests {
         for text in
             ["", "9-5", "7:00pm-6:00am", "22:00", "8:00-8:00", "22:60-23:00", "24:00-25:00", "T", "é 1"]
         {
-            assert!(text.parse::<Hours>().unwrap_err().0.contains("24-hour clock"), "{text}");
+            assert!(text.parse::<Hours>().unwrap_err().to_string().contains("24-hour clock"), "{text}");
         }
     }
 }

@@ -4,13 +4,13 @@ mod fleet_wide;
 mod hours;
 pub mod values;
 
+use crate::Error;
 use crate::agent::Agents;
 use crate::agent::usage::{Money, Prices};
 use crate::base::files;
 use crate::base::home::Home;
 use crate::base::text::quoted;
 use crate::base::user_text;
-use crate::base::wire::Invalid;
 use crate::fleet::posture::AllowHost;
 use crate::job::spec::Labels;
 use crate::network::Rule;
@@ -32,6 +32,10 @@ crate::string_enum! {
     pub enum LogLevel { Error, Warn, Info, Debug }
 }
 
+crate::string_enum! {
+    pub enum LogFormat { Text, Json }
+}
+
 /// Declares each setting once: its name, type, default, and the function that reads its value.
 macro_rules! settings {
     ($($(#[$meta:meta])* $name:ident: $type:ty = $default:expr, $read:expr;)+) => {
@@ -50,7 +54,7 @@ macro_rules! settings {
         pub const NAMES: &[&str] = &[$(stringify!($name)),+];
 
         impl Settings {
-            fn set(&mut self, name: &str, value: &Value) -> Result<(), Invalid> {
+            fn set(&mut self, name: &str, value: &Value) -> Result<(), Error> {
                 match name {
                     $(stringify!($name) => self.$name = $read(value)?.into(),)+
                     _ => return Err(unknown(name)),
@@ -63,6 +67,8 @@ macro_rules! settings {
 
 settings! {
     log_level: LogLevel = LogLevel::Info, scalar(|text| crate::base::wire::word::<LogLevel>(text, "log level"));
+    log_format: LogFormat = LogFormat::Text, scalar(|text| crate::base::wire::word::<LogFormat>(text, "log format"));
+    max_daemon_log_size: u64 = 64 << 20, scalar(values::size);
     min_free_disk: u64 = 1 << 30, scalar(values::size);
 
     listen: Option<String> = None, scalar(values::address);
@@ -151,9 +157,9 @@ impl Settings {
         self.keep_awake.unwrap_or(self.when == When::Idle)
     }
 
-    pub fn load(home: &Home) -> Result<Self, Invalid> {
+    pub fn load(home: &Home) -> Result<Self, Error> {
         let path = home.settings_file();
-        let file = files::read_if_present(&path).map_err(|error| Invalid(format!("{error:#}")))?;
+        let file = files::read_if_present(&path).map_err(|error| Error::invalid(format!("{error:#}")))?;
         let text = user_text::plain(&path.display().to_string(), &file.unwrap_or_default())?;
         let variables = std::env::vars_os()
             .map(|(name, value)| (name.to_string_lossy().into_owned(), value.to_string_lossy().into_owned()));
@@ -172,14 +178,15 @@ impl Settings {
         file_name: &str,
         toml: &str,
         variables: impl Iterator<Item = (String, String)>,
-    ) -> Result<Self, Invalid> {
+    ) -> Result<Self, Error> {
         let mut overrides = Dict::new();
         for (variable, value) in variables {
             let Some(name) = variable.strip_prefix("MUSTER_").map(str::to_lowercase) else { continue };
             match nearest(&name) {
                 Some(known) if known != name && !is_other_variable(&name) => {
                     let meant = known.to_uppercase();
-                    return Err(Invalid(format!("{variable} is no setting; did you mean MUSTER_{meant}?")));
+                    return Err(Error::invalid(format!("{variable} is no setting"))
+                        .hint(format!("did you mean MUSTER_{meant}?")));
                 }
                 Some(known) if known == name && !value.is_empty() => {
                     drop(overrides.insert(name, value.into()))
@@ -192,12 +199,12 @@ impl Settings {
             .extract()
             .map_err(|error| {
                 let hint = invisible_character(toml).unwrap_or_default();
-                Invalid(format!("{file_name}: {}{hint}", without_secrets(&error.kind.to_string())))
+                Error::invalid(format!("{file_name}: {}{hint}", without_secrets(&error.kind.to_string())))
             })?;
         let mut settings = Self::default();
         for (name, value) in &merged {
-            settings.give(name, value).map_err(|Invalid(fault)| {
-                Invalid(match (overrides.contains_key(name), NAMES.contains(&name.as_str())) {
+            settings.give(name, value).map_err(|fault| {
+                Error::invalid(match (overrides.contains_key(name), NAMES.contains(&name.as_str())) {
                     (true, _) => format!("MUSTER_{}: {fault}", name.to_uppercase()),
                     (false, true) => format!("{file_name}: {name}: {fault}"),
                     (false, false) => format!("{file_name}: {fault}"),
@@ -253,8 +260,8 @@ fn nearest(name: &str) -> Option<&'static str> {
     distances.min().filter(|(distance, known)| *distance <= 1 + known.len() / 8).map(|(_, known)| known)
 }
 
-fn unknown(name: &str) -> Invalid {
-    Invalid(match nearest(name) {
+fn unknown(name: &str) -> Error {
+    Error::invalid(match nearest(name) {
         Some(known) => format!("{} is no setting; did you mean `{known}`?", quoted(name)),
         None => format!(
             "{} is no setting; they stand at the top level, and are {}",
@@ -265,30 +272,30 @@ fn unknown(name: &str) -> Invalid {
 }
 
 /// Reads one value the same way whether it was written as a number or as text.
-fn scalar<T>(parse: impl Fn(&str) -> Result<T, Invalid>) -> impl Fn(&Value) -> Result<T, Invalid> {
+fn scalar<T>(parse: impl Fn(&str) -> Result<T, Error>) -> impl Fn(&Value) -> Result<T, Error> {
     move |value| match value {
         Value::String(_, text) => parse(text),
         Value::Num(..) | Value::Bool(..) => parse(&serde_json::to_string(value).unwrap_or_default()),
-        _ => Err(Invalid("give one value, not a list or a table".to_owned())),
+        _ => Err(Error::invalid("give one value, not a list or a table")),
     }
 }
 
-fn or_none<T>(parse: impl Fn(&str) -> Result<T, Invalid>) -> impl Fn(&str) -> Result<Option<T>, Invalid> {
+fn or_none<T>(parse: impl Fn(&str) -> Result<T, Error>) -> impl Fn(&str) -> Result<Option<T>, Error> {
     move |text| if text.eq_ignore_ascii_case("none") { Ok(None) } else { parse(text).map(Some) }
 }
 
 /// Reads an array, or text with commas between the items.
-fn list<T>(parse: impl Fn(&str) -> Result<T, Invalid>) -> impl Fn(&Value) -> Result<Vec<T>, Invalid> {
+fn list<T>(parse: impl Fn(&str) -> Result<T, Error>) -> impl Fn(&Value) -> Result<Vec<T>, Error> {
     move |value| match value {
         Value::Array(_, items) => items.iter().map(scalar(&parse)).collect(),
         Value::String(_, text) => {
             text.split(',').map(str::trim).filter(|item| !item.is_empty()).map(&parse).collect()
         }
-        _ => Err(Invalid(r#"give a list, as in ["a", "b"]"#.to_owned())),
+        _ => Err(Error::invalid(r#"give a list, as in ["a", "b"]"#.to_owned())),
     }
 }
 
-fn labels(value: &Value) -> Result<Labels, Invalid> {
+fn labels(value: &Value) -> Result<Labels, Error> {
     let label = |(key, value): (&String, &Value)| {
         // A setting that is written below `[labels]` lands in that table, where it would do nothing.
         crate::require!(
@@ -298,7 +305,7 @@ fn labels(value: &Value) -> Result<Labels, Invalid> {
         Ok((key.clone(), scalar(values::any_text)(value)?))
     };
     let labels = match value {
-        Value::Dict(_, table) => table.iter().map(label).collect::<Result<_, Invalid>>()?,
+        Value::Dict(_, table) => table.iter().map(label).collect::<Result<_, Error>>()?,
         other => list(values::key_value)(other)?.into_iter().collect(),
     };
     crate::job::spec::check_labels(&labels)?;
@@ -311,7 +318,7 @@ mod tests {
 
     fn read(toml: &str, variables: &[(&str, &str)]) -> Result<Settings, String> {
         let variables = variables.iter().map(|(name, value)| (name.to_string(), value.to_string()));
-        Settings::read("muster.toml", toml, variables).map_err(|Invalid(fault)| fault)
+        Settings::read("muster.toml", toml, variables).map_err(|fault| fault.to_string())
     }
 
     #[test]

@@ -1,39 +1,47 @@
 //! Reads one value, with the same rules in a flag, a variable and `muster.toml`.
 
 use super::ExecutorChoice;
+use crate::Error;
 use crate::agent::usage::Money;
 use crate::base::text::quoted;
-use crate::base::wire::{self, Invalid};
+use crate::base::wire::{self};
 use crate::require;
 use std::{ops::RangeInclusive, path::PathBuf, time::Duration};
 
+pub use crate::agent::model_name as model;
+
 const MAX_DURATION: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
 
-pub fn any_text(text: &str) -> Result<String, Invalid> {
+pub fn any_text(text: &str) -> Result<String, Error> {
     Ok(text.to_owned())
 }
 
-pub fn whole_number(text: &str, range: RangeInclusive<u32>) -> Result<u32, Invalid> {
+pub fn whole_number(text: &str, range: RangeInclusive<u32>) -> Result<u32, Error> {
     text.trim().parse().ok().filter(|number| range.contains(number)).ok_or_else(|| {
-        Invalid(format!("{} is not a whole number from {} to {}", quoted(text), range.start(), range.end()))
+        Error::invalid(format!(
+            "{} is not a whole number from {} to {}",
+            quoted(text),
+            range.start(),
+            range.end()
+        ))
     })
 }
 
-pub(crate) fn switch(text: &str) -> Result<bool, Invalid> {
-    text.parse().map_err(|_| Invalid(format!("{} is neither true nor false", quoted(text))))
+pub(crate) fn switch(text: &str) -> Result<bool, Error> {
+    text.parse().map_err(|_| Error::invalid(format!("{} is neither true nor false", quoted(text))))
 }
 
 /// An empty one would always succeed.
-pub(crate) fn command(text: &str) -> Result<String, Invalid> {
+pub(crate) fn command(text: &str) -> Result<String, Error> {
     require!(!text.trim().is_empty(), "the command is empty; give one, or leave the setting out");
     Ok(text.to_owned())
 }
 
-pub fn slots(text: &str) -> Result<u32, Invalid> {
+pub fn slots(text: &str) -> Result<u32, Error> {
     whole_number(text, 1..=1024)
 }
 
-pub fn duration(text: &str) -> Result<Duration, Invalid> {
+pub fn duration(text: &str) -> Result<Duration, Error> {
     // To the parser a capital M is months, and people who type it mean minutes as often.
     require!(
         !text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M"),
@@ -43,10 +51,13 @@ pub fn duration(text: &str) -> Result<Duration, Invalid> {
     humantime::parse_duration(&text.to_lowercase())
         .ok()
         .filter(|duration| !duration.is_zero() && *duration <= MAX_DURATION)
-        .ok_or_else(|| Invalid(format!("{} is no duration; give a unit, as in 30s, 10m or 2h", quoted(text))))
+        .ok_or_else(|| {
+            Error::invalid(format!("{} is no duration", quoted(text)))
+                .hint("give a unit, as in 30s, 10m or 2h")
+        })
 }
 
-pub(crate) fn leader_lease(text: &str) -> Result<Duration, Invalid> {
+pub(crate) fn leader_lease(text: &str) -> Result<Duration, Error> {
     let length = duration(text)?;
     require!((1..=600).contains(&length.as_secs()), "{} is not between 1s and 10m", quoted(text));
     Ok(length)
@@ -62,7 +73,7 @@ impl std::fmt::Debug for Hidden {
     }
 }
 
-pub fn database(text: &str) -> Result<Hidden, Invalid> {
+pub fn database(text: &str) -> Result<Hidden, Error> {
     require!(
         ["postgres://", "postgresql://"].iter().any(|scheme| text.trim().starts_with(scheme)),
         "write the database as postgres://USER@HOST/NAME, or leave it out for SQLite"
@@ -70,7 +81,7 @@ pub fn database(text: &str) -> Result<Hidden, Invalid> {
     Ok(Hidden(text.trim().to_owned()))
 }
 
-pub fn bucket(text: &str) -> Result<String, Invalid> {
+pub fn bucket(text: &str) -> Result<String, Error> {
     let url = text.trim().trim_end_matches('/');
     let is_plain = |part: &str| {
         !part.trim_matches('.').is_empty()
@@ -83,7 +94,7 @@ pub fn bucket(text: &str) -> Result<String, Invalid> {
     Ok(url.to_owned())
 }
 
-pub(crate) fn master_key(text: &str) -> Result<Hidden, Invalid> {
+pub(crate) fn master_key(text: &str) -> Result<Hidden, Error> {
     require!(
         crate::base::sealing::SealingKey::from_hex(text.as_bytes()).is_ok(),
         "a master key is 64 hex digits, as `openssl rand -hex 32` prints; for a file, set `master_key_file`"
@@ -91,49 +102,41 @@ pub(crate) fn master_key(text: &str) -> Result<Hidden, Invalid> {
     Ok(Hidden(text.to_owned()))
 }
 
-pub fn size(text: &str) -> Result<u64, Invalid> {
+pub fn size(text: &str) -> Result<u64, Error> {
     let bytes = text.trim().parse::<bytesize::ByteSize>().ok().map(|size| size.as_u64());
     // A small bare number was surely meant as megabytes or gigabytes.
     bytes.filter(|bytes| *bytes >= 1_000_000).ok_or_else(|| {
-        Invalid(format!("{} is no size of 1MB or more; give a unit, as in 512MiB or 2GiB", quoted(text)))
+        Error::invalid(format!("{} is no size of 1MB or more", quoted(text)))
+            .hint("give a unit, as in 512MiB or 2GiB")
     })
 }
 
-pub fn millicpus(text: &str) -> Result<u64, Invalid> {
+pub fn millicpus(text: &str) -> Result<u64, Error> {
     let cpus = text.trim().parse::<f64>().ok().filter(|cpus| (0.01..=100_000.0).contains(cpus));
     cpus.map(|cpus| (cpus * 1000.0).round() as u64).ok_or_else(|| {
-        Invalid(format!("{} is no number of CPUs; give 0.01 or more, as in 0.5 or 4", quoted(text)))
+        Error::invalid(format!("{} is no number of CPUs", quoted(text)))
+            .hint("give 0.01 or more, as in 0.5 or 4")
     })
 }
 
-pub fn tokens(text: &str) -> Result<u64, Invalid> {
+pub fn tokens(text: &str) -> Result<u64, Error> {
     let plain = text.trim().to_lowercase().replace('_', "");
     let scaled = |unit, size| Some(plain.strip_suffix(unit)?.trim_end().parse::<f64>().ok()? * size);
     // Without a unit, 500.000 may be meant as either of two numbers.
     let count = scaled('k', 1e3).or(scaled('m', 1e6)).or(plain.parse::<u64>().ok().map(|count| count as f64));
     count.filter(|count| (1.0..=1e15).contains(count)).map(|count| count.round() as u64).ok_or_else(|| {
-        Invalid(format!("{} is no number of tokens; write one as in 20000, 500k or 2M", quoted(text)))
+        Error::invalid(format!("{} is no number of tokens", quoted(text)))
+            .hint("write one as in 20000, 500k or 2M")
     })
 }
 
-pub fn cost(text: &str) -> Result<Money, Invalid> {
+pub fn cost(text: &str) -> Result<Money, Error> {
     let cost = text.parse()?;
     require!(cost > Money(0), "a limit on cost must be more than 0");
     Ok(cost)
 }
 
-pub fn model(text: &str) -> Result<String, Invalid> {
-    require!(
-        text.len() <= 200
-            && text.starts_with(|first: char| first.is_ascii_alphanumeric())
-            && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._:/@[]+".contains(&byte)),
-        "{} is no name of a model",
-        quoted(text)
-    );
-    Ok(text.to_owned())
-}
-
-pub fn address(text: &str) -> Result<String, Invalid> {
+pub fn address(text: &str) -> Result<String, Error> {
     let is_host = |host: &str| {
         !host.is_empty()
             && host.chars().all(|character| character.is_ascii_alphanumeric() || "._-".contains(character))
@@ -148,7 +151,7 @@ pub fn address(text: &str) -> Result<String, Invalid> {
 }
 
 /// A site's address as a browser writes it in an `Origin` header.
-pub(crate) fn https_origin(text: &str) -> Result<String, Invalid> {
+pub(crate) fn https_origin(text: &str) -> Result<String, Error> {
     let origin = text.trim_end_matches('/').to_lowercase();
     let is_site = |site: &str| address(site).is_ok() || address(&format!("{site}:443")).is_ok();
     require!(
@@ -159,7 +162,7 @@ pub(crate) fn https_origin(text: &str) -> Result<String, Invalid> {
     Ok(origin.trim_end_matches(":443").to_owned())
 }
 
-pub fn executor(text: &str) -> Result<ExecutorChoice, Invalid> {
+pub fn executor(text: &str) -> Result<ExecutorChoice, Error> {
     require!(
         !text.eq_ignore_ascii_case("podman"),
         "Podman is not supported: the only container runtime is Docker Engine; use auto, docker or host"
@@ -167,22 +170,22 @@ pub fn executor(text: &str) -> Result<ExecutorChoice, Invalid> {
     wire::word(text, "executor")
 }
 
-pub fn job_image(text: &str) -> Result<String, Invalid> {
+pub fn job_image(text: &str) -> Result<String, Error> {
     crate::job::spec::check_job_image(text).map(|()| text.to_owned())
 }
 
-pub fn image(text: &str) -> Result<String, Invalid> {
+pub fn image(text: &str) -> Result<String, Error> {
     crate::job::spec::check_image(text).map(|()| text.to_owned())
 }
 
-pub fn key_value(text: &str) -> Result<(String, String), Invalid> {
+pub fn key_value(text: &str) -> Result<(String, String), Error> {
     match text.split_once('=') {
         Some((key, value)) if !key.is_empty() => Ok((key.to_owned(), value.to_owned())),
-        _ => Err(Invalid(format!("{} is not of the form KEY=VALUE", quoted(text)))),
+        _ => Err(Error::invalid(format!("{} is not of the form KEY=VALUE", quoted(text)))),
     }
 }
 
-pub fn path(text: &str) -> Result<PathBuf, Invalid> {
+pub fn path(text: &str) -> Result<PathBuf, Error> {
     let path = match (text.strip_prefix("~/"), dirs::home_dir()) {
         (Some(rest), Some(home)) => home.join(rest),
         _ => PathBuf::from(text),
@@ -200,10 +203,10 @@ pub struct Proxy {
 }
 
 /// No message repeats the input, which may hold a password.
-pub fn proxy(text: &str) -> Result<Proxy, Invalid> {
+pub fn proxy(text: &str) -> Result<Proxy, Error> {
     use base64::Engine;
     let malformed =
-        || Invalid("write the proxy as http://HOST:PORT or http://USER:PASSWORD@HOST:PORT".to_owned());
+        || Error::invalid("write the proxy as http://HOST:PORT or http://USER:PASSWORD@HOST:PORT");
     let authority = text.strip_prefix("http://").ok_or_else(malformed)?.trim_end_matches('/');
     let (login, host) =
         authority.rsplit_once('@').map_or((None, authority), |(login, host)| (Some(login), host));

@@ -1,8 +1,8 @@
 //! The DSSE envelope, and checking it with nothing but the hub's certificate.
 
 use super::{Receipt, Statement};
+use crate::Error;
 use crate::base::keys;
-use crate::base::wire::Invalid;
 use anyhow::{Context, Result, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, URL_SAFE};
@@ -16,13 +16,15 @@ const MAX_SIGNATURES: usize = 32;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
+#[derive(schemars::JsonSchema)]
+#[schemars(rename = "Receipt")]
 pub struct Envelope {
     payload_type: String,
     payload: String,
     signatures: Vec<Signature>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, schemars::JsonSchema)]
 struct Signature {
     /// SHA-256 of the public key's point. Only a hint.
     #[serde(default)]
@@ -68,11 +70,11 @@ impl Envelope {
 pub struct Authority(Vec<u8>);
 
 impl Authority {
-    pub fn from_pem(pem: &[u8]) -> Result<Self, Invalid> {
+    pub fn from_pem(pem: &[u8]) -> Result<Self, Error> {
         let key =
             parse_x509_pem(pem).ok().and_then(|(_, pem)| Some(public_key(&pem.parse_x509().ok()?).to_vec()));
         key.map(Self).ok_or_else(|| {
-            Invalid("the CA file holds no PEM certificate; `muster hub ca` prints one".to_owned())
+            Error::invalid("the CA file holds no PEM certificate").hint("`muster hub ca` prints one")
         })
     }
 

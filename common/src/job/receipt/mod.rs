@@ -8,6 +8,7 @@ mod gate;
 pub use envelope::{Authority, Envelope, signed_bytes};
 pub use gate::Gate;
 
+use crate::Error;
 use crate::base::ids::{CommitId, JobId, Name, RepositoryId, SecretName};
 use crate::fleet::attestation::{Evidence, Probes};
 use crate::fleet::posture::Posture;
@@ -23,7 +24,7 @@ const STATEMENT_TYPE: &str = "https://in-toto.io/Statement/v1";
 const PREDICATE_TYPE: &str = "urn:muster:receipt:v1";
 
 /// An envelope's bytes as `muster receipt` prints them, whose digest a pull request names.
-pub fn printed(json: &str) -> Result<String, crate::base::wire::Invalid> {
+pub fn printed(json: &str) -> Result<String, Error> {
     Ok(format!("{:#}\n", crate::base::wire::json::<serde_json::Value>(json, "receipt")?))
 }
 

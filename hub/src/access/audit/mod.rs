@@ -1,41 +1,37 @@
-//! The audit log. Every method that changes something does its work inside [`Services::audited`].
+//! The audit log. Every operation that changes something does its work inside [`Actor::audited`].
 //!
 //! An entry is on disk no later than its change, with the outcome `unknown`, and gets its outcome afterwards. It holds
 //! no error message, since one may repeat what the caller typed.
 
+mod rows;
 mod targets;
 
-pub(crate) use targets::{AuditTarget, AuditedRequest, AuditedResponse};
+pub(crate) use rows::AuditRow;
+pub(crate) use targets::{AuditTarget, valid_id, valid_list, valid_word};
 
-use crate::access::Action;
-use crate::access::people::Principal;
-use crate::access::scope;
-use crate::access::{Resource, authorize};
-use crate::api::grpc::{Answer, Caller, Services};
-use crate::storage::store::AuditRow;
+use super::{Action, Actor, Resource, authorize};
+use crate::background::Task;
+use crate::storage::db::engine::sql;
+use crate::storage::db::{Db, StoreResult};
 use jiff::Timestamp;
 use muster_common::base::text::shorten;
 use muster_common::base::wire;
-use muster_common::fleet::audit::{Outcome, Via};
+use muster_common::fleet::audit::Outcome;
 use muster_common::fleet::role::Role;
-use muster_common::require;
-use muster_proto::v1::{self as proto, audit_server::Audit};
-use tonic::{Request, Response, Status};
+use muster_common::{Error, Result, require};
+use muster_proto::v1 as proto;
+use std::sync::atomic::{AtomicI64, Ordering};
+use std::time::Duration;
 
 const DEFAULT_PAGE: u32 = 100;
 const MAX_PAGE: u32 = 1000;
 const MAX_TEXT: usize = 500;
+/// How long an entry waits for another write to take it along.
+const FLUSH_DELAY: Duration = Duration::from_millis(100);
 
-/// How a request came in.
-pub(crate) struct Origin {
-    through: Via,
-    api_token: Option<String>,
-}
-
-impl From<Via> for Origin {
-    fn from(through: Via) -> Self {
-        Self { through, api_token: None }
-    }
+pub(crate) struct AuditLog {
+    db: Db,
+    last_id: AtomicI64,
 }
 
 /// When an entry reaches the disk.
@@ -49,105 +45,124 @@ enum Writing {
     IfPossible,
 }
 
-impl Services {
-    /// Takes the place of [`Self::admit`], and records the call.
-    pub(crate) async fn audited<T: AuditedRequest, A: AuditedResponse, W: Future<Output = Answer<A>>>(
-        &self,
-        action: Action,
-        request: Request<T>,
-        work: impl FnOnce(Caller, T) -> W,
-    ) -> Answer<A> {
-        let (caller, content) = self.identify(request).await?;
-        let origin = Origin { through: caller.via, api_token: caller.key.api_token.clone() };
-        let entry = self.entry(&caller, origin, action.name(), content.subject(&caller.name)).await;
-        match authorize(&caller, action, Resource::Hub) {
-            Ok(()) if caller.role == Role::Viewer && !self.throttles.may_add_entry(&caller.name) => {
-                Err(Status::resource_exhausted(
-                    "a viewer has made too many such calls; wait a minute, and try again",
-                ))
+impl Writing {
+    fn of(action: Action) -> Self {
+        match action {
+            Action::SubmitJob | Action::RetryJob | Action::ContinueJob => Self::WithTheJob,
+            Action::CollectGarbage | Action::CancelJob | Action::RemoveJob | Action::RemoveRepository => {
+                Self::IfPossible
             }
-            Ok(()) => self.recorded(entry, work(caller, content)).await,
-            Err(denial) => Err(self.denied(entry, denial)),
+            _ => Self::First,
         }
-    }
-
-    pub(crate) async fn entry(
-        &self,
-        actor: &Principal,
-        Origin { through, api_token }: Origin,
-        action: &'static str,
-        AuditTarget { mut target, detail, is_start_of_job_id }: AuditTarget,
-    ) -> Entry {
-        if is_start_of_job_id && let Ok(record) = self.find_job(&scope(actor), &target).await {
-            target = record.job.id.into();
-        }
-        let writing = match action {
-            "job.submit" | "job.retry" | "job.continue" => Writing::WithTheJob,
-            "hub.gc" | "job.cancel" | "job.remove" | "repository.remove" => Writing::IfPossible,
-            _ => Writing::First,
-        };
-        let row = AuditRow {
-            id: self.store.next_audit_id(),
-            at: Timestamp::now().as_millisecond(),
-            actor: actor.name.clone(),
-            role: actor.role,
-            through,
-            api_token,
-            action,
-            target: shorten(&target, MAX_TEXT),
-            detail: shorten(&detail, MAX_TEXT),
-            outcome: Outcome::Unknown,
-        };
-        Entry { row, writing }
-    }
-
-    pub(crate) async fn recorded<A: AuditedResponse>(
-        &self,
-        Entry { mut row, writing }: Entry,
-        work: impl Future<Output = Answer<A>>,
-    ) -> Answer<A> {
-        let write = async |row: AuditRow| {
-            self.store.queue_audit(row);
-            if writing == Writing::WithTheJob { Ok(()) } else { self.store.flush_audit().await }
-        };
-        let answer = match write(row.clone()).await {
-            Err(error) if writing == Writing::First => Err(error.into()),
-            _ => work.await,
-        };
-        row.outcome = Outcome::of(&answer);
-        row.target = answer.as_ref().ok().and_then(|made| made.get_ref().id()).unwrap_or(row.target);
-        // If this fails the entry stays queued, and the change has been made all the same.
-        let _ = write(row).await;
-        answer
-    }
-
-    pub(crate) fn denied(&self, Entry { row, .. }: Entry, denial: Status) -> Status {
-        if self.throttles.may_add_entry(&row.actor) {
-            self.store.queue_audit(AuditRow { outcome: Outcome::Denied, ..row });
-        }
-        denial
     }
 }
 
-/// One that is not in the log yet.
-pub(crate) struct Entry {
-    row: AuditRow,
-    writing: Writing,
-}
+impl AuditLog {
+    pub(crate) async fn open(db: Db) -> StoreResult<Self> {
+        let last_id = db.total(sql("SELECT COALESCE(MAX(id), 0) FROM audit"), |row| row.get(0)).await?;
+        Ok(Self { db, last_id: AtomicI64::new(last_id) })
+    }
 
-#[tonic::async_trait]
-impl Audit for Services {
-    async fn list(&self, request: Request<proto::ListAuditRequest>) -> Answer<proto::ListAuditResponse> {
-        let (_, filter) = self.admit(request, Action::ReadAdministration).await?;
+    pub(crate) fn next_id(&self) -> i64 {
+        self.last_id.fetch_add(1, Ordering::Relaxed) + 1
+    }
+
+    /// Adds an entry, or gives one its outcome. It is on disk with the next change to the fleet, or the next flush.
+    pub(crate) fn queue(&self, row: &AuditRow) {
+        self.db.defer(row.id, rows::upsert(row));
+    }
+
+    async fn write(&self, row: &AuditRow, writing: Writing) -> StoreResult<()> {
+        self.queue(row);
+        if writing == Writing::WithTheJob { Ok(()) } else { self.db.flush_deferred().await }
+    }
+
+    pub(crate) async fn list(
+        &self,
+        caller: &Actor,
+        filter: proto::ListAuditRequest,
+    ) -> Result<proto::ListAuditResponse> {
+        authorize(caller, Action::ReadAdministration, Resource::Hub)?;
         let limit = filter.limit.unwrap_or(DEFAULT_PAGE);
         require!((1..=MAX_PAGE).contains(&limit), "a page has 1 to {MAX_PAGE} entries");
         filter.outcome.as_deref().map(|outcome| wire::word::<Outcome>(outcome, "outcome")).transpose()?;
         // What is on disk can still be read if this fails.
-        let _ = self.store.flush_audit().await;
-        let mut entries = self.store.audit(&filter, limit + 1).await?;
+        let _ = self.db.flush_deferred().await;
+        let mut entries = self.page(&filter, limit + 1).await?;
         let has_more = entries.len() > limit as usize;
         entries.truncate(limit as usize);
         let next = entries.last().map(|entry| entry.id).filter(|_| has_more);
-        Ok(Response::new(proto::ListAuditResponse { entries, next }))
+        Ok(proto::ListAuditResponse { entries, next })
+    }
+}
+
+/// Writes the entries that no other write has taken along.
+pub(crate) struct Flusher(pub Db);
+
+impl Task for Flusher {
+    async fn run_once(&mut self) -> Result<Duration> {
+        self.0.flush_deferred().await?;
+        Ok(Duration::MAX)
+    }
+
+    async fn woken(&mut self) {
+        self.0.deferred_added().await;
+        tokio::time::sleep(FLUSH_DELAY).await;
+    }
+}
+
+impl Actor {
+    /// Checks the actor's role, and records the work. The work checks the right to whatever it finds.
+    pub(crate) fn audited<T>(
+        &self,
+        action: Action,
+        target: AuditTarget,
+        work: impl Future<Output = Result<T>>,
+    ) -> impl Future<Output = Result<T>> {
+        self.audited_creation(action, target, |_| None, work)
+    }
+
+    /// The same for work that makes something, whose id `id_of` gives as the entry's target.
+    pub(crate) async fn audited_creation<T>(
+        &self,
+        action: Action,
+        AuditTarget { target, detail }: AuditTarget,
+        id_of: fn(&T) -> Option<String>,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let (log, throttles) = (&self.access.audit, &self.access.throttles);
+        let mut row = AuditRow {
+            id: log.next_id(),
+            at: Timestamp::now().as_millisecond(),
+            actor: self.name.clone(),
+            role: self.role,
+            through: self.request.via,
+            api_token: self.key.api_token.clone(),
+            action: action.name(),
+            target: shorten(&target, MAX_TEXT),
+            detail: shorten(&detail, MAX_TEXT),
+            outcome: Outcome::Unknown,
+        };
+        // A node may do a few things to itself that otherwise take an admin.
+        if let Err(denial) = authorize(self, action, Resource::Node(self.name.as_str())) {
+            if throttles.may_add_entry(&self.name) {
+                log.queue(&AuditRow { outcome: Outcome::Denied, ..row });
+            }
+            return Err(denial);
+        }
+        if self.role == Role::Viewer && !throttles.may_add_entry(&self.name) {
+            return Err(Error::exhausted("a viewer has made too many such calls")
+                .hint("wait a minute, and try again"));
+        }
+        let writing = Writing::of(action);
+        let answer = match log.write(&row, writing).await {
+            Err(error) if writing == Writing::First => Err(error.into()),
+            _ => work.await,
+        };
+        row.outcome = Outcome::of(&answer);
+        row.target = answer.as_ref().ok().and_then(id_of).unwrap_or(row.target);
+        // If this fails the entry stays queued, and the change has been made all the same.
+        let _ = log.write(&row, writing).await;
+        answer
     }
 }

@@ -8,11 +8,11 @@ use super::view::icons::Icon;
 use super::view::layout::{Frame, heading};
 use super::view::{self, badges, rows};
 use super::{job, live};
-use crate::storage::store::StoreError;
+use crate::storage::db::StoreError;
 use maud::{Markup, html};
 use muster_common::base::text::shorten;
 use muster_common::job::{Job, summary};
-use muster_proto::v1::{ListJobsRequest, jobs_server::Jobs};
+use muster_proto::v1::ListJobsRequest;
 use tokio_stream::StreamExt;
 
 const MAX_JOBS: usize = 32;
@@ -37,8 +37,8 @@ async fn chosen(session: &Session, query: &Form) -> Result<Vec<Job>, Problem> {
             limit: Some(MAX_JOBS as u32),
             ..Default::default()
         };
-        let listed = Jobs::list(&session.hub, session.ask(request)).await?.into_inner();
-        jobs = muster_common::base::wire::convert_all(listed.collect::<Result<_, _>>().await?)?;
+        let listed = session.hub.jobs.list(session, request).await?;
+        jobs = listed.collect::<Result<_, _>>().await?;
         jobs.reverse();
     }
     Ok(jobs)

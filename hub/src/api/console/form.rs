@@ -40,7 +40,9 @@ impl Form {
         Self { fields: fields.collect(), problem: None }
     }
 
-    pub(super) fn failed(self, problem: Problem) -> Self {
+    /// A problem with a field that the form lacks is shown above the form.
+    pub(super) fn failed(self, mut problem: Problem) -> Self {
+        problem.field.take_if(|field| self.all(field).next().is_none() && !problem.is_of_form);
         Self { problem: Some(problem), ..self }
     }
 

@@ -52,8 +52,7 @@ pub(super) async fn list(session: Session, query: Form) -> Page {
         Some(sequence) => Cursor::After(sequence),
         None => Cursor::Before(query.number("before").unwrap_or(i64::MAX)),
     };
-    let mut jobs =
-        session.hub.store.search_jobs(&session.scope(), &filter(&query)?, cursor, PAGE + 1).await?;
+    let mut jobs = session.jobs()?.search_jobs(&filter(&query)?, cursor, PAGE + 1).await?;
     let has_more = jobs.len() > PAGE;
     let (has_newer, has_older) = match cursor {
         Cursor::Before(sequence) => (sequence != i64::MAX, has_more),

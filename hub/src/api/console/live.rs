@@ -5,20 +5,19 @@ use super::log::terminal::Pen;
 use super::log::window::{Anchor, SPAN, Window};
 use super::problem::Page;
 use super::session::Session;
-use axum::body::Body;
-use axum::http::{HeaderName, header};
+use crate::jobs::AttemptLog;
 use axum::response::IntoResponse;
-use muster_common::base::ids::{AttemptId, JobId};
-use muster_proto::v1::{JobRequest, jobs_server::Jobs};
+use axum::response::sse::{Event, KeepAlive, Sse};
+use muster_common::Result;
+use muster_common::base::ids::JobId;
+use muster_common::job::Job;
 use serde_json::json;
 use std::time::Duration;
 use tokio::time::sleep;
 use tokio_stream::Stream;
-use tonic::Status;
 
-const CHANGED: &str = "event: changed\ndata:\n\n";
 /// Keeps proxies from closing the stream, and finds a browser that has gone.
-const HEARTBEAT: (&str, Duration) = (":\n\n", Duration::from_secs(15));
+const HEARTBEAT: Duration = Duration::from_secs(15);
 /// What comes sooner is gathered, so that a busy job or fleet costs each browser little.
 const JOB_PACE: Duration = Duration::from_millis(100);
 const FLEET_PACE: Duration = Duration::from_millis(500);
@@ -33,39 +32,43 @@ pub(super) fn of_job(id: &JobId, on_output: bool) -> String {
 }
 
 pub(super) async fn stream(session: Session, query: Form) -> Page {
-    let body = match query.text("job") {
+    let events: crate::access::Items<Event> = match query.text("job") {
         Some(id) => {
-            let id = super::job::fetch(&session, id).await?.id;
-            Body::from_stream(job_events(session, id, query))
+            let job = super::job::fetch(&session, id).await?;
+            Box::pin(job_events(session, job, query))
         }
-        None => Body::from_stream(fleet_events(session)),
+        None => Box::pin(fleet_events(session)),
     };
-    let headers =
-        [(header::CONTENT_TYPE, "text/event-stream"), (HeaderName::from_static("x-accel-buffering"), "no")];
-    Ok((headers, body).into_response())
+    Ok(([("x-accel-buffering", "no")], Sse::new(events).keep_alive(KeepAlive::new().interval(HEARTBEAT)))
+        .into_response())
+}
+
+/// A browser drops an event that has no data.
+fn changed() -> Event {
+    Event::default().event("changed").data("{}")
 }
 
 /// Each stream opens with `changed`, since something may have between the page and its stream. It closes with one
 /// when the session ends, and the page then finds that out.
-fn fleet_events(session: Session) -> impl Stream<Item = Result<&'static str, Status>> {
+fn fleet_events(mut session: Session) -> impl Stream<Item = Result<Event>> {
     async_stream::stream! {
-        let (mut events, mut revocations) = (session.hub.store.watch_events(), session.hub.revocations.subscribe());
-        while session.still_counts().await {
-            yield Ok(CHANGED);
+        let mut events = session.hub.events.watch();
+        while session.refresh().await {
+            yield Ok(changed());
             sleep(FLEET_PACE).await;
             tokio::select! {
                 _ = events.changed() => {}
-                _ = revocations.changed() => {}
-                // A denied host or a held publication makes no event.
-                () = sleep(HEARTBEAT.1) => {}
+                () = session.rights_changed() => {}
+                // A denied host or a publication that awaits approval makes no event.
+                () = sleep(HEARTBEAT) => {}
             }
         }
-        yield Ok(CHANGED);
+        yield Ok(changed());
     }
 }
 
 struct Follower {
-    attempt: AttemptId,
+    log: AttemptLog,
     next: u64,
     pen: Pen,
     /// The log's length when it was last read to its end.
@@ -73,40 +76,36 @@ struct Follower {
 }
 
 impl Follower {
-    async fn news(&mut self, session: &Session) -> Result<Option<String>, Status> {
-        let length = session.hub.store.log_length(&self.attempt).await?;
+    async fn news(&mut self) -> Result<Option<Event>> {
+        let length = self.log.length().await?;
         if self.seen == Some(length) {
             return Ok(None);
         }
         // Nobody reads that fast, so a browser that is far behind skips to the end.
         let skips = length.saturating_sub(self.next) > 2 * SPAN;
         let anchor = if skips { Anchor::To(length) } else { Anchor::From(self.next) };
-        let window = Window::read(&session.hub, &self.attempt, anchor, self.pen).await?;
-        (self.next, self.pen, self.seen) =
-            (window.place.end, window.pen, window.is_last.then_some(window.length));
+        let window = Window::read(&self.log, anchor, self.pen).await?;
+        self.next = window.place.end;
+        self.pen = window.pen;
+        self.seen = window.is_last.then_some(window.length);
         let news = json!({"lines": window.lines.0, "unfinished": window.unfinished.0, "next": self.next, "skips": skips});
-        Ok(Some(format!("event: log\ndata: {news}\n\n")))
+        Ok(Some(Event::default().event("log").data(news.to_string())))
     }
 }
 
-fn job_events(session: Session, id: JobId, query: Form) -> impl Stream<Item = Result<String, Status>> {
+fn job_events(mut session: Session, first: Job, query: Form) -> impl Stream<Item = Result<Event>> {
     async_stream::try_stream! {
-        let hub = &session.hub;
-        let (mut watcher, mut revocations) = (hub.fleet.watchers.watch(&id), hub.revocations.subscribe());
-        let mut follower = query.number("attempt").zip(query.number("from")).map(|(number, next)| {
-            Follower { attempt: AttemptId { job: id.clone(), number }, next, pen: Pen::default(), seen: None }
-        });
-        let mut shown = None;
-        while session.still_counts().await {
-            let request = || session.ask(JobRequest { id: id.to_string() });
-            let job = Jobs::get(hub, request()).await?.into_inner();
-            let egress = Jobs::get_egress(hub, request()).await.ok().map(tonic::Response::into_inner);
-            let output = match query.has("output") {
-                true => hub.store.log_length(&AttemptId { job: id.clone(), number: job.attempt }).await?,
-                false => 0,
-            };
+        let jobs = session.hub.jobs.clone();
+        let (mut watcher, mut follower, mut shown) = (jobs.watcher(&session, &first)?, None, None);
+        if let Some((number, next)) = query.number("attempt").zip(query.number("from")) {
+            follower = Some(Follower { log: jobs.log(&session, &first, number)?, next, pen: Pen::default(), seen: None });
+        }
+        while session.refresh().await {
+            let job = jobs.get(&session, first.id.as_str()).await?;
+            let egress = jobs.egress(&session, job.id.as_str()).await.ok();
+            let output = if query.has("output") { jobs.log(&session, &job, job.attempt)?.length().await? } else { 0 };
             if let Some(follower) = &mut follower {
-                let news = follower.news(&session).await?;
+                let news = follower.news().await?;
                 if let Some(news) = news {
                     yield news;
                 }
@@ -114,21 +113,19 @@ fn job_events(session: Session, id: JobId, query: Form) -> impl Stream<Item = Re
             let state = Some((job, egress, output));
             if state != shown {
                 shown = state;
-                yield CHANGED.to_owned();
+                yield changed();
             }
             sleep(JOB_PACE).await;
             if follower.as_ref().is_some_and(|follower| follower.seen.is_none()) {
                 continue;
             }
-            let is_quiet = tokio::select! {
-                () = watcher.changed() => false,
-                _ = revocations.changed() => false,
-                () = sleep(HEARTBEAT.1) => true,
-            };
-            if is_quiet {
-                yield HEARTBEAT.0.to_owned();
+            tokio::select! {
+                () = watcher.changed() => {}
+                () = session.rights_changed() => {}
+                // Signing out wakes nothing.
+                () = sleep(HEARTBEAT) => {}
             }
         }
-        yield CHANGED.to_owned();
+        yield changed();
     }
 }

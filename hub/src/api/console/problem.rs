@@ -1,11 +1,11 @@
 //! Why a request was not done, in a form that a page can show.
 
-use crate::storage::store::StoreError;
+use crate::storage::db::StoreError;
 use axum::extract::Extension;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use muster_common::base::wire::Invalid;
-use tonic::{Code, Status};
+use muster_common::Error;
+use muster_common::Kind;
 
 pub(super) type Page = Result<Response, Problem>;
 
@@ -14,55 +14,54 @@ pub(super) struct Problem {
     pub status: StatusCode,
     pub message: String,
     /// The name of the form's field that is at fault.
-    pub field: Option<&'static str>,
+    pub field: Option<String>,
+    /// Whether the form's own reader has named that field, so that the form surely has it.
+    pub is_of_form: bool,
 }
 
 impl Problem {
     pub(super) fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), field: None }
+        Self { status, message: message.into(), field: None, is_of_form: false }
     }
 
     pub(super) fn in_field(field: &'static str, why: impl ToString) -> Self {
-        Self { field: Some(field), ..Self::new(StatusCode::UNPROCESSABLE_ENTITY, why.to_string()) }
+        Self {
+            field: Some(field.to_owned()),
+            is_of_form: true,
+            ..Self::new(StatusCode::UNPROCESSABLE_ENTITY, why.to_string())
+        }
     }
 
     pub(super) fn not_found() -> Self {
         Self::new(StatusCode::NOT_FOUND, "The console has no such page.")
     }
-
-    /// A service words its refusals for the command line. This finds the field by the first clue in such words.
-    pub(super) fn blaming(self, clues: &[(&str, &'static str)]) -> Self {
-        let first_line = self.message.lines().next().unwrap_or_default();
-        let found = clues.iter().find(|(clue, _)| first_line.contains(clue)).map(|(_, field)| *field);
-        Self { field: self.field.or(found), ..self }
-    }
 }
 
-impl From<Status> for Problem {
-    fn from(status: Status) -> Self {
-        let code = match status.code() {
-            Code::InvalidArgument | Code::OutOfRange => StatusCode::UNPROCESSABLE_ENTITY,
-            Code::FailedPrecondition | Code::AlreadyExists | Code::Aborted => StatusCode::CONFLICT,
-            Code::NotFound => StatusCode::NOT_FOUND,
-            Code::PermissionDenied => StatusCode::FORBIDDEN,
-            Code::Unauthenticated => StatusCode::UNAUTHORIZED,
-            Code::ResourceExhausted => StatusCode::TOO_MANY_REQUESTS,
-            Code::Unavailable | Code::DeadlineExceeded => StatusCode::SERVICE_UNAVAILABLE,
-            _ => StatusCode::INTERNAL_SERVER_ERROR,
+impl From<Error> for Problem {
+    fn from(error: Error) -> Self {
+        crate::api::log_if_the_hubs_fault(&error);
+        let status = match error.kind() {
+            Kind::Invalid | Kind::OutOfRange => StatusCode::UNPROCESSABLE_ENTITY,
+            Kind::Refused | Kind::Upstream | Kind::AlreadyExists | Kind::Aborted => StatusCode::CONFLICT,
+            Kind::NotFound => StatusCode::NOT_FOUND,
+            Kind::Denied => StatusCode::FORBIDDEN,
+            Kind::Unauthenticated => StatusCode::UNAUTHORIZED,
+            Kind::Exhausted => StatusCode::TOO_MANY_REQUESTS,
+            Kind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+            Kind::Internal => StatusCode::INTERNAL_SERVER_ERROR,
         };
-        Self::new(code, status.message())
+        Self {
+            status,
+            message: error.to_string(),
+            field: error.field().map(str::to_owned),
+            is_of_form: false,
+        }
     }
 }
 
 impl From<StoreError> for Problem {
     fn from(error: StoreError) -> Self {
-        Status::from(error).into()
-    }
-}
-
-impl From<Invalid> for Problem {
-    fn from(invalid: Invalid) -> Self {
-        Status::from(invalid).into()
+        Error::from(error).into()
     }
 }
 

@@ -1,124 +1,147 @@
 //! The routes for the fleet as a whole: its status, nodes, containers, events and usage.
 
 use super::call::Call;
-use super::kind::{COUNT, Field, Kind::*, optional};
-use super::route::Answer::{Feed, Json};
-use super::route::{Reply, Route};
-use super::{reply, shapes};
-use axum::http::Method;
+use super::fields::Nothing;
+use super::reply::{self, Reply};
+use super::route::{Media, Route};
 use jiff::{Timestamp, ToSpan};
 use muster_common::agent::usage::Dimension;
 use muster_common::base::wire;
 use muster_common::fleet::role::Role::{Admin, Submitter, Viewer};
-use muster_common::json::{self, events};
+use muster_common::json::events::{Event, Topic};
+use muster_common::{Result, json, require};
 use muster_proto::v1 as proto;
-use muster_proto::v1::{events_server::Events, fleet_server::Fleet, jobs_server::Jobs};
-use serde_json::json;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 use strum::VariantNames;
 use tokio_stream::StreamExt;
 
 const DEFAULT_EVENTS: usize = 1000;
 
-const DRAIN: &[Field] = &[optional("move", Flag, "Have the jobs that can move go on elsewhere")];
-const CONTAINERS: &[Field] = &[optional("node", Text, "Only this node's")];
-const EVENTS: &[Field] = &[
-    optional(
-        "after",
-        COUNT,
-        "The id of the last event that the caller has, or the last `Muster-Cursor` header",
-    ),
-    optional("last", COUNT, "In place of `after`: start this many events, of any topic, before the present"),
-    optional("topic", List(&shapes::TOPIC), "Only these topics"),
-    optional("limit", Within(1, 10_000), "1000 by default. Not with `follow`"),
-    optional("follow", Flag, "Send an event on each line, and wait for more"),
-];
-const USAGE: &[Field] = &[
-    optional("by", List(&Word(Dimension::VARIANTS)), "What gets a row of its own. All four by default"),
-    optional("since", Text, "The first day, as YYYY-MM-DD in UTC. 30 days ago by default"),
-];
-
-#[rustfmt::skip]
 pub(super) fn routes() -> Vec<Route> {
-    let (get, post, node) = (|path| (Method::GET, path), |path| (Method::POST, path), Json(shapes::NODE));
     vec![
-        Route::new(get("/status"), "get_status", Viewer, "Show the fleet at a glance", Json(shapes::STATUS), status),
-        Route::new(get("/nodes"), "list_nodes", Viewer, "List the nodes", Json(List(&shapes::NODE)), list),
-        Route::new(get("/nodes/{name}"), "get_node", Viewer, "Show a node", Json(shapes::NODE_WITH_CONTAINERS), show),
-        Route::new(get("/nodes/{name}/doctor"), "diagnose_node", Submitter, "Compare its host with its sandbox",
-            Json(Table(&Any)), diagnose),
-        Route::new(post("/nodes/{name}/drain"), "drain_node", Admin, "Give it no new jobs",
-            Json(shapes::DRAINED_NODE), drain).body(DRAIN),
-        Route::new(post("/nodes/{name}/resume"), "resume_node", Admin, "Give it jobs again", node, resume),
-        Route::new(post("/nodes/{name}/revoke"), "revoke_node", Admin, "Cut it off for good", node, revoke),
-        Route::new(get("/containers"), "list_containers", Viewer, "List job containers and workbenches",
-            Json(List(&shapes::CONTAINER)), containers).query(CONTAINERS),
-        Route::new(get("/events"), "list_events", Viewer, "Read events, oldest first", Feed(shapes::EVENT), read_events)
-            .query(EVENTS),
-        Route::new(get("/usage"), "get_usage", Viewer, "Sum tokens and their cost", Json(shapes::USAGE), usage)
-            .query(USAGE),
+        Route::new(
+            "GET /status",
+            "get_status",
+            Viewer,
+            "Show the fleet at a glance",
+            async |call: Call, _: Nothing| {
+                reply::json(json::Status::of(&crate::api::status(&call.hub, &call.caller).await?))
+            },
+        ),
+        Route::new("GET /nodes", "list_nodes", Viewer, "List the nodes", async |call: Call, _: Nothing| {
+            let nodes =
+                call.caller.stream(tokio_stream::iter(call.hub.nodes.list(&call.caller).await?).map(Ok))?;
+            reply::long_array(nodes.map(|node| Ok(vec![json::Node::of(&node?)]))).await
+        }),
+        Route::new("GET /nodes/{name}", "get_node", Viewer, "Show a node", show),
+        Route::new(
+            "GET /nodes/{name}/doctor",
+            "diagnose_node",
+            Submitter,
+            "Compare its host with its sandbox",
+            async |call: Call, _: Nothing| {
+                reply::json(call.hub.nodes.diagnose(&call.caller, &call.id).await?)
+            },
+        ),
+        Route::new("POST /nodes/{name}/drain", "drain_node", Admin, "Give it no new jobs", drain),
+        Route::new(
+            "POST /nodes/{name}/resume",
+            "resume_node",
+            Admin,
+            "Give it jobs again",
+            async |call: Call, _: Nothing| {
+                reply::json(json::Node::of(&call.hub.nodes.resume(&call.caller, &call.id).await?))
+            },
+        ),
+        Route::new(
+            "POST /nodes/{name}/revoke",
+            "revoke_node",
+            Admin,
+            "Cut it off for good",
+            async |call: Call, _: Nothing| {
+                reply::json(json::Node::of(&call.hub.nodes.revoke(&call.caller, &call.id).await?))
+            },
+        ),
+        Route::new(
+            "GET /containers",
+            "list_containers",
+            Viewer,
+            "List job containers and workbenches",
+            containers,
+        ),
+        Route::new("GET /events", "list_events", Viewer, "Read events, oldest first", read_events)
+            .media(Media::Feed),
+        Route::new("GET /usage", "get_usage", Viewer, "Sum tokens and their cost", usage),
     ]
 }
 
-async fn status(call: Call) -> Reply {
-    let status = call.hub.get_status(call.request(proto::GetStatusRequest {})).await?.into_inner();
-    reply::json(json!({
-        "hub": {"advertised": status.addresses, "version": status.version},
-        "user": {"name": status.caller_name, "role": status.caller_role},
-        "nodes": status.nodes_by_state,
-        "version_drift": status.version_drift,
-        "jobs": status.jobs_by_state,
-    }))
+async fn show(call: Call, _: Nothing) -> Result<Reply<json::NodeWithContainers>> {
+    let node = call.hub.nodes.get(&call.caller, &call.id).await?;
+    let containers = call.hub.events.list_containers(&call.caller, Some(node.name.clone())).await?;
+    reply::json(json::NodeWithContainers::of(&node, &containers))
 }
 
-async fn list(call: Call) -> Reply {
-    let nodes = call.hub.list_nodes(call.request(proto::ListNodesRequest {})).await?.into_inner();
-    reply::long_array(nodes.map(|node| Ok(vec![json::node(&node?)]))).await
+#[derive(Deserialize, JsonSchema)]
+struct Drain {
+    /// Have the jobs that can move go on elsewhere
+    #[serde(default)]
+    r#move: bool,
 }
 
-async fn show(call: Call) -> Reply {
-    let node = call.hub.get_node(call.node()).await?.into_inner();
-    let request = proto::ListContainersRequest { node: Some(node.name.clone()) };
-    let listed = call.hub.list_containers(call.request(request)).await?;
-    reply::json(json::node_with_containers(&node, &listed.get_ref().containers))
+#[derive(Serialize, JsonSchema)]
+#[serde(untagged)]
+enum Drained {
+    WithMoves(json::DrainedNode),
+    Plain(json::Node),
 }
 
-async fn diagnose(call: Call) -> Reply {
-    Ok(reply::json_text(call.hub.diagnose(call.node()).await?.into_inner().json))
-}
-
-async fn drain(call: Call) -> Reply {
-    reply::json(match call.flag("move") {
-        true => json::moves(call.hub.move_jobs(call.node()).await?.get_ref()),
-        false => json::node(call.hub.drain_node(call.node()).await?.get_ref()),
+async fn drain(Call { hub, caller, id, .. }: Call, asked: Drain) -> Result<Reply<Drained>> {
+    reply::json(match asked.r#move {
+        true => Drained::WithMoves(json::DrainedNode::of(&hub.nodes.move_jobs(&caller, &id).await?)),
+        false => Drained::Plain(json::Node::of(&hub.nodes.drain(&caller, &id).await?)),
     })
 }
 
-async fn resume(call: Call) -> Reply {
-    reply::json(json::node(call.hub.resume_node(call.node()).await?.get_ref()))
+#[derive(Deserialize, JsonSchema)]
+struct ContainerFilter {
+    /// Only this node's
+    node: Option<String>,
 }
 
-async fn revoke(call: Call) -> Reply {
-    reply::json(json::node(call.hub.revoke_node(call.node()).await?.get_ref()))
+async fn containers(call: Call, filter: ContainerFilter) -> Result<Reply<Vec<json::Container>>> {
+    reply::array(&call.hub.events.list_containers(&call.caller, filter.node).await?, json::Container::of)
 }
 
-async fn containers(call: Call) -> Reply {
-    let request = proto::ListContainersRequest { node: call.optional("node") };
-    reply::array(
-        &call.hub.list_containers(call.request(request)).await?.get_ref().containers,
-        events::container_json,
-    )
+#[derive(Deserialize, JsonSchema)]
+struct EventFilter {
+    /// The id of the last event that the caller has, or the last `Muster-Cursor` header
+    after: Option<u64>,
+    /// In place of `after`: start this many events, of any topic, before the present
+    last: Option<u64>,
+    /// Only these topics
+    #[serde(default)]
+    topic: Vec<Topic>,
+    /// 1000 by default. Not with `follow`
+    #[schemars(range(min = 1, max = 10_000))]
+    limit: Option<usize>,
+    /// Send an event on each line, and wait for more
+    #[serde(default)]
+    follow: bool,
 }
 
-async fn read_events(call: Call) -> Reply {
-    let (follow, limit) = (call.flag("follow"), call.number("limit"));
-    muster_common::require!(!follow || limit.is_none(), "`limit` does not go with `follow`");
-    let (after, last, topics) =
-        (call.number("after"), call.number("last"), call.list("topic").unwrap_or_default());
-    let request = proto::ReadEventsRequest { after, last, topics, follow };
-    let mut pages = call.hub.read(call.request(request)).await?.into_inner();
+async fn read_events(
+    call: Call,
+    EventFilter { after, last, topic, limit, follow }: EventFilter,
+) -> Result<Reply<Vec<Event>>> {
+    require!(!follow || limit.is_none(), [limit, follow], "{limit} does not go with {follow}");
+    let request = proto::ReadEventsRequest { after, last, topics: wire::strings(topic), follow };
+    let mut pages = call.hub.events.read(&call.caller, request).await?;
     if follow {
-        let batches = pages.map(|page| Ok(page?.events.iter().map(events::to_json).collect()));
-        return reply::lines(batches, call.visitor.expires());
+        return reply::lines(
+            pages.map(|page| Ok(page?.events.iter().map(Event::of).collect())),
+            &call.caller,
+        );
     }
     let (mut found, mut cursor, limit) = (Vec::<proto::Event>::new(), 0, limit.unwrap_or(DEFAULT_EVENTS));
     while found.len() < limit
@@ -128,15 +151,22 @@ async fn read_events(call: Call) -> Reply {
         cursor = found.get(limit - 1).map_or(page.cursor, |last| last.id);
     }
     found.truncate(limit);
-    let mut response = reply::array(&found, events::to_json)?;
-    response.headers_mut().insert("muster-cursor", cursor.into());
-    Ok(response)
+    let mut reply = reply::array(&found, Event::of)?;
+    reply.response.headers_mut().insert("muster-cursor", cursor.into());
+    Ok(reply)
 }
 
-async fn usage(call: Call) -> Reply {
-    let by = call.list("by").unwrap_or_else(|| wire::strings(Dimension::VARIANTS));
+#[derive(Deserialize, JsonSchema)]
+struct UsageFilter {
+    /// What gets a row of its own. All four by default
+    by: Option<Vec<Dimension>>,
+    /// The first day, as YYYY-MM-DD in UTC. 30 days ago by default
+    since: Option<String>,
+}
+
+async fn usage(call: Call, UsageFilter { by, since }: UsageFilter) -> Result<Reply<json::Usage>> {
     let month_ago = || crate::fleet::day_of(Timestamp::now()).saturating_sub(30.days()).to_string();
-    let request =
-        proto::GetUsageRequest { by, since: Some(call.optional("since").unwrap_or_else(month_ago)) };
-    reply::json(json::usage(&request, call.hub.get_usage(call.request(request.clone())).await?.get_ref()))
+    let by = by.map_or_else(|| wire::strings(Dimension::VARIANTS), wire::strings);
+    let request = proto::GetUsageRequest { by, since: Some(since.unwrap_or_else(month_ago)) };
+    reply::json(json::Usage::of(&request, &call.hub.jobs.usage(&call.caller, request.clone()).await?))
 }

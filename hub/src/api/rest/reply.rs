@@ -1,15 +1,17 @@
 //! The API's answers: JSON, streams of it, and errors.
 
-use super::route::Reply;
+use crate::access::Actor;
 use axum::body::Body;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use jiff::Timestamp;
-use muster_common::git::without_error_codes;
-use serde_json::{Value, json};
+use muster_common::{Error, Kind, Result};
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde_json::json;
+use std::marker::PhantomData;
 use std::time::Duration;
 use tokio_stream::{Stream, StreamExt};
-use tonic::{Code, Status};
 
 pub(super) const JSON: &str = "application/json";
 pub(super) const LINES: &str = "application/x-ndjson";
@@ -17,41 +19,84 @@ pub(super) const TEXT: &str = "text/plain";
 /// A quiet stream gets an empty line this often, so that no proxy closes it and a reader who has gone is noticed.
 const HEARTBEAT: Duration = Duration::from_secs(15);
 
-/// The last stands for every other code.
-pub(super) const ERRORS: [(Code, StatusCode, &str); 9] = [
-    (Code::InvalidArgument, StatusCode::BAD_REQUEST, "invalid_argument"),
-    (Code::Unauthenticated, StatusCode::UNAUTHORIZED, "unauthenticated"),
-    (Code::PermissionDenied, StatusCode::FORBIDDEN, "permission_denied"),
-    (Code::NotFound, StatusCode::NOT_FOUND, "not_found"),
-    (Code::FailedPrecondition, StatusCode::CONFLICT, "failed_precondition"),
-    (Code::OutOfRange, StatusCode::GONE, "out_of_range"),
-    (Code::ResourceExhausted, StatusCode::TOO_MANY_REQUESTS, "resource_exhausted"),
-    (Code::Unavailable, StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
-    (Code::Internal, StatusCode::INTERNAL_SERVER_ERROR, "internal"),
+/// The last stands for every other kind.
+pub(super) const STATUSES: [(Kind, StatusCode, &str); 10] = [
+    (Kind::Invalid, StatusCode::BAD_REQUEST, "invalid_argument"),
+    (Kind::Unauthenticated, StatusCode::UNAUTHORIZED, "unauthenticated"),
+    (Kind::Denied, StatusCode::FORBIDDEN, "permission_denied"),
+    (Kind::NotFound, StatusCode::NOT_FOUND, "not_found"),
+    (Kind::Refused, StatusCode::CONFLICT, "failed_precondition"),
+    (Kind::Upstream, StatusCode::CONFLICT, "failed_precondition"),
+    (Kind::OutOfRange, StatusCode::GONE, "out_of_range"),
+    (Kind::Exhausted, StatusCode::TOO_MANY_REQUESTS, "resource_exhausted"),
+    (Kind::Unavailable, StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
+    (Kind::Internal, StatusCode::INTERNAL_SERVER_ERROR, "internal"),
 ];
+
+/// A response whose body is a `T`, which the OpenAPI document then describes.
+pub(super) struct Reply<T> {
+    pub response: Response,
+    body: PhantomData<fn() -> T>,
+}
+
+impl<T> Reply<T> {
+    /// The caller vouches for the body.
+    pub(super) fn from(response: Response) -> Result<Self> {
+        Ok(Self { response, body: PhantomData })
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(super) struct Done {}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Error")]
+pub(super) struct Failure {
+    error: Cause,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(inline)]
+struct Cause {
+    code: &'static str,
+    /// The cause, followed by the next step.
+    message: String,
+    /// The field of the request that is at fault, if one is.
+    field: Option<String>,
+    /// The next step alone, if the hub can tell it apart.
+    hint: Option<String>,
+}
 
 pub(super) fn json_text(text: String) -> Response {
     ([(header::CONTENT_TYPE, JSON)], text).into_response()
 }
 
-pub(super) fn json(value: Value) -> Reply {
-    Ok(json_text(format!("{value}\n")))
+pub(super) fn json<T: Serialize>(value: T) -> Result<Reply<T>> {
+    Reply::from(json_text(format!("{}\n", json!(value))))
 }
 
-pub(super) fn array<T>(items: &[T], to_json: impl Fn(&T) -> Value) -> Reply {
-    json(items.iter().map(to_json).collect())
+pub(super) fn array<S, T: Serialize>(items: &[S], convert: impl Fn(&S) -> T) -> Result<Reply<Vec<T>>> {
+    json(items.iter().map(convert).collect())
 }
 
-fn describe(refusal: &Status) -> (StatusCode, String) {
-    let [known @ .., other] = ERRORS;
-    let (_, status, code) = known.into_iter().find(|(code, ..)| *code == refusal.code()).unwrap_or(other);
-    (
-        status,
-        format!("{}\n", json!({"error": {"code": code, "message": without_error_codes(refusal.message())}})),
-    )
+pub(super) fn done((): ()) -> Result<Reply<Done>> {
+    json(Done {})
 }
 
-pub(super) fn error(refusal: &Status) -> Response {
+fn describe(refusal: &Error) -> (StatusCode, String) {
+    crate::api::log_if_the_hubs_fault(refusal);
+    let [known @ .., other] = STATUSES;
+    let (_, status, code) = known.into_iter().find(|(kind, ..)| *kind == refusal.kind()).unwrap_or(other);
+    let error = Cause {
+        code,
+        message: refusal.wording().with_keys().to_owned(),
+        field: refusal.field().map(str::to_owned),
+        hint: refusal.hints().map(|hints| hints.with_keys().to_owned()),
+    };
+    (status, format!("{}\n", json!(Failure { error })))
+}
+
+pub(super) fn error(refusal: &Error) -> Response {
     let (status, text) = describe(refusal);
     let mut response = (status, json_text(text)).into_response();
     if status == StatusCode::UNAUTHORIZED {
@@ -62,37 +107,29 @@ pub(super) fn error(refusal: &Status) -> Response {
 
 pub(super) fn wrong_method() -> Response {
     let refusal =
-        Status::invalid_argument("this path does not take that method; the `Allow` header lists its own");
+        Error::invalid("this path does not take that method").hint("the `Allow` header lists its own");
     (StatusCode::METHOD_NOT_ALLOWED, error(&refusal)).into_response()
 }
 
 /// A failure before the first piece gets its own status. A later one breaks the connection, so that no part passes
 /// for the whole.
-pub(super) async fn pieces(
+pub(super) async fn pieces<T>(
     content_type: &'static str,
-    pieces: impl Stream<Item = Result<Vec<u8>, Status>> + Send + 'static,
-) -> Reply {
-    let mut pieces = Box::pin(pieces);
-    let first = pieces.next().await.transpose()?;
-    let rest = first.is_some().then_some(pieces);
-    let all = async_stream::try_stream! {
-        yield first.unwrap_or_default();
-        if let Some(mut rest) = rest {
-            while let Some(piece) = rest.next().await {
-                yield piece?;
-            }
-        }
-    };
-    let all = all.map(|piece: Result<Vec<u8>, Status>| piece);
-    Ok(([(header::CONTENT_TYPE, content_type)], Body::from_stream(all)).into_response())
+    pieces: impl Stream<Item = Result<Vec<u8>>> + Send + 'static,
+) -> Result<Reply<T>> {
+    let mut pieces = Box::pin(pieces.fuse());
+    let first = pieces.next().await.transpose()?.unwrap_or_default();
+    let body = Body::from_stream(tokio_stream::once(Ok(first)).chain(pieces));
+    Reply::from(([(header::CONTENT_TYPE, content_type)], body).into_response())
 }
 
 /// One array, of any length, out of batches of its items.
-pub(super) async fn long_array(
-    batches: impl Stream<Item = Result<Vec<Value>, Status>> + Send + 'static,
-) -> Reply {
+pub(super) async fn long_array<T: Serialize + Send>(
+    batches: impl Stream<Item = Result<Vec<T>>> + Send + 'static,
+) -> Result<Reply<Vec<T>>> {
+    let mut batches = Box::pin(batches.map(|batch| batch.map(texts)));
     let text = async_stream::try_stream! {
-        let (mut batches, mut separator) = (Box::pin(batches), '[');
+        let mut separator = '[';
         while let Some(batch) = batches.next().await {
             let batch = batch?;
             if !batch.is_empty() {
@@ -105,17 +142,21 @@ pub(super) async fn long_array(
     pieces(JSON, text).await
 }
 
-/// An object on each line, for as long as they come and the token lasts. A failure is the last line.
-pub(super) fn lines(
-    batches: impl Stream<Item = Result<Vec<Value>, Status>> + Send + 'static,
-    token_expires: Timestamp,
-) -> Reply {
+fn texts<T: Serialize>(items: Vec<T>) -> Vec<String> {
+    items.iter().map(|item| json!(item).to_string()).collect()
+}
+
+/// An object on each line, for as long as they come and the reader's token lasts. A failure is the last line.
+pub(super) fn lines<T: Serialize + 'static>(
+    batches: impl Stream<Item = Result<Vec<T>>> + Send + 'static,
+    reader: &Actor,
+) -> Result<Reply<Vec<T>>> {
+    let (mut batches, token_expires) = (Box::pin(batches.map(|batch| batch.map(texts))), reader.expires());
     let text = async_stream::stream! {
-        let mut batches = Box::pin(batches);
         loop {
             match tokio::time::timeout(HEARTBEAT, batches.next()).await {
                 _ if token_expires <= Timestamp::now() => {
-                    yield describe(&Status::unauthenticated("the token has expired")).1;
+                    yield describe(&Error::unauthenticated("the token has expired")).1;
                     break;
                 }
                 Err(_) => yield "\n".to_owned(),
@@ -130,9 +171,5 @@ pub(super) fn lines(
     };
     // The second header keeps nginx from holding lines back.
     let headers = [("content-type", LINES), ("x-accel-buffering", "no")];
-    Ok((headers, Body::from_stream(text.map(Ok::<String, Status>))).into_response())
-}
-
-pub(super) fn done() -> Reply {
-    json(json!({}))
+    Reply::from((headers, Body::from_stream(text.map(Ok::<String, Error>))).into_response())
 }

@@ -1,8 +1,14 @@
 //! Rows about schedules. Their JSON is a stored format: add fields, with defaults.
 
-use crate::storage::store::engine::{Row, Statement, sql};
-use crate::storage::store::{Store, StoreResult, timestamp};
+use super::Schedules;
+use crate::access::Resource;
+use crate::access::ownership::Ownership;
+use crate::storage::Db;
+use crate::storage::db::engine::{Row, Statement, sql};
+use crate::storage::db::{StoreResult, timestamp};
+use futures_util::future::BoxFuture;
 use jiff::Timestamp;
+use muster_common::base::ids::RepositoryId;
 use muster_common::base::ids::{JobId, Name};
 use muster_common::job::spec::JobSpec;
 use serde::{Deserialize, Serialize};
@@ -14,14 +20,14 @@ pub(crate) struct ScheduleRow {
     pub id: String,
     pub name: Name,
     pub owner: Name,
-    pub plan: Plan,
+    pub plan: SchedulePlan,
     pub history: History,
     /// The first time that is not dealt with. `None` once it has stopped.
     pub next_at: Option<Timestamp>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Plan {
+pub(crate) struct SchedulePlan {
     pub cron: String,
     pub time_zone: String,
     pub specs: Vec<JobSpec>,
@@ -57,6 +63,29 @@ pub(crate) struct History {
     pub is_restored: bool,
 }
 
+impl From<&ScheduleRow> for Ownership {
+    fn from(row: &ScheduleRow) -> Self {
+        let source = row.plan.specs.first().and_then(|spec| spec.source.as_ref());
+        // A schedule stops only when its owner is revoked, and is then nobody's.
+        let since = if row.next_at.is_some() { i64::MAX } else { i64::MIN };
+        Self { owner: row.owner.clone(), repository: source.map(|source| source.repository.clone()), since }
+    }
+}
+
+impl<'a> From<&'a ScheduleRow> for Resource<'a> {
+    fn from(row: &'a ScheduleRow) -> Self {
+        Self::Schedule(&row.name, row.into())
+    }
+}
+
+/// One of the schedules that run on the repository.
+pub(crate) fn schedule_on(db: Db, id: RepositoryId) -> BoxFuture<'static, StoreResult<Option<Name>>> {
+    Box::pin(async move {
+        let mut all = db.all(sql("SELECT * FROM schedules ORDER BY name"), schedule).await?.into_iter();
+        Ok(all.find(|row| Ownership::from(row).repository.as_ref() == Some(&id)).map(|row| row.name))
+    })
+}
+
 fn schedule(row: &Row) -> StoreResult<ScheduleRow> {
     Ok(ScheduleRow {
         id: row.get("id")?,
@@ -73,7 +102,7 @@ pub(crate) fn stop_all_of(owner: &Name) -> Statement {
     sql("UPDATE schedules SET next_at = NULL WHERE owner = $1").text(owner)
 }
 
-impl Store {
+impl Schedules {
     pub(crate) async fn add_schedule(&self, row: &ScheduleRow, first: Timestamp) -> StoreResult<()> {
         let ScheduleRow { id, name, owner, plan, history, .. } = row;
         let insert = sql(
@@ -96,21 +125,21 @@ impl Store {
         .text(owner)
         .integer(MAX_FOR_ONE_OWNER)
         .or_conflict(format!("{owner} has {MAX_FOR_ONE_OWNER} schedules, which is the most; remove one first"));
-        self.writer.write(vec![insert, within_limit]).await
+        self.db.write(vec![insert, within_limit]).await
     }
 
     pub(crate) async fn schedules(&self) -> StoreResult<Vec<ScheduleRow>> {
-        self.readers.all(sql("SELECT * FROM schedules ORDER BY name"), schedule).await
+        self.db.all(sql("SELECT * FROM schedules ORDER BY name"), schedule).await
     }
 
     pub(crate) async fn schedule(&self, name: &Name) -> StoreResult<Option<ScheduleRow>> {
-        self.readers.one(sql("SELECT * FROM schedules WHERE name = $1").text(name), schedule).await
+        self.db.one(sql("SELECT * FROM schedules WHERE name = $1").text(name), schedule).await
     }
 
     /// Of those that have not stopped.
     pub(crate) async fn schedule_times(&self) -> StoreResult<Vec<(Name, Timestamp)>> {
         let query = sql("SELECT name, next_at FROM schedules WHERE next_at IS NOT NULL");
-        self.readers.all(query, |row| Ok((row.parsed(0)?, timestamp(row.get(1)?)?))).await
+        self.db.all(query, |row| Ok((row.parsed(0)?, timestamp(row.get(1)?)?))).await
     }
 
     /// Saves the row's history and moves it on to `next`, unless it was removed, stopped or moved meanwhile.
@@ -121,21 +150,21 @@ impl Store {
             .text(serde_json::to_string(&row.history)?)
             .integer(next.as_millisecond())
             .or_conflict("the schedule was removed or stopped");
-        self.writer.write(vec![update]).await?;
+        self.db.write(vec![update]).await?;
         row.next_at = Some(next);
         Ok(())
     }
 
     pub(crate) async fn save_plan(&self, row: &ScheduleRow) -> StoreResult<()> {
         let update = sql("UPDATE schedules SET plan = $2 WHERE id = $1").text(&row.id);
-        self.writer.write(vec![update.text(serde_json::to_string(&row.plan)?)]).await
+        self.db.write(vec![update.text(serde_json::to_string(&row.plan)?)]).await
     }
 
     pub(crate) async fn stop_schedules_of(&self, owner: &Name) -> StoreResult<()> {
-        self.writer.write(vec![stop_all_of(owner)]).await
+        self.db.write(vec![stop_all_of(owner)]).await
     }
 
     pub(crate) async fn remove_schedule(&self, id: &str) -> StoreResult<()> {
-        self.writer.write(vec![sql("DELETE FROM schedules WHERE id = $1").text(id)]).await
+        self.db.write(vec![sql("DELETE FROM schedules WHERE id = $1").text(id)]).await
     }
 }

@@ -1,6 +1,6 @@
 //! What a webhook is sent.
 
-use crate::access::integrations::WebhookRow;
+use crate::automation::webhooks::rows::WebhookRow;
 use jiff::Timestamp;
 use muster_common::base::ids::{Name, random_id};
 use muster_common::base::text::{one_line, shorten};
@@ -24,7 +24,7 @@ impl Message {
         // A restored hub gives an id again, at another time.
         let id = format!("{}_{}_{}", row.id, event.id, event.at);
         (wanted.is_empty() || wanted.iter().any(|state| state == events::state(status)))
-            .then(|| Self::new(row, id, events::to_json(event), &events::sentence(status)))
+            .then(|| Self::new(row, id, events::Event::value(event), &events::sentence(status)))
     }
 
     pub(crate) fn test(row: &WebhookRow, by: &Name) -> Self {

@@ -1,22 +1,25 @@
 //! Webhooks: where they lead, and one try at sending a message there.
 
 mod message;
+mod operations;
+mod rows;
 mod sender;
-pub(crate) mod service;
 
 pub(crate) use message::Message;
-pub(crate) use sender::run;
+pub(crate) use sender::Senders;
 
-use crate::Hub;
-use crate::access::integrations::WebhookRow;
-use crate::storage::store::{StoreError, StoreResult};
+use crate::automation::webhooks::rows::WebhookRow;
+use crate::repos::forge::Forges;
+use crate::storage::Db;
+use crate::storage::db::{StoreError, StoreResult};
+use crate::storage::events::EventLog;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use jiff::Timestamp;
+use muster_common::Error;
 use muster_common::base::keys;
 use muster_common::base::sealing::SealingKey;
 use muster_common::base::text::shorten;
-use muster_common::base::wire::Invalid;
 use muster_common::require;
 use reqwest::Url;
 use reqwest::header::{CONTENT_TYPE, RETRY_AFTER};
@@ -28,9 +31,13 @@ const KEY_LENGTH: usize = 32;
 const DEADLINE: Duration = Duration::from_secs(15);
 
 pub(crate) struct Webhooks {
+    db: Db,
+    events: EventLog,
+    /// Its HTTP client trusts what the hub trusts.
+    forges: Arc<Forges>,
     master_key: Arc<SealingKey>,
-    /// One was added or removed.
-    pub changed: Notify,
+    /// It is notified when a webhook has been added or removed.
+    changed: Notify,
 }
 
 pub(crate) struct Failure {
@@ -47,10 +54,10 @@ impl From<String> for Failure {
 }
 
 /// No error repeats the text: a URL may be all that it takes to post to a chat.
-pub(crate) fn parse_url(text: &str) -> Result<Url, Invalid> {
+pub(crate) fn parse_url(text: &str) -> Result<Url, Error> {
     let url = Url::parse(text).ok().filter(|url| ["https", "http"].contains(&url.scheme()));
     let url = url.filter(|_| text.len() <= 2048).ok_or_else(|| {
-        Invalid("that is no URL for a webhook; one looks like https://example.com/hooks/muster".to_owned())
+        Error::invalid("that is no URL for a webhook").hint("one looks like https://example.com/hooks/muster")
     })?;
     require!(url.port() != Some(0), "a webhook's URL needs a real port, not 0");
     Ok(url)
@@ -66,8 +73,8 @@ fn signature(key: &[u8], id: &str, timestamp: i64, body: &str) -> String {
 }
 
 impl Webhooks {
-    pub(crate) fn new(master_key: Arc<SealingKey>) -> Self {
-        Self { master_key, changed: Notify::new() }
+    pub(crate) fn new(db: Db, events: EventLog, forges: Arc<Forges>, master_key: Arc<SealingKey>) -> Self {
+        Self { db, events, forges, master_key, changed: Notify::new() }
     }
 
     /// Makes a signing key. Returns it encrypted together with the URL, and as the receiver is to have it.
@@ -85,11 +92,15 @@ impl Webhooks {
 }
 
 /// Nothing of the answer is read but its status and `Retry-After`, and no redirect is followed.
-pub(crate) async fn send(hub: &Hub, row: &WebhookRow, Message { id, body }: &Message) -> Result<(), Failure> {
+pub(crate) async fn send(
+    webhooks: &Webhooks,
+    row: &WebhookRow,
+    Message { id, body }: &Message,
+) -> Result<(), Failure> {
     let (name, origin) = (&row.name, &row.plan.origin);
-    let (key, url) = (hub.webhooks.unseal(row))
+    let (key, url) = (webhooks.unseal(row))
         .ok_or_else(|| format!("webhook {name} cannot be decrypted; remove it, and add it again"))?;
-    let client = hub.forges.http_client().await.map_err(|error| error.to_string())?;
+    let client = webhooks.forges.http_client().await.map_err(|error| error.to_string())?;
     let now = Timestamp::now().as_second();
     let request = (client.post(url).timeout(DEADLINE).header(CONTENT_TYPE, "application/json"))
         .header("webhook-id", id)

@@ -1,59 +1,64 @@
 //! Takes the events to each webhook, in order and at least once. The events are the queue: a webhook has only a cursor.
 
+use super::Webhooks;
 use super::{Message, send};
-use crate::Hub;
-use crate::access::integrations::WebhookRow;
+use crate::automation::webhooks::rows::WebhookRow;
+use crate::background::{Task, Workers};
+use crate::storage::db::StoreResult;
 use crate::storage::events::{Read, Subscription};
-use crate::storage::store::StoreResult;
 use jiff::Timestamp;
-use std::collections::HashMap;
+use muster_common::Error;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep, timeout_at};
 
 const MAX_PAUSE: Duration = Duration::from_secs(600);
-const AFTER_A_STORAGE_FAILURE: Duration = Duration::from_secs(5);
+
 /// How long a cursor that has only passed unwanted events may stay unsaved.
 const SAVE_EVERY: Duration = Duration::from_secs(10);
 
 /// Keeps one sender going for each webhook, so that a slow receiver holds up no other.
-pub(crate) async fn run(hub: Arc<Hub>) -> Infallible {
-    let (mut tasks, mut couriers) = (JoinSet::new(), HashMap::<String, AbortHandle>::new());
-    loop {
-        let Ok(rows) = hub.store.webhooks().await.inspect_err(|error| tracing::error!("{error}")) else {
-            sleep(AFTER_A_STORAGE_FAILURE).await;
-            continue;
-        };
-        couriers.extract_if(|id, _| !rows.iter().any(|row| row.id == *id)).for_each(|(_, gone)| gone.abort());
-        while tasks.try_join_next().is_some() {}
-        for row in rows {
-            couriers
-                .entry(row.id.clone())
-                .or_insert_with(|| tasks.spawn(Courier { hub: hub.clone(), row }.run()));
-        }
-        hub.webhooks.changed.notified().await;
+pub(crate) struct Senders {
+    webhooks: Arc<Webhooks>,
+    running: Workers<String>,
+}
+
+impl Senders {
+    pub(crate) fn new(webhooks: Arc<Webhooks>) -> Self {
+        Self { webhooks, running: Workers::default() }
     }
 }
 
-struct Courier {
-    hub: Arc<Hub>,
+impl Task for Senders {
+    async fn run_once(&mut self) -> Result<Duration, Error> {
+        let rows = self.webhooks.rows().await?;
+        self.running.stop_unless(|id| rows.iter().any(|row| row.id == *id));
+        for row in rows {
+            let (id, span) = (row.id.clone(), tracing::info_span!("webhook", name = %row.name));
+            let mut sender = Sender { webhooks: self.webhooks.clone(), row };
+            self.running.start(id, span, async move { match sender.keep_up().await? {} });
+        }
+        Ok(Duration::MAX)
+    }
+
+    async fn woken(&mut self) {
+        tokio::select! {
+            () = self.webhooks.changed.notified() => {}
+            () = self.running.one_ended() => {}
+        }
+    }
+}
+
+struct Sender {
+    webhooks: Arc<Webhooks>,
     row: WebhookRow,
 }
 
-impl Courier {
-    async fn run(mut self) {
-        loop {
-            let Err(error) = self.keep_up().await;
-            tracing::error!(webhook = %self.row.name, "{error}");
-            sleep(AFTER_A_STORAGE_FAILURE).await;
-        }
-    }
-
+impl Sender {
     async fn keep_up(&mut self) -> StoreResult<Infallible> {
         let mut events =
-            Subscription::new(&self.hub.store, self.row.progress.cursor, self.row.plan.topics.clone());
+            Subscription::new(&self.webhooks.events, self.row.progress.cursor, self.row.plan.topics.clone());
         let mut save_at = None;
         loop {
             events.cursor = self.row.progress.cursor;
@@ -87,8 +92,8 @@ impl Courier {
                 let left = Duration::try_from(Timestamp::now().duration_until(at)).unwrap_or_default();
                 sleep(left.min(MAX_PAUSE)).await;
             }
-            self.hub.store.check_leading()?;
-            let sent = send(&self.hub, &self.row, &message).await;
+            self.webhooks.db.check_leading()?;
+            let sent = send(&self.webhooks, &self.row, &message).await;
             let progress = &mut self.row.progress;
             progress.last_error = sent.as_ref().err().map(|failure| failure.why.clone());
             match sent {
@@ -111,6 +116,6 @@ impl Courier {
     }
 
     async fn save(&self) -> StoreResult<()> {
-        self.hub.store.save_webhook_progress(&self.row).await
+        self.webhooks.save_webhook_progress(&self.row).await
     }
 }

@@ -1,8 +1,8 @@
 //! How many jobs came, started and ended in each stretch of time. Every figure is read from an index alone.
 
-use crate::access::ownership::Scope;
-use crate::storage::store::engine::{Row, sql};
-use crate::storage::store::{Store, StoreResult};
+use super::VisibleJobs;
+use crate::storage::db::StoreResult;
+use crate::storage::db::engine::{Row, sql};
 use jiff::Timestamp;
 
 /// The jobs that passed one point of their lives during a stretch.
@@ -47,9 +47,9 @@ fn stretch(row: &Row) -> StoreResult<TimeBucket> {
     })
 }
 
-impl Store {
+impl VisibleJobs {
     /// Between two times in milliseconds.
-    pub(crate) async fn stretch(&self, scope: &Scope, from: i64, to: i64) -> StoreResult<TimeBucket> {
+    pub(crate) async fn stretch(&self, from: i64, to: i64) -> StoreResult<TimeBucket> {
         let mut query = sql("SELECT * FROM").integer(from).integer(to);
         for (index, (point, more)) in POINTS.into_iter().enumerate() {
             query = query.then(format!(
@@ -57,24 +57,24 @@ impl Store {
                  WHERE {point} >= $1 AND {point} < $2",
         if index == 0 { "" } else { "," }
     ));
-            query = scope.limit_by(query, "submitter").then(format!(") AS {point}"));
+            query = self.scope.limit_by(query, "submitter").then(format!(") AS {point}"));
         }
-        self.readers.total(query, stretch).await
+        self.db.total(query, stretch).await
     }
 
     /// How many jobs are queued, and how many are running or paused.
-    pub(crate) async fn unfinished_counts(&self, scope: &Scope) -> StoreResult<(i64, i64)> {
+    pub(crate) async fn unfinished_counts(&self) -> StoreResult<(i64, i64)> {
         let query =
             sql("SELECT COUNT(*) FILTER (WHERE state = 'queued'), COUNT(*) FILTER (WHERE state <> 'queued')
              FROM jobs WHERE state IN ('queued', 'running', 'paused')");
-        let query = scope.limit(query, "jobs");
-        self.readers.total(query, |row| Ok((row.get(0)?, row.get(1)?))).await
+        let query = self.scope.limit(query, "jobs");
+        self.db.total(query, |row| Ok((row.get(0)?, row.get(1)?))).await
     }
 
-    pub(crate) async fn first_submission(&self, scope: &Scope) -> StoreResult<Option<Timestamp>> {
+    pub(crate) async fn first_submission(&self) -> StoreResult<Option<Timestamp>> {
         let query =
-            scope.limit_by(sql("SELECT MIN(submitted_at) FROM job_summaries WHERE TRUE"), "submitter");
-        let first: Option<i64> = self.readers.total(query, |row| row.get(0)).await?;
+            self.scope.limit_by(sql("SELECT MIN(submitted_at) FROM job_summaries WHERE TRUE"), "submitter");
+        let first: Option<i64> = self.db.total(query, |row| row.get(0)).await?;
         Ok(first.and_then(|at| Timestamp::from_millisecond(at).ok()))
     }
 }

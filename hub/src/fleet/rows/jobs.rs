@@ -1,12 +1,15 @@
 //! Rows that hold the fleet's state: jobs and nodes.
 
-use crate::access::ownership::Scope;
+use super::JobStore;
+use super::VisibleJobs;
 use crate::fleet::rows::outcomes::LastRows;
 use crate::fleet::rows::spending;
 use crate::fleet::{JobRecord, NodeRecord, Saved, day_of};
-use crate::publishing::rows;
-use crate::storage::store::engine::{Row, Value, sql};
-use crate::storage::store::{Store, StoreResult};
+use crate::storage::db::engine::Statement;
+use muster_common::base::ids::PackId;
+
+use crate::storage::db::StoreResult;
+use crate::storage::db::engine::{Row, Value, sql};
 use jiff::Timestamp;
 use muster_common::base::ids::{JobId, Name};
 use muster_common::job::JobState;
@@ -22,21 +25,33 @@ pub(crate) fn whole_job(row: &Row) -> StoreResult<JobRecord> {
     Ok(record)
 }
 
+fn save_links(record: &JobRecord) -> Vec<Statement> {
+    let (id, followed) = (&record.job.id, record.job.spec.after.iter().map(ToString::to_string));
+    let insert = "INSERT INTO job_links (job, target) VALUES ($1, $2) ON CONFLICT DO NOTHING";
+    let targets = record.blobs().into_iter().map(|(key, _)| key.0).chain(followed);
+    let mut statements: Vec<_> = targets.map(|target| sql(insert).text(id).text(target)).collect();
+    // Only a checkpoint is ever replaced, and the hub deletes the blobs of the earlier one.
+    if record.checkpoints.pack.is_some() {
+        statements.insert(0, sql("DELETE FROM job_links WHERE job = $1").text(id));
+    }
+    statements
+}
+
 fn node(row: &Row) -> StoreResult<(Name, NodeRecord)> {
     let record: NodeRecord = row.optional_json("record")?.unwrap_or_default();
     Ok((row.parsed("name")?, NodeRecord { revoked: row.get("revoked")?, ..record }))
 }
 
-impl Store {
+impl JobStore {
     pub(crate) async fn load_fleet(&self) -> StoreResult<Saved> {
         let nodes =
             "SELECT name, revoked, record FROM principals LEFT JOIN nodes USING (name) WHERE kind = 'node'";
-        let spending = self.spending_since(&Scope::All, day_of(Timestamp::now())).await?;
+        let spending = self.all().spending_since(day_of(Timestamp::now())).await?;
         Ok(Saved {
-            nodes: self.readers.all(sql(nodes), node).await?,
-            jobs: self.readers.all(sql("SELECT record FROM jobs WHERE active"), |row| row.json(0)).await?,
+            nodes: self.db.all(sql(nodes), node).await?,
+            jobs: self.db.all(sql("SELECT record FROM jobs WHERE active"), |row| row.json(0)).await?,
             last_sequence: self
-                .readers
+                .db
                 .total(sql("SELECT COALESCE(MAX(sequence), 0) FROM jobs"), |row| row.get(0))
                 .await?,
             bookings: spending.into_iter().map(|row| row.booking).collect(),
@@ -51,7 +66,7 @@ impl Store {
         pending_events: Vec<muster_proto::v1::event::Status>,
     ) -> StoreResult<()> {
         // Even with nothing to write: the answers that wait for this may renew nodes' leases.
-        self.check_leading()?;
+        self.db.check_leading()?;
         let mut statements: Vec<_> = last_rows.into_iter().flat_map(|rows| rows.0).collect();
         for record in jobs {
             let upsert = sql(
@@ -69,65 +84,61 @@ impl Store {
             statements.push(upsert);
             statements.extend(spending::upserts(record)?);
             statements.push(crate::fleet::rows::summaries::upsert(record));
+            statements.extend(save_links(record));
         }
         for (name, record) in nodes {
             let upsert = sql("INSERT INTO nodes (name, record) VALUES ($1, $2)
                  ON CONFLICT (name) DO UPDATE SET record = excluded.record");
             statements.push(upsert.text(name).text(serde_json::to_string(record)?));
         }
-        let publications = jobs.iter().filter_map(|record| rows::first_publication(record).transpose());
-        let publications = publications.collect::<StoreResult<Vec<_>>>()?;
-        let has_publications = !publications.is_empty();
-        statements.extend(publications);
-        statements.extend(crate::storage::store::events::insert(pending_events));
-        if !statements.is_empty() {
-            self.write_with_audit(statements).await?;
-            self.events_written.send_replace(());
+        let own = statements.len();
+        for record in jobs {
+            statements.extend((self.hook.statement)(record)?);
         }
-        if has_publications {
-            self.publications_changed.notify_one();
+        let has_hooked = statements.len() > own;
+        self.events.write(statements, pending_events).await?;
+        if has_hooked {
+            self.hook.written.notify_one();
         }
         Ok(())
     }
 
-    /// Some of the jobs whose variables an earlier release stored as plain text.
-    pub(crate) async fn unsealed_jobs(&self) -> StoreResult<Vec<JobRecord>> {
-        let query = sql("SELECT record FROM unsealed_jobs JOIN jobs USING (id) LIMIT 1000");
-        self.readers.all_within(query, 16 * MAX_PAGE_BYTES, |row| row.json(0)).await
-    }
-
-    pub(crate) async fn save_sealed_jobs(&self, records: &[JobRecord]) -> StoreResult<()> {
-        let mut statements = Vec::new();
-        for record in records {
-            let update = sql("UPDATE jobs SET record = $2 WHERE id = $1").text(&record.job.id);
-            statements.push(update.text(serde_json::to_string(record)?));
-            statements.push(sql("DELETE FROM unsealed_jobs WHERE id = $1").text(&record.job.id));
+    /// Writes again the jobs that an earlier release stored, after `update` has changed each record.
+    pub(crate) async fn rewrite_outdated(
+        &self,
+        mut update: impl FnMut(&mut JobRecord) -> StoreResult<()>,
+    ) -> StoreResult<()> {
+        let page = || sql("SELECT record FROM outdated_jobs JOIN jobs USING (id) LIMIT 1000");
+        while let records =
+            self.db.all_within(page(), 16 * MAX_PAGE_BYTES, |row| row.json::<JobRecord>(0)).await?
+            && !records.is_empty()
+        {
+            let mut statements = Vec::new();
+            for mut record in records {
+                update(&mut record)?;
+                let save = sql("UPDATE jobs SET record = $2 WHERE id = $1").text(&record.job.id);
+                statements.push(save.text(serde_json::to_string(&record)?));
+                statements.push(sql("DELETE FROM outdated_jobs WHERE id = $1").text(&record.job.id));
+                statements.extend(save_links(&record));
+            }
+            self.db.write(statements).await?;
         }
-        self.writer.write(statements).await
+        Ok(())
     }
 
-    /// The other jobs whose record holds this text, which must have no wildcard of SQL in it.
-    pub(crate) async fn jobs_mentioning(&self, text: &str, except: &JobId) -> StoreResult<Vec<JobId>> {
-        let query =
-            sql("SELECT id FROM jobs WHERE record LIKE $1 AND id <> $2 ORDER BY sequence DESC LIMIT 20");
-        self.readers.all(query.text(format!("%{text}%")).text(except), |row| row.parsed(0)).await
+    /// The newest of the other jobs that need this blob, or that follow the job with this id.
+    pub(crate) async fn jobs_linked_to(&self, target: &str, except: &JobId) -> StoreResult<Vec<JobId>> {
+        let query = sql("SELECT id FROM job_links JOIN jobs ON id = job WHERE target = $1 AND id <> $2
+            ORDER BY sequence DESC LIMIT 20");
+        self.db.all(query.text(target).text(except), |row| row.parsed(0)).await
+    }
+
+    pub(crate) async fn forget_packs(&self, packs: impl Iterator<Item = &PackId>) -> StoreResult<()> {
+        self.db.write(packs.map(crate::repos::rows::forget_private_pack).collect()).await
     }
 
     pub(crate) async fn job(&self, id: &JobId) -> StoreResult<Option<JobRecord>> {
-        self.readers
-            .one(sql("SELECT record, publication FROM whole_jobs WHERE id = $1").text(id), whole_job)
-            .await
-    }
-
-    /// The first few jobs whose ids start with `prefix`.
-    pub(crate) async fn jobs_starting_with(
-        &self,
-        scope: &Scope,
-        prefix: &str,
-    ) -> StoreResult<Vec<JobRecord>> {
-        let query = sql("SELECT record, publication FROM whole_jobs WHERE id >= $1 AND id < $2");
-        let query = scope.limit(query.text(prefix).text(format!("{prefix}~")), "whole_jobs");
-        self.readers.by_key(query.then("ORDER BY id LIMIT 4"), whole_job).await
+        self.db.one(sql("SELECT record, publication FROM whole_jobs WHERE id = $1").text(id), whole_job).await
     }
 
     /// Oldest first. `first` itself is never among them.
@@ -138,13 +149,21 @@ impl Store {
     ) -> StoreResult<Vec<JobRecord>> {
         let query = sql("SELECT record, publication FROM whole_jobs
              WHERE branch_of = $1 AND branch_of <> id AND sequence > $2 ORDER BY sequence");
-        self.readers.all(query.text(first).integer(sequence), whole_job).await
+        self.db.all(query.text(first).integer(sequence), whole_job).await
+    }
+}
+
+impl VisibleJobs {
+    /// The first few jobs whose ids start with `prefix`.
+    pub(crate) async fn jobs_starting_with(&self, prefix: &str) -> StoreResult<Vec<JobRecord>> {
+        let query = sql("SELECT record, publication FROM whole_jobs WHERE id >= $1 AND id < $2");
+        let query = self.scope.limit(query.text(prefix).text(format!("{prefix}~")), "whole_jobs");
+        self.db.by_key(query.then("ORDER BY id LIMIT 4"), whole_job).await
     }
 
     /// One page of jobs, newest first. No states means every state.
     pub(crate) async fn jobs_before(
         &self,
-        scope: &Scope,
         sequence: i64,
         states: &[JobState],
         group: Option<&str>,
@@ -158,13 +177,15 @@ impl Store {
             // An expression keeps the planner on the index of sequences, which spares it a sort for every page.
             query = query.then("AND state || '' IN").then_list(states);
         }
-        let query = scope.limit(query, "whole_jobs").then("ORDER BY sequence DESC LIMIT 200");
-        self.readers.all_within(query, MAX_PAGE_BYTES, whole_job).await
+        let query = self.scope.limit(query, "whole_jobs").then("ORDER BY sequence DESC LIMIT 200");
+        self.db.all_within(query, MAX_PAGE_BYTES, whole_job).await
     }
 
-    pub(crate) async fn job_counts(&self, scope: &Scope) -> StoreResult<BTreeMap<String, u64>> {
-        let query =
-            scope.limit(sql("SELECT state, COUNT(*) FROM jobs WHERE TRUE"), "jobs").then("GROUP BY state");
-        Ok(self.readers.all(query, |row| Ok((row.get(0)?, row.number(1)?))).await?.into_iter().collect())
+    pub(crate) async fn job_counts(&self) -> StoreResult<BTreeMap<String, u64>> {
+        let query = self
+            .scope
+            .limit(sql("SELECT state, COUNT(*) FROM jobs WHERE TRUE"), "jobs")
+            .then("GROUP BY state");
+        Ok(self.db.all(query, |row| Ok((row.get(0)?, row.number(1)?))).await?.into_iter().collect())
     }
 }

@@ -1,8 +1,15 @@
 //! Rows about what an attempt did: the hosts that it tried, and its receipt.
 
-use crate::storage::store::engine::{Statement, Value, sql};
-use crate::storage::store::{Store, StoreResult};
+use super::JobStore;
+use crate::storage::db::StoreResult;
+use crate::storage::db::engine::{Statement, Value, sql};
+use crate::storage::db::timestamp;
+use jiff::Timestamp;
 use muster_common::base::ids::AttemptId;
+use muster_common::base::ids::JobId;
+use muster_common::base::wire;
+use muster_common::job::report::Work;
+use muster_common::network::Verdict;
 use muster_common::network::{Contact, Question};
 
 /// What an attempt leaves behind, to be saved in the write that ends it.
@@ -18,11 +25,15 @@ pub(crate) struct EgressRow {
 }
 
 fn upsert_egress(attempt: &AttemptId, row: &EgressRow) -> StoreResult<Statement> {
-    let upsert = sql("INSERT INTO egress (job, attempt, added_rules, contacts, questions) VALUES ($1, $2, $3, $4, $5)
+    let upsert = sql("INSERT INTO egress (job, attempt, added_rules, contacts, questions, has_denials)
+        VALUES ($1, $2, $3, $4, $5, $6)
          ON CONFLICT (job, attempt) DO UPDATE
-         SET added_rules = excluded.added_rules, contacts = excluded.contacts, questions = excluded.questions");
+         SET added_rules = excluded.added_rules, contacts = excluded.contacts, questions = excluded.questions,
+        has_denials = excluded.has_denials");
     let upsert = upsert.text(&attempt.job).integer(attempt.number).integer(row.added_rules);
-    Ok(upsert.text(serde_json::to_string(&row.contacts)?).text(serde_json::to_string(&row.questions)?))
+    let upsert =
+        upsert.text(serde_json::to_string(&row.contacts)?).text(serde_json::to_string(&row.questions)?);
+    Ok(upsert.value(Value::Boolean(row.contacts.iter().any(|contact| contact.verdict == Verdict::Denied))))
 }
 
 impl LastRows {
@@ -40,14 +51,14 @@ impl LastRows {
     }
 }
 
-impl Store {
+impl JobStore {
     pub(crate) async fn set_egress(&self, attempt: &AttemptId, row: &EgressRow) -> StoreResult<()> {
-        self.writer.write(vec![upsert_egress(attempt, row)?]).await
+        self.db.write(vec![upsert_egress(attempt, row)?]).await
     }
 
     /// For an attempt that was given up before it reported, so that no write ends it.
     pub(crate) async fn save_last_rows(&self, rows: LastRows) -> StoreResult<()> {
-        if rows.0.is_empty() { Ok(()) } else { self.writer.write(rows.0).await }
+        if rows.0.is_empty() { Ok(()) } else { self.db.write(rows.0).await }
     }
 
     /// How many added rules are in effect, the contacts, and the questions.
@@ -59,7 +70,7 @@ impl Store {
             sql("SELECT added_rules, contacts, questions FROM egress WHERE job = $1 AND attempt = $2");
         let query = query.text(&attempt.job).integer(attempt.number);
         Ok(self
-            .readers
+            .db
             .one(query, |row| Ok((row.number(0)?, row.json(1)?, row.json(2)?)))
             .await?
             .unwrap_or_default())
@@ -69,6 +80,25 @@ impl Store {
         let query =
             sql("SELECT envelope, COALESCE(refusal, '') FROM receipts WHERE job = $1 AND attempt = $2");
         let query = query.text(&attempt.job).integer(attempt.number);
-        self.readers.one(query, |row| Ok(row.get::<Option<String>>(0)?.ok_or(row.get(1)?))).await
+        self.db.one(query, |row| Ok(row.get::<Option<String>>(0)?.ok_or(row.get(1)?))).await
+    }
+}
+
+fn commits(work: &Work) -> String {
+    wire::strings(work.tips()).join(" ")
+}
+
+impl JobStore {
+    /// All of `work` is somewhere else as well.
+    pub(crate) async fn mark_collected(&self, job: &JobId, work: &Work, now: Timestamp) -> StoreResult<()> {
+        let upsert = sql("INSERT INTO collected (job, commits, at) VALUES ($1, $2, $3)
+             ON CONFLICT (job) DO UPDATE SET commits = excluded.commits, at = excluded.at");
+        self.db.write(vec![upsert.text(job).text(commits(work)).integer(now.as_millisecond())]).await
+    }
+
+    /// `None` too if the job has gained work since.
+    pub(crate) async fn collected_at(&self, job: &JobId, work: &Work) -> StoreResult<Option<Timestamp>> {
+        let query = sql("SELECT at FROM collected WHERE job = $1 AND commits = $2");
+        self.db.one(query.text(job).text(commits(work)), |row| timestamp(row.get(0)?)).await
     }
 }

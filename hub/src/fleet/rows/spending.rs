@@ -1,9 +1,9 @@
 //! Rows of what jobs have used. Each repeats a booking in a job's record, so that it can be found by its day.
 
-use crate::access::ownership::Scope;
+use super::VisibleJobs;
 use crate::fleet::{JobRecord, UsageEntry};
-use crate::storage::store::engine::{Row, Statement, sql};
-use crate::storage::store::{Store, StoreResult};
+use crate::storage::db::StoreResult;
+use crate::storage::db::engine::{Row, Statement, sql};
 use jiff::civil::Date;
 use muster_common::base::ids::{JobId, Name, RepositoryId};
 
@@ -30,9 +30,9 @@ pub(crate) fn upserts(JobRecord { job, spending, .. }: &JobRecord) -> StoreResul
     (0..).zip(&spending.bookings).map(upsert).collect()
 }
 
-impl Store {
-    pub(crate) async fn spending_since(&self, scope: &Scope, day: Date) -> StoreResult<Vec<SpendingRow>> {
-        let query = scope.limit_by(sql("SELECT * FROM spending WHERE day >= $1").text(day), "person");
+impl VisibleJobs {
+    pub(crate) async fn spending_since(&self, day: Date) -> StoreResult<Vec<SpendingRow>> {
+        let query = self.scope.limit_by(sql("SELECT * FROM spending WHERE day >= $1").text(day), "person");
         let spending = |row: &Row| {
             Ok(SpendingRow {
                 job: row.parsed("job")?,
@@ -41,6 +41,6 @@ impl Store {
                 booking: row.json("booking")?,
             })
         };
-        self.readers.all(query, spending).await
+        self.db.all(query, spending).await
     }
 }

@@ -1,17 +1,17 @@
 //! Finding jobs among very many, by a small row for each that repeats parts of its record.
 
-use crate::access::ownership::Scope;
+use super::VisibleJobs;
 use crate::fleet::JobRecord;
 use crate::fleet::rows::jobs::whole_job;
-use crate::storage::store::engine::{Statement, Value, sql};
-use crate::storage::store::{Store, StoreResult};
+use crate::storage::db::StoreResult;
+use crate::storage::db::engine::{Statement, Value, sql};
 use jiff::Timestamp;
 use muster_common::job::JobState;
 use muster_common::job::spec::StepKind;
 
 const SEARCHED_CHARACTERS: usize = 240;
 const FAILED: &str = "state IN ('failed', 'timed_out', 'lost')";
-const HELD: &str = r#"publications.record LIKE '{"state":"held"%'"#;
+
 const UNREVIEWED: &str = "has_result AND state = 'succeeded' AND NOT EXISTS (SELECT 1 FROM collected WHERE job = job_summaries.id)";
 
 /// What is unset matches every job.
@@ -94,15 +94,14 @@ fn jobs_among(select: &str) -> Statement {
     sql(format!("SELECT record, publication FROM whole_jobs WHERE sequence IN ({select}"))
 }
 
-impl Store {
+impl VisibleJobs {
     /// Newest first.
     async fn fetch_jobs(&self, query: Statement, limit: usize) -> StoreResult<Vec<JobRecord>> {
-        self.readers.all(query.then(format!("LIMIT {limit}) ORDER BY sequence DESC")), whole_job).await
+        self.db.all(query.then(format!("LIMIT {limit}) ORDER BY sequence DESC")), whole_job).await
     }
 
     pub(crate) async fn search_jobs(
         &self,
-        scope: &Scope,
         filter: &JobFilter,
         cursor: Cursor,
         limit: usize,
@@ -132,16 +131,18 @@ impl Store {
             query = query.then(format!("AND {UNREVIEWED}"));
         }
         if filter.is_held {
-            query = query.then(format!("AND id IN (SELECT job FROM publications WHERE {HELD})"));
+            query = query.then("AND id IN (SELECT job FROM publications WHERE awaits_approval)");
         }
-        self.fetch_jobs(scope.limit_by(query, "submitter").then(format!("ORDER BY sequence {order}")), limit)
-            .await
+        self.fetch_jobs(
+            self.scope.limit_by(query, "submitter").then(format!("ORDER BY sequence {order}")),
+            limit,
+        )
+        .await
     }
 
     /// Those that ended last.
     pub(crate) async fn jobs_ended_since(
         &self,
-        scope: &Scope,
         which: Ended,
         since: Timestamp,
         limit: usize,
@@ -152,40 +153,37 @@ impl Store {
             Ended::Unreviewed => UNREVIEWED,
         };
         let select = format!("SELECT sequence FROM job_summaries WHERE {condition} AND finished_at >= $1");
-        let query = scope.limit_by(jobs_among(&select).integer(since.as_millisecond()), "submitter");
+        let query = self.scope.limit_by(jobs_among(&select).integer(since.as_millisecond()), "submitter");
         self.fetch_jobs(query.then("ORDER BY finished_at DESC"), limit).await
     }
 
     /// Running or paused.
-    pub(crate) async fn jobs_under_way(&self, scope: &Scope, limit: usize) -> StoreResult<Vec<JobRecord>> {
+    pub(crate) async fn jobs_under_way(&self, limit: usize) -> StoreResult<Vec<JobRecord>> {
         let query = jobs_among("SELECT sequence FROM jobs WHERE state IN ('running', 'paused')");
-        self.fetch_jobs(scope.limit(query, "jobs"), limit).await
+        self.fetch_jobs(self.scope.limit(query, "jobs"), limit).await
     }
 
     /// Those whose publication waits for approval.
-    pub(crate) async fn held_jobs(&self, scope: &Scope, limit: usize) -> StoreResult<Vec<JobRecord>> {
-        let query = jobs_among(&format!(
-            "SELECT sequence FROM publications CROSS JOIN jobs WHERE id = job AND {HELD}"
-        ));
-        self.fetch_jobs(scope.limit(query, "jobs").then("ORDER BY sequence DESC"), limit).await
+    pub(crate) async fn held_jobs(&self, limit: usize) -> StoreResult<Vec<JobRecord>> {
+        let query = jobs_among(
+            "SELECT sequence FROM publications CROSS JOIN jobs WHERE id = job AND awaits_approval",
+        );
+        self.fetch_jobs(self.scope.limit(query, "jobs").then("ORDER BY sequence DESC"), limit).await
     }
 
     /// Jobs under way that have been denied something, the newest of them.
-    pub(crate) async fn jobs_with_denials(&self, scope: &Scope, limit: usize) -> StoreResult<Vec<JobRecord>> {
-        let select = r#"SELECT sequence FROM jobs WHERE state IN ('running', 'paused') AND EXISTS
-            (SELECT 1 FROM egress WHERE job = jobs.id AND contacts LIKE '%"verdict":"denied"%')"#;
-        self.fetch_jobs(scope.limit(jobs_among(select), "jobs").then("ORDER BY sequence DESC"), limit).await
+    pub(crate) async fn jobs_with_denials(&self, limit: usize) -> StoreResult<Vec<JobRecord>> {
+        let select = "SELECT sequence FROM jobs WHERE state IN ('running', 'paused')
+            AND EXISTS (SELECT 1 FROM egress WHERE job = jobs.id AND has_denials)";
+        self.fetch_jobs(self.scope.limit(jobs_among(select), "jobs").then("ORDER BY sequence DESC"), limit)
+            .await
     }
 
     /// The last job of each repository that has had one lately.
-    pub(crate) async fn last_jobs_of_repositories(
-        &self,
-        scope: &Scope,
-        limit: usize,
-    ) -> StoreResult<Vec<JobRecord>> {
+    pub(crate) async fn last_jobs_of_repositories(&self, limit: usize) -> StoreResult<Vec<JobRecord>> {
         let select = "SELECT MAX(sequence) FROM job_summaries
             WHERE repository IS NOT NULL AND sequence > (SELECT MAX(sequence) - 10000 FROM job_summaries)";
-        let query = scope.limit_by(jobs_among(select), "submitter");
+        let query = self.scope.limit_by(jobs_among(select), "submitter");
         self.fetch_jobs(query.then("GROUP BY repository ORDER BY 1 DESC"), limit).await
     }
 }

@@ -187,10 +187,16 @@ impl Obstacle {
     }
 }
 
+/// It names flags, and in the alternate form keys.
 impl fmt::Display for Obstacle {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let with_keys = out.alternate();
+        let [node, cpus_key, memory, allow, image, allow_host] =
+            ["node", "cpus", "memory", "allow", "image", "allow_host"].map(|key| {
+                if with_keys { format!("`{key}`") } else { muster_common::base::wording::flag(key) }
+            });
         match self {
-            Self::NotTheNamedNode => write!(out, "is not the node that --node names"),
+            Self::NotTheNamedNode => write!(out, "is not the node that {node} names"),
             Self::Quarantined(reason) => write!(out, "is quarantined: {reason}"),
             Self::NoSandbox(Some(why)) => write!(out, "has no sandbox: {why}"),
             Self::NoSandbox(None) => write!(out, "has no sandbox"),
@@ -200,20 +206,20 @@ impl fmt::Display for Obstacle {
             Self::Lacks(Capability::CpuLimit) => {
                 write!(
                     out,
-                    "cannot enforce --cpus; that takes a cgroup that the node may manage, or the docker executor"
+                    "cannot enforce {cpus_key}; that takes a cgroup that the node may manage, or the docker executor"
                 )
             }
             Self::Lacks(Capability::MemoryLimit) => {
-                write!(out, "cannot enforce --memory; that takes a sandbox")
+                write!(out, "cannot enforce {memory}; that takes a sandbox")
             }
             Self::Lacks(Capability::NetworkIsolation) => {
-                write!(out, "cannot enforce --allow, or keep a secret from a job")
+                write!(out, "cannot enforce {allow}, or keep a secret from a job")
             }
             Self::LacksSecret(name) => write!(out, "does not keep the secret {name}"),
             Self::LacksAgent(Program { agent, name, .. }, place) => match place {
                 Place::Container => write!(
                     out,
-                    "has no {agent} in its image; put `{name}` in that and restart the node, or give --image"
+                    "has no {agent} in its image; put `{name}` in that and restart the node, or give {image}"
                 ),
                 Place::HostSandbox => write!(
                     out,
@@ -234,7 +240,7 @@ impl fmt::Display for Obstacle {
             Self::MayNotRunUnconfined(person) => {
                 write!(
                     out,
-                    "does not let {person} run unconfined; its owner can allow that with --allow-host {person}"
+                    "does not let {person} run unconfined; its owner can allow that with {allow_host} {person}"
                 )
             }
             Self::LacksLabel(key, value) => write!(out, "lacks the label {key}={value}"),

@@ -34,7 +34,7 @@ impl World {
     }
 
     fn why(&self, id: &JobId) -> String {
-        self.fleet.explain(&self.saved_jobs[id], self.now).summary
+        self.fleet.explain(&self.saved_jobs[id], self.now, true).summary
     }
 }
 

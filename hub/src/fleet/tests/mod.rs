@@ -179,6 +179,7 @@ fn submission(id: JobId, submitter: Name, spec: JobSpec) -> Submission {
         sealed_env: None,
         request_sha256: None,
         default_limits: Default::default(),
+        request_id: None,
         id,
         submitter,
         submitter_is_admin: false,
@@ -378,7 +379,10 @@ impl World {
         let id = JobId::for_request(&submitter, &self.counter.to_string());
         let earlier = spec.after.as_ref().map(|earlier| &self.saved_jobs[earlier]);
         self.waited.extend(earlier.filter(|earlier| !earlier.job.state.has_ended()).map(|_| id.clone()));
-        self.fleet.submit(submission(id, submitter, spec), earlier, self.now).map(|job| job.id)
+        self.fleet
+            .submit(submission(id, submitter, spec), earlier, self.now)
+            .map(|job| job.id)
+            .map_err(|refusal| refusal.to_string())
     }
 
     fn work(&mut self, (attempt, node): (AttemptId, usize), tokens: u64, park: Option<i64>) {
@@ -492,7 +496,7 @@ impl World {
         }
         for record in self.saved_jobs.values().filter(|record| record.is_active() && !record.is_waiting) {
             assert!(!self.nodes.iter().any(|node| !node.revoked && node.suits(record)), "a job was starved");
-            assert!(self.fleet.refusal(&record.needs()).is_some());
+            assert!(self.fleet.refusal(record).is_some());
         }
     }
 }

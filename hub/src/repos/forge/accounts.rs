@@ -1,28 +1,39 @@
 //! The forges that an admin has added, and their tokens, which leave this module only in a request to their forge.
 
-use super::error::unless;
 use super::gitea::Gitea;
 use super::github::Github;
 use super::gitlab::Gitlab;
+use super::http::unless;
 use super::http::{self, Api, Token};
-use super::{Forge, ForgeError, ForgeUrl, Outcome, ProjectPath};
-use crate::publishing::rows::ForgeRow;
+use super::rows::ForgeRow;
+use super::{Forge, ForgeUrl, ProjectPath};
+use crate::access::Action;
+use crate::access::Actor;
+use crate::access::Resource;
+use crate::access::audit::AuditTarget;
+use crate::access::audit::valid_word;
+use crate::access::authorize;
 use crate::repos::rows::RepositoryRow;
-use crate::storage::store::{Store, StoreError};
+use crate::storage::Db;
+use crate::storage::db::StoreError;
 use jiff::Timestamp;
+use muster_common::Error;
 use muster_common::base::ids::Name;
 use muster_common::base::sealing::SealingKey;
+use muster_common::base::wire;
 use muster_common::base::{files, keys};
 use muster_common::git::program::Git;
 use muster_common::job::publish::ForgeKind;
+use muster_proto::v1 as proto;
+use parking_lot::Mutex;
 use rustls::pki_types::CertificateDer;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use tokio::sync::OnceCell;
 
 pub(crate) struct Forges {
-    store: Store,
+    pub(super) db: Db,
     master_key: Arc<SealingKey>,
     extra_roots: Vec<CertificateDer<'static>>,
     /// Where the roots are written for git, if there are extra ones.
@@ -56,14 +67,14 @@ fn forge_of(kind: ForgeKind, api: Api) -> Box<dyn Forge> {
 impl Forges {
     pub(crate) fn new(
         hub_folder: &Path,
-        store: Store,
+        db: Db,
         master_key: Arc<SealingKey>,
         extra_ca: &[PathBuf],
     ) -> anyhow::Result<Self> {
         let extra_roots = keys::read_extra_ca(extra_ca)?;
         let roots_file = (!extra_roots.is_empty()).then(|| hub_folder.join("forge-roots.pem"));
         Ok(Self {
-            store,
+            db,
             master_key,
             extra_roots,
             roots_file,
@@ -72,14 +83,48 @@ impl Forges {
         })
     }
 
-    /// Stores the token if the forge takes it. Returns warnings too.
+    /// Stores the token if the forge takes it.
     pub(crate) async fn add(
+        &self,
+        caller: &Actor,
+        request: proto::AddForgeRequest,
+    ) -> Result<proto::AddForgeResponse, Error> {
+        let target = AuditTarget::valid::<ForgeUrl>(&request.url).with("kind", valid_word(&request.kind));
+        caller
+            .audited(Action::AddForge, target, async {
+                let (url, kind) = (request.url.parse()?, wire::word(&request.kind, "kind of forge")?);
+                let (row, warnings) =
+                    self.check_and_save(url, kind, Token::new(request.token)?, &caller.name).await?;
+                tracing::info!(forge = %row.url, by = %caller.name, "added");
+                Ok(proto::AddForgeResponse { forge: Some(row.into()), warnings })
+            })
+            .await
+    }
+
+    pub(crate) async fn list(&self, caller: &Actor) -> Result<Vec<proto::Forge>, Error> {
+        authorize(caller, Action::ReadAdministration, Resource::Hub)?;
+        Ok(self.rows().await?.into_iter().map(Into::into).collect())
+    }
+
+    pub(crate) async fn remove(&self, caller: &Actor, url: &str) -> Result<(), Error> {
+        caller
+            .audited(Action::RemoveForge, AuditTarget::valid::<ForgeUrl>(url), async {
+                let url = url.parse()?;
+                self.delete(&url).await?;
+                tracing::info!(forge = %url, by = %caller.name, "removed");
+                Ok(())
+            })
+            .await
+    }
+
+    /// Returns warnings too.
+    async fn check_and_save(
         &self,
         url: ForgeUrl,
         kind: ForgeKind,
         token: Token,
         by: &Name,
-    ) -> Outcome<(ForgeRow, Vec<String>)> {
+    ) -> Result<(ForgeRow, Vec<String>), Error> {
         let sealed_token =
             self.master_key.seal(&purpose(&url), token.reveal().as_bytes()).map_err(StoreError::failed)?;
         // Another token has other limits.
@@ -88,20 +133,23 @@ impl Forges {
         let added_at = Timestamp::now().as_millisecond();
         let row =
             ForgeRow { url, kind, account: account.login, sealed_token, added_by: by.clone(), added_at };
-        self.store.set_forge(&row).await?;
-        self.limits.lock().unwrap_or_else(PoisonError::into_inner).remove(&row.url);
+        self.save(&row).await?;
+        self.limits.lock().remove(&row.url);
         Ok((row, account.warnings))
     }
 
     /// The forge that a repository is on, and its path there. `None` unless an admin has added both.
-    pub(crate) async fn of(&self, repository: &RepositoryRow) -> Outcome<Option<(Connection, ProjectPath)>> {
+    pub(crate) async fn of(
+        &self,
+        repository: &RepositoryRow,
+    ) -> Result<Option<(Connection, ProjectPath)>, Error> {
         let Some(canonical) = repository.forge_address() else { return Ok(None) };
-        let forges = self.store.forges().await?;
+        let forges = self.rows().await?;
         let on_it = forges.iter().filter_map(|row| Some((row, row.url.path_of(canonical)?)));
         let Some((row, path)) = on_it.min_by_key(|(_, path)| path.len()) else { return Ok(None) };
         let token = self.master_key.unseal(&purpose(&row.url), &row.sealed_token);
         let token = token.and_then(|bytes| String::from_utf8(bytes).ok()).ok_or_else(|| {
-            ForgeError::permanent(format!(
+            Error::refused(format!(
                 "the token for {0} cannot be decrypted; give it again: muster forge add {0}",
                 row.url
             ))
@@ -111,9 +159,9 @@ impl Forges {
         Ok(Some((Connection { forge, account, api, roots_file: self.roots_file.clone() }, path.parse()?)))
     }
 
-    async fn api(&self, url: &ForgeUrl, token: Token) -> Outcome<Api> {
+    async fn api(&self, url: &ForgeUrl, token: Token) -> Result<Api, Error> {
         let client = self.http_client().await?;
-        let mut limits = self.limits.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut limits = self.limits.lock();
         let limited_until = limits.entry(url.clone()).or_default().clone();
         Ok(Api { client: client.clone(), forge: url.clone(), token, limited_until })
     }
@@ -173,7 +221,7 @@ impl Connection {
     }
 
     /// Makes the first request of a push. That tells of the token's own rights, where an API tells of its account's.
-    pub(crate) async fn token_may_push(&self, project: &ProjectPath) -> Outcome<bool> {
+    pub(crate) async fn token_may_push(&self, project: &ProjectPath) -> Result<bool, Error> {
         let url = format!("{}/info/refs?service=git-receive-pack", self.git_url(project));
         let answer =
             self.api.request(reqwest::Method::GET, &url, &format!("Basic {}", self.basic()), None).await;

@@ -1,7 +1,7 @@
 //! Where a forge is, and where a repository is on it.
 
+use muster_common::Error;
 use muster_common::base::text::quoted;
-use muster_common::base::wire::Invalid;
 use muster_common::require;
 use reqwest::Url;
 use serde::{Deserialize, Serialize};
@@ -13,14 +13,14 @@ use std::str::FromStr;
 pub(crate) struct ForgeUrl(String);
 
 impl FromStr for ForgeUrl {
-    type Err = Invalid;
+    type Err = Error;
 
     /// No error repeats the text, which may hold a password.
-    fn from_str(text: &str) -> Result<Self, Invalid> {
+    fn from_str(text: &str) -> Result<Self, Error> {
         let url = Url::parse(&if text.contains("://") { text.to_owned() } else { format!("https://{text}") });
         let url = url.ok().filter(|url| url.has_host() && url.query().is_none() && url.fragment().is_none());
         let url = url.filter(|_| text.len() <= 512).ok_or_else(|| {
-            Invalid("that is no address of a forge; one looks like https://git.example.com".to_owned())
+            Error::invalid("that is no address of a forge").hint("one looks like https://git.example.com")
         })?;
         require!(
             url.username().is_empty() && url.password().is_none(),
@@ -58,9 +58,9 @@ impl ForgeUrl {
 pub(crate) struct ProjectPath(String);
 
 impl FromStr for ProjectPath {
-    type Err = Invalid;
+    type Err = Error;
 
-    fn from_str(text: &str) -> Result<Self, Invalid> {
+    fn from_str(text: &str) -> Result<Self, Error> {
         let is_name = |name: &str| {
             !["", ".", ".."].contains(&name)
                 && name
@@ -84,10 +84,11 @@ impl fmt::Display for ProjectPath {
 
 impl ProjectPath {
     /// A longer path would name another endpoint on the forges that have no subgroups.
-    pub(super) fn owner_and_name(&self) -> Result<(&str, &str), Invalid> {
+    pub(super) fn owner_and_name(&self) -> Result<(&str, &str), Error> {
         let parts = self.0.split_once('/').filter(|(_, name)| !name.contains('/'));
         parts.ok_or_else(|| {
-            Invalid(format!("`{self}` is no repository on this forge; one looks like `team/app`"))
+            Error::refused(format!("`{self}` is no repository on this forge"))
+                .hint("one looks like `team/app`")
         })
     }
 }
@@ -117,7 +118,7 @@ mod tests {
             "x.test/?hunter2",
             "",
         ] {
-            assert!(!bad.parse::<ForgeUrl>().unwrap_err().0.contains("hunter2"), "{bad}");
+            assert!(!bad.parse::<ForgeUrl>().unwrap_err().to_string().contains("hunter2"), "{bad}");
         }
         assert!("http://[::1]:3000".parse::<ForgeUrl>().is_ok());
     }

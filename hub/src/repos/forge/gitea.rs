@@ -1,15 +1,16 @@
 //! Gitea, and Forgejo, which has the same API.
 
-use super::error::unless;
+use super::http::unless;
 use super::http::{Api, escaped};
 use super::shapes::{self, CombinedStatus, Permission, PullRequest, Remark, Repository, Status, User};
 use super::{
-    Account, Comment, FailedStatus, Forge, ForgeError, NewPull, Outcome, Person, Project, ProjectPath, Pull,
-    Route, Thread,
+    Account, Comment, FailedStatus, Forge, NewPull, Person, Project, ProjectPath, Pull, Route, Thread,
 };
+use crate::repos::forge::http_status;
 use jiff::Timestamp;
+use muster_common::Error;
 use muster_common::base::ids::{self, CommitId};
-use muster_common::require;
+use muster_common::refuse_unless;
 use reqwest::Method;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -76,21 +77,21 @@ fn conversations(mut comments: Vec<ReviewComment>) -> impl Iterator<Item = Threa
 }
 
 impl Gitea {
-    fn url(&self, project: &ProjectPath, rest: &str) -> Outcome<String> {
+    fn url(&self, project: &ProjectPath, rest: &str) -> Result<String, Error> {
         let (owner, name) = project.owner_and_name()?;
         Ok(format!("{}/api/v1/repos/{owner}/{name}{rest}", self.0.forge))
     }
 
     /// For an account that is not the repository's admin. Those who can be assigned are the ones who can write,
     /// unless a team may only read.
-    async fn is_assignable_writer(&self, project: &ProjectPath, person: &Person) -> Outcome<bool> {
+    async fn is_assignable_writer(&self, project: &ProjectPath, person: &Person) -> Result<bool, Error> {
         let assignable: Vec<User> = self.0.get(&self.url(project, "/assignees")?).await?;
         if !assignable.iter().any(|user| user.login == person.login) {
             return Ok(false);
         }
         // A person's own repository has no teams.
         let teams = unless(&[405], self.0.get::<Vec<Team>>(&self.url(project, "/teams")?).await)?;
-        require!(
+        refuse_unless!(
             teams.iter().flatten().all(Team::can_write),
             "{} tells only an admin of {project} who can write to it, because one of its teams cannot; make the \
              token's account an admin of the repository",
@@ -103,7 +104,7 @@ impl Gitea {
 #[async_trait::async_trait]
 impl Forge for Gitea {
     /// A token cannot list its scopes, but a call outside them is refused before anything else is looked at.
-    async fn account(&self) -> Outcome<Account> {
+    async fn account(&self) -> Result<Account, Error> {
         let api = format!("{}/api/v1", self.0.forge);
         let probed = async {
             let User { login } = self.0.get(&format!("{api}/user")).await?;
@@ -112,25 +113,25 @@ impl Forge for Gitea {
             unless(&[404], self.0.get::<Value>(&format!("{absent}/issues/1/comments")).await)?;
             Ok(Account { login, warnings: Vec::new() })
         };
-        probed.await.map_err(|fault: ForgeError| match fault.status() {
-            Some(403) => ForgeError::permanent(format!("the token needs the scopes {SCOPES}\n{fault}")),
+        probed.await.map_err(|fault: Error| match http_status(&fault) {
+            Some(403) => Error::refused(format!("the token needs the scopes {SCOPES}\n{fault}")),
             _ => fault,
         })
     }
 
-    async fn project(&self, path: &ProjectPath) -> Outcome<Project> {
+    async fn project(&self, path: &ProjectPath) -> Result<Project, Error> {
         Ok(self.0.get::<Repository>(&self.url(path, "")?).await?.at(path))
     }
 
     /// The list has no filter by branch. It is newest first.
-    async fn pulls(&self, route: &Route, branch: &str, since: Timestamp) -> Outcome<Vec<Pull>> {
+    async fn pulls(&self, route: &Route, branch: &str, since: Timestamp) -> Result<Vec<Pull>, Error> {
         let url = self.url(&route.target.path, "/pulls?state=all&limit=50")?;
         let is_older = |pull: &Option<PullRequest>| pull.as_ref().is_some_and(|pull| pull.created_at < since);
         let pulls = self.0.pages(&url, |page: Vec<Option<PullRequest>>| page, is_older).await?;
         Ok(pulls.into_iter().flatten().filter(|pull| pull.is_from(route, branch)).map(Into::into).collect())
     }
 
-    async fn pull(&self, route: &Route, number: u64) -> Outcome<Pull> {
+    async fn pull(&self, route: &Route, number: u64) -> Result<Pull, Error> {
         Ok(self
             .0
             .get::<PullRequest>(&self.url(&route.target.path, &format!("/pulls/{number}"))?)
@@ -138,7 +139,7 @@ impl Forge for Gitea {
             .into())
     }
 
-    async fn open_pull(&self, route: &Route, pull: &NewPull<'_>) -> Outcome<Pull> {
+    async fn open_pull(&self, route: &Route, pull: &NewPull<'_>) -> Result<Pull, Error> {
         let head =
             if route.is_via_fork() { shapes::qualified(route, pull.branch)? } else { pull.branch.to_owned() };
         let body = json!({"head": head, "base": pull.target, "title": pull.title, "body": pull.description});
@@ -149,12 +150,12 @@ impl Forge for Gitea {
             .into())
     }
 
-    async fn set_description(&self, route: &Route, number: u64, text: &str) -> Outcome<()> {
+    async fn set_description(&self, route: &Route, number: u64, text: &str) -> Result<(), Error> {
         let url = self.url(&route.target.path, &format!("/pulls/{number}"))?;
         self.0.send::<Value>(Method::PATCH, &url, json!({"body": text})).await.map(drop)
     }
 
-    async fn threads(&self, route: &Route, number: u64) -> Outcome<Vec<Thread>> {
+    async fn threads(&self, route: &Route, number: u64) -> Result<Vec<Thread>, Error> {
         let url = |rest: String| self.url(&route.target.path, &rest);
         let mut remarks: Vec<Remark> =
             self.0.list(&url(format!("/pulls/{number}/reviews?limit=50"))?).await?;
@@ -168,17 +169,24 @@ impl Forge for Gitea {
         Ok(remarks.into_iter().map(Remark::into_thread).chain(conversations(on_lines)).collect())
     }
 
-    async fn failed_statuses(&self, route: &Route, _: u64, commit: &CommitId) -> Outcome<Vec<FailedStatus>> {
+    async fn failed_statuses(
+        &self,
+        route: &Route,
+        _: u64,
+        commit: &CommitId,
+    ) -> Result<Vec<FailedStatus>, Error> {
         let url = self.url(&route.target.path, &format!("/commits/{commit}/status?limit=50"))?;
         let statuses = self.0.pages(&url, CombinedStatus::statuses, |_| false).await?;
         Ok(statuses.into_iter().filter_map(Status::if_failed).collect())
     }
 
-    async fn can_write(&self, route: &Route, _: u64, person: &Person) -> Outcome<bool> {
+    async fn can_write(&self, route: &Route, _: u64, person: &Person) -> Result<bool, Error> {
         let project = &route.target.path;
         let url = self.url(project, &format!("/collaborators/{}/permission", escaped(&person.login)))?;
         match self.0.get::<Permission>(&url).await {
-            Err(fault) if fault.status() == Some(403) => self.is_assignable_writer(project, person).await,
+            Err(fault) if http_status(&fault) == Some(403) => {
+                self.is_assignable_writer(project, person).await
+            }
             answer => Ok(unless(&[404], answer)?.is_some_and(|found| found.is_write())),
         }
     }

@@ -1,15 +1,17 @@
 //! GitHub, and GitHub Enterprise.
 
-use super::error::unless;
+use super::http::unless;
 use super::http::{Answer, Api, escaped, header};
 use super::shapes::{self, CombinedStatus, Permission, PullRequest, Remark, Repository, Status, User};
 use super::{
-    Account, Comment, FailedStatus, Forge, ForgeError, ForgeUrl, NewPull, Outcome, Person, Project,
-    ProjectPath, Pull, Route, Thread,
+    Account, Comment, FailedStatus, Forge, ForgeUrl, NewPull, Person, Project, ProjectPath, Pull, Route,
+    Thread,
 };
+use crate::repos::forge::http_status;
 use jiff::Timestamp;
+use muster_common::Error;
 use muster_common::base::ids::CommitId;
-use muster_common::require;
+use muster_common::refuse_unless;
 use reqwest::Method;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -132,7 +134,7 @@ impl Github {
         Self { api, rest, graphql }
     }
 
-    fn url(&self, project: &ProjectPath, rest: &str) -> Outcome<String> {
+    fn url(&self, project: &ProjectPath, rest: &str) -> Result<String, Error> {
         let (owner, name) = project.owner_and_name()?;
         Ok(format!("{}/repos/{owner}/{name}{rest}", self.rest))
     }
@@ -145,7 +147,7 @@ impl Github {
         route: &Route,
         number: u64,
         after: Option<String>,
-    ) -> Outcome<T> {
+    ) -> Result<T, Error> {
         let (owner, name) = route.target.path.owner_and_name()?;
         let query = json!({"query": query, "variables": {"owner": owner, "name": name, "number": number, "after": after}});
         let Answer::<Value> { content, headers } =
@@ -161,7 +163,7 @@ impl Github {
                 .map_err(|error| error.to_string()),
         };
         page.map_err(|why| {
-            ForgeError::permanent(format!(
+            Error::refused(format!(
                 "{} does not give the reviews: {}",
                 self.api.forge,
                 self.api.harmless(&why)
@@ -172,14 +174,13 @@ impl Github {
 
 impl Github {
     /// A fine-grained token cannot read check runs, but it can read those of Actions. The newest of each workflow counts.
-    async fn workflow_runs(&self, route: &Route, commit: &CommitId) -> Outcome<Vec<CheckRun>> {
+    async fn workflow_runs(&self, route: &Route, commit: &CommitId) -> Result<Vec<CheckRun>, Error> {
         let url = self.url(&route.target.path, &format!("/actions/runs?head_sha={commit}&per_page=100"))?;
         let runs =
             unless(&[403], self.api.pages(&url, |page: WorkflowRuns| page.workflow_runs, |_| false).await)?;
         let mut runs = runs.ok_or_else(|| {
-            ForgeError::permanent(
-                "the hub's token cannot read the results of CI; give it the right to read Actions",
-            )
+            Error::refused("the hub's token cannot read the results of CI")
+                .hint("give it the right to read Actions")
         })?;
         let mut seen = std::collections::HashSet::new();
         runs.retain(|run| seen.insert(run.name.clone()));
@@ -189,13 +190,13 @@ impl Github {
 
 #[async_trait::async_trait]
 impl Forge for Github {
-    async fn account(&self) -> Outcome<Account> {
+    async fn account(&self) -> Result<Account, Error> {
         let Answer::<User> { content, headers } =
             self.api.call(Method::GET, &format!("{}/user", self.rest), None).await?;
         let mut warnings = Vec::new();
         if let Some(scopes) = header(&headers, "x-oauth-scopes") {
             let has = |wanted: &str| scopes.split(',').any(|scope| scope.trim() == wanted);
-            require!(
+            refuse_unless!(
                 has("repo") || has("public_repo"),
                 "the token lacks the scope `repo`; make one that has it"
             );
@@ -222,18 +223,18 @@ impl Forge for Github {
         Ok(Account { login: content.login, warnings })
     }
 
-    async fn project(&self, path: &ProjectPath) -> Outcome<Project> {
+    async fn project(&self, path: &ProjectPath) -> Result<Project, Error> {
         Ok(self.api.get::<Repository>(&self.url(path, "")?).await?.at(path))
     }
 
-    async fn pulls(&self, route: &Route, branch: &str, _: Timestamp) -> Outcome<Vec<Pull>> {
+    async fn pulls(&self, route: &Route, branch: &str, _: Timestamp) -> Result<Vec<Pull>, Error> {
         let head = escaped(&shapes::qualified(route, branch)?);
         let url = self.url(&route.target.path, &format!("/pulls?state=all&head={head}&per_page=100"))?;
         let pulls = self.api.list::<PullRequest>(&url).await?;
         Ok(pulls.into_iter().filter(|pull| pull.is_from(route, branch)).map(Into::into).collect())
     }
 
-    async fn pull(&self, route: &Route, number: u64) -> Outcome<Pull> {
+    async fn pull(&self, route: &Route, number: u64) -> Result<Pull, Error> {
         Ok(self
             .api
             .get::<PullRequest>(&self.url(&route.target.path, &format!("/pulls/{number}"))?)
@@ -241,7 +242,7 @@ impl Forge for Github {
             .into())
     }
 
-    async fn open_pull(&self, route: &Route, pull: &NewPull<'_>) -> Outcome<Pull> {
+    async fn open_pull(&self, route: &Route, pull: &NewPull<'_>) -> Result<Pull, Error> {
         let head = shapes::qualified(route, pull.branch)?;
         let mut body =
             json!({"head": head, "base": pull.target, "title": pull.title, "body": pull.description});
@@ -257,12 +258,12 @@ impl Forge for Github {
         Ok(self.api.send::<PullRequest>(Method::POST, &url, body).await?.into())
     }
 
-    async fn set_description(&self, route: &Route, number: u64, text: &str) -> Outcome<()> {
+    async fn set_description(&self, route: &Route, number: u64, text: &str) -> Result<(), Error> {
         let url = self.url(&route.target.path, &format!("/pulls/{number}"))?;
         self.api.send::<Value>(Method::PATCH, &url, json!({"body": text})).await.map(drop)
     }
 
-    async fn threads(&self, route: &Route, number: u64) -> Outcome<Vec<Thread>> {
+    async fn threads(&self, route: &Route, number: u64) -> Result<Vec<Thread>, Error> {
         let mut threads = Vec::new();
         for list in [format!("/pulls/{number}/reviews"), format!("/issues/{number}/comments")] {
             let remarks =
@@ -282,7 +283,12 @@ impl Forge for Github {
         Err(self.api.too_many_pages())
     }
 
-    async fn failed_statuses(&self, route: &Route, _: u64, commit: &CommitId) -> Outcome<Vec<FailedStatus>> {
+    async fn failed_statuses(
+        &self,
+        route: &Route,
+        _: u64,
+        commit: &CommitId,
+    ) -> Result<Vec<FailedStatus>, Error> {
         let url = |list| self.url(&route.target.path, &format!("/commits/{commit}/{list}?per_page=100"));
         let statuses = self.api.pages(&url("status")?, CombinedStatus::statuses, |_| false).await?;
         let mut failed: Vec<_> = statuses.into_iter().filter_map(Status::if_failed).collect();
@@ -300,11 +306,11 @@ impl Forge for Github {
         Ok(failed)
     }
 
-    async fn can_write(&self, route: &Route, pull: u64, person: &Person) -> Outcome<bool> {
+    async fn can_write(&self, route: &Route, pull: u64, person: &Person) -> Result<bool, Error> {
         let url =
             self.url(&route.target.path, &format!("/collaborators/{}/permission", escaped(&person.login)))?;
         match self.api.get::<Permission>(&url).await {
-            Err(fault) if fault.status() == Some(403) => {
+            Err(fault) if http_status(&fault) == Some(403) => {
                 let reviews: Value = self.query(REVIEWERS, "reviews", route, pull, None).await?;
                 let is_theirs = |review: &&Value| {
                     review["author"]["__typename"] == "User"

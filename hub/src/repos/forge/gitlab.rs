@@ -1,15 +1,16 @@
 //! GitLab, whose pull requests are merge requests.
 
-use super::error::ForgeError;
-use super::error::unless;
+use super::http::unless;
 use super::http::{Api, escaped};
 use super::{
-    Account, Comment, FailedStatus, Forge, NewPull, Outcome, Person, Project, ProjectPath, Pull, PullState,
-    Route, Thread,
+    Account, Comment, FailedStatus, Forge, NewPull, Person, Project, ProjectPath, Pull, PullState, Route,
+    Thread,
 };
+use crate::repos::forge::http_status;
 use jiff::Timestamp;
+use muster_common::Error;
 use muster_common::base::ids::{BranchName, CommitId};
-use muster_common::require;
+use muster_common::refuse_unless;
 use reqwest::Method;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -158,12 +159,12 @@ impl Gitlab {
 
 #[async_trait::async_trait]
 impl Forge for Gitlab {
-    async fn account(&self) -> Outcome<Account> {
+    async fn account(&self) -> Result<Account, Error> {
         let token =
             unless(&[400, 404], self.0.get::<AccessToken>(&self.url("personal_access_tokens/self")).await)?;
         let warning = match token {
             Some(AccessToken { scopes, expires_at }) => {
-                require!(
+                refuse_unless!(
                     scopes.iter().any(|scope| scope == "api"),
                     "the token lacks the scope `api`; make one that has it"
                 );
@@ -175,7 +176,7 @@ impl Forge for Gitlab {
         Ok(Account { login: user.username, warnings: warning.into_iter().collect() })
     }
 
-    async fn project(&self, path: &ProjectPath) -> Outcome<Project> {
+    async fn project(&self, path: &ProjectPath) -> Result<Project, Error> {
         let found: ProjectDetails =
             self.0.get(&self.url(&format!("projects/{}", escaped(&path.to_string())))).await?;
         Ok(Project {
@@ -190,14 +191,14 @@ impl Forge for Gitlab {
         })
     }
 
-    async fn pulls(&self, route: &Route, branch: &str, _: Timestamp) -> Outcome<Vec<Pull>> {
+    async fn pulls(&self, route: &Route, branch: &str, _: Timestamp) -> Result<Vec<Pull>, Error> {
         let query = format!("?state=all&source_branch={}&per_page=100", escaped(branch));
         let requests: Vec<MergeRequest> = self.0.list(&self.merge_requests(&route.target, &query)).await?;
         let ours = requests.into_iter().filter(|request| request.source_project_id == Some(route.source.id));
         Ok(ours.map(Into::into).collect())
     }
 
-    async fn pull(&self, route: &Route, number: u64) -> Outcome<Pull> {
+    async fn pull(&self, route: &Route, number: u64) -> Result<Pull, Error> {
         Ok(self
             .0
             .get::<MergeRequest>(&self.merge_requests(&route.target, &format!("/{number}")))
@@ -206,7 +207,7 @@ impl Forge for Gitlab {
     }
 
     /// It is made in the project that has the branch.
-    async fn open_pull(&self, route: &Route, pull: &NewPull<'_>) -> Outcome<Pull> {
+    async fn open_pull(&self, route: &Route, pull: &NewPull<'_>) -> Result<Pull, Error> {
         let body = json!({
             "source_branch": pull.branch,
             "target_branch": pull.target,
@@ -221,10 +222,13 @@ impl Forge for Gitlab {
                 .send::<MergeRequest>(Method::POST, &self.merge_requests(&route.source, ""), body.clone())
                 .await
             {
-                Err(ForgeError::Permanent { why, status: Some(400 | 409 | 422) }) if is_too_early(&why) => {
+                Err(refusal)
+                    if matches!(http_status(&refusal), Some(400 | 409 | 422))
+                        && is_too_early(&refusal.to_string()) =>
+                {
                     match pauses.next() {
                         Some(pause) => tokio::time::sleep(pause).await,
-                        None => return Err(ForgeError::transient(why)),
+                        None => return Err(refusal.with_kind(muster_common::Kind::Upstream)),
                     }
                 }
                 opened => return Ok(opened?.into()),
@@ -232,12 +236,12 @@ impl Forge for Gitlab {
         }
     }
 
-    async fn set_description(&self, route: &Route, number: u64, text: &str) -> Outcome<()> {
+    async fn set_description(&self, route: &Route, number: u64, text: &str) -> Result<(), Error> {
         let url = self.merge_requests(&route.target, &format!("/{number}"));
         self.0.send::<Value>(Method::PUT, &url, json!({"description": text})).await.map(drop)
     }
 
-    async fn threads(&self, route: &Route, number: u64) -> Outcome<Vec<Thread>> {
+    async fn threads(&self, route: &Route, number: u64) -> Result<Vec<Thread>, Error> {
         let url = self.merge_requests(&route.target, &format!("/{number}/discussions?per_page=100"));
         Ok(self.0.list::<Discussion>(&url).await?.into_iter().filter_map(Discussion::if_open).collect())
     }
@@ -248,7 +252,7 @@ impl Forge for Gitlab {
         route: &Route,
         pull: u64,
         commit: &CommitId,
-    ) -> Outcome<Vec<FailedStatus>> {
+    ) -> Result<Vec<FailedStatus>, Error> {
         let request: MergeRequest =
             self.0.get(&self.merge_requests(&route.target, &format!("/{pull}"))).await?;
         // A commit has the statuses of all its pipelines, and a pipeline of the merged result has another commit.
@@ -278,7 +282,7 @@ impl Forge for Gitlab {
         Ok(failed)
     }
 
-    async fn can_write(&self, route: &Route, _: u64, person: &Person) -> Outcome<bool> {
+    async fn can_write(&self, route: &Route, _: u64, person: &Person) -> Result<bool, Error> {
         let Some(id) = person.id else { return Ok(false) };
         let member =
             self.0.get::<Member>(&self.url(&format!("projects/{}/members/all/{id}", route.target.id))).await;

@@ -1,18 +1,21 @@
 //! Calls to a forge's API: with a deadline, of a bounded size, and never redirected.
 
-use super::{ForgeError, ForgeUrl, Outcome};
+use super::ForgeUrl;
+use crate::telemetry;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use jiff::{SignedDuration, Timestamp};
+use muster_common::Error;
+use muster_common::Wording;
 use muster_common::base::text::{one_line, shorten};
-use muster_common::base::wire::Invalid;
-use muster_common::require;
+use muster_common::refuse_unless;
+use parking_lot::Mutex;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
 use reqwest::{Client, Method, Response, StatusCode};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 const MAX_ANSWER: usize = 16 << 20;
@@ -21,6 +24,28 @@ const MAX_PAGES: usize = 40;
 const SHORT_WAIT: SignedDuration = SignedDuration::from_secs(5);
 const DEFAULT_WAIT: i64 = 60;
 const MAX_WAIT: i64 = 3600;
+
+/// The cause of an error that is a forge's refusal.
+#[derive(Debug, thiserror::Error)]
+#[error("HTTP {0}")]
+struct HttpStatus(u16);
+
+/// The cause of an error after which trying again is of no use before that time.
+#[derive(Debug, thiserror::Error)]
+#[error("not before {0}")]
+pub(crate) struct RetryAt(pub Timestamp);
+
+pub(crate) fn http_status(error: &Error) -> Option<u16> {
+    error.cause().map(|HttpStatus(status)| *status)
+}
+
+/// `None` if the forge answered with one of these statuses.
+pub(super) fn unless<T>(statuses: &[u16], outcome: Result<T, Error>) -> Result<Option<T>, Error> {
+    match outcome {
+        Err(fault) if http_status(&fault).is_some_and(|status| statuses.contains(&status)) => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
 
 pub(super) fn client(tls: rustls::ClientConfig) -> reqwest::Result<Client> {
     Client::builder()
@@ -43,8 +68,8 @@ pub(super) fn escaped(text: &str) -> String {
 pub(crate) struct Token(String);
 
 impl Token {
-    pub(crate) fn new(text: String) -> Result<Self, Invalid> {
-        require!(
+    pub(crate) fn new(text: String) -> Result<Self, Error> {
+        muster_common::require!(
             (8..=4096).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_graphic()),
             "that is no token: one has 8 to 4096 characters, and no space. It comes on standard input"
         );
@@ -80,7 +105,7 @@ pub(super) fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> 
 }
 
 impl Api {
-    pub(super) async fn get<T: DeserializeOwned>(&self, url: &str) -> Outcome<T> {
+    pub(super) async fn get<T: DeserializeOwned>(&self, url: &str) -> Result<T, Error> {
         Ok(self.call(Method::GET, url, None).await?.content)
     }
 
@@ -89,11 +114,11 @@ impl Api {
         method: Method,
         url: &str,
         body: Value,
-    ) -> Outcome<T> {
+    ) -> Result<T, Error> {
         Ok(self.call(method, url, Some(body)).await?.content)
     }
 
-    pub(super) async fn list<T: DeserializeOwned>(&self, url: &str) -> Outcome<Vec<T>> {
+    pub(super) async fn list<T: DeserializeOwned>(&self, url: &str) -> Result<Vec<T>, Error> {
         // Gitea and Forgejo put `null` in place of an item that they cannot load.
         Ok(self.pages(url, |page: Vec<Option<T>>| page, |_| false).await?.into_iter().flatten().collect())
     }
@@ -104,7 +129,7 @@ impl Api {
         url: &str,
         items_of: impl Fn(P) -> Vec<T>,
         is_far_enough: impl Fn(&T) -> bool,
-    ) -> Outcome<Vec<T>> {
+    ) -> Result<Vec<T>, Error> {
         let mut items = Vec::new();
         for page in 1..=MAX_PAGES {
             let Answer { content, headers } =
@@ -122,8 +147,8 @@ impl Api {
         Err(self.too_many_pages())
     }
 
-    pub(super) fn too_many_pages(&self) -> ForgeError {
-        ForgeError::permanent(format!("a list from {} is too long to be read", self.forge))
+    pub(super) fn too_many_pages(&self) -> Error {
+        Error::refused(format!("a list from {} is too long to be read", self.forge))
     }
 
     pub(super) async fn call<T: DeserializeOwned>(
@@ -131,15 +156,16 @@ impl Api {
         method: Method,
         url: &str,
         body: Option<Value>,
-    ) -> Outcome<Answer<T>> {
+    ) -> Result<Answer<T>, Error> {
         let response = self.request(method, url, &format!("Bearer {}", self.token.0), body).await?;
         let headers = response.headers().clone();
         let content = serde_json::from_slice(&self.read(response).await?).map_err(|error| {
-            ForgeError::permanent(format!(
-                "the answer from {} cannot be read ({}); check the forge's address and kind",
+            Error::refused(format!(
+                "the answer from {} cannot be read ({})",
                 self.forge,
                 self.harmless(&error.to_string())
             ))
+            .hint("check the forge's address and kind")
         })?;
         Ok(Answer { content, headers })
     }
@@ -151,9 +177,9 @@ impl Api {
         url: &str,
         authorization: &str,
         body: Option<Value>,
-    ) -> Outcome<Response> {
-        let mut authorization = HeaderValue::from_str(authorization)
-            .map_err(|_| ForgeError::permanent("the token is malformed"))?;
+    ) -> Result<Response, Error> {
+        let mut authorization =
+            HeaderValue::from_str(authorization).map_err(|_| Error::refused("the token is malformed"))?;
         authorization.set_sensitive(true);
         for _ in 0..3 {
             let left = Timestamp::now().duration_until(self.limit());
@@ -167,7 +193,14 @@ impl Api {
             if let Some(body) = &body {
                 request = request.header(CONTENT_TYPE, "application/json").body(body.to_string());
             }
-            let response = request.send().await.map_err(|error| self.unreachable(error))?;
+            let (began, sent) = (std::time::Instant::now(), request.send().await);
+            let class = sent
+                .as_ref()
+                .map_or("none".to_owned(), |answer| telemetry::status_class(answer.status().as_u16()));
+            telemetry::FORGE_SECONDS
+                .with_label_values(&[method.as_str(), &class])
+                .observe(began.elapsed().as_secs_f64());
+            let response = sent.map_err(|error| self.unreachable(error))?;
             let (status, headers) = (response.status(), response.headers().clone());
             if status.is_success() {
                 return Ok(response);
@@ -182,57 +215,60 @@ impl Api {
     }
 
     fn limit(&self) -> Timestamp {
-        *self.limited_until.lock().unwrap_or_else(PoisonError::into_inner)
+        *self.limited_until.lock()
     }
 
     pub(super) fn note_limit(&self, headers: &HeaderMap) {
-        *self.limited_until.lock().unwrap_or_else(PoisonError::into_inner) =
-            end_of_limit(headers, Timestamp::now());
+        *self.limited_until.lock() = end_of_limit(headers, Timestamp::now());
     }
 
-    pub(super) fn rate_limited(&self) -> ForgeError {
+    pub(super) fn rate_limited(&self) -> Error {
         let until = self.limit();
         let why = format!("the token has reached a rate limit of {}, until {until:.0}", self.forge);
-        ForgeError::Transient { why, not_before: Some(until) }
+        Error::upstream(why).caused_by(RetryAt(until))
     }
 
-    async fn read(&self, mut response: Response) -> Outcome<Vec<u8>> {
+    async fn read(&self, mut response: Response) -> Result<Vec<u8>, Error> {
         let mut bytes = Vec::new();
         while let Some(piece) = response.chunk().await.map_err(|error| self.unreachable(error))? {
-            require!(bytes.len() + piece.len() <= MAX_ANSWER, "an answer from {} exceeds 16 MiB", self.forge);
+            refuse_unless!(
+                bytes.len() + piece.len() <= MAX_ANSWER,
+                "an answer from {} exceeds 16 MiB",
+                self.forge
+            );
             bytes.extend(piece);
         }
         Ok(bytes)
     }
 
-    fn unreachable(&self, error: reqwest::Error) -> ForgeError {
+    fn unreachable(&self, error: reqwest::Error) -> Error {
         let (forge, cause) =
             (&self.forge, self.harmless(&anyhow::Error::from(error).root_cause().to_string()));
         match cause.contains("certificate") {
-            true => ForgeError::permanent(format!(
-                "the hub does not trust {forge} ({cause}); its `extra_ca` setting names further authorities"
-            )),
-            false => ForgeError::transient(format!("{forge} cannot be reached: {cause}")),
+            true => Error::refused(format!("the hub does not trust {forge} ({cause})"))
+                .hint("its `extra_ca` setting names further authorities"),
+            false => Error::upstream(format!("{forge} cannot be reached: {cause}")),
         }
     }
 
-    fn refusal(&self, method: &Method, url: &str, status: StatusCode, said: &str) -> ForgeError {
+    fn refusal(&self, method: &Method, url: &str, status: StatusCode, said: &str) -> Error {
         let forge = &self.forge;
         let path = reqwest::Url::parse(url).map(|url| url.path().to_owned()).unwrap_or_default();
         let said = if said.is_empty() { String::new() } else { format!(": {}", self.harmless(said)) };
         let why = format!("{forge} answered {method} {path} with {}{said}", status.as_u16());
-        let why = match status.as_u16() {
-            408 | 500.. => return ForgeError::transient(why),
-            401 => format!(
-                "{why}\nThe token is wrong, has expired or was revoked; an admin can give another: muster forge add {forge}"
-            ),
-            300..=399 => format!(
-                "{why}\nThe hub follows no redirect. If the repository has moved, an admin can say where: \
-                 muster repo set --upstream URL"
-            ),
-            _ => why,
+        let refusal = match status.as_u16() {
+            408 | 500.. => return Error::upstream(why),
+            401 => Error::refused(why).hint_below(format!(
+                "The token is wrong, has expired or was revoked; an admin can give another: muster forge add {forge}"
+            )),
+            300..=399 => Error::refused(why).hint_below(Wording::command(
+                "The hub follows no redirect. If the repository has moved, an admin can say where",
+                "repo set",
+                "--upstream URL",
+            )),
+            _ => Error::refused(why),
         };
-        ForgeError::Permanent { why, status: Some(status.as_u16()) }
+        refusal.caused_by(HttpStatus(status.as_u16()))
     }
 
     /// The forge's words, fit to be shown.

@@ -2,39 +2,41 @@
 
 mod accounts;
 mod address;
-mod error;
+
 mod gitea;
 mod github;
 mod gitlab;
 mod http;
+mod rows;
 mod shapes;
 
 pub(crate) use accounts::{Connection, Forges};
 pub(crate) use address::{ForgeUrl, ProjectPath};
-pub(crate) use error::{ForgeError, Outcome};
-pub(crate) use http::Token;
+
+pub(crate) use http::{RetryAt, http_status};
 
 use jiff::Timestamp;
+use muster_common::Error;
 use muster_common::base::ids::{BranchName, CommitId};
 
 #[async_trait::async_trait]
 pub(crate) trait Forge: Send + Sync {
     /// Fails if the token lacks a right that publishing needs on every repository.
-    async fn account(&self) -> Outcome<Account>;
+    async fn account(&self) -> Result<Account, Error>;
 
-    async fn project(&self, path: &ProjectPath) -> Outcome<Project>;
+    async fn project(&self, path: &ProjectPath) -> Result<Project, Error>;
 
     /// The branch's pull requests, closed ones too. None is older than `since`.
-    async fn pulls(&self, route: &Route, branch: &str, since: Timestamp) -> Outcome<Vec<Pull>>;
+    async fn pulls(&self, route: &Route, branch: &str, since: Timestamp) -> Result<Vec<Pull>, Error>;
 
-    async fn pull(&self, route: &Route, number: u64) -> Outcome<Pull>;
+    async fn pull(&self, route: &Route, number: u64) -> Result<Pull, Error>;
 
-    async fn open_pull(&self, route: &Route, pull: &NewPull<'_>) -> Outcome<Pull>;
+    async fn open_pull(&self, route: &Route, pull: &NewPull<'_>) -> Result<Pull, Error>;
 
-    async fn set_description(&self, route: &Route, number: u64, text: &str) -> Outcome<()>;
+    async fn set_description(&self, route: &Route, number: u64, text: &str) -> Result<(), Error>;
 
     /// All that is neither resolved, dismissed nor a draft, by anybody.
-    async fn threads(&self, route: &Route, number: u64) -> Outcome<Vec<Thread>>;
+    async fn threads(&self, route: &Route, number: u64) -> Result<Vec<Thread>, Error>;
 
     /// A forge takes statuses only from those who can write, and from its own CI.
     async fn failed_statuses(
@@ -42,9 +44,9 @@ pub(crate) trait Forge: Send + Sync {
         route: &Route,
         pull: u64,
         commit: &CommitId,
-    ) -> Outcome<Vec<FailedStatus>>;
+    ) -> Result<Vec<FailedStatus>, Error>;
 
-    async fn can_write(&self, route: &Route, pull: u64, person: &Person) -> Outcome<bool>;
+    async fn can_write(&self, route: &Route, pull: u64, person: &Person) -> Result<bool, Error>;
 }
 
 pub(crate) struct Account {

@@ -1,7 +1,8 @@
 //! The JSON that GitHub and Gitea have in common.
 
-use super::{Outcome, Person, Project, ProjectPath, Pull, PullState, Route, Thread};
+use super::{Person, Project, ProjectPath, Pull, PullState, Route, Thread};
 use jiff::Timestamp;
+use muster_common::Error;
 use muster_common::base::ids::BranchName;
 use serde::Deserialize;
 
@@ -103,7 +104,7 @@ impl From<PullRequest> for Pull {
 }
 
 /// `OWNER:BRANCH`, which names a branch in a fork.
-pub(super) fn qualified(route: &Route, branch: &str) -> Outcome<String> {
+pub(super) fn qualified(route: &Route, branch: &str) -> Result<String, Error> {
     Ok(format!("{}:{branch}", route.source.path.owner_and_name()?.0))
 }
 

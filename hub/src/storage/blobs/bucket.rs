@@ -1,7 +1,7 @@
 //! Blobs in an S3 bucket.
 
 use super::Key;
-use crate::storage::store::{StoreError, StoreResult};
+use crate::storage::db::{StoreError, StoreResult};
 use anyhow::Context;
 use futures_util::{StreamExt, TryStreamExt};
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};

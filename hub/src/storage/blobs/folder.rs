@@ -1,13 +1,14 @@
 //! Blobs as files in a folder.
 
 use super::Key;
-use crate::storage::store::{StoreError, StoreResult};
+use crate::storage::db::{StoreError, StoreResult};
 use muster_common::base::files;
+use parking_lot::Mutex;
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use tempfile::{NamedTempFile, TempPath};
 
 const INCOMING: &str = "incoming";
@@ -58,7 +59,7 @@ impl Folder {
 
     fn move_in(&self, file: TempPath, path: &Path) -> io::Result<()> {
         let folder = path.parent().unwrap_or(&self.folder);
-        let lasting = || self.lasting_folders.lock().unwrap_or_else(PoisonError::into_inner);
+        let lasting = || self.lasting_folders.lock();
         if !(folder.is_dir() && lasting().contains(folder)) {
             fs::create_dir_all(folder)?;
             let above = folder.ancestors().skip(1);
@@ -91,13 +92,13 @@ impl Folder {
     }
 
     /// No process removes a blob while the returned value lives.
-    pub(crate) fn hold(&self) -> io::Result<File> {
+    pub(crate) fn pin(&self) -> io::Result<File> {
         let folder = File::open(&self.folder)?;
         folder.lock_shared().map(|()| folder)
     }
 
-    /// Returns false, and removes nothing, while a backup has a [`Self::hold`].
-    pub(super) async fn remove_unless_held(&self, keys: &[Key]) -> StoreResult<bool> {
+    /// Returns false, and removes nothing, while a backup has a [`Self::pin`].
+    pub(super) async fn remove_unless_pinned(&self, keys: &[Key]) -> StoreResult<bool> {
         let (root, paths): (_, Vec<_>) =
             (self.folder.clone(), keys.iter().map(|key| self.folder.join(&key.0)).collect());
         blocking(move || {

@@ -8,7 +8,7 @@ mod tests;
 
 pub(crate) use folder::Folder;
 
-use crate::storage::store::{StoreError, StoreResult};
+use crate::storage::db::{StoreError, StoreResult};
 use bucket::Bucket;
 use futures_util::{StreamExt, TryStreamExt};
 use muster_common::base::ids::{JobId, PackId, random_id};
@@ -123,11 +123,11 @@ impl Blobs {
         }
     }
 
-    /// Returns false, and removes nothing, while a backup has a [`Folder::hold`].
-    pub(crate) async fn remove_unless_held(&self, keys: &[Key]) -> StoreResult<bool> {
+    /// Returns false, and removes nothing, while a backup has a [`Folder::pin`].
+    pub(crate) async fn remove_unless_pinned(&self, keys: &[Key]) -> StoreResult<bool> {
         match &self.bucket {
             Some(bucket) => bucket.remove(keys).await.map(|()| true),
-            None => self.folder.remove_unless_held(keys).await,
+            None => self.folder.remove_unless_pinned(keys).await,
         }
     }
 

@@ -32,7 +32,7 @@ async fn a_blob_of_any_size_comes_back_whole_until_it_is_removed() {
         assert_eq!(std::fs::read_dir(blobs.incoming()).unwrap().count(), 0);
 
         for _twice in 0..2 {
-            assert!(blobs.remove_unless_held(&keys).await.unwrap());
+            assert!(blobs.remove_unless_pinned(&keys).await.unwrap());
         }
         assert_eq!(blobs.size(&keys[1]).await.unwrap(), 0);
         assert!(blobs.read(&keys[0]).await.is_err());

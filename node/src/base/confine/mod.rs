@@ -86,7 +86,7 @@ pub(crate) struct NamespacePlan {
 /// In a new process, after the fork. A daemon that was started with `nohup` or `&` ignores some signals, and would
 /// pass that on.
 pub(crate) fn reset_signals() {
-    // SAFETY: the default action needs no handler, and all zeroes is the empty set. Invalid numbers are refused.
+    // SAFETY: the default action needs no handler, and all zeroes is the empty set. Error numbers are refused.
     unsafe {
         (1..=64).for_each(|signal| _ = libc::signal(signal, libc::SIG_DFL));
         // The C library refuses the two signals that it uses itself, and its `posix_spawn` leaves them ignored.

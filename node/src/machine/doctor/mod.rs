@@ -13,6 +13,7 @@ use crate::sandbox::helper_job;
 use anyhow::{Context, Result};
 use compare::Comparison;
 use muster_common::base::text::shorten;
+use muster_common::describe;
 use muster_common::fleet::doctor::Diagnosis;
 use muster_common::fleet::posture::Posture;
 use survey::Survey;
@@ -31,8 +32,7 @@ pub(crate) async fn diagnose(node: &Node) -> Diagnosis {
         format!("it has no sandbox, so it takes only jobs with --isolation host: {}", shorten(&why, 1200))
     }));
     let mut or_note = |place: &str, survey: Result<Survey>| {
-        let note =
-            |error| format!("its {place} could not be surveyed: {}", shorten(&format!("{error:#}"), 1200));
+        let note = |error| format!("its {place} could not be surveyed: {}", shorten(&describe(&error), 1200));
         survey.map_err(|error| problems.push(note(error))).ok()
     };
     let (host, inside) = (or_note("host", host), inside.and_then(|inside| or_note("sandbox", inside)));

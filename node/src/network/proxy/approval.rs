@@ -2,10 +2,10 @@
 
 use super::Proxy;
 use muster_common::network::{Destination, Host, MAX_QUESTIONS, Question, Rule, is_public};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 const ANSWER_POLL: Duration = Duration::from_millis(50);
@@ -70,7 +70,7 @@ impl Proxy {
     fn put_question(&self, destination: &Destination, name: Option<&Host>) -> Option<Instant> {
         let asking = self.config.asking.as_ref().filter(|_| self.may_ask(destination))?;
         let (rule, state_files) = (Rule::only(destination), &self.config.state_files);
-        let mut deadlines = self.deadlines.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut deadlines = self.deadlines.0.lock();
         if let Some(deadline) = deadlines.get(&rule) {
             return Some(*deadline);
         }

@@ -9,9 +9,9 @@ use hyper::StatusCode;
 use muster_common::base::ids::JobId;
 use muster_common::base::text::{one_line, shorten};
 use muster_common::network::{Contact, Destination, MAX_CONTACTS, Verdict};
+use parking_lot::{Mutex, MutexGuard};
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// A job that is refused more often than this would drown its own output.
 const MAX_NOTES: usize = 30;
@@ -53,7 +53,7 @@ impl ConnectionLog {
     }
 
     fn entries(&self) -> MutexGuard<'_, Entries> {
-        self.entries.lock().unwrap_or_else(PoisonError::into_inner)
+        self.entries.lock()
     }
 
     pub(super) fn safe(&self, text: &str) -> String {

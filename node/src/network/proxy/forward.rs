@@ -12,7 +12,8 @@ use hyper::{HeaderMap, Method, Request, Response, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
 use muster_common::job::grant::Secret;
 use muster_common::network::{Destination, is_public};
-use std::sync::{Arc, Mutex, PoisonError};
+use parking_lot::Mutex;
+use std::sync::Arc;
 use tokio::io::AsyncWriteExt;
 
 pub(super) type Body = http_body_util::combinators::UnsyncBoxBody<Bytes, hyper::Error>;
@@ -51,8 +52,7 @@ pub(super) struct Upgrades(Mutex<Option<(OnUpgrade, OnUpgrade, Arc<Patterns>)>>)
 
 impl Upgrades {
     pub(super) async fn relay(&self) {
-        let Some((client, upstream, echoes)) = self.0.lock().unwrap_or_else(PoisonError::into_inner).take()
-        else {
+        let Some((client, upstream, echoes)) = self.0.lock().take() else {
             return;
         };
         let Ok((client, upstream)) = tokio::try_join!(client, upstream) else { return };
@@ -120,8 +120,7 @@ impl Target {
         let has_switched = response.status() == StatusCode::SWITCHING_PROTOCOLS;
         if has_switched {
             let client = upgrade.ok_or_else(|| Refusal::failed("it switched protocols unasked"))?;
-            *upgrades.0.lock().unwrap_or_else(PoisonError::into_inner) =
-                Some((client, hyper::upgrade::on(&mut response), echoes.clone()));
+            *upgrades.0.lock() = Some((client, hyper::upgrade::on(&mut response), echoes.clone()));
         }
         strip_hop_by_hop(response.headers_mut(), has_switched);
         keys::mask_headers(response.headers_mut(), &echoes);

@@ -11,10 +11,11 @@ use hyper::{Method, Response};
 use jiff::Timestamp;
 use muster_common::agent::usage::{self, Meter, Usage};
 use muster_common::network::{Destination, Rule};
+use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 /// Some calls to a model's server cost nothing and report no usage, but not this many in a row.
 const MAX_UNCOUNTED: u32 = 20;
@@ -69,7 +70,7 @@ impl UsageMeter {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock()
     }
 
     /// The answer that spends the budget may be the agent's last, so it is the request after it that stops the step.

@@ -10,8 +10,9 @@ use hyper::header::{HOST, PROXY_AUTHORIZATION};
 use hyper::{Request, Response, Uri, Version};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use muster_common::config::settings::values;
+use parking_lot::{Mutex, MutexGuard};
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
@@ -90,7 +91,7 @@ pub(super) struct Pool(Mutex<Vec<Sender>>);
 
 impl Pool {
     fn senders(&self) -> MutexGuard<'_, Vec<Sender>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 
     fn take_idle(&self) -> Option<Sender> {

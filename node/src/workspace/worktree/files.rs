@@ -260,7 +260,7 @@ impl Scan<'_> {
     }
 
     fn leave_out(&mut self, path: &Path, why: &anyhow::Error) {
-        let why = shorten(&super::describe(why), 100);
+        let why = shorten(&muster_common::describe(why), 100);
         self.added
             .left_out
             .push(format!("{} ({why})", quoted(&self.module.path.join(path).to_string_lossy())));

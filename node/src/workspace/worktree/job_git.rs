@@ -4,6 +4,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use muster_common::base::ids::CommitId;
 use muster_common::base::text::shorten;
+use muster_common::describe;
 use muster_common::git::contents;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
@@ -125,7 +126,7 @@ pub(crate) fn print_staging() -> Result<()> {
                 head: None,
                 tree: String::new(),
                 conflicts: Vec::new(),
-                complaint: Some(format!("{error:#}")),
+                complaint: Some(describe(&error)),
             };
             staging
                 .worktrees
@@ -211,7 +212,7 @@ fn stage(folder: &Path) -> Result<(Staged, Vec<PathBuf>)> {
         )
     };
     // New files outside a sparse checkout take an option that an old git lacks.
-    let complaint = add(&[]).err().filter(|_| add(&["--sparse"]).is_err()).map(|error| format!("{error:#}"));
+    let complaint = add(&[]).err().filter(|_| add(&["--sparse"]).is_err()).map(|error| describe(&error));
     let conflicts = conflicts.into_iter().take(MAX_LISTED).collect();
     Ok((Staged { head, tree: git.line(&["write-tree"])?, conflicts, complaint }, submodules))
 }

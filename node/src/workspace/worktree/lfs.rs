@@ -5,6 +5,7 @@ use super::{checkout, files::note_status, history};
 use anyhow::{Context, Result};
 use git2::Repository;
 use muster_common::base::ids::LfsId;
+use muster_common::describe;
 use muster_common::git::lfs::{self, Pointer};
 use muster_common::git::objects::Additions;
 use std::fs::{self, File};
@@ -85,7 +86,9 @@ pub(super) fn keep_committed(
         match keep(&stored, folder) {
             Ok(found) if found.object == object => {}
             Ok(_) => left_out.push(format!("the Git LFS object {object} (it is damaged)")),
-            Err(error) => left_out.push(format!("the Git LFS object {object} ({error:#})")),
+            Err(error) => {
+                left_out.push(format!("the Git LFS object {object} ({why})", why = describe(&error)))
+            }
         }
     }
     Ok(left_out)

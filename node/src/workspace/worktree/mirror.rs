@@ -7,9 +7,10 @@ use muster_common::base::ids::{AttemptId, PackId, RepositoryId};
 use muster_common::git::objects;
 use muster_common::git::transfer::Incoming;
 use muster_proto::v1::{FetchSourceRequest, node_link_client::NodeLinkClient};
+use parking_lot::Mutex;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use tempfile::TempPath;
 use tokio::sync::OwnedMutexGuard;
 use tonic::transport::Channel;
@@ -43,12 +44,7 @@ impl Mirrors {
     }
 
     fn lock_of(&self, folder: &Path) -> Arc<tokio::sync::Mutex<()>> {
-        self.updating
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .entry(folder.to_owned())
-            .or_default()
-            .clone()
+        self.updating.lock().entry(folder.to_owned()).or_default().clone()
     }
 
     pub(super) async fn lock(&self, folder: &Path) -> OwnedMutexGuard<()> {

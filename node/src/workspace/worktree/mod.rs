@@ -32,7 +32,7 @@ pub(crate) use mirror::Mirrors;
 pub(crate) use warm::Warm;
 
 use crate::base::confine::User;
-use crate::base::file_worker::{self, Reach, describe};
+use crate::base::file_worker::{self, Reach};
 use crate::sandbox::executor::SandboxDir;
 use anyhow::{Context, Result};
 use jiff::Timestamp;

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 use git2::{Repository, TreeWalkMode, TreeWalkResult};
 use muster_common::base::text::quoted;
+use muster_common::describe;
 use muster_common::job::cache::CachePath;
 use muster_common::job::grant::Secret;
 use serde::{Deserialize, Serialize};
@@ -66,8 +67,10 @@ pub(super) fn restore(worktree: &Worktree, warm: &Warm, from: Option<&Path>) -> 
                     if place.exists() {
                         crate::base::remove::untrusted(&place)?;
                     }
-                    warnings
-                        .push(format!("warning: a cache could not be copied, so it starts empty: {error:#}"));
+                    warnings.push(format!(
+                        "warning: a cache could not be copied, so it starts empty: {why}",
+                        why = describe(&error)
+                    ));
                 }
             }
             (Ok(_), None) => {}

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use muster_common::base::ids::{Name, random_id};
 use muster_common::base::keys::sha256_hex;
 use muster_common::client::connect;
-use muster_common::fleet::credentials::{Credentials, EnrolAs};
+use muster_common::client::credentials::{Credentials, EnrolAs};
 use muster_common::fleet::token::Token;
 use muster_common::job::log::{self, LogStream};
 use muster_common::job::receipt::Authority;

@@ -8,7 +8,7 @@ use crate::api::console::view::layout::{Frame, heading};
 use crate::api::console::view::{self, badges, fields, rows};
 use maud::{Markup, html};
 use muster_common::base::ids::JobId;
-use muster_proto::v1::{AuditEntry, ListAuditRequest, audit_server::Audit};
+use muster_proto::v1::{AuditEntry, ListAuditRequest};
 
 const FILTERS: [&str; 3] = ["target", "actor", "action"];
 
@@ -22,12 +22,10 @@ pub(in crate::api) async fn list(session: Session, query: Form) -> Page {
         target,
         ..Default::default()
     };
-    let listed = Audit::list(&session.hub, session.ask(request)).await;
+    let listed = session.hub.access.audit.list(&session, request).await;
     let (page, fault) = match listed {
-        Err(fault) if fault.code() == tonic::Code::InvalidArgument => {
-            (Default::default(), fault.message().to_owned())
-        }
-        listed => (listed?.into_inner(), String::new()),
+        Err(fault) if fault.kind() == muster_common::Kind::Invalid => (Default::default(), fault.to_string()),
+        listed => (listed?, String::new()),
     };
     let newest = query.has("before").then(|| query.link("/audit", &FILTERS, &[]));
     let older = page.next.map(|next| query.link("/audit", &FILTERS, &[("before", &next.to_string())]));

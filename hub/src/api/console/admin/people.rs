@@ -14,9 +14,7 @@ use muster_common::base::ids::Name;
 use muster_common::base::text::count;
 use muster_common::config::settings::values;
 use muster_common::fleet::role::Role;
-use muster_proto::v1::{
-    self as proto, CreateTokenResponse, Token, User, access_server::Access, api_tokens_server::ApiTokens,
-};
+use muster_proto::v1::{self as proto, CreateTokenResponse, Token, User};
 
 const ROLES: [(&str, &str); 3] = [
     ("viewer", "Viewer: reads"),
@@ -29,14 +27,9 @@ pub(in crate::api) async fn list(session: Session) -> Page {
 }
 
 async fn page(session: &Session, form: &Form, created: Option<CreateTokenResponse>) -> Page {
-    let people =
-        Access::list_users(&session.hub, session.ask(proto::ListUsersRequest {})).await?.into_inner().users;
-    let tokens = Access::list_tokens(&session.hub, session.ask(proto::ListTokensRequest {}))
-        .await?
-        .into_inner()
-        .tokens;
-    let listed = ApiTokens::list(&session.hub, session.ask(proto::ListApiTokensRequest {})).await?;
-    let api_tokens = listed.into_inner().tokens;
+    let people = session.hub.membership.list_users(session).await?;
+    let tokens = session.hub.membership.list_tokens(session).await?;
+    let api_tokens = session.hub.access.list_api_tokens(session).await?;
     Ok(Frame::new(session, "/people", "People").status(form.status()).around(html! {
         (heading("People", "The console has the same roles as the command line.", html! {}))
         div.notices { (form.general_problem()) @if let Some(created) = &created { (token_commands(created)) } }
@@ -127,15 +120,9 @@ fn api_token_row(token: &proto::ApiToken) -> Markup {
 async fn perform(session: &Session, form: &Form) -> Result<Option<CreateTokenResponse>, Problem> {
     let (hub, given) = (&session.hub, |name| form.raw(name).to_owned());
     match form.raw("do") {
-        "revoke-person" => drop(
-            Access::revoke_user(hub, session.ask(proto::RevokeUserRequest { name: given("who") })).await?,
-        ),
-        "revoke-token" => {
-            drop(Access::revoke_token(hub, session.ask(proto::RevokeTokenRequest { id: given("id") })).await?)
-        }
-        "revoke-api-token" => {
-            drop(ApiTokens::revoke(hub, session.ask(proto::RevokeApiTokenRequest { id: given("id") })).await?)
-        }
+        "revoke-person" => hub.membership.revoke_user(session, form.raw("who")).await?,
+        "revoke-token" => hub.membership.revoke_token(session, form.raw("id")).await?,
+        "revoke-api-token" => drop(hub.access.revoke_api_token(session, form.raw("id")).await?),
         _ => {
             let request = proto::CreateTokenRequest {
                 role: given("role"),
@@ -147,7 +134,7 @@ async fn perform(session: &Session, form: &Form) -> Result<Option<CreateTokenRes
                 posture: None,
                 all_repositories: form.has("all_repositories"),
             };
-            return Ok(Some(Access::create_token(hub, session.ask(request)).await?.into_inner()));
+            return Ok(Some(hub.membership.create_token(session, request).await?));
         }
     }
     Ok(None)
@@ -158,8 +145,6 @@ pub(in crate::api) async fn act(session: Session, form: Form) -> Page {
         Ok(None) => Ok(Redirect::to("/people").into_response()),
         Ok(created) => page(&session, &Form::default(), created).await,
         Err(problem) if !session.is(Role::Admin) => Err(problem),
-        Err(problem) => {
-            page(&session, &form.failed(problem.blaming(&[("--ttl", "ttl"), (" role", "role")])), None).await
-        }
+        Err(problem) => page(&session, &form.failed(problem), None).await,
     }
 }

@@ -4,7 +4,7 @@ use crate::api::console::form::Form;
 use crate::api::console::live;
 use crate::api::console::problem::{Page, Problem};
 use crate::api::console::session::Session;
-use crate::api::console::submit::{self, Refresh};
+use crate::api::console::submit::{self};
 use crate::api::console::view::fields::confirmed;
 use crate::api::console::view::icons::Icon;
 use crate::api::console::view::layout::{Frame, heading};
@@ -15,20 +15,10 @@ use muster_common::base::ids::Name;
 use muster_common::base::text::{count, shorten};
 use muster_common::config::settings::values;
 use muster_common::fleet::role::Role;
-use muster_proto::v1::{self as proto, Schedule, schedules_server::Schedules};
-
-const CLUES: [(&str, &str); 4] = [
-    ("cron expression", "cron"),
-    ("never comes due", "cron"),
-    ("time zone", "time_zone"),
-    ("schedule is named", "name"),
-];
+use muster_proto::v1::{self as proto, Schedule};
 
 pub(in crate::api) async fn list(session: Session) -> Page {
-    let schedules = Schedules::list(&session.hub, session.ask(proto::ListSchedulesRequest {}))
-        .await?
-        .into_inner()
-        .schedules;
+    let schedules = session.hub.schedules.list(&session).await?;
     Ok(Frame::new(&session, "/schedules", "Schedules").live(live::of_fleet()).around(html! {
         (heading("Schedules", "Jobs that the hub submits by the clock.", html! {
             @if session.is(Role::Submitter) { a.button.primary href="/schedules/new" { (Icon::Plus) "New schedule" } }
@@ -72,11 +62,7 @@ fn row(session: &Session, schedule: &Schedule) -> Markup {
 }
 
 pub(in crate::api) async fn remove(session: Session, form: Form) -> Page {
-    Schedules::remove(
-        &session.hub,
-        session.ask(proto::RemoveScheduleRequest { name: form.raw("name").to_owned() }),
-    )
-    .await?;
+    session.hub.schedules.remove(&session, form.raw("name")).await?;
     Ok(Redirect::to("/schedules").into_response())
 }
 
@@ -100,28 +86,20 @@ pub(in crate::api) async fn show_form(session: Session, form: Form) -> Page {
 }
 
 async fn try_to_add(session: &Session, form: &Form) -> Result<(), Problem> {
-    let mut request = proto::AddScheduleRequest {
+    let request = proto::AddScheduleRequest {
         name: form.required("name", str::parse::<Name>)?.into(),
         cron: form.required("cron", values::any_text)?,
         time_zone: form.text("time_zone").unwrap_or("UTC").to_owned(),
-        queue: form.has("queue"),
+
         ..Default::default()
     };
-    let refresh;
-    (request.specs, refresh) = submit::settle(session, form, &submit::options(form)?).await?;
-    match refresh {
-        Refresh::Never => {}
-        Refresh::Remote { url, reference } => {
-            (request.remote_url, request.remote_ref) = (Some(url), reference)
-        }
-        Refresh::Target => request.from_target = true,
-    }
-    Ok(Schedules::add(&session.hub, session.ask(request)).await.map(drop)?)
+    let added = session.hub.schedules.add_task(session, request, submit::task(form)?).await;
+    added.map(drop).map_err(|fault| submit::in_form(form, fault))
 }
 
 pub(in crate::api) async fn add(session: Session, form: Form) -> Page {
     match try_to_add(&session, &form).await {
         Ok(()) => Ok(Redirect::to("/schedules").into_response()),
-        Err(problem) => show_form(session, form.failed(problem.blaming(&CLUES).blaming(submit::CLUES))).await,
+        Err(problem) => show_form(session, form.failed(problem)).await,
     }
 }

@@ -13,13 +13,10 @@ use muster_common::base::ids::{Name, SecretName};
 use muster_common::base::wire;
 use muster_common::fleet::role::Role;
 use muster_common::network::Rule;
-use muster_proto::v1::{self as proto, Secret, Words, policy_server::Policy};
+use muster_proto::v1::{self as proto, Secret, Words};
 
 pub(in crate::api) async fn list(session: Session, form: Form) -> Page {
-    let secrets = Policy::list_secrets(&session.hub, session.ask(proto::ListSecretsRequest {}))
-        .await?
-        .into_inner()
-        .secrets;
+    let secrets = crate::api::all_secrets(&session.hub, &session).await?;
     Ok(Frame::new(&session, "/secrets", "Secrets").status(form.status()).around(html! {
         (heading("Secrets", "A value can be set and replaced. Nothing reads it back.", html! {}))
         div.notices { (form.general_problem()) }
@@ -72,14 +69,13 @@ fn setter(form: &Form) -> Markup {
 }
 
 async fn perform(session: &Session, form: &Form) -> Result<(), Problem> {
-    let name = form.required("name", str::parse::<SecretName>)?.into();
+    let name: String = form.required("name", str::parse::<SecretName>)?.into();
     if form.raw("do") == "remove" {
-        return Ok(Policy::remove_secret(&session.hub, session.ask(proto::RemoveSecretRequest { name }))
-            .await
-            .map(drop)?);
+        return Ok(session.hub.secrets.remove(session, &name).await?);
     }
     form.required("value", |_| Ok::<_, String>(()))?;
-    let value = &muster_common::job::grant::clean_value(form.raw("name").trim(), form.raw("value"))?;
+    let value = &muster_common::job::grant::clean_value(form.raw("name").trim(), form.raw("value"))
+        .map_err(|why| Problem::in_field("value", why))?;
     let given = |words: Vec<String>| (!words.is_empty()).then_some(Words { words });
     let hosts = form.words::<String>("hosts")?;
     hosts
@@ -92,15 +88,13 @@ async fn perform(session: &Session, form: &Form) -> Result<(), Problem> {
         hosts: given(hosts),
         users: given(wire::strings(form.words::<Name>("users")?)),
     };
-    Ok(Policy::set_secret(&session.hub, session.ask(request)).await.map(drop)?)
+    Ok(session.hub.secrets.set(session, request).await.map(drop)?)
 }
 
 pub(in crate::api) async fn act(session: Session, form: Form) -> Page {
     match perform(&session, &form).await {
         Ok(()) => Ok(Redirect::to("/secrets").into_response()),
         Err(problem) if !session.is(Role::Admin) => Err(problem),
-        Err(problem) => {
-            list(session, form.failed(problem.blaming(&[("subscription", "name"), ("value", "value")]))).await
-        }
+        Err(problem) => list(session, form.failed(problem)).await,
     }
 }

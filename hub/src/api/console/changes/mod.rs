@@ -10,14 +10,14 @@ use super::session::Session;
 use super::view::icons::Icon;
 use super::view::{self, badges, fields, number, rows};
 use crate::repos::{FileChange, Review};
-use crate::storage::store::StoreError;
+use crate::storage::db::StoreError;
 use axum::body::Body;
 use axum::extract::Path;
 use axum::http::StatusCode;
 use maud::{Markup, html};
 use muster_common::base::text::one_line;
 use muster_common::job::{Job, summary::DiffSize};
-use muster_proto::v1::{JobRequest, ReadDiffRequest, jobs_server::Jobs};
+use muster_proto::v1::ReadDiffRequest;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio_stream::StreamExt;
@@ -40,7 +40,7 @@ pub(super) enum Reading {
 
 /// A query with `wait` waits for as long as it takes.
 pub(super) async fn read(session: &Session, job: &Job, query: &Form) -> Result<Reading, Problem> {
-    let review = session.hub.review(session.ask(JobRequest { id: job.id.to_string() }));
+    let review = session.hub.jobs.review(session, job.id.as_str());
     let patience = if query.has("wait") { Duration::MAX } else { TIMEOUT };
     Ok(match tokio::time::timeout(patience, review).await.map(|read| read.map_err(Problem::from)) {
         Ok(Ok(review)) => review.map_or(Reading::NoCommit, Reading::Ready),
@@ -234,7 +234,7 @@ pub(super) fn section(index: Option<usize>, file: &FileChange, content: Markup) 
 pub(super) async fn download(session: Session, Path(id): Path<String>) -> Page {
     let id = super::job::fetch(&session, &id).await?.id;
     let request = ReadDiffRequest { id: id.to_string(), ..Default::default() };
-    let chunks = Jobs::read_diff(&session.hub, session.ask(request)).await?.into_inner();
+    let chunks = session.hub.jobs.read_diff(&session, request).await?;
     Ok(attachment(
         &format!("{id}.patch"),
         Body::from_stream(chunks.map(|chunk| chunk.map(|chunk| chunk.text))),

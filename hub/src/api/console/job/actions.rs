@@ -17,7 +17,7 @@ use muster_common::config::settings::values;
 use muster_common::job::publish::PublicationState;
 use muster_common::job::{Job, JobState};
 use muster_common::network::Selector;
-use muster_proto::v1::{self as proto, jobs_server::Jobs, publishing_server::Publishing};
+use muster_proto::v1::{self as proto};
 
 pub(in crate::api) async fn act(
     session: Session,
@@ -40,16 +40,14 @@ async fn perform(session: &Session, job: &Job, action: &str, form: &Form) -> Res
     let (hub, id) = (&session.hub, job.id.to_string());
     let (request_key, queue) = (form.raw("key").to_owned(), form.has("queue"));
     let shown = match action {
-        "cancel" => Jobs::cancel(hub, super::request(session, job)).await?,
+        "cancel" => hub.jobs.cancel(session, &id).await?,
         "remove" => {
-            return Ok(Jobs::remove(hub, super::request(session, job)).await.map(|_| "/jobs".to_owned())?);
+            return Ok(hub.retention.remove_job(session, &id).await.map(|_| "/jobs".to_owned())?);
         }
         "retry" => {
-            Jobs::retry(
-                hub,
-                session.ask(proto::RetryRequest { id, request_key, queue, afresh: form.has("afresh") }),
-            )
-            .await?
+            hub.submitter
+                .retry(session, proto::RetryRequest { id, request_key, queue, afresh: form.has("afresh") })
+                .await?
         }
         "continue" => {
             let (from_pr, update) = (form.has("from_pr"), form.has("update"));
@@ -69,7 +67,7 @@ async fn perform(session: &Session, job: &Job, action: &str, form: &Form) -> Res
                 max_cost,
                 ..Default::default()
             };
-            Jobs::r#continue(hub, session.ask(request)).await?
+            hub.submitter.continue_job(session, request).await?
         }
         "publish" => {
             let base = form.optional("base", str::parse::<BranchName>)?.map(String::from);
@@ -79,26 +77,22 @@ async fn perform(session: &Session, job: &Job, action: &str, form: &Form) -> Res
                 base,
                 allow_unpushed: form.has("allow_unpushed"),
             };
-            let published = Publishing::publish(hub, session.ask(request)).await;
-            published.map_err(|refusal| Problem::from(refusal).blaming(&[("has no branch", "base")]))?
+            hub.publisher.publish(session, request).await?
         }
         "approve" => {
             // The commit that the page showed, so that no other is approved unseen.
-            let commit = Some(form.raw("commit").to_owned());
-            Publishing::approve(hub, session.ask(proto::ApproveRequest { id, commit })).await?
+            hub.publisher.approve(session, &id, Some(form.raw("commit"))).await?
         }
         "allow" => {
             let allow = wire::strings([form.required("rule", str::parse::<Selector>)?]);
-            Jobs::allow_egress(
-                hub,
-                session.ask(proto::AllowEgressRequest { id, allow, decline: Vec::new() }),
-            )
-            .await?;
+            hub.jobs
+                .allow_egress(session, proto::AllowEgressRequest { id, allow, decline: Vec::new() })
+                .await?;
             return Ok(format!("{}/network", rows::address(job)));
         }
         _ => return Err(Problem::not_found()),
     };
-    Ok(format!("/jobs/{}", shown.get_ref().id))
+    Ok(format!("/jobs/{}", shown.id))
 }
 
 pub(super) fn buttons(session: &Session, job: &Job, typed: &Form, failed_action: &str) -> Markup {

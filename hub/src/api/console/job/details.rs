@@ -71,7 +71,7 @@ fn request(job: &Job) -> Markup {
 }
 
 async fn attempts(session: &Session, job: &Job) -> Result<Markup, Problem> {
-    let record = session.hub.store.job(&job.id).await?.ok_or_else(Problem::not_found)?;
+    let record = session.hub.jobs.record(session, job.id.as_str()).await?;
     Ok(html! {
         ul.rows {
             @for number in (1..=job.attempt).rev() {

@@ -22,7 +22,6 @@ use super::{changes, live, log};
 use axum::extract::Path;
 use maud::{Markup, html};
 use muster_common::job::{Job, JobState, summary};
-use muster_proto::v1::{JobRequest, jobs_server::Jobs};
 
 const TABS: [(&str, &str); 6] = [
     ("transcript", "Transcript"),
@@ -35,14 +34,7 @@ const TABS: [(&str, &str); 6] = [
 
 /// `id` may be a unique prefix.
 pub(super) async fn fetch(session: &Session, id: &str) -> Result<Job, Problem> {
-    Ok(Jobs::get(&session.hub, session.ask(JobRequest { id: id.to_owned() }))
-        .await?
-        .into_inner()
-        .try_into()?)
-}
-
-fn request(session: &Session, job: &Job) -> tonic::Request<JobRequest> {
-    session.ask(JobRequest { id: job.id.to_string() })
+    Ok(session.hub.jobs.get(session, id).await?)
 }
 
 fn tabs(job: &Job) -> impl Iterator<Item = (&'static str, &'static str)> {

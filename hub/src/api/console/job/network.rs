@@ -10,7 +10,7 @@ use crate::api::console::view::{self, badges, card, rows};
 use maud::{Markup, html};
 use muster_common::job::Job;
 use muster_common::network::{Destination, Host, Rule};
-use muster_proto::v1::{Contact, Egress, jobs_server::Jobs};
+use muster_proto::v1::{Contact, Egress};
 
 /// Something that the job was denied, and that no rule has allowed since.
 pub(in crate::api) struct Denial {
@@ -24,7 +24,7 @@ pub(super) async fn fetch(session: &Session, job: &Job) -> Result<Option<Egress>
     if job.posture.is_some_and(|posture| !posture.is_confined()) {
         return Ok(None);
     }
-    Ok(Some(Jobs::get_egress(&session.hub, super::request(session, job)).await?.into_inner()))
+    Ok(Some(session.hub.jobs.egress(session, job.id.as_str()).await?))
 }
 
 fn target(Contact { host, port, method, path, .. }: &Contact) -> String {

@@ -12,7 +12,6 @@ use muster_common::base::text::one_line;
 use muster_common::job::publish::{Publication, PublicationState};
 use muster_common::job::step::Place;
 use muster_common::job::{Job, JobState};
-use muster_proto::v1::jobs_server::Jobs;
 
 const MAX_NODES: usize = 8;
 const MAX_DENIALS: usize = 3;
@@ -53,7 +52,7 @@ fn capitalised(text: &str) -> String {
 }
 
 async fn why_it_waits(session: &Session, job: &Job) -> Result<Markup, Problem> {
-    let mut why = Jobs::explain(&session.hub, super::request(session, job)).await?.into_inner();
+    let mut why = session.hub.jobs.explain(session, job.id.as_str()).await?;
     why.nodes.sort_by_key(|verdict| !verdict.could_ever);
     Ok(notice(
         "info",

@@ -11,23 +11,22 @@ use muster_common::job::Job;
 use muster_common::job::receipt::{Authority, ImageBuild, Receipt, printed};
 use muster_common::job::step::Place;
 use muster_common::network::Contact;
-use muster_proto::v1::jobs_server::Jobs;
 use std::collections::BTreeSet;
 
 pub(in crate::api) async fn download(session: Session, Path(id): Path<String>) -> Page {
     let job = super::fetch(&session, &id).await?;
-    let receipt = Jobs::get_receipt(&session.hub, super::request(&session, &job)).await?.into_inner();
-    Ok(attachment(&format!("{}.receipt.json", job.id), printed(&receipt.json)?.into()))
+    let receipt = session.hub.jobs.receipt(&session, job.id.as_str()).await?;
+    Ok(attachment(&format!("{}.receipt.json", job.id), printed(&receipt)?.into()))
 }
 
 pub(super) async fn tab(session: &Session, job: &Job) -> Result<Markup, Problem> {
-    let envelope = match Jobs::get_receipt(&session.hub, super::request(session, job)).await {
-        Err(why) if why.code() == tonic::Code::FailedPrecondition => {
+    let envelope = match session.hub.jobs.receipt(session, job.id.as_str()).await {
+        Err(why) if why.kind() == muster_common::Kind::Refused => {
             return Ok(
-                html! { section.card { (view::empty(Icon::Shield, "No receipt", why.message(), None)) } },
+                html! { section.card { (view::empty(Icon::Shield, "No receipt", &why.to_string(), None)) } },
             );
         }
-        envelope => envelope?.into_inner().json,
+        envelope => envelope?,
     };
     let verified = Authority::from_pem(session.hub.authority.pem().as_bytes())?.verify(envelope.as_bytes());
     let receipt = match verified {

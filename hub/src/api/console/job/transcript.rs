@@ -142,16 +142,17 @@ fn edit(path: &str, old: &str, new: &str) -> Markup {
 }
 
 pub(super) async fn tab(session: &Session, job: &Job, query: &Form) -> Result<Markup, Problem> {
-    if let Err(freed) = session.hub.check_log_is_kept(&job.id).await {
-        return Ok(view::empty(Icon::Scroll, "The transcript is gone", freed.message(), None));
+    let shown = log::chosen_log(session, job, query)?;
+    if let Err(freed) = shown.check_kept().await {
+        return Ok(view::empty(Icon::Scroll, "The transcript is gone", &freed.to_string(), None));
     }
-    let (attempt, from) = (log::chosen_attempt(job, query), query.number::<u64>("from").unwrap_or(0));
-    let (length, mut transcript) = (session.hub.store.log_length(&attempt).await?, Transcript::default());
+    let from = query.number::<u64>("from").unwrap_or(0);
+    let (length, mut transcript) = (shown.length().await?, Transcript::default());
     transcript.begin(query.number("format"));
     let (mut at, mut next) = (from, None);
     'page: while at < length {
         let end = (at + STEP).min(length);
-        for piece in pieces::read(&session.hub, &attempt, at..end).await? {
+        for piece in pieces::read(&shown, at..end).await? {
             let is_agents = piece.stream == LogStream::Stdout && transcript.reader.is_some();
             let mut position = piece.place.start;
             for part in piece.data.split_inclusive(|byte| is_agents && *byte == b'\n') {
@@ -180,7 +181,7 @@ pub(super) async fn tab(session: &Session, job: &Job, query: &Form) -> Result<Ma
     let later =
         next.map(|at| query.link(&path, &["attempt"], &[("from", &at.to_string()), ("format", &format)]));
     Ok(html! {
-        (log::attempt_links(job, attempt.number, "transcript"))
+        (log::attempt_links(job, shown.attempt.number, "transcript"))
         ol.card.transcript {
             @for (_, task) in job.spec.tasks().filter(|_| from == 0) {
                 li.said.prompt { (Icon::People) div.prose { (prose(&task.prompt)) } }

@@ -10,6 +10,7 @@ use super::problem::{Page, Problem};
 use super::session::Session;
 use super::view::icons::Icon;
 use super::view::{self, fields, rows};
+use crate::jobs::AttemptLog;
 use axum::body::Body;
 use axum::extract::Path;
 use axum::http::header;
@@ -20,7 +21,7 @@ use muster_common::base::ids::AttemptId;
 use muster_common::base::text::shorten;
 use muster_common::job::Job;
 use muster_common::job::log::LogStream;
-use muster_proto::v1::{LogChunk, ReadLogRequest, jobs_server::Jobs};
+use muster_proto::v1::{LogChunk, ReadLogRequest};
 use tokio_stream::StreamExt;
 use window::{Anchor, Window};
 
@@ -45,17 +46,22 @@ pub(super) fn attempt_links(job: &Job, shown: u32, tab: &str) -> Markup {
     }
 }
 
+pub(super) fn chosen_log(session: &Session, job: &Job, query: &Form) -> Result<AttemptLog, Problem> {
+    Ok(session.hub.jobs.log(session, job, chosen_attempt(job, query).number)?)
+}
+
 pub(super) async fn tab(session: &Session, job: &Job, query: &Form) -> Result<Markup, Problem> {
-    if let Err(freed) = session.hub.check_log_is_kept(&job.id).await {
-        return Ok(view::empty(Icon::Scroll, "The log is gone", freed.message(), None));
+    let shown = chosen_log(session, job, query)?;
+    if let Err(freed) = shown.check_kept().await {
+        return Ok(view::empty(Icon::Scroll, "The log is gone", &freed.to_string(), None));
     }
-    let (attempt, path) = (chosen_attempt(job, query), format!("{}/log", rows::address(job)));
+    let path = format!("{}/log", rows::address(job));
     let content = match query.text("q").filter(|wanted| !wanted.contains('\n')) {
-        Some(wanted) => matches(session, &attempt, &path, wanted, query).await?,
-        None => page(session, job, &attempt, &path, query).await?,
+        Some(wanted) => matches(&shown, &path, wanted, query).await?,
+        None => page(job, &shown, &path, query).await?,
     };
     Ok(html! {
-        (attempt_links(job, attempt.number, "log"))
+        (attempt_links(job, shown.attempt.number, "log"))
         section.terminal {
             form.toolbar action=(path) role="search" {
                 @if query.has("attempt") { (fields::hidden("attempt", query.raw("attempt"))) }
@@ -67,22 +73,16 @@ pub(super) async fn tab(session: &Session, job: &Job, query: &Form) -> Result<Ma
     })
 }
 
-async fn page(
-    session: &Session,
-    job: &Job,
-    attempt: &AttemptId,
-    path: &str,
-    query: &Form,
-) -> Result<Markup, Problem> {
+async fn page(job: &Job, shown: &AttemptLog, path: &str, query: &Form) -> Result<Markup, Problem> {
     let anchor =
         query.number("from").map_or(Anchor::To(query.number("to").unwrap_or(u64::MAX)), Anchor::From);
-    let window = Window::read(&session.hub, attempt, anchor, Default::default()).await?;
-    let is_growing = !job.state.has_ended() && attempt.number >= job.attempt;
+    let window = Window::read(shown, anchor, Default::default()).await?;
+    let is_growing = !job.state.has_ended() && shown.attempt.number >= job.attempt;
     let link = |side: &str, at: &str| query.link(path, &["attempt"], &[(side, at)]);
     Ok(html! {
         // While it follows the log, the script owns this element.
         div #log .lines tabindex="0" role="region" aria-label="Log" data-highlight=[query.text("find")]
-            data-keep=[(is_growing && window.is_last).then_some(attempt.number)] data-next=(window.place.end)
+            data-keep=[(is_growing && window.is_last).then_some(shown.attempt.number)] data-next=(window.place.end)
             data-at-end[matches!(anchor, Anchor::To(_))] {
             nav.beyond hidden[window.place.start == 0] {
                 a href=(link("from", "0")) { "Go to the start" }
@@ -104,15 +104,9 @@ async fn page(
     })
 }
 
-async fn matches(
-    session: &Session,
-    attempt: &AttemptId,
-    path: &str,
-    wanted: &str,
-    query: &Form,
-) -> Result<Markup, Problem> {
+async fn matches(shown: &AttemptLog, path: &str, wanted: &str, query: &Form) -> Result<Markup, Problem> {
     let wanted: String = wanted.chars().take(MAX_SEARCH).collect();
-    let found = search::search(&session.hub, attempt, &wanted, query.number("from").unwrap_or(0)).await?;
+    let found = search::search(shown, &wanted, query.number("from").unwrap_or(0)).await?;
     Ok(html! {
         div #matches .lines data-highlight=(wanted) {
             div.settled {
@@ -143,7 +137,7 @@ pub(super) async fn download(session: Session, Path(id): Path<String>) -> Page {
             .filter(|frame| matches!(frame.stream(), LogStream::Stdout | LogStream::Stderr));
         frames.map(|frame| &frame.data[..]).collect::<Vec<_>>().concat()
     };
-    let chunks = Jobs::read_log(&session.hub, session.ask(request)).await?.into_inner();
+    let chunks = session.hub.jobs.read_log(&session, request).await?;
     Ok(attachment(&format!("{id}.log"), Body::from_stream(chunks.map(move |chunk| chunk.map(output)))))
 }
 

@@ -1,8 +1,7 @@
 //! Reads any part of a log. A position is a byte's offset in the stored frames, and may lie inside one.
 
-use crate::Hub;
-use crate::storage::store::StoreResult;
-use muster_common::base::ids::AttemptId;
+use crate::jobs::AttemptLog;
+use crate::storage::db::StoreResult;
 use muster_common::job::log::{HEADER, LogStream};
 use std::ops::Range;
 
@@ -41,14 +40,10 @@ impl Piece {
     }
 }
 
-pub(in crate::api) async fn read(
-    hub: &Hub,
-    attempt: &AttemptId,
-    range: Range<u64>,
-) -> StoreResult<Vec<Piece>> {
-    let (mut offset, mut pieces) = (hub.store.log_chunk_start(attempt, range.start).await?, Vec::new());
+pub(in crate::api) async fn read(log: &AttemptLog, range: Range<u64>) -> StoreResult<Vec<Piece>> {
+    let (mut offset, mut pieces) = (log.chunk_start(range.start).await?, Vec::new());
     while offset < range.end
-        && let Some(chunk) = hub.logs.read(attempt, offset).await?
+        && let Some(chunk) = log.read(offset).await?
     {
         for frame in chunk.frames {
             let end = offset + (HEADER + frame.data.len()) as u64;

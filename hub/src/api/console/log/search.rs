@@ -2,11 +2,10 @@
 
 use super::pieces;
 use super::terminal::Terminal;
-use crate::Hub;
-use crate::storage::store::StoreResult;
+use crate::jobs::AttemptLog;
+use crate::storage::db::StoreResult;
 use maud::Markup;
 use memchr::memmem::Finder;
-use muster_common::base::ids::AttemptId;
 use muster_common::job::log::LogStream;
 
 const STRETCH: u64 = 16 << 20;
@@ -24,14 +23,14 @@ pub(super) struct Found {
 }
 
 /// Letters of ASCII match in either case.
-pub(super) async fn search(hub: &Hub, attempt: &AttemptId, wanted: &str, from: u64) -> StoreResult<Found> {
-    let (length, wanted) = (hub.store.log_length(attempt).await?, wanted.to_ascii_lowercase());
+pub(super) async fn search(log: &AttemptLog, wanted: &str, from: u64) -> StoreResult<Found> {
+    let (length, wanted) = (log.length().await?, wanted.to_ascii_lowercase());
     let (finder, mut found, mut at) = (Finder::new(&wanted), Found::default(), from);
     while at < length && at - from < STRETCH && found.lines.len() < MAX_MATCHES {
         let end = (at + STEP).min(length);
         // A line may run through several frames, so they are joined. `starts` leads back to positions.
         let (mut text, mut starts) = (Vec::<u8>::new(), Vec::<(usize, u64, bool)>::new());
-        for piece in pieces::read(hub, attempt, at..end).await? {
+        for piece in pieces::read(log, at..end).await? {
             if piece.is_output() || piece.stream == LogStream::Note {
                 starts.push((text.len(), piece.place.start, piece.is_output()));
                 text.extend(&piece.data);

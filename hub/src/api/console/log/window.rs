@@ -2,11 +2,10 @@
 
 use super::pieces::{self, Piece};
 use super::terminal::{Pen, Terminal};
-use crate::Hub;
 use crate::api::console::view::{badges, sentence};
-use crate::storage::store::StoreResult;
+use crate::jobs::AttemptLog;
+use crate::storage::db::StoreResult;
 use maud::{Markup, html};
-use muster_common::base::ids::AttemptId;
 use muster_common::base::text::{one_line, shorten};
 use muster_common::job::log::LogStream;
 use muster_common::job::progress::Heading;
@@ -36,18 +35,13 @@ pub(in crate::api) struct Window {
 }
 
 impl Window {
-    pub(in crate::api) async fn read(
-        hub: &Hub,
-        attempt: &AttemptId,
-        anchor: Anchor,
-        pen: Pen,
-    ) -> StoreResult<Self> {
-        let length = hub.store.log_length(attempt).await?;
+    pub(in crate::api) async fn read(log: &AttemptLog, anchor: Anchor, pen: Pen) -> StoreResult<Self> {
+        let length = log.length().await?;
         let range = match anchor {
             Anchor::From(start) => start.min(length)..start.saturating_add(SPAN).min(length),
             Anchor::To(end) => end.min(length).saturating_sub(SPAN)..end.min(length),
         };
-        let pieces = pieces::read(hub, attempt, range.clone()).await?;
+        let pieces = pieces::read(log, range.clone()).await?;
         let ends: Vec<_> = pieces.iter().flat_map(Piece::line_ends).collect();
         let (place, is_last) = whole_lines(anchor, range, &ends, length);
         let mut terminal = Terminal::with(pen);

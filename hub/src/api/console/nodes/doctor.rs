@@ -5,17 +5,12 @@ use crate::api::console::session::Session;
 use crate::api::console::view::icons::Icon;
 use crate::api::console::view::layout::Frame;
 use crate::api::console::view::{self, badges, card, notice, rows, sentence, visible};
-use crate::storage::store::StoreError;
 use maud::html;
-use muster_common::fleet::doctor::Diagnosis;
 use muster_common::job::step::Place;
-use muster_proto::v1::{NodeRequest, fleet_server::Fleet};
 
 pub(super) async fn show(session: &Session, name: &str) -> Page {
-    let request = || session.ask(NodeRequest { name: name.to_owned() });
-    let answer = Fleet::diagnose(&session.hub, request()).await?.into_inner();
-    let node = Fleet::get_node(&session.hub, request()).await?.into_inner();
-    let diagnosis: Diagnosis = serde_json::from_str(&answer.json).map_err(StoreError::from)?;
+    let diagnosis = session.hub.nodes.diagnose(session, name).await?;
+    let node = session.hub.nodes.get(session, name).await?;
     let (has_sandbox, differences) = (diagnosis.sandbox.is_some(), diagnosis.differences());
     let cell = |value: &Option<String>| html! { td { @if let Some(value) = value { pre { (visible(value)) } } @else { (view::dash()) } } };
     Ok(Frame::new(session, "/nodes", &format!("{name}: host beside sandbox")).around(html! {

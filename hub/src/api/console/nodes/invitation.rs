@@ -11,7 +11,7 @@ use muster_common::base::ids::Name;
 use muster_common::config::settings::values;
 use muster_common::fleet::role::Role;
 use muster_common::fleet::token::Token;
-use muster_proto::v1::{CreateTokenRequest, CreateTokenResponse, access_server::Access};
+use muster_proto::v1::{CreateTokenRequest, CreateTokenResponse};
 
 const POSTURES: [(&str, &str); 5] = [
     ("", "Whatever it can show"),
@@ -56,10 +56,7 @@ async fn create(session: &Session, form: &Form) -> Result<CreateTokenResponse, P
         posture: form.owned("posture"),
         all_repositories: false,
     };
-    let created = Access::create_token(&session.hub, session.ask(request)).await;
-    Ok(created
-        .map_err(|refusal| Problem::from(refusal).blaming(&[("--ttl", "ttl"), ("--name", "name")]))?
-        .into_inner())
+    Ok(session.hub.membership.create_token(session, request).await?)
 }
 
 pub(in crate::api) async fn invite(session: Session, form: Form) -> Page {

@@ -20,14 +20,13 @@ use maud::{Markup, html};
 use muster_common::VERSION;
 use muster_common::base::text::{one_line, shorten};
 use muster_common::fleet::role::Role;
-use muster_proto::v1::{ListNodesRequest, Node, NodeRequest, fleet_server::Fleet};
+use muster_proto::v1::Node;
 use tokio_stream::StreamExt;
 
 const PAGE: usize = 100;
 
 pub(super) async fn all(session: &Session) -> Result<Vec<Node>, Problem> {
-    let listed = Fleet::list_nodes(&session.hub, session.ask(ListNodesRequest {})).await?;
-    Ok(listed.into_inner().collect::<Result<_, _>>().await?)
+    Ok(session.hub.nodes.list(session).await?)
 }
 
 fn labels(node: &Node) -> impl Iterator<Item = String> {
@@ -109,13 +108,13 @@ fn row(node: &Node) -> Markup {
 }
 
 pub(super) async fn act(session: Session, Path((name, action)): Path<(String, String)>) -> Page {
-    let (hub, request) = (&session.hub, session.ask(NodeRequest { name: name.clone() }));
+    let nodes = &session.hub.nodes;
     let node = match action.as_str() {
-        "drain" => Fleet::drain_node(hub, request).await?,
-        "resume" => Fleet::resume_node(hub, request).await?,
-        "revoke" => Fleet::revoke_node(hub, request).await?,
+        "drain" => nodes.drain(&session, &name).await?,
+        "resume" => nodes.resume(&session, &name).await?,
+        "revoke" => nodes.revoke(&session, &name).await?,
         "doctor" => return doctor::show(&session, &name).await,
         _ => return Err(Problem::not_found()),
     };
-    Ok(Redirect::to(&format!("/nodes/{}", node.get_ref().name)).into_response())
+    Ok(Redirect::to(&format!("/nodes/{}", node.name)).into_response())
 }

@@ -16,8 +16,7 @@ use muster_common::fleet::attestation::{Evidence, Outcome, Probe};
 use muster_common::fleet::node::{cpus, has};
 use muster_common::fleet::posture::Capability;
 use muster_common::fleet::role::Role;
-use muster_proto::v1::{ContainerStatus, ListContainersRequest, Node, NodeRequest};
-use muster_proto::v1::{events_server::Events, fleet_server::Fleet};
+use muster_proto::v1::{ContainerStatus, Node};
 
 const RECENT_JOBS: usize = 8;
 
@@ -68,13 +67,11 @@ fn attempt(probe: Probe) -> &'static str {
 
 pub(in crate::api) async fn show(session: Session, Path(name): Path<String>) -> Page {
     let hub = &session.hub;
-    let node = Fleet::get_node(hub, session.ask(NodeRequest { name })).await?.into_inner();
+    let node = hub.nodes.get(&session, &name).await?;
     let (name, evidence) = (&node.name, serde_json::from_str::<Evidence>(node.evidence_json()).ok());
     let filter = JobFilter { node: Some(name.clone()), ..JobFilter::default() };
-    let jobs =
-        hub.store.search_jobs(&session.scope(), &filter, Cursor::Before(i64::MAX), RECENT_JOBS).await?;
-    let request = session.ask(ListContainersRequest { node: Some(name.clone()) });
-    let containers = Events::list_containers(hub, request).await?.into_inner().containers;
+    let jobs = session.jobs()?.search_jobs(&filter, Cursor::Before(i64::MAX), RECENT_JOBS).await?;
+    let containers = hub.events.list_containers(&session, Some(node.name.clone())).await?;
     Ok(Frame::new(&session, "/nodes", name).live(live::of_fleet()).around(html! {
         header.heading {
             div {

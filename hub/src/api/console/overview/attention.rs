@@ -11,7 +11,7 @@ use jiff::{SignedDuration, Timestamp};
 use maud::{Markup, html};
 use muster_common::base::text::shorten;
 use muster_common::job::{Job, summary};
-use muster_proto::v1::{JobRequest, Node, jobs_server::Jobs};
+use muster_proto::v1::Node;
 
 const SHOWN: usize = 4;
 /// A count stops here.
@@ -52,16 +52,14 @@ fn remark(text: &str) -> Markup {
 
 async fn denied(session: &Session) -> Result<Vec<Markup>, Problem> {
     let mut items = Vec::new();
-    for JobRecord { job, .. } in session.hub.store.jobs_with_denials(&session.scope(), MAX_LOOKED_AT).await? {
+    for JobRecord { job, .. } in session.jobs()?.jobs_with_denials(MAX_LOOKED_AT).await? {
         if items.len() > COUNTED {
             break;
         }
-        let Ok(egress) =
-            Jobs::get_egress(&session.hub, session.ask(JobRequest { id: job.id.to_string() })).await
-        else {
+        let Ok(egress) = session.hub.jobs.egress(session, job.id.as_str()).await else {
             continue;
         };
-        if let [first, others @ ..] = &job::open_denials(egress.get_ref())[..] {
+        if let [first, others @ ..] = &job::open_denials(&egress)[..] {
             let more = html! { @if !others.is_empty() { " and " (others.len()) " more" } };
             items.push(job_item(
                 &job,
@@ -86,14 +84,11 @@ fn quarantined(nodes: &[Node]) -> Vec<Markup> {
 }
 
 pub(super) async fn section(session: &Session, nodes: &[Node], now: Timestamp) -> Result<Attention, Problem> {
-    let store = &session.hub.store;
-    let held = store.held_jobs(&session.scope(), COUNTED + 1).await?;
-    let failed = store
-        .jobs_ended_since(&session.scope(), Ended::Badly, now - FAILURES_MATTER_FOR, COUNTED + 1)
-        .await?;
-    let mut results = store
-        .jobs_ended_since(&session.scope(), Ended::Unreviewed, now - RESULTS_MATTER_FOR, COUNTED + 1)
-        .await?;
+    let store = &session.jobs()?;
+    let held = store.held_jobs(COUNTED + 1).await?;
+    let failed = store.jobs_ended_since(Ended::Badly, now - FAILURES_MATTER_FOR, COUNTED + 1).await?;
+    let mut results =
+        store.jobs_ended_since(Ended::Unreviewed, now - RESULTS_MATTER_FOR, COUNTED + 1).await?;
     results.retain(|result| held.iter().all(|held| held.job.id != result.job.id));
     let denied = denied(session).await?;
 

@@ -92,9 +92,9 @@ pub(super) async fn all(
     let mut stretches = Vec::new();
     for from in (0..BARS).rev().map(|back| (now.as_millisecond() / step - back) * step) {
         let to = end.min(from + step);
-        stretches.push((to - from, session.hub.store.stretch(&session.scope(), from, to).await?));
+        stretches.push((to - from, session.jobs()?.stretch(from, to).await?));
     }
-    let today = session.hub.spent_today(session).await?;
+    let today = session.hub.jobs.spent_today(session).await?;
     let working = nodes.iter().filter(|node| ["ready", "draining", "in_use"].contains(&node.state.as_str()));
     let slots: u64 = working.map(|node| u64::from(node.offered.unwrap_or_default().slots)).sum();
     let sum = |part: fn(&TimeBucket) -> i64| stretches.iter().map(|(_, stretch)| part(stretch)).sum::<i64>();

@@ -23,20 +23,16 @@ const PERIODS: [(&str, SignedDuration); 3] = [
 ];
 
 pub(super) async fn show(session: Session, query: Form) -> Page {
-    let (store, now) = (&session.hub.store, Timestamp::now());
-    let (nodes, first) = (nodes::all(&session).await?, store.first_submission(&session.scope()).await?);
+    let (store, now) = (&session.jobs()?, Timestamp::now());
+    let (nodes, first) = (nodes::all(&session).await?, store.first_submission().await?);
     let is_new = first.is_none_or(|first| now - PERIODS[0].1 < first);
     let asked = PERIODS.into_iter().find(|(name, _)| *name == query.raw("period"));
     let (period, length) = asked.unwrap_or(PERIODS[usize::from(!is_new)]);
-    let (queued, under_way) = store.unfinished_counts(&session.scope()).await?;
+    let (queued, under_way) = store.unfinished_counts().await?;
 
     let lately = async {
-        let mut jobs = store.jobs_under_way(&session.scope(), timeline::MAX_JOBS).await?;
-        jobs.extend(
-            store
-                .jobs_ended_since(&session.scope(), Ended::OnANode, now - length, timeline::MAX_JOBS)
-                .await?,
-        );
+        let mut jobs = store.jobs_under_way(timeline::MAX_JOBS).await?;
+        jobs.extend(store.jobs_ended_since(Ended::OnANode, now - length, timeline::MAX_JOBS).await?);
         Ok::<_, Problem>(jobs)
     };
     let (attention, charts, lately) = tokio::try_join!(

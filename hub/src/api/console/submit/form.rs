@@ -7,29 +7,12 @@ use crate::api::console::session::Session;
 use crate::api::console::view::badges;
 use crate::api::console::view::icons::Icon;
 use maud::{Markup, html};
-use muster_common::base::wire::{self, Invalid};
-use muster_common::config::job_file::{MAX_VARIANTS, Model, Options};
+use muster_common::config::job_file::Options;
+use muster_common::config::job_file::{Key, Shape};
 use muster_common::config::settings::values;
 use muster_common::fleet::posture::Isolation;
-use muster_common::job::spec::{MAX_FIXES, MAX_RETRIES};
-use muster_common::job::spec::{Step, StepKind};
 
-/// Words in the hub's refusals, and the field that each is about.
-pub(in crate::api) const CLUES: &[(&str, &str)] = &[
-    ("--isolation", "isolation"),
-    ("--timeout", "timeout"),
-    ("--memory", "memory"),
-    ("--fix", "fix"),
-    ("--no-repo", "source"),
-    ("no node is named", "node"),
-    ("is no label", "labels"),
-    ("environment variable", "env"),
-    ("ceiling", "allow"),
-    ("host group", "allow"),
-    ("the rule `", "allow"),
-    ("no secret", "secrets"),
-    ("the hub publishes only", "publish"),
-];
+const FOR_AGENTS: [&str; 6] = ["agent", "prompt", "model", "variants", "max_cost", "fix"];
 
 const ISOLATIONS: [(Isolation, &str); 4] = [
     (Isolation::Sandbox, "A sandbox"),
@@ -54,46 +37,24 @@ const FURTHER: [&str; 14] = [
     "no_defaults",
 ];
 
-pub(in crate::api) fn options(form: &Form) -> Result<Options, Problem> {
-    let shell = |kind| move |line: &str| Ok::<_, Invalid>(Step::shell(kind, line.to_owned()));
-    let whole = |name, range: std::ops::RangeInclusive<u32>| {
-        form.optional(name, |text| values::whole_number(text, range.clone()))
+/// Each field is named as its key, and is read as that key's flag is.
+pub(super) fn options(form: &Form) -> Result<Options, Problem> {
+    let (work, needed): (&[_], &[_]) = match form.raw("kind") {
+        "agent" => (&FOR_AGENTS, &["agent", "prompt"]),
+        _ => (&["command"], &["command"]),
     };
-    let work = match form.raw("kind") {
-        "agent" => Options {
-            agent: vec![form.required("agent", values::any_text)?],
-            prompt: Some(form.required("prompt", values::any_text)?),
-            model: form.optional("model", values::model)?.map(Model::ForAll),
-            variants: whole("variants", 1..=MAX_VARIANTS)?,
-            max_cost: form.optional("max_cost", values::cost)?,
-            fix: whole("fix", 0..=MAX_FIXES)?,
-            ..Options::default()
-        },
-        _ => Options {
-            command: form.required("command", shell(StepKind::Command))?.command,
-            ..Options::default()
-        },
-    };
-    Ok(Options {
-        checks: form.lines("checks", shell(StepKind::Check))?,
-        isolation: form.optional("isolation", |text| wire::word(text, "isolation"))?,
-        allow: form.lines("allow", str::parse)?,
-        secrets: form.words("secrets")?,
-        env: form.lines("env", values::key_value)?.into_iter().collect(),
-        node: form.optional("node", str::parse)?,
-        labels: form.lines("labels", values::key_value)?.into_iter().collect(),
-        image: form.optional("image", values::job_image)?,
-        timeout: form.optional("timeout", values::duration)?,
-        retries: whole("retries", 0..=MAX_RETRIES)?,
-        cpus: form.optional("cpus", values::millicpus)?,
-        memory: form.optional("memory", values::size)?,
-        priority: form
-            .optional("priority", |text| text.parse().map_err(|_| "give a whole number, as in 10 or -5"))?,
-        publish: form.optional("publish", |text| wire::word(text, "way to publish"))?,
-        queue: form.has("queue"),
-        no_defaults: form.has("no_defaults"),
-        ..work
-    })
+    needed.iter().try_for_each(|name| form.required(name, values::any_text).map(drop))?;
+    let mut options = Options::default();
+    for key in [work, &["checks", "isolation"], &FURTHER].concat().into_iter().filter_map(Key::named) {
+        let texts = match key.shape {
+            _ if key.name == "secrets" => form.words(key.name)?,
+            Shape::Switch => form.text(key.name).iter().map(|_| true.to_string()).collect(),
+            Shape::List | Shape::Table | Shape::Commands => form.lines(key.name, values::any_text)?,
+            _ => form.owned(key.name).into_iter().collect(),
+        };
+        options.set_typed(key, &texts).map_err(|why| Problem::in_field(key.name, why))?;
+    }
+    Ok(options)
 }
 
 pub(in crate::api) async fn fields(session: &Session, form: &Form, verb: &str) -> Result<Markup, Problem> {
@@ -104,7 +65,7 @@ pub(in crate::api) async fn fields(session: &Session, form: &Form, verb: &str) -
     }
     let agents: Vec<_> = session.hub.settings.agents.all().map(|agent| (&agent.name, &agent.name)).collect();
     let is_agent = form.raw("kind") == "agent";
-    let at_fault = form.problem.as_ref().and_then(|problem| problem.field);
+    let at_fault = form.problem.as_ref().and_then(|problem| problem.field.as_deref());
     let has_further = FURTHER.iter().any(|name| form.has(name) || at_fault == Some(*name));
     Ok(html! {
         section.card.body.work {

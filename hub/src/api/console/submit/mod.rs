@@ -3,8 +3,8 @@
 mod form;
 mod source;
 
-pub(super) use form::{CLUES, fields, options};
-pub(super) use source::{Refresh, settle};
+pub(super) use form::fields;
+pub(super) use source::{in_form, task};
 
 use super::form::Form;
 use super::problem::{Page, Problem};
@@ -13,9 +13,8 @@ use super::view::fields::hidden;
 use super::view::layout::{Frame, heading};
 use axum::response::{IntoResponse, Redirect};
 use maud::html;
-use muster_common::base::ids::{JobId, random_id};
+use muster_common::base::ids::random_id;
 use muster_common::fleet::role::Role;
-use muster_proto::v1::{SubmitRequest, jobs_server::Jobs};
 
 pub(super) async fn show(session: Session, form: Form) -> Page {
     session.require(Role::Submitter)?;
@@ -34,37 +33,15 @@ pub(super) async fn show(session: Session, form: Form) -> Page {
 pub(super) async fn send(session: Session, form: Form) -> Page {
     match submit(&session, &form).await {
         Ok(page) => Ok(Redirect::to(&page).into_response()),
-        Err(problem) => show(session, form.failed(problem.blaming(CLUES))).await,
+        Err(problem) => show(session, form.failed(problem)).await,
     }
 }
 
 /// Returns the page to go to.
 async fn submit(session: &Session, form: &Form) -> Result<String, Problem> {
-    let options = options(form)?;
-    let (specs, _) = settle(session, form, &options).await?;
-    let (key, mut ids) = (form.owned("key").unwrap_or_else(random_id), Vec::new());
-    for mut spec in specs {
-        spec.group = spec.group.map(|_| JobId::for_request(&session.name, &key).into());
-        let request = SubmitRequest {
-            spec: Some(spec),
-            request_key: format!("{key}-{}", ids.len()),
-            queue: options.queue,
-        };
-        match Jobs::submit(&session.hub, session.ask(request)).await.map_err(Problem::from) {
-            Ok(job) => ids.push(job.into_inner().id),
-            Err(problem) if ids.is_empty() => return Err(problem),
-            Err(problem) => {
-                let message = format!(
-                    "{}\nThese variants were accepted before that, and go on: {}",
-                    problem.message,
-                    ids.join(", ")
-                );
-                return Err(Problem { message, ..problem });
-            }
-        }
-    }
-    Ok(match &ids[..] {
-        [first, _, ..] => format!("/compare?job={first}"),
-        _ => format!("/jobs/{}", ids.concat()),
+    let submitted = session.hub.submitter.submit_task(session, task(form)?, form.raw("key")).await;
+    Ok(match &submitted.map_err(|fault| in_form(form, fault))?[..] {
+        [first, _, ..] => format!("/compare?job={}", first.id),
+        jobs => jobs.iter().map(|job| format!("/jobs/{}", job.id)).collect(),
     })
 }

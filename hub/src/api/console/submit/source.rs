@@ -1,38 +1,21 @@
 //! Where a job starts when there is no checkout: at a commit that the hub has, or at one that it fetches.
 
 use crate::api::console::form::Form;
-use crate::api::console::job;
 use crate::api::console::problem::Problem;
 use crate::api::console::session::Session;
 use crate::fleet::JobRecord;
+use crate::jobs::{Start, Task};
+use muster_common::Error;
 use muster_common::base::text::{one_line, shorten};
-use muster_common::base::wire::Invalid;
-use muster_common::config::job_file::Options;
 use muster_common::git::url;
-use muster_common::job::spec::{GitIdentity, JobSpec, Source};
-use muster_proto::v1::{self as proto, open_request::Identity};
-use muster_proto::v1::{
-    policy_server::Policy, publishing_server::Publishing, repositories_server::Repositories,
-};
 
 const MAX_CHOICES: usize = 50;
 
-/// How a schedule gets a new commit for each run.
-pub(in crate::api) enum Refresh {
-    Never,
-    Remote { url: String, reference: Option<String> },
-    Target,
-}
-
 /// Values of the field `source`, with their labels.
 pub(super) async fn choices(session: &Session) -> Result<Vec<(String, String)>, Problem> {
-    let listed =
-        Policy::list_repositories(&session.hub, session.ask(proto::ListRepositoriesRequest {})).await?;
-    let repositories = listed.into_inner().repositories;
+    let repositories = session.hub.repositories.list(session).await?;
     let mut choices = Vec::new();
-    for JobRecord { job, .. } in
-        session.hub.store.last_jobs_of_repositories(&session.scope(), MAX_CHOICES).await?
-    {
+    for JobRecord { job, .. } in session.jobs()?.last_jobs_of_repositories(MAX_CHOICES).await? {
         let Some(source) = &job.spec.source else { continue };
         let Some(usable) = repositories.iter().find(|known| known.id == source.repository.as_str()) else {
             continue;
@@ -57,65 +40,27 @@ pub(super) async fn choices(session: &Session) -> Result<Vec<(String, String)>, 
     Ok(choices)
 }
 
-/// One spec for each variant.
-pub(in crate::api) async fn settle(
-    session: &Session,
-    form: &Form,
-    options: &Options,
-) -> Result<(Vec<proto::JobSpec>, Refresh), Problem> {
-    let specs = options.specs()?;
-    let author = GitIdentity::of(&session.name);
-    let (source, refresh) = match form.raw("source").split_once(':') {
-        Some(("job", id)) => {
-            let source = job::fetch(session, id).await?.source().map_err(Invalid)?.clone();
-            (Some(Source { snapshot: None, author, ..source }), Refresh::Never)
-        }
-        Some(("url", known)) => {
-            let (field, url) = match known {
-                "" => ("url", form.required("url", |url| url::check_fetchable(url).map(|_| url.to_owned()))?),
-                known => ("source", known.to_owned()),
-            };
-            let fetched = fetch(session, url, form.owned("ref"), options.publish.is_some()).await;
-            let (proto::FetchRemoteResponse { repository, commit, refs }, refresh) =
-                fetched.map_err(|problem| Problem { field: Some(field), ..problem })?;
-            let (repository, commit) = (repository.parse()?, commit.parse()?);
-            (
-                Some(Source {
-                    repository,
-                    commit,
-                    snapshot: None,
-                    author,
-                    omit: Vec::new(),
-                    refs: muster_common::git::refs::SourceRefs::from_wire(refs)?,
-                }),
-                refresh,
-            )
-        }
-        _ => (None, Refresh::Never),
-    };
-    Ok((specs.into_iter().map(|spec| JobSpec { source: source.clone(), ..spec }.into()).collect(), refresh))
+/// The job that the form asks for.
+pub(in crate::api) fn task(form: &Form) -> Result<Task, Problem> {
+    let mut options = super::form::options(form)?;
+    let source = form.raw("source").split_once(':');
+    if let Some(("url", known)) = source {
+        let typed = || form.required("url", |url| url::check_fetchable(url).map(|_| url.to_owned()));
+        options.repo = Some(if known.is_empty() { typed()? } else { known.to_owned() });
+        options.r#ref = form.owned("ref");
+    }
+    let task = Task::new(options).map_err(|fault| in_form(form, fault))?;
+    Ok(match source {
+        Some(("job", id)) => Task { start: Start::Like(id.to_owned()), ..task },
+        _ => task,
+    })
 }
 
-/// The repository's id, and the commit.
-async fn fetch(
-    session: &Session,
-    url: String,
-    reference: Option<String>,
-    publishes: bool,
-) -> Result<(proto::FetchRemoteResponse, Refresh), Problem> {
-    let hub = &session.hub;
-    if publishes && reference.is_none() {
-        let identity = Some(Identity::RemoteUrl(url));
-        let repository = Repositories::open(hub, session.ask(proto::OpenRequest { identity }))
-            .await?
-            .into_inner()
-            .repository;
-        let request = proto::FetchTargetRequest { repository: repository.clone(), ..Default::default() };
-        let proto::FetchTargetResponse { commit, refs, .. } =
-            Publishing::fetch_target(hub, session.ask(request)).await?.into_inner();
-        return Ok((proto::FetchRemoteResponse { repository, commit, refs }, Refresh::Target));
+/// The form has two fields for the key `repo`.
+pub(in crate::api) fn in_form(form: &Form, fault: Error) -> Problem {
+    match (fault.field(), form.raw("source")) {
+        (Some("repo"), "url:") => fault.in_field("url").into(),
+        (Some("repo"), _) => fault.in_field("source").into(),
+        _ => fault.into(),
     }
-    let request = proto::FetchRemoteRequest { url: url.clone(), r#ref: reference.clone(), omit: Vec::new() };
-    let fetched = Repositories::fetch_remote(hub, session.ask(request)).await?.into_inner();
-    Ok((fetched, Refresh::Remote { url, reference }))
 }

@@ -38,7 +38,8 @@ impl<'a> Field<'a> {
     }
 
     fn fault(&self) -> Option<&str> {
-        let problem = self.form.problem.as_ref().filter(|problem| problem.field == Some(self.name))?;
+        let problem =
+            self.form.problem.as_ref().filter(|problem| problem.field.as_deref() == Some(self.name))?;
         Some(&problem.message)
     }
 

@@ -6,7 +6,6 @@ use super::when;
 use crate::fleet::JobRecord;
 use maud::{Markup, html};
 use muster_common::base::text::{one_line, shorten};
-use muster_common::git::without_error_codes;
 use muster_common::job::{Job, summary};
 
 /// The first line of its prompt or command.
@@ -43,7 +42,7 @@ pub(in crate::api) fn took(job: &Job) -> Option<Markup> {
 }
 
 pub(in crate::api) fn reason(job: &Job) -> Option<String> {
-    job.reason.as_deref().map(without_error_codes)
+    job.reason.clone()
 }
 
 /// With `can_pick`, each has a box that adds it to the form named `compare`.

@@ -21,9 +21,10 @@ use bollard::query_parameters::{
 use engine::{DEADLINE, call};
 use muster_common::config::settings::Settings;
 use muster_common::fleet::attestation::LimitedBy;
+use parking_lot::Mutex;
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::net::UnixListener;
 use tokio_stream::StreamExt;
@@ -73,7 +74,7 @@ impl DockerExecutor {
     }
 
     fn known_engine(&self) -> Option<Arc<Engine>> {
-        self.engine.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        self.engine.lock().clone()
     }
 
     async fn engine(&self) -> Result<Arc<Engine>> {
@@ -85,7 +86,7 @@ impl DockerExecutor {
 
     async fn connect(&self) -> Result<Arc<Engine>> {
         let engine = Engine::connect(self.host.as_deref()).await.map(Arc::new);
-        *self.engine.lock().unwrap_or_else(PoisonError::into_inner) = engine.as_ref().ok().cloned();
+        *self.engine.lock() = engine.as_ref().ok().cloned();
         engine
     }
 

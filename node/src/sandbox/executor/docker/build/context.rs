@@ -6,6 +6,7 @@ use super::patterns::{Ignored, Wanted};
 use anyhow::{Context as _, Result, bail, ensure};
 use git2::{Oid, Repository, Tree};
 use muster_common::base::text::quoted;
+use muster_common::describe;
 use muster_common::git::lfs::Pointer;
 use muster_common::git::{objects, transfer};
 use ring::digest::{self, SHA256};
@@ -100,7 +101,7 @@ impl Context {
         tokio::task::spawn_blocking(move || {
             let out = BufWriter::with_capacity(transfer::PIECE, Pieces(sender.clone()));
             if let Err(error) = self.write(&dockerfile, out) {
-                let _ = sender.blocking_send(Err(io::Error::other(format!("{error:#}"))));
+                let _ = sender.blocking_send(Err(io::Error::other(describe(&error))));
             }
         });
         ReceiverStream::new(pieces)

@@ -1,0 +1,51 @@
+//! The JSON Schema of a job file, for editors and for the OpenAPI document.
+
+use super::{KEYS, Options, Shape};
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde_json::{Map, Value, json};
+
+impl JsonSchema for Options {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "JobFile".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        let mut properties = Map::new();
+        for key in KEYS {
+            let mut schema = of_shape(key.shape);
+            schema["description"] = key.about().into();
+            properties.insert(key.name.to_owned(), schema);
+        }
+        json_schema!({
+            "type": "object",
+            "description": "A job of Muster. In a request, `repo` is a URL or a repository's id.",
+            "properties": properties,
+            "additionalProperties": false,
+            "examples": [{"repo": "https://example.com/team/app.git", "command": ["make", "test"]}],
+        })
+    }
+}
+
+fn of_shape(shape: Shape) -> Value {
+    // A value may stand in quotes or not, and a list of one needs no brackets.
+    let one = json!({"type": ["string", "number", "boolean"]});
+    let list_of = |item: &Value| json!({"anyOf": [item, {"type": "array", "items": item}]});
+    let table = json!({"type": "object", "additionalProperties": one});
+    let command = list_of(&one);
+    match shape {
+        Shape::Switch => json!({"enum": [true, false, "true", "false"]}),
+        Shape::One => one,
+        Shape::List | Shape::Command => command,
+        Shape::Table => table,
+        Shape::Commands => list_of(&command),
+        Shape::OneOrTable => json!({"anyOf": [one, table]}),
+        Shape::Steps => json!({"type": "array", "items": {
+            "type": "object",
+            "properties": {
+                "setup": command, "command": command, "check": command,
+                "agent": one, "prompt": one, "model": one, "endpoint": one, "on": {"enum": ["host"]},
+            },
+            "additionalProperties": false,
+        }}),
+    }
+}

@@ -1,0 +1,149 @@
+//! What a node reports of an attempt: its log, progress and traffic as it runs, and all that comes with its end.
+
+use super::NodeLinks;
+use super::checkpoints;
+use crate::access::Actor;
+use crate::access::Items;
+use crate::fleet::Late;
+use crate::fleet::rows::outcomes::{EgressRow, LastRows};
+use crate::nodes::link::receipts::ReceiptCheck;
+use bytes::Bytes;
+use muster_common::Error;
+use muster_common::base::ids::AttemptId;
+use muster_common::base::wire::{self};
+use muster_common::job::log;
+use muster_common::job::progress::Progress;
+use muster_common::job::report::Report;
+use muster_common::job::{Warning, WarningKind};
+use muster_common::{network, require};
+use muster_proto::v1 as proto;
+use tokio_stream::StreamExt;
+
+pub(crate) fn frames(frames: Bytes) -> Result<Bytes, Error> {
+    require!(frames.len() <= log::MAX_CHUNK, "a log chunk holds at most {} bytes", log::MAX_CHUNK);
+    require!(log::whole_length(&frames) == frames.len(), "the log chunk is not made of whole frames");
+    Ok(frames)
+}
+
+pub(crate) fn progress(request: proto::ReportProgressRequest) -> Result<Progress, Error> {
+    let mut progress = wire::required(request.progress, "progress")?;
+    // A node whose clock is off must not be parked for longer, or for less.
+    if let (Some(until), Some(sent_at)) = (&mut progress.parked_until, request.sent_at) {
+        let skew = jiff::Timestamp::now().as_millisecond().saturating_sub(sent_at);
+        *until = until.saturating_add(if skew.unsigned_abs() > 5000 { skew } else { 0 });
+    }
+    progress.try_into()
+}
+
+pub(crate) fn egress(request: proto::ReportEgressRequest) -> Result<EgressRow, Error> {
+    require!(request.contacts.len() <= 4 * network::MAX_CONTACTS, "the report has too many contacts");
+    require!(request.questions.len() <= network::MAX_QUESTIONS, "the report has too many questions");
+    Ok(EgressRow {
+        added_rules: request.added_rules,
+        contacts: wire::convert_all(request.contacts)?,
+        questions: wire::convert_all(request.questions)?,
+    })
+}
+
+/// For the parts of a final report that are not worth the job's result.
+fn if_readable<T>(attempt: &AttemptId, part: Option<Result<T, Error>>) -> Option<T> {
+    part?.inspect_err(|why| tracing::warn!(%attempt, "a part of the final report is left out: {why}")).ok()
+}
+
+impl NodeLinks {
+    /// Ends an attempt. Unless it has a pack or a long log, all that it leaves is saved in that one write.
+    pub(crate) async fn take_report(
+        &self,
+        node: &Actor,
+        mut messages: Items<proto::FinishRequest>,
+    ) -> Result<(), Error> {
+        let first = messages.try_next().await?.unwrap_or_default();
+        let mut report = wire::required(first.report, "report")?;
+        let (statement, signature) =
+            (std::mem::take(&mut report.statement), std::mem::take(&mut report.signature));
+        let standing = report.standing.take();
+        let mut report = Report::try_from(report)?;
+        let attempt = report.attempt.clone();
+        let (record, is_late) = self.attempt_awaiting_report(&node.name, &attempt).await?;
+
+        let mut rows = LastRows::default();
+        let log_length = self.end_log(&attempt, first.log.unwrap_or_default(), &mut rows).await?;
+        let progress = if_readable(&attempt, first.progress.map(progress));
+        if let Some(row) = if_readable(&attempt, first.egress.map(egress)) {
+            rows.set_egress(&attempt, &row)?;
+        }
+        let mut result = None;
+        if !report.work.is_empty() {
+            let source = wire::required(record.job.spec.source.as_ref(), "repository for its result")?;
+            let rest = messages.map(|message| Ok(message?.data));
+            let file = self
+                .repositories
+                .receive_within(self.repositories.result_limit(), first.size, first.data, rest)
+                .await?;
+            let pack = self.repositories.add_result(source, file, &report.work).await?;
+            let (spec, packs) = (&record.job.spec, [record.packs(), vec![pack.clone()]].concat());
+            let is_judged =
+                spec.steps.iter().any(|step| {
+                    step.agent.is_some() || step.kind == muster_common::job::spec::StepKind::Check
+                }) || spec.publish.is_some();
+            if let Some((base, commit)) =
+                record.job.base().zip(report.work.commit.as_ref()).filter(|_| is_judged && !is_late)
+            {
+                // A branch's whole change counts, unless the hub has merged other people's commits into it.
+                let base = if record.has_merges { base } else { source.base() };
+                let edits = self
+                    .repositories
+                    .job_objects(source, &packs)
+                    .await?
+                    .edited_checks(spec, base, commit)
+                    .await?;
+                let warning = |(_, what)| Warning::new(WarningKind::ChecksEdited, format!("it {what}"));
+                report.work.warnings.extend(edits.into_iter().take(10).map(warning));
+            }
+            result = Some((pack, self.repositories.manifest(source).await?));
+        }
+        if !statement.is_empty() && !is_late {
+            // A receipt that cannot be vouched for costs the job its receipt, and not its result.
+            let witness = ReceiptCheck { record: &record, report: &report, key: &node.key, log_length };
+            let countersigned = witness.countersign(&self.authority, &statement, &signature);
+            rows.set_receipt(&attempt, countersigned.map_err(|error| format!("{error:#}")));
+        }
+
+        let (name, usage) = (node.name.clone(), progress.as_ref().map(Progress::usage));
+        let late = Late::Report(report.work.clone(), result.clone().map(|(pack, _)| pack));
+        let standing = standing.and_then(|json| checkpoints::standing(&record, &json).ok());
+        let ended = self.fleet.end_attempt(rows, move |fleet, now| {
+            if let Some(progress) = progress {
+                fleet.report_progress(&name, &report.attempt, progress, now);
+            }
+            match standing {
+                Some(standing) => fleet.finish_with_tree(&name, report, result, standing, now),
+                None => fleet.finish(&name, report, result, now),
+            }
+        });
+        if let Err(rows) = ended.await? {
+            self.store.save_last_rows(rows).await?;
+            for late in usage.map(Late::Usage).into_iter().chain([late]) {
+                Box::pin(self.take_late(&node.name, &attempt, late)).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the length of the whole log.
+    async fn end_log(
+        &self,
+        attempt: &AttemptId,
+        end: proto::AppendLogRequest,
+        rows: &mut LastRows,
+    ) -> Result<u64, Error> {
+        let length = self.logs.end(attempt, end.offset, frames(end.frames)?, rows).await?;
+        if length < end.offset {
+            return Err(Error::out_of_range(format!(
+                "the hub has only {length} bytes of the log of attempt {attempt}"
+            ))
+            .hint("send the rest first"));
+        }
+        Ok(length)
+    }
+}

@@ -1,0 +1,211 @@
+//! Looking at nodes, and managing them.
+
+use super::{Events, Requests};
+use crate::access::Access;
+use crate::access::Action;
+use crate::access::Actor;
+use crate::access::audit::AuditTarget;
+use crate::access::people::People;
+use crate::access::{Resource, authorize};
+use crate::background::to_completion;
+use crate::fleet::Dispatcher;
+use crate::fleet::JobStore;
+use crate::fleet::node_requests::silent;
+use crate::jobs::Logs;
+use crate::nodes::Arc;
+use crate::repos::Repositories;
+use muster_common::Error;
+use muster_common::base::ids::Name;
+use muster_common::fleet::doctor::Diagnosis;
+use muster_common::fleet::doctor::Topic;
+use muster_common::fleet::node::NodeState;
+use muster_common::fleet::role::Role;
+use muster_proto::v1::{self as proto, Node};
+use std::collections::BTreeMap;
+
+const DIAGNOSIS_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(120);
+
+pub(crate) struct Nodes {
+    pub(super) access: Arc<Access>,
+    pub(super) fleet: Dispatcher,
+    pub(super) store: JobStore,
+    pub(super) logs: Arc<Logs>,
+    pub(super) repositories: Arc<Repositories>,
+    people: People,
+    events: Arc<Events>,
+    requests: Arc<Requests>,
+}
+
+impl Nodes {
+    #[expect(clippy::too_many_arguments, reason = "each is a handle of another type")]
+    pub(crate) fn new(
+        access: Arc<Access>,
+        people: People,
+        fleet: Dispatcher,
+        store: JobStore,
+        logs: Arc<Logs>,
+        repositories: Arc<Repositories>,
+        events: Arc<Events>,
+        requests: Arc<Requests>,
+    ) -> Self {
+        Self { access, fleet, store, logs, repositories, people, events, requests }
+    }
+
+    pub(crate) async fn drain(&self, caller: &Actor, name: &str) -> Result<Node, Error> {
+        caller
+            .audited(Action::DrainNode, AuditTarget::valid::<Name>(name), self.set_draining(name, true))
+            .await
+    }
+
+    pub(crate) async fn resume(&self, caller: &Actor, name: &str) -> Result<Node, Error> {
+        caller
+            .audited(Action::ResumeNode, AuditTarget::valid::<Name>(name), self.set_draining(name, false))
+            .await
+    }
+
+    /// Drains the node, and has the jobs that can move go on elsewhere.
+    pub(crate) async fn move_jobs(
+        &self,
+        caller: &Actor,
+        name: &str,
+    ) -> Result<proto::MoveJobsResponse, Error> {
+        caller
+            .audited(Action::MoveJobs, AuditTarget::valid::<Name>(name), async {
+                let mut answer = proto::MoveJobsResponse {
+                    node: Some(self.set_draining(name, true).await?),
+                    ..Default::default()
+                };
+                let name: Name = name.parse()?;
+                for (job, why_not) in self.fleet.apply(move |fleet, _| fleet.move_jobs(&name)).await? {
+                    match why_not {
+                        None => answer.moving.push(job.into()),
+                        Some(why) => drop(answer.staying.insert(job.into(), why.to_owned())),
+                    }
+                }
+                Ok(answer)
+            })
+            .await
+    }
+
+    pub(crate) async fn revoke(self: &Arc<Self>, caller: &Actor, name: &str) -> Result<Node, Error> {
+        caller
+            .audited(Action::RevokeNode, AuditTarget::valid::<Name>(name), async {
+                let (nodes, name, by): (_, Name, _) = (self.clone(), name.parse()?, caller.name.clone());
+                self.node(&name).await?;
+                to_completion(async move {
+                    nodes.cut_off(&name, &by).await?;
+                    nodes.node(&name).await
+                })
+                .await
+            })
+            .await
+    }
+
+    /// The names of the secrets that nodes keep for their people.
+    pub(crate) async fn secrets(&self, caller: &Actor) -> Result<Vec<proto::Secret>, Error> {
+        authorize(caller, Action::ReadFleet, Resource::Hub)?;
+        let kept = self.fleet.apply(|fleet, _| fleet.node_secrets()).await?.into_iter();
+        let listed = kept.map(|(node, secret)| proto::Secret {
+            name: secret.name.into(),
+            users: vec![secret.owner.into()],
+            node: Some(node.into()),
+            ..Default::default()
+        });
+        Ok(listed.collect())
+    }
+
+    pub(crate) async fn figures(&self, caller: &Actor) -> Result<crate::fleet::Figures, Error> {
+        authorize(caller, Action::ReadFleet, Resource::Hub)?;
+        Ok(self.fleet.apply(|fleet, now| fleet.figures(now)).await?)
+    }
+
+    /// Returns once the scheduler has answered.
+    pub(crate) async fn ping(&self) -> Result<(), Error> {
+        Ok(self.fleet.apply(|_, _| ()).await?)
+    }
+
+    async fn node(&self, name: &Name) -> Result<Node, Error> {
+        let wanted = name.clone();
+        let node = self.fleet.apply(move |fleet, _| fleet.describe_node(&wanted)).await?;
+        node.ok_or_else(|| {
+            Error::not_found(format!("no node is named {name}")).hint("`muster nodes` lists them")
+        })
+    }
+
+    pub(super) async fn cut_off(&self, name: &Name, by: &Name) -> Result<(), Error> {
+        // Nothing may stand in the way of a revocation.
+        let _ = self.events.forget_containers(name).await;
+        self.people.revoke_node(name).await?;
+        self.people.announce_revocation();
+        tracing::info!(node = %name, %by, "revoked");
+        let revoked = name.clone();
+        self.fleet.apply(move |fleet, now| fleet.revoke(&revoked, now)).await?;
+        Ok(())
+    }
+
+    async fn set_draining(&self, name: &str, draining: bool) -> Result<Node, Error> {
+        let name: Name = name.parse()?;
+        let changed = name.clone();
+        let is_enrolled = self.fleet.apply(move |fleet, _| {
+            fleet.set_draining(&changed, draining);
+            fleet.is_enrolled(&changed)
+        });
+        match (is_enrolled.await?, self.node(&name).await?) {
+            (true, node) => Ok(node),
+            (false, _) => {
+                Err(Error::refused(format!("{name} is revoked")).hint("it must join again with a new token"))
+            }
+        }
+    }
+
+    /// Where the hub can be reached is left for the caller to fill in.
+    pub(crate) async fn status(&self, caller: &Actor) -> Result<proto::GetStatusResponse, Error> {
+        authorize(caller, Action::ReadFleet, Resource::Hub)?;
+        let count_nodes = self.fleet.apply(|fleet, _| {
+            let mut counts = BTreeMap::new();
+            fleet.node_states().for_each(|state| *counts.entry(state.to_string()).or_default() += 1);
+            counts
+        });
+        Ok(proto::GetStatusResponse {
+            version: muster_common::VERSION.to_owned(),
+            addresses: Vec::new(),
+            console_url: String::new(),
+            caller_name: caller.name.to_string(),
+            caller_role: caller.role.to_string(),
+            nodes_by_state: count_nodes.await?,
+            version_drift: self.fleet.apply(|fleet, _| fleet.version_drift()).await?,
+            jobs_by_state: self.store.visible_to(caller)?.job_counts().await?,
+        })
+    }
+
+    pub(crate) async fn list(&self, caller: &Actor) -> Result<Vec<Node>, Error> {
+        authorize(caller, Action::ReadFleet, Resource::Hub)?;
+        let all = self.fleet.apply(|fleet, _| {
+            fleet.node_names().iter().filter_map(|name| fleet.describe_node(name)).collect()
+        });
+        Ok(all.await?)
+    }
+
+    pub(crate) async fn get(&self, caller: &Actor, name: &str) -> Result<Node, Error> {
+        authorize(caller, Action::ReadFleet, Resource::Node(name))?;
+        self.node(&name.parse()?).await
+    }
+
+    pub(crate) async fn diagnose(&self, caller: &Actor, name: &str) -> Result<Diagnosis, Error> {
+        authorize(caller, Action::DiagnoseNode, Resource::Node(name))?;
+        let is_itself = caller.role == Role::Node;
+        let name: Name = name.parse()?;
+        let node = self.node(&name).await?;
+        let question = proto::hub_message::Message::DiagnosisRequest(proto::DiagnosisRequest {});
+        let answer = self.requests.diagnoses.ask_together(&name, question, DIAGNOSIS_TIMEOUT).await;
+        let mut diagnosis: Diagnosis = serde_json::from_str(&answer.ok_or_else(|| silent(&name))?)
+            .map_err(|error| Error::internal(format!("its answer is unreadable: {error}")))?;
+        if node.state == NodeState::Quarantined.to_string() {
+            diagnosis.problems.insert(0, format!("it is quarantined: {}", node.reason()));
+        }
+        if !is_itself && !caller.is_admin() && !node.allow_host.contains(&caller.name.to_string()) {
+            diagnosis.rows.retain(|row| row.topic != Topic::Credential);
+        }
+        Ok(diagnosis)
+    }
+}
