@@ -9,7 +9,6 @@ use muster_common::fleet::node::{cpus, protection};
 use muster_common::json;
 use muster_proto::v1::{ContainerStatus, Node};
 use serde_json::Value;
-use tokio_stream::StreamExt;
 
 pub(crate) fn version(node: &Node) -> Option<String> {
     let drift = node.hub_version.as_ref().map(|hub| format!(" (hub: {hub})"));

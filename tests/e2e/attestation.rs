@@ -146,7 +146,13 @@ fn attest_as(
     grpc::block_on(async {
         let (send, queue) = tokio::sync::mpsc::channel(4);
         let offered = Some(proto::Resources { slots: 1, ..Default::default() });
-        send.send(Message::Hello(proto::Hello { protocol: 1, offered, ..Default::default() })).await.unwrap();
+        send.send(Message::Hello(proto::Hello {
+            protocol: muster_common::LINK_PROTOCOL,
+            offered,
+            ..Default::default()
+        }))
+        .await
+        .unwrap();
         let messages =
             ReceiverStream::new(queue).map(|message| proto::NodeMessage { message: Some(message) });
         let mut client = NodeLinkClient::new(grpc::channel(&grpc::identity(node)));

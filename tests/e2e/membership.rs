@@ -151,7 +151,12 @@ fn the_hub_shows_which_nodes_run_another_version() {
     for (name, version) in [("old", "0.0.1"), ("same", muster_common::VERSION)] {
         let (node, offered) =
             (lab.joined(&hub, name), Some(proto::Resources { slots: 1, ..Default::default() }));
-        let hello = proto::Hello { protocol: 1, version: version.to_owned(), offered, ..Default::default() };
+        let hello = proto::Hello {
+            protocol: muster_common::LINK_PROTOCOL,
+            version: version.to_owned(),
+            offered,
+            ..Default::default()
+        };
         let hello = tokio_stream::once(proto::NodeMessage { message: Some(Message::Hello(hello)) });
         grpc::block_on(async {
             let mut link = NodeLinkClient::new(grpc::channel(&grpc::identity(&node)));

@@ -25,7 +25,7 @@ impl Args {
             stopped.extend(daemons::stop(home, daemon).await?.then(|| daemon.to_string()));
         }
         let _ = std::fs::write(home.stop_mark(), "");
-        let unfinished = muster_node::unsettled_attempts(home);
+        let unfinished = muster_node::undelivered_attempts(home);
         if context.json {
             output::json(&json!({"stopped": stopped, "unfinished_jobs": unfinished}))?;
         } else if stopped.is_empty() {

@@ -51,6 +51,20 @@ crate::string_enum! {
 
 pub type Probes = BTreeMap<Probe, Outcome>;
 
+/// A newer node may try probes that this version does not know. They prove nothing here, and are left out.
+fn known_probes<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Probes, D::Error> {
+    Ok(known_optional_probes(from)?.unwrap_or_default())
+}
+
+pub(crate) fn known_optional_probes<'de, D: serde::Deserializer<'de>>(
+    from: D,
+) -> Result<Option<Probes>, D::Error> {
+    let all = Option::<BTreeMap<String, Outcome>>::deserialize(from)?;
+    Ok(all.map(|all| {
+        all.into_iter().filter_map(|(probe, outcome)| Some((probe.parse().ok()?, outcome))).collect()
+    }))
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Evidence {
     pub format: u32,
@@ -58,6 +72,7 @@ pub struct Evidence {
     pub nonce: String,
     /// The posture that the node tried for. The hub decides whether the rest bears it out.
     pub posture: Posture,
+    #[serde(deserialize_with = "known_probes")]
     pub probes: Probes,
     /// Why the canary could not run, if it could not.
     pub failure: Option<String>,

@@ -3,6 +3,7 @@
 pub mod attestation;
 pub mod audit;
 pub mod doctor;
+pub mod feature;
 pub mod lease;
 pub mod node;
 pub mod posture;

@@ -14,6 +14,7 @@ pub mod spec;
 pub mod step;
 pub(crate) mod steps;
 pub mod summary;
+mod unknown_words;
 mod warnings;
 
 pub use crate::base::warning::{MAX_WARNINGS, Warning, WarningKind};
@@ -273,7 +274,8 @@ impl From<Job> for proto::Job {
 
 impl TryFrom<proto::Job> for Job {
     type Error = Error;
-    fn try_from(job: proto::Job) -> Result<Self, Error> {
+    fn try_from(mut job: proto::Job) -> Result<Self, Error> {
+        unknown_words::replace(&mut job);
         Ok(Self {
             id: job.id.try_into()?,
             submitter: job.submitter.try_into()?,

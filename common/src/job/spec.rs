@@ -114,8 +114,11 @@ impl Source {
 
 impl JobSpec {
     /// Of its protobuf encoding, which a new field does not change for the jobs that do not use it.
+    /// It leaves out the names of the source's commit, which a node may be too old to know of.
     pub fn sha256(&self) -> String {
-        crate::base::keys::sha256_hex(&proto::JobSpec::from(self.clone()).encode_to_vec())
+        let mut spec = self.clone();
+        spec.source.iter_mut().for_each(|source| source.refs = SourceRefs::default());
+        crate::base::keys::sha256_hex(&proto::JobSpec::from(spec).encode_to_vec())
     }
 
     /// Whether it goes on with the branch of the job that it follows.

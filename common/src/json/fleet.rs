@@ -28,6 +28,8 @@ json_struct! {
         reason: Option<String>,
         posture: Option<String>,
         capabilities: Vec<String>,
+        /// What its version of Muster can do.
+        features: Vec<String>,
         agents: Vec<String>,
         host_agents: Vec<String>,
         labels: BTreeMap<String, String>,

@@ -62,7 +62,8 @@ impl TryFrom<proto::Contact> for Contact {
     fn try_from(contact: proto::Contact) -> Result<Self, Error> {
         let short = |text: String| shorten(&text, 600);
         Ok(Self {
-            verdict: wire::word(&contact.verdict, "verdict")?,
+            // A verdict of a newer version must not hide that the host may have been reached.
+            verdict: contact.verdict.parse().unwrap_or(Verdict::Allowed),
             host: short(contact.host),
             port: wire::required(contact.port.try_into().ok(), "valid port")?,
             method: contact.method.map(short),

@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use muster_common::VERSION;
 use muster_common::base::ids::{AttemptId, JobId, Name, RepositoryId};
 use muster_common::base::wire;
+use muster_common::fleet::feature::{Feature, Features};
 use muster_common::fleet::node::{NodeState, Resources};
 use muster_common::fleet::posture::AllowHost;
 use muster_common::job::grant::NodeSecret;
@@ -19,6 +20,7 @@ use std::collections::{BTreeMap, BTreeSet};
 pub(crate) struct Session(pub u64);
 
 pub(crate) struct NodeHello {
+    pub features: Features,
     pub version: String,
     pub labels: Labels,
     pub offered: Resources,
@@ -84,6 +86,7 @@ impl Fleet {
             node.record = NodeRecord {
                 version: Some(version.clone()),
                 labels: labels.clone(),
+                features: wire::strings(&greeting.features),
                 offered: *offered,
                 secrets: secrets.clone(),
                 ..node.record.clone()
@@ -188,6 +191,20 @@ impl Fleet {
         })
     }
 
+    pub(crate) fn check_feature(&self, name: &Name, feature: Feature) -> Result<(), muster_common::Error> {
+        let record = self.nodes.get(name).map(|node| &node.record);
+        // A node that has never connected has no version yet.
+        if record.is_some_and(|record| {
+            record.version.is_some() && !Feature::known(&record.features).contains(&feature)
+        }) {
+            return Err(muster_common::Error::refused(format!(
+                "node {name} {}",
+                Obstacle::LacksFeature(feature)
+            )));
+        }
+        Ok(())
+    }
+
     pub(crate) fn node_names(&self) -> Vec<Name> {
         self.nodes.keys().cloned().collect()
     }
@@ -226,6 +243,7 @@ impl Fleet {
             posture: attested.map(|attested| attested.posture.to_string()),
             capabilities: wire::strings(attested.iter().flat_map(|attested| &attested.capabilities)),
             labels: node.record.labels.clone(),
+            features: node.record.features.clone(),
             version: node.record.version.clone(),
             hub_version: node.other_version().map(|_| VERSION.to_owned()),
             offered: Some(node.record.offered.into()),
@@ -264,6 +282,7 @@ impl Fleet {
             no_sandbox: attested.no_sandbox.clone(),
             labels: record.labels.clone(),
             size: record.offered,
+            features: Feature::known(&record.features),
             secrets: record.secrets.clone(),
             programs: attested.programs.clone(),
             host_programs: attested.host_programs.clone(),

@@ -6,6 +6,7 @@ use super::spending::Spending;
 use crate::fleet::attestation::Attested;
 use crate::fleet::scheduler::{AgentNeeds, Needs, SecretNeeds};
 use crate::storage::blobs::Key;
+use muster_common::fleet::feature::{Feature, Features};
 
 use jiff::Timestamp;
 use muster_common::base::ids::{AttemptId, JobId, Name, PackId};
@@ -145,7 +146,19 @@ impl JobRecord {
 
     pub(super) fn needs(&self) -> Needs {
         let Job { spec, submitter, .. } = &self.job;
-        Needs::of(spec, submitter, self.submitter_is_admin, &self.secret_needs, &self.agent_needs)
+        let needs =
+            Needs::of(spec, submitter, self.submitter_is_admin, &self.secret_needs, &self.agent_needs);
+        Needs { features: self.features(), ..needs }
+    }
+
+    /// What a node must know to run the job as it was asked for.
+    fn features(&self) -> Features {
+        let uses = |feature: &Feature| match feature {
+            Feature::BoundAgentKeys => self.grant.secrets.iter().any(|secret| !secret.maker_hosts.is_empty()),
+            Feature::DefaultLimits => self.default_limits.spending,
+            Feature::ConfinedShells | Feature::Removal => false,
+        };
+        Feature::all().into_iter().filter(uses).collect()
     }
 
     pub(super) fn is_agents(&self, run: &Run) -> bool {
@@ -175,4 +188,7 @@ pub(crate) struct NodeRecord {
     /// Its `allow_host` while it is quarantined, since that holds again afterwards.
     #[serde(default)]
     pub last_allow_host: Vec<String>,
+    /// They are kept as words, so that those of a newer node count once the hub has been upgraded.
+    #[serde(default)]
+    pub features: Vec<String>,
 }

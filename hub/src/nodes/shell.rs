@@ -12,6 +12,7 @@ use crate::fleet::node_requests::silent;
 use crate::nodes::Arc;
 use muster_common::Error;
 use muster_common::base::ids::{self, JobId, Name};
+use muster_common::fleet::feature::Feature;
 use muster_common::fleet::node::NodeState;
 use muster_common::fleet::shell::QUEUE;
 use muster_common::job::{Job, JobState};
@@ -96,6 +97,9 @@ impl Shells {
         let name = node_with_worktree(&job).map_err(Error::refused)?;
         if open.on_host || !job.posture.is_some_and(|posture| posture.is_confined()) {
             self.check_host_access(&caller, name).await?;
+        } else {
+            let name = name.clone();
+            self.fleet.apply(move |fleet, _| fleet.check_feature(&name, Feature::ConfinedShells)).await??;
         }
         open.job = job.id.to_string();
         let request = ShellRequest {

@@ -2,7 +2,7 @@
 
 use crate::base::file_worker::{self, Reach};
 use crate::base::mask::Patterns;
-use crate::sandbox::executor::SandboxDir;
+use crate::base::sandbox_dir::SandboxDir;
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use muster_common::agent::usage::Tokens;

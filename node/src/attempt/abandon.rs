@@ -1,9 +1,9 @@
 //! Ends attempts for which no daemon will come back.
 
-use super::record::{self, Record};
+use super::record::Record;
 use super::{secrets, set_aside};
 use crate::base::folders::{self, Folders};
-use crate::sandbox::executor::SandboxDir;
+use crate::base::sandbox_dir::SandboxDir;
 use crate::supervisor::{Running, Spool, Stop};
 use anyhow::Result;
 use muster_common::base::files::StateFile;
@@ -20,7 +20,9 @@ pub(crate) async fn abandon_all(folders: &Folders) -> Result<()> {
     stopping.join_all().await;
     for folder in &attempts {
         let _ = std::fs::remove_file(folder.join(secrets::FILE));
-        if let Ok(Some(Record { sandbox, posture, user, .. })) = Record::load(&folder.join(record::FILE)) {
+        if let Ok(Some(Record { sandbox, posture, user, .. })) =
+            Record::load(&folder.join(crate::base::folders::RECORD))
+        {
             let tree = SandboxDir::at(folders, sandbox, posture, user).tree();
             if tree.exists() {
                 std::fs::rename(tree, folder.join("tree"))?;

@@ -1,6 +1,6 @@
 //! Sends the hub a running job's tree and conversation, from time to time and when it asks.
 
-use super::run::Attempt;
+use crate::attempt::collector::Collector;
 use crate::workspace::worktree::Worktree;
 use anyhow::{Context, Result};
 use muster_common::client::connect;
@@ -29,42 +29,43 @@ struct CheckpointFingerprint {
 }
 
 struct Taken {
-    gist: CheckpointFingerprint,
-    standing: ResumePoint,
+    fingerprint: CheckpointFingerprint,
+    resume_point: ResumePoint,
     pack: PathBuf,
     conversation: Option<PathBuf>,
 }
 
-impl Attempt {
+impl Collector<'_> {
     /// It may be dropped at any point.
-    pub(super) async fn keep_checkpointing(&self) -> Infallible {
-        let Some(worktree) = self.worktree() else { return std::future::pending().await };
-        let (mut orders, every) = (self.orders.clone(), self.node.settings.checkpoint_every);
+    pub(super) async fn keep_checkpointing(&self, every: Duration) -> Infallible {
+        let Some(worktree) = self.folder.worktree() else { return std::future::pending().await };
+        let mut desired = self.control.desired.clone();
         // What the hub is known to have.
         let (mut sent, mut answered, mut failure) = (None::<CheckpointFingerprint>, 0, None);
         let mut pause = every;
         loop {
-            let is_asked = orders.wait_for(|orders| orders.checkpoints_asked > answered);
+            let is_asked = desired.wait_for(|desired| desired.checkpoints_asked > answered);
             drop(tokio::time::timeout(pause, is_asked).await);
-            let (asked, began) = (orders.borrow().checkpoints_asked, Instant::now());
+            let (asked, began) = (desired.borrow().checkpoints_asked, Instant::now());
             // The hub asks for one when a pause begins, and nothing changes after that.
-            if self.is_machine_in_use() && sent.is_some() && asked <= answered {
+            if self.control.is_machine_in_use() && sent.is_some() && asked <= answered {
                 continue;
             }
             let taken = self.take_checkpoint(&worktree).await;
             // A tree that is slow to read gets at most a tenth of the time.
             pause = every.max(began.elapsed() * 9);
-            let fault = taken.as_ref().err().map(|error| self.masked(&describe(&error)));
-            let news = taken.ok().flatten().filter(|taken| sent.as_ref() != Some(&taken.gist));
+            let fault = taken.as_ref().err().map(|error| self.folder.masked(&describe(&error)));
+            let news = taken.ok().flatten().filter(|taken| sent.as_ref() != Some(&taken.fingerprint));
             if news.is_none() && asked <= answered && fault == failure {
                 continue;
             }
-            let has_pack = |taken: &Taken| sent.as_ref().is_some_and(|sent| sent.work == taken.gist.work);
+            let has_pack =
+                |taken: &Taken| sent.as_ref().is_some_and(|sent| sent.work == taken.fingerprint.work);
             let needs_pack =
-                news.as_ref().is_some_and(|taken| !taken.gist.work.is_empty() && !has_pack(taken));
+                news.as_ref().is_some_and(|taken| !taken.fingerprint.work.is_empty() && !has_pack(taken));
             (answered, failure) = (asked, fault);
             match self.send_checkpoint(news.as_ref(), needs_pack, asked, failure.clone()).await {
-                Ok(()) => sent = news.map(|taken| taken.gist).or(sent),
+                Ok(()) => sent = news.map(|taken| taken.fingerprint).or(sent),
                 Err(error) => {
                     sent = None;
                     if error.downcast_ref().is_some_and(connect::is_transient) {
@@ -77,7 +78,7 @@ impl Attempt {
                 }
             }
             if let Some(why) = &failure {
-                tracing::warn!(attempt = %self.record.attempt, "no checkpoint: {why}");
+                tracing::warn!("no checkpoint: {why}");
             }
         }
     }
@@ -85,28 +86,28 @@ impl Attempt {
     /// `None` while the tree holds no work of this attempt's.
     async fn take_checkpoint(&self, worktree: &Worktree) -> Result<Option<Taken>> {
         // With one date, an unchanged tree gives the same commit.
-        let Some(at) = self.work_runs().next().map(|(_, journal)| journal.started_at) else {
+        let Some(at) = self.folder.work_runs().next().map(|(_, journal)| journal.started_at) else {
             return Ok(None);
         };
-        let folder = self.sandbox.folder.join("checkpoint");
+        let folder = self.folder.sandbox.folder.join("checkpoint");
         loop {
             // The tree comes last, so it has all that the position and the conversation speak of.
-            let position = self.position();
+            let position = self.folder.position();
             let conversation = self.pack_conversation(true).await.ok().flatten();
             let collected = self.collect_from(worktree, Some(folder.clone()), at).await;
             let (collected, live) = collected.context("its work cannot be collected")?;
-            if self.position() != position {
+            if self.folder.position() != position {
                 continue;
             }
             let mut work = self.search_for_secrets(&live, collected.work).await?;
-            work.held = work.held.or(self.record.held.clone());
+            work.held = work.held.or(self.folder.record.held.clone());
             work.warnings.clear();
             let (conversation_of, conversation) = conversation.unzip();
             let file = conversation.clone();
-            let digest = crate::blocking(move || file.as_deref().map(digest).transpose()).await?;
+            let digest = crate::base::blocking(move || file.as_deref().map(digest).transpose()).await?;
             return Ok(Some(Taken {
-                gist: CheckpointFingerprint { work, position, conversation: digest },
-                standing: self.standing(position, conversation_of)?,
+                fingerprint: CheckpointFingerprint { work, position, conversation: digest },
+                resume_point: self.folder.resume_point(position, conversation_of)?,
                 pack: live.result_pack(),
                 conversation,
             }));
@@ -121,9 +122,9 @@ impl Attempt {
         failure: Option<String>,
     ) -> Result<()> {
         let (commit, side_branches, held) =
-            news.map(|taken| taken.gist.work.clone()).unwrap_or_default().into_wire();
-        let standing = news.map(|taken| serde_json::to_string(&taken.standing)).transpose()?;
-        let attempt = Some((&self.record.attempt).into());
+            news.map(|taken| taken.fingerprint.work.clone()).unwrap_or_default().into_wire();
+        let standing = news.map(|taken| serde_json::to_string(&taken.resume_point)).transpose()?;
+        let attempt = Some((&self.folder.record.attempt).into());
         let conversation = news.and_then(|taken| taken.conversation.as_deref());
         let conversation_bytes = conversation.map(Path::metadata).transpose()?.map_or(0, |file| file.len());
         let header = CheckpointHeader {
@@ -138,8 +139,12 @@ impl Attempt {
         };
         let pack = news.filter(|_| with_pack).map(|taken| taken.pack.as_path());
         if let Some(pack) = pack {
-            crate::workspace::worktree::send_lfs(&self.node.hub(), &(&self.record.attempt).into(), pack)
-                .await?;
+            crate::workspace::worktree::send_lfs(
+                &self.hub.link(),
+                &(&self.folder.record.attempt).into(),
+                pack,
+            )
+            .await?;
         }
         let (conversation, pack) = (open_or_empty(conversation).await?, open_or_empty(pack).await?);
         let (conversation, pack) = (transfer::outgoing(conversation), transfer::outgoing(pack));
@@ -150,7 +155,7 @@ impl Attempt {
                         .map(|conversation| PutCheckpointRequest { conversation, ..Default::default() }),
                 )
                 .chain(pack.map(|pack| PutCheckpointRequest { pack, ..Default::default() }));
-        self.node.hub().put_checkpoint(messages).await?;
+        self.hub.link().put_checkpoint(messages).await?;
         Ok(())
     }
 }

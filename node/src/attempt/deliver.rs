@@ -1,7 +1,7 @@
 //! Gets an attempt's report to the hub, however long the hub is away.
 
 use super::uploader::Uploader;
-use crate::Node;
+use crate::base::hub_client::HubClient;
 use muster_common::base::backoff::Backoff;
 use muster_common::client::connect;
 use muster_common::git::transfer;
@@ -20,7 +20,7 @@ pub(super) enum Refusal {
 
 /// Whatever the uploader has not sent goes along.
 pub(super) async fn report(
-    node: &Node,
+    hub: &HubClient,
     report: &Report,
     pack: Option<&Path>,
     mut uploader: Option<&mut Uploader<'_>>,
@@ -38,7 +38,7 @@ pub(super) async fn report(
             }
         };
         let first = tokio_stream::once(FinishRequest { report: Some(report.clone()), size, ..rest });
-        let mut hub = node.hub();
+        let mut hub = hub.link();
         let answer = match pack {
             Some(pack) => {
                 let file = tokio::fs::File::open(pack)

@@ -1,6 +1,6 @@
 //! The digests of an attempt's log. They are taken while it is sent, so that a receipt need not wait for them.
 
-use super::run::Attempt;
+use crate::attempt::folder::AttemptFolder;
 use crate::supervisor::Spool;
 use anyhow::Result;
 use muster_common::job::log::{self, LogStream};
@@ -42,7 +42,7 @@ impl DigestState {
     }
 }
 
-impl Attempt {
+impl AttemptFolder {
     /// Goes on with them in the background, unless that is under way.
     pub(super) fn digest_ahead(&self) {
         if Arc::strong_count(&self.digests.0) == 1 {
@@ -54,7 +54,7 @@ impl Attempt {
     /// Of all that the log holds now.
     pub(super) async fn digest(&self) -> Result<LogDigest> {
         let (digests, spool) = (self.digests.clone(), self.spool.clone());
-        crate::blocking(move || digests.of(&spool)).await
+        crate::base::blocking(move || digests.of(&spool)).await
     }
 }
 

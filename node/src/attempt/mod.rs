@@ -1,42 +1,60 @@
-//! The attempts that this node holds, each run by a task of its own from acceptance to the hub's receipt of it.
+//! The attempts that are assigned to this node, each run by a task of its own from acceptance to the hub's receipt of it.
 
 mod abandon;
-mod agent;
 mod caches;
 mod checkpoints;
-mod collection;
+mod collector;
+mod control;
+mod conversation;
 mod deliver;
 mod digest;
-mod idle_pause;
+mod driver;
+mod folder;
+mod inputs;
+mod launcher;
 mod lease;
 mod low_disk;
 mod outcome;
-mod prepare;
 mod progress;
 mod receipt;
 mod record;
 mod resume_point;
-mod run;
-mod sandboxes;
+mod runner;
 mod secrets;
 mod sequence;
 mod shells;
 mod step_config;
-mod steps;
+#[cfg(test)]
+mod tests;
+mod trees;
 mod uploader;
 
 pub(crate) use abandon::abandon_all;
 
-pub(crate) use record::FILE as RECORD;
-
-use crate::Node;
+use crate::NodeSecrets;
+use crate::attempt::control::DesiredState;
+use crate::attempt::folder::AttemptFolder;
+use crate::base::disk::Disk;
 use crate::base::folders;
+use crate::base::folders::Folders;
+use crate::base::folders::USED_MARK;
+use crate::base::hub_client::HubClient;
+use crate::machine::attestation::Attester;
+use crate::network::Roots;
+use crate::sandbox::Sandboxes;
+use crate::shell::ShellRegistry;
+use crate::workspace::caches::Caches;
+use crate::workspace::spare_trees::SpareTrees;
+use crate::workspace::worktree::Mirrors;
 use anyhow::Result;
+use driver::Entry;
 use muster_common::base::ids::AttemptId;
+use muster_common::base::ids::Name;
+use muster_common::base::keys::PrivateKey;
 use muster_common::base::wire;
+use muster_common::config::settings::Settings;
 use muster_common::describe;
 use muster_common::job::report::{Ending, Exit, Report, Work};
-use muster_common::network::Rule;
 use muster_proto::v1::{self as proto, node_message::Message};
 use parking_lot::Mutex;
 use record::Record;
@@ -44,28 +62,30 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 use tokio::sync::{mpsc, watch};
+use tracing::Instrument;
 
-/// A file in a sandbox's folder that says that a job may have run there.
-pub(crate) const USED_MARK: &str = "used";
-
-/// What the hub wants of an attempt, beyond its assignment.
-#[derive(Default, PartialEq)]
-struct DesiredState {
-    stop: bool,
-    added_rules: Vec<Rule>,
-    declined_rules: Vec<Rule>,
-    /// A parked attempt goes on once this has reached its number of parks.
-    parks_over: u32,
-    /// Why its agents must stop.
-    halt: Option<String>,
-    /// It is to go on elsewhere.
-    leave: bool,
-    checkpoints_asked: u32,
+/// What attempts use of the node. The driver gives each part of an attempt only what that part needs.
+pub(crate) struct Handles {
+    pub node_name: Name,
+    pub key: Arc<PrivateKey>,
+    pub settings: Arc<Settings>,
+    pub folders: Folders,
+    pub hub: HubClient,
+    pub disk: Arc<Disk>,
+    pub secrets: Arc<NodeSecrets>,
+    pub roots: Roots,
+    pub mirrors: Arc<Mirrors>,
+    pub caches: Arc<Caches>,
+    pub trees: Arc<SpareTrees>,
+    pub sandboxes: Arc<Sandboxes>,
+    pub attester: Arc<Attester>,
+    pub presence: watch::Receiver<proto::Presence>,
+    pub shell_registry: Arc<ShellRegistry>,
 }
 
 pub(crate) struct Attempts {
-    node: Arc<Node>,
-    held: watch::Sender<BTreeMap<AttemptId, watch::Sender<DesiredState>>>,
+    node: Arc<Handles>,
+    running: watch::Sender<BTreeMap<AttemptId, watch::Sender<DesiredState>>>,
     /// What the hub's latest message on this stream has assigned. A short job may be over, and forgotten, before
     /// the hub stops repeating its assignment.
     assigned: Mutex<BTreeSet<AttemptId>>,
@@ -73,11 +93,12 @@ pub(crate) struct Attempts {
 
 impl Attempts {
     /// Picks up whatever an earlier daemon left.
-    pub(crate) fn recover(node: Arc<Node>) -> Result<Arc<Self>> {
+    pub(crate) fn recover(node: Handles) -> Result<Arc<Self>> {
+        let node = Arc::new(node);
         let folders = node.folders.clone();
         let mut records = Vec::new();
         for folder in folders::entries(&folders.attempts)? {
-            match Record::open(&folder.join(record::FILE), &node.secrets.key) {
+            match Record::open(&folder.join(crate::base::folders::RECORD), &node.secrets.key) {
                 Ok(Some(record)) => records.push(record),
                 Ok(None) => folders.discard(&folder),
                 Err(error) => set_aside(&folders.kept, &folder, &describe(&error)),
@@ -94,33 +115,34 @@ impl Attempts {
                 folders.discard(&sandbox);
             }
         }
-        let attempts = Arc::new(Self { node, held: watch::Sender::default(), assigned: Mutex::default() });
+        let attempts = Arc::new(Self { node, running: watch::Sender::default(), assigned: Mutex::default() });
         for record in records {
-            tracing::info!(attempt = %record.attempt, "picking up");
-            attempts.hold(record.attempt.clone(), DesiredState::default(), |node, orders| {
-                run::Attempt::new(node, record, orders).resume()
+            let (attempt, request_id) = (record.attempt.clone(), record.request_id.clone());
+            attempts.spawn(attempt, request_id, DesiredState::default(), |node, desired| async move {
+                tracing::info!("picking up");
+                driver::run(&node, &AttemptFolder::new(&node, record), desired, Entry::Recovered).await;
             });
         }
         Ok(attempts)
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.held.borrow().is_empty()
+        self.running.borrow().is_empty()
     }
 
     /// For the first message of a new stream.
-    pub(crate) fn held(&self) -> Vec<AttemptId> {
+    pub(crate) fn report_on_connecting(&self) -> Vec<AttemptId> {
         self.assigned.lock().clear();
-        self.held.borrow().keys().cloned().collect()
+        self.running.borrow().keys().cloned().collect()
     }
 
     /// Starts what is new and stops what is no longer wanted. Hearing the same thing twice changes nothing.
-    pub(crate) fn reconcile(self: &Arc<Self>, desired: proto::Desired, link: &mpsc::Sender<Message>) {
+    pub(crate) fn reconcile(self: &Arc<Self>, message: proto::Desired, link: &mpsc::Sender<Message>) {
         let mut assigned = self.assigned.lock();
         let (mut wanted, known) = (BTreeMap::new(), std::mem::take(&mut *assigned));
-        for entry in desired.attempts {
+        for entry in message.attempts {
             let Some(Ok(attempt)) = entry.attempt.map(AttemptId::try_from) else { continue };
-            let orders = || DesiredState {
+            let desired = || DesiredState {
                 stop: entry.cancel,
                 parks_over: entry.parks_over,
                 leave: entry.leave,
@@ -130,19 +152,19 @@ impl Attempts {
                 added_rules: wire::parse_all(&entry.added_rules).unwrap_or_default(),
             };
             assigned.extend(entry.assignment.is_some().then(|| attempt.clone()));
-            let is_new = !known.contains(&attempt) && !self.held.borrow().contains_key(&attempt);
+            let is_new = !known.contains(&attempt) && !self.running.borrow().contains_key(&attempt);
             if let Some(assignment) = entry.assignment.filter(|_| is_new) {
                 let (id, link) = (attempt.clone(), link.clone());
-                self.hold(attempt.clone(), orders(), |node, orders| {
-                    begin(node, id, assignment, orders, link)
+                self.spawn(attempt.clone(), assignment.request_id.clone(), desired(), |node, desired| {
+                    begin(node, id, assignment, desired, link)
                 });
             }
-            wanted.insert(attempt, orders());
+            wanted.insert(attempt, desired());
         }
-        for (attempt, orders) in self.held.borrow().iter() {
+        for (attempt, desired) in self.running.borrow().iter() {
             let mut new =
                 wanted.remove(attempt).unwrap_or(DesiredState { stop: true, ..DesiredState::default() });
-            orders.send_if_modified(|old| {
+            desired.send_if_modified(|old| {
                 new.stop |= old.stop;
                 std::mem::replace(old, new) != *old
             });
@@ -151,71 +173,78 @@ impl Attempts {
 
     /// Stops every job, and returns once each one's work is delivered or kept.
     pub(crate) async fn stop_all(&self) {
-        self.held.borrow().values().for_each(|orders| orders.send_modify(|orders| orders.stop = true));
-        let _ = self.held.subscribe().wait_for(BTreeMap::is_empty).await;
+        self.running.borrow().values().for_each(|desired| desired.send_modify(|desired| desired.stop = true));
+        let _ = self.running.subscribe().wait_for(BTreeMap::is_empty).await;
     }
 
-    fn hold<F>(
+    fn spawn<F>(
         self: &Arc<Self>,
         attempt: AttemptId,
-        orders: DesiredState,
-        work: impl FnOnce(Arc<Node>, watch::Receiver<DesiredState>) -> F,
+        request_id: Option<String>,
+        desired: DesiredState,
+        work: impl FnOnce(Arc<Handles>, watch::Receiver<DesiredState>) -> F,
     ) where
         F: Future<Output = ()> + Send + 'static,
     {
-        let (sender, orders) = watch::channel(orders);
-        self.held.send_modify(|held| drop(held.insert(attempt.clone(), sender)));
-        let (attempts, work) = (self.clone(), work(self.node.clone(), orders));
+        let (sender, desired) = watch::channel(desired);
+        self.running.send_modify(|running| drop(running.insert(attempt.clone(), sender)));
+        let span = tracing::error_span!("attempt", job = %attempt.job, attempt = attempt.number, request = request_id);
+        let (attempts, work) = (self.clone(), work(self.node.clone(), desired));
         tokio::spawn(async move {
-            work.await;
-            attempts.held.send_modify(|held| drop(held.remove(&attempt)));
+            work.instrument(span).await;
+            attempts.running.send_modify(|running| drop(running.remove(&attempt)));
         });
     }
 }
 
 async fn begin(
-    node: Arc<Node>,
+    node: Arc<Handles>,
     attempt: AttemptId,
     assignment: proto::Assignment,
-    orders: watch::Receiver<DesiredState>,
+    desired: watch::Receiver<DesiredState>,
     link: mpsc::Sender<Message>,
 ) {
-    let declined = low_disk::declined_for_disk(&node);
+    let declined = low_disk::declined_for_disk(&node.disk);
     let accepted = async {
         anyhow::ensure!(declined.is_none(), "it is low on disk");
-        let mut record = Record::new(attempt.clone(), assignment, |posture| node.executors.user(posture))?;
+        let mut record =
+            Record::new(attempt.clone(), assignment, |posture| node.sandboxes.executors.user(posture))?;
         record.free_disk_at_start = Some(muster_common::base::disk::free_bytes(&node.folders.root));
-        let spare = node.take_sandbox(&sandboxes::kind(&node, &record)).await;
+        let spare = node.sandboxes.take_sandbox(&record.sandbox_kind(&node.settings)).await;
         record.sandbox = spare.as_ref().map_or(record.sandbox, |spare| spare.sandbox.id.clone());
-        let attempt = run::Attempt::new(node.clone(), record, orders).with(spare);
-        if let Err(error) = attempt.save() {
-            node.take_down(&attempt.sandbox).await;
+        let folder = AttemptFolder::new(&node, record);
+        if let Err(error) = folder.save() {
+            node.sandboxes.take_down(&folder.sandbox).await;
             return Err(error);
         }
-        Ok(attempt)
+        Ok((folder, spare.map(|spare| spare.started)))
     };
     match accepted.await {
-        Ok(accepted) => {
+        Ok((folder, spare)) => {
             let tell = async {
                 let link = link;
-                if accepted.is_on_record().await.is_ok() {
+                if folder.is_on_record().await.is_ok() {
                     // If the stream has broken, the next greeting says the same.
                     let _ = link.send(Message::Accepted((&attempt).into())).await;
                 }
             };
-            tokio::join!(tell, accepted.run());
+            tokio::join!(tell, driver::run(&node, &folder, desired, Entry::New(spare)));
         }
         Err(error) => {
             node.folders.discard(&node.folders.attempts.join(attempt.to_string()));
-            let exit = declined.or_else(|| low_disk::declined_for_disk(&node)).unwrap_or_else(|| {
+            let exit = declined.or_else(|| low_disk::declined_for_disk(&node.disk)).unwrap_or_else(|| {
                 Exit::because(
                     Ending::NotRun,
                     format!("the node cannot take the job: {why}", why = describe(&error)),
                 )
             });
-            let _ =
-                deliver::report(&node, &Report { attempt, exit, work: Work::default() }.into(), None, None)
-                    .await;
+            let _ = deliver::report(
+                &node.hub,
+                &Report { attempt, exit, work: Work::default() }.into(),
+                None,
+                None,
+            )
+            .await;
         }
     }
 }

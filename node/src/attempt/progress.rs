@@ -1,7 +1,7 @@
 //! What an attempt's journals say of its runs so far.
 
-use super::run::Attempt;
 use crate::agent::budget;
+use crate::attempt::folder::AttemptFolder;
 use crate::supervisor::Journal;
 use muster_common::agent::events::Format;
 use muster_common::agent::usage::Usage;
@@ -11,18 +11,13 @@ use muster_common::job::step::Place;
 use muster_common::job::{Warning, WarningKind};
 use muster_common::network::Verdict;
 
-impl Attempt {
+impl AttemptFolder {
     pub(super) fn progress(&self) -> Progress {
-        let mut settled = self.settled_runs.lock();
-        while self.spool.has_started(settled.runs.len() + 1) && self.add_next_run(&mut settled) {}
-        let mut progress = settled.clone();
+        let mut finished = self.finished_runs.lock();
+        while self.spool.has_started(finished.runs.len() + 1) && self.add_next_run(&mut finished) {}
+        let mut progress = finished.clone();
         self.add_next_run(&mut progress);
         progress.warnings.extend(self.denied_hosts());
-        if let Some(park) = self.latest_park() {
-            let orders = self.orders.borrow();
-            let is_parked = orders.parks_over < park.number && !self.spool.has_started(park.next_run);
-            (progress.parks, progress.parked_until) = (park.number, is_parked.then_some(park.until));
-        }
         progress
     }
 
@@ -70,7 +65,9 @@ impl Attempt {
     /// The proxy's count if it has one, and else the agent's own word.
     pub(super) fn usage_of(&self, run: usize, Journal { mark, agent, end, .. }: &Journal) -> Usage {
         let task = self.record.spec.steps.get(mark.step).and_then(|step| step.agent.as_ref());
-        let (Some(task), Ok(granted)) = (task, self.granted(mark.step)) else { return Usage::default() };
+        let (Some(task), Ok(granted)) = (task, self.record.granted(mark.step)) else {
+            return Usage::default();
+        };
         let is_confined = self.place_of(mark).posture.is_confined();
         let metered_usage = granted
             .is_counted_at_proxy(is_confined, task.endpoint.as_deref())

@@ -2,7 +2,8 @@
 
 use super::outcome::Outcome;
 use super::record::Prepared;
-use super::run::Attempt;
+use crate::attempt::folder::AttemptFolder;
+use muster_common::base::keys::PrivateKey;
 
 use anyhow::Result;
 use muster_common::base::keys;
@@ -13,29 +14,34 @@ use muster_common::job::receipt::{Egress, Receipt, Statement, StepRun, signed_by
 use muster_common::job::report::{Ending, Report};
 use muster_proto::v1 as proto;
 
-impl Attempt {
+impl AttemptFolder {
     /// A receipt that cannot be made costs the job its receipt, and not its result.
-    pub(super) async fn signed_report(&self, outcome: &Outcome) -> proto::Report {
+    pub(super) async fn signed_report(&self, key: &PrivateKey, outcome: &Outcome) -> proto::Report {
         let attempt = self.record.attempt.clone();
         let mut report =
             proto::Report::from(Report { attempt, exit: outcome.exit.clone(), work: outcome.work.clone() });
-        report.standing = outcome.standing.as_ref().map(|standing| serde_json::json!(standing).to_string());
+        report.standing =
+            outcome.resume_point.as_ref().map(|standing| serde_json::json!(standing).to_string());
         if self.spool.has_started(0) {
             let signed = async {
-                let statement = serde_json::to_vec(&Statement::about(self.receipt(outcome).await?))?;
-                anyhow::Ok((self.node.key.sign(&signed_bytes(&statement))?, statement))
+                let statement = serde_json::to_vec(&Statement::about(self.receipt(key, outcome).await?))?;
+                anyhow::Ok((key.sign(&signed_bytes(&statement))?, statement))
             };
             match signed.await {
                 Ok(signed) => (report.signature, report.statement) = signed,
                 Err(error) => {
-                    tracing::warn!(attempt = %self.record.attempt, "cannot make the receipt: {error:#}")
+                    tracing::warn!("cannot make the receipt: {error:#}")
                 }
             }
         }
         report
     }
 
-    async fn receipt(&self, Outcome { exit, ended_at, work, .. }: &Outcome) -> Result<Receipt> {
+    async fn receipt(
+        &self,
+        key: &PrivateKey,
+        Outcome { exit, ended_at, work, .. }: &Outcome,
+    ) -> Result<Receipt> {
         let (record, source) = (&self.record, self.record.spec.source.as_ref());
         let Prepared { setting, enforcement, .. } = self.prepared()?;
         Ok(Receipt {
@@ -43,8 +49,8 @@ impl Attempt {
             attempt: record.attempt.number,
             branch_of: record.branch_of.clone(),
             submitter: record.submitter.clone(),
-            node: self.node.identity.credentials.name.clone(),
-            node_key_sha256: keys::sha256_hex(self.node.key.public_key()),
+            node: self.node_name.clone(),
+            node_key_sha256: keys::sha256_hex(key.public_key()),
             spec_sha256: record.spec.sha256(),
             repository: source.map(|source| source.repository.clone()),
             base_commit: record.base().cloned(),

@@ -2,25 +2,29 @@
 
 use crate::agent::budget::Limits;
 use crate::base::confine::User;
+use crate::base::resources;
 use crate::sandbox::executor::ResolvedImage;
+use crate::sandbox::spares::Kind;
 use anyhow::Context;
+use jiff::Timestamp;
 use muster_common::Error;
 use muster_common::agent::usage::Money;
 use muster_common::base::files::StateFile;
 use muster_common::base::ids::{AttemptId, CommitId, JobId, Name, SandboxId};
 use muster_common::base::sealing::SealingKey;
 use muster_common::base::wire::{self};
+use muster_common::config::settings::Settings;
 use muster_common::fleet::attestation::Probes;
 use muster_common::fleet::posture::Posture;
 use muster_common::job::checkpoint::Resumption;
 use muster_common::job::grant::Grant;
+use muster_common::job::grant::GrantedAgent;
 use muster_common::job::receipt::RunEnvironment;
 use muster_common::job::spec::{JobSpec, SourceManifest};
 use muster_proto::v1 as proto;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
-pub(crate) const FILE: &str = "record.json";
 pub(super) const PREPARED: &str = "prepared.json";
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -54,6 +58,9 @@ pub(super) struct Record {
     sealed_env: Option<String>,
     #[serde(default)]
     pub free_disk_at_start: Option<u64>,
+    /// Of the request that submitted the job, for the daemon's log.
+    #[serde(default)]
+    pub request_id: Option<String>,
 }
 
 impl StateFile for Record {
@@ -63,6 +70,22 @@ impl StateFile for Record {
 const VARIABLES: &str = "variables of a job";
 
 impl Record {
+    pub(super) fn granted(&self, step: usize) -> anyhow::Result<&GrantedAgent> {
+        let mut agents = self.grant.agents.iter();
+        agents.find(|agent| agent.step == step).context("the hub did not say how to run its agent")
+    }
+
+    pub(super) fn sandbox_kind(&self, settings: &Settings) -> Kind {
+        let (Self { spec, posture, .. }, offered) = (self, resources::offered(settings));
+        let limits = resources::Limits {
+            millicpus: spec.millicpus.unwrap_or(offered.millicpus),
+            memory_bytes: spec.memory_bytes.unwrap_or(offered.memory_bytes / 4 * 3),
+            processes: settings.max_processes,
+        };
+        let repository = spec.source.as_ref().map(|source| source.repository.clone());
+        Kind { posture: *posture, image: spec.image.clone(), limits, repository }
+    }
+
     /// As it is written to the disk.
     pub(super) fn sealed(&self, key: &SealingKey) -> anyhow::Result<Self> {
         let mut record = self.clone();
@@ -127,6 +150,7 @@ impl Record {
             },
             sealed_env: None,
             free_disk_at_start: None,
+            request_id: assignment.request_id,
             max_log_size: assignment.max_log_size,
             inherited: wire::parse_optional(assignment.inherited.map(|inherited| inherited.commit))?,
             held: assignment.held,
@@ -156,5 +180,18 @@ pub(super) struct Prepared {
 }
 
 impl StateFile for Prepared {
+    const FORMAT: u32 = 1;
+}
+
+/// The latest time that the attempt was parked. This is a stored format.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Park {
+    pub number: u32,
+    pub until: Timestamp,
+    /// The run that ends it.
+    pub next_run: usize,
+}
+
+impl StateFile for Park {
     const FORMAT: u32 = 1;
 }

@@ -1,6 +1,6 @@
 //! What another attempt must know to go on from this one's tree, read from the journals.
 
-use super::run::Attempt;
+use crate::attempt::folder::AttemptFolder;
 use crate::supervisor::Journal;
 use anyhow::Result;
 use muster_common::job::checkpoint::{Position, Provenance, ResumePoint};
@@ -12,7 +12,7 @@ fn has_succeeded(Journal { end, agent, .. }: &Journal) -> bool {
     end.as_ref().is_some_and(|(exit, _)| exit.is_success()) && agent.succeeded != Some(false)
 }
 
-impl Attempt {
+impl AttemptFolder {
     /// The runs of agent and command steps. Once there is one, the tree holds the job's work.
     pub(super) fn work_runs(&self) -> impl DoubleEndedIterator<Item = (StepKind, Journal)> {
         (0..self.spool.started_runs()).filter_map(|run| {
@@ -39,7 +39,11 @@ impl Attempt {
     }
 
     /// Only after the tree has been collected, so that the account leaves out nothing that had a hand in it.
-    pub(super) fn standing(&self, position: Position, conversation_of: Option<usize>) -> Result<ResumePoint> {
+    pub(super) fn resume_point(
+        &self,
+        position: Position,
+        conversation_of: Option<usize>,
+    ) -> Result<ResumePoint> {
         let lasting =
             self.work_runs().filter(|(kind, journal)| *kind == StepKind::Agent || has_succeeded(journal));
         let times = lasting.map(|(_, Journal { started_at, end, pauses, .. })| {

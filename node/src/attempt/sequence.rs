@@ -1,275 +1,425 @@
 //! The order of an attempt's runs: setup, the work, and then rounds of checks and fixes.
 //!
-//! What comes next depends only on the journals of the runs before, so a later daemon finds the same course.
+//! [`next`] is a pure function of the record and of what has happened, so a later daemon comes to the same order.
 
-use super::agent::{AgentTurn, Resume};
-use super::run::Attempt;
-use super::steps::{RunPlan, RunResult};
-use crate::sandbox::executor::SandboxDir;
-use crate::supervisor::RunPosition;
+use super::record::{Park, Record};
+use crate::agent::budget::Budget;
+use crate::agent::conversation::Thread;
+use crate::supervisor::{AgentState, RunPosition};
 use jiff::Timestamp;
 use muster_common::agent::usage::Usage;
 use muster_common::base::ids::CommitId;
-use muster_common::base::text::{count, quoted};
-use muster_common::describe;
+use muster_common::base::text::{count, quoted, shorten};
 use muster_common::job::checkpoint::Position;
-use muster_common::job::log::LogStream;
 use muster_common::job::report::{Ending, Exit};
 use muster_common::job::step::{Step, StepKind};
 use std::time::Duration;
 
+const MAX_PARKS: u32 = 200;
+/// A key that has no credit left is answered like one that has met its rate limit, and for ever.
+const MAX_PARKS_IN_VAIN: u32 = 30;
 /// How much of the failed checks' output an agent is given, all together.
 const MAX_FEEDBACK: usize = 24_000;
-const MAX_LAST_WORDS: usize = 32_000;
 const INTERRUPTED: &str = "Work on this was interrupted, and goes on here in a new checkout. It holds the changes up to \
                            shortly before, but no ignored file and no running process. Look at what is there, and go on:\n\n";
+const AFTER_RATE_LIMIT: &str =
+    "A rate limit interrupted you, and has passed. Go on from where you were with this:\n\n";
+const CHECKS_FAILED: &str = "These checks failed on a fresh checkout of your work, where ignored files are absent. \
+                             Fix the cause, and do not weaken the checks.\n";
 
-pub(super) struct StepsOutcome {
+/// The results of the actions so far.
+#[derive(Default)]
+pub(super) struct History {
+    pub runs: Vec<RunResult>,
+    /// One for each round of checks.
+    pub commits_to_check: Vec<CommitId>,
+    /// How many parks are over.
+    pub parks: u32,
+    /// Why the latest action could not be done.
+    pub obstacle: Option<Exit>,
+}
+
+pub(super) enum Action {
+    Run(Box<RunPlan>),
+    /// Find the commit for the round of checks that begins with this run.
+    Collect {
+        run: usize,
+        worked_until: Option<Timestamp>,
+    },
+    Park(Park),
+    End(Box<End>),
+}
+
+#[derive(Default)]
+pub(super) struct RunPlan {
+    pub run: usize,
+    pub mark: RunPosition,
+    pub is_first_in_tree: bool,
+    /// The commit to put the tree at first. A new tree is otherwise at the source's base.
+    pub move_to: Option<CommitId>,
+    pub turn: Option<AgentTurn>,
+    /// By the runs before.
+    pub time_spent: Duration,
+    /// Whether the tree's caches are fit for other jobs once this run has succeeded.
+    pub saves_caches: bool,
+}
+
+/// What one run of an agent is asked.
+pub(super) struct AgentTurn {
+    prompt: String,
+    failed_checks: Vec<FailedCheck>,
+    pub resume: Resume,
+    /// By the attempt's earlier runs.
+    pub spent: Usage,
+}
+
+#[derive(Clone)]
+struct FailedCheck {
+    /// Its name, and how it failed.
+    heading: String,
+    log_offset: u64,
+}
+
+#[derive(Clone)]
+pub(super) enum Resume {
+    Nothing,
+    /// The conversation in the checkpoint, or else that of the job which this one continues.
+    Inherited,
+    Own(Thread),
+}
+
+pub(super) struct RunResult {
+    pub has_started: bool,
+    pub mark: RunPosition,
     pub exit: Exit,
     pub ended_at: Timestamp,
-    /// When the last run in the job's own tree ended. `None` if that tree holds no work.
+    pub agent: AgentState,
+    pub usage: Usage,
+    /// What counts towards the timeout.
+    pub time_spent: Duration,
+    /// When the rate limit that its agent met is over.
+    pub limited_until: Option<Timestamp>,
+    /// Whether a model answered its agent.
+    pub was_answered: bool,
+}
+
+#[derive(Default)]
+pub(super) struct End {
+    pub failure: Option<Failure>,
+    /// When the last run in the job's own tree ended. `None` if that tree has no work.
     pub worked_until: Option<Timestamp>,
     /// What the last round of checks judged, unless an agent has run since.
     pub checked_commit: Option<CommitId>,
 }
 
-pub(super) struct StepSequence<'a> {
-    pub attempt: &'a Attempt,
-    pub next_run: usize,
-    round: u32,
-    pub parks: u32,
-    time_spent: Duration,
-    pub usage: Usage,
-    /// Of the latest agent.
-    pub resume: Resume,
-    is_at_base: bool,
-    has_own_tree: bool,
-    /// Of the checkpoint that it goes on from.
-    start: Position,
-    /// Whether it was this daemon that started the latest run.
-    has_just_run: bool,
-    finale: StepsOutcome,
+pub(super) struct Failure {
+    pub exit: Exit,
+    /// The run whose output may show the cause.
+    pub run: Option<RunPosition>,
+    /// It goes before the reason.
+    opening: String,
+    agent_error: Option<String>,
 }
 
-impl Attempt {
-    pub(super) async fn run_steps(&self) -> StepsOutcome {
-        let success = Exit { ending: Ending::Exited, code: 0, reason: None };
-        let resumption = self.record.resumption.as_ref();
-        let start = resumption.map(|from| from.position).unwrap_or_default();
-        let mut sequence = StepSequence {
-            attempt: self,
-            next_run: 0,
-            round: start.round,
-            start,
-            has_own_tree: false,
-            parks: 0,
-            time_spent: resumption.map(|from| from.time_spent).unwrap_or_default(),
-            usage: Usage::default(),
-            resume: if self.record.spec.continues { Resume::Inherited } else { Resume::Nothing },
-            is_at_base: self.record.starting_point().is_none(),
-            has_just_run: false,
-            finale: StepsOutcome {
-                exit: success,
-                ended_at: Timestamp::now(),
-                worked_until: None,
-                checked_commit: None,
-            },
-        };
-        if let Err(exit) = sequence.follow().await {
-            sequence.finale.exit = exit;
+impl AgentTurn {
+    /// `output` gives the last bytes, up to a length, that the run at an offset of the log printed.
+    pub(super) fn prompt_with(&self, output: impl Fn(u64, usize) -> String) -> String {
+        let mut prompt = self.prompt.clone();
+        for FailedCheck { heading, log_offset } in &self.failed_checks {
+            let output = output(*log_offset, MAX_FEEDBACK / self.failed_checks.len()).replace('\0', "");
+            prompt += &format!("\n{heading}. The end of its output:\n\n{}\n", output.trim_end());
         }
-        sequence.finale
+        prompt
     }
 }
 
-impl<'a> StepSequence<'a> {
-    fn steps(&self, kinds: &'a [StepKind]) -> impl Iterator<Item = (usize, &'a Step)> + use<'a> {
-        self.attempt.record.spec.steps.iter().enumerate().filter(|(_, step)| kinds.contains(&step.kind))
+impl Failure {
+    fn plain(exit: Exit) -> Self {
+        Self { exit, run: None, opening: String::new(), agent_error: None }
     }
 
-    /// The error is how the job ends.
-    async fn follow(&mut self) -> Result<(), Exit> {
-        let spec = &self.attempt.record.spec;
+    fn of_run(ran: &RunResult, opening: &str) -> Self {
+        if ran.exit.ending != Ending::Exited {
+            return Self::plain(ran.exit.clone());
+        }
+        let agent_error = ran.agent.last_error.as_ref().map(|error| shorten(error, 600));
+        let exit = match ran.exit.code {
+            0 => Exit { code: 1, ..Exit::because(Ending::Exited, "it reported an error") },
+            _ => ran.exit.clone(),
+        };
+        Self { exit, run: Some(ran.mark.clone()), opening: opening.to_owned(), agent_error }
+    }
+
+    fn over_budget(why: &str) -> Self {
+        Self::plain(Exit::because(Ending::OverBudget, format!("stopped at a limit: {why}")))
+    }
+
+    pub(super) fn into_exit(self, cause: Option<String>) -> Exit {
+        let Self { mut exit, opening, agent_error, .. } = self;
+        cause.iter().for_each(|cause| exit.add_reason(cause));
+        exit.reason = exit.reason.map(|reason| format!("{opening}{reason}"));
+        agent_error.iter().for_each(|error| exit.add_reason(error));
+        exit
+    }
+}
+
+/// Goes through the job from its start, taking each result from the history, up to the first action that has none.
+pub(super) fn next(record: &Record, history: &History) -> Action {
+    let resumption = record.resumption.as_ref();
+    let start = resumption.map(|from| from.position).unwrap_or_default();
+    let mut replay = Replay {
+        record,
+        history,
+        start,
+        next_run: 0,
+        round: start.round,
+        rounds_checked: 0,
+        parks: 0,
+        time_spent: resumption.map(|from| from.time_spent).unwrap_or_default(),
+        usage: Usage::default(),
+        resume: if record.spec.continues { Resume::Inherited } else { Resume::Nothing },
+        is_at_starting_point: record.starting_point().is_none(),
+        has_own_tree: false,
+        end: End::default(),
+    };
+    let failure = match (replay.job(), &history.obstacle) {
+        (Ok(()), _) => None,
+        (Err(Break::Failed(failure)), _) => Some(*failure),
+        (Err(Break::ToDo(_)), Some(exit)) => Some(Failure::plain(exit.clone())),
+        (Err(Break::ToDo(action)), None) => return action,
+    };
+    Action::End(Box::new(End { failure, ..replay.end }))
+}
+
+/// Why a replay goes no further.
+enum Break {
+    ToDo(Action),
+    Failed(Box<Failure>),
+}
+
+impl From<Failure> for Break {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(Box::new(failure))
+    }
+}
+
+struct Replay<'a> {
+    record: &'a Record,
+    history: &'a History,
+    /// Of the checkpoint that the attempt goes on from.
+    start: Position,
+    next_run: usize,
+    round: u32,
+    rounds_checked: usize,
+    parks: u32,
+    time_spent: Duration,
+    usage: Usage,
+    /// Of the latest agent.
+    resume: Resume,
+    is_at_starting_point: bool,
+    has_own_tree: bool,
+    end: End,
+}
+
+impl<'a> Replay<'a> {
+    fn steps(&self, kinds: &[StepKind]) -> Vec<(usize, &'a Step)> {
+        self.record.spec.steps.iter().enumerate().filter(|(_, step)| kinds.contains(&step.kind)).collect()
+    }
+
+    fn job(&mut self) -> Result<(), Break> {
+        let spec = &self.record.spec;
         if spec.has(StepKind::Agent) || spec.has(StepKind::Command) || !spec.has(StepKind::Check) {
-            self.work().await?;
+            self.work()?;
         }
         while spec.has(StepKind::Check) {
-            let failures = self.check().await?;
+            let failures = self.check()?;
             let Some((step, first)) = failures.first() else { break };
-            let Some((agent, task)) = spec.tasks().next_back().filter(|_| self.round < spec.fix.unwrap_or(0))
-            else {
+            let may_fix = self.round < spec.fix.unwrap_or(0);
+            let (true, Some((agent, task))) = (may_fix, spec.tasks().next_back()) else {
                 let fixes = match self.round {
                     0 => String::new(),
                     round => format!(" after {} to fix it", count(round as usize, "attempt")),
                 };
-                return Err(
-                    self.failure(first, &format!("the check {} failed{fixes}: ", quoted(&step.name())))
-                );
+                return Err(Failure::of_run(
+                    first,
+                    &format!("the check {} failed{fixes}: ", quoted(&step.name())),
+                )
+                .into());
             };
             self.round += 1;
-            let feedback = self.feedback(&failures);
-            self.run_agent(
-                agent,
-                &feedback,
-                &format!("{}\n\nYou have worked on this. {feedback}", task.prompt),
-            )
-            .await?;
+            let failed_checks = Vec::from_iter(failures.iter().map(|(step, ran)| FailedCheck {
+                heading: format!("`{}` {}", step.name(), ran.exit.reason.as_deref().unwrap_or("failed")),
+                log_offset: ran.mark.log_offset,
+            }));
+            let afresh = format!("{}\n\nYou have worked on this. {CHECKS_FAILED}", task.prompt);
+            self.run_agent(agent, CHECKS_FAILED, &afresh, &failed_checks)?;
         }
         Ok(())
     }
 
-    async fn work(&mut self) -> Result<(), Exit> {
-        let mut has_conversed = false;
+    fn work(&mut self) -> Result<(), Break> {
+        let last_setup = self.steps(&[StepKind::Setup]).pop().map(|(index, _)| index);
+        let first_agent = self.record.spec.tasks().next().map(|(index, _)| index);
         for (index, step) in self.steps(&[StepKind::Setup, StepKind::Agent, StepKind::Command]) {
             let is_done = index < self.start.step && step.kind != StepKind::Setup;
             if let Some(task) = &step.agent {
-                if std::mem::replace(&mut has_conversed, true) {
-                    self.resume = Resume::Nothing;
-                }
-                let resumption = self.attempt.record.resumption.as_ref();
-                if resumption.is_some_and(|from| from.conversation_of == Some(index)) {
+                if self.record.resumption.as_ref().is_some_and(|from| from.conversation_of == Some(index)) {
                     self.resume = Resume::Inherited;
+                } else if Some(index) != first_agent {
+                    self.resume = Resume::Nothing;
                 }
                 if !is_done {
                     let was_interrupted = self.start.is_under_way && index == self.start.step;
                     let prompt = format!("{}{}", if was_interrupted { INTERRUPTED } else { "" }, task.prompt);
-                    self.run_agent(index, &prompt, &prompt).await?;
+                    self.run_agent(index, &prompt, &prompt, &[])?;
                 }
-                continue;
-            } else if is_done {
-                continue;
+            } else if !is_done {
+                let ran = self.run_in_own_tree(RunPlan {
+                    saves_caches: Some(index) == last_setup,
+                    ..self.plan(index, None)
+                })?;
+                if !ran.exit.is_success() {
+                    let opening = if step.kind == StepKind::Setup { "its setup failed: " } else { "" };
+                    return Err(Failure::of_run(ran, opening).into());
+                }
             }
-            let ran = self.run_in_own_tree(index, None).await;
-            if !ran.exit.is_success() {
-                return Err(
-                    self.failure(&ran, if step.kind == StepKind::Setup { "its setup failed: " } else { "" })
-                );
+        }
+        Ok(())
+    }
+
+    /// `afresh` takes the place of `prompt` for an agent that has no conversation to go on with.
+    fn run_agent(
+        &mut self,
+        step: usize,
+        prompt: &str,
+        afresh: &str,
+        failed_checks: &[FailedCheck],
+    ) -> Result<(), Break> {
+        let granted = self.record.granted(step);
+        let agent = &granted
+            .map_err(|error| Failure::plain(Exit::because(Ending::NotRun, error.to_string())))?
+            .definition;
+        let (mut opening, mut parks_in_vain) = ("", 0);
+        loop {
+            let budget =
+                Budget { limits: self.record.limits.clone(), spent: self.usage.clone(), model: None };
+            if let Some(why) = budget.breach(&Usage::default()) {
+                return Err(Failure::over_budget(&why).into());
             }
-            let is_last_setup = step.kind == StepKind::Setup
-                && self.steps(&[StepKind::Setup]).all(|(other, _)| other <= index);
-            if is_last_setup {
-                self.save_caches(&self.attempt.sandbox, &[StepKind::Setup]).await;
+            let prompt = if matches!(self.resume, Resume::Nothing) { afresh } else { prompt };
+            let turn = AgentTurn {
+                prompt: format!("{opening}{prompt}"),
+                failed_checks: failed_checks.to_vec(),
+                resume: self.resume.clone(),
+                spent: budget.spent,
+            };
+            let ran = self.run_in_own_tree(RunPlan { turn: Some(turn), ..self.plan(step, None) })?;
+            let has_failed = !ran.exit.is_success() || ran.agent.succeeded == Some(false);
+            let limit = if has_failed { ran.limited_until } else { None };
+            // An agent that was refused from the start is simply asked again.
+            if limit.is_none()
+                || ran.agent.has_used_tools
+                || ran.usage.tokens().is_some_and(|tokens| tokens.total() > 0)
+            {
+                self.resume =
+                    ran.agent.thread().filter(|_| agent.can_resume()).map_or(Resume::Nothing, Resume::Own);
+                opening = AFTER_RATE_LIMIT;
+                parks_in_vain = 0;
             }
+            // An operator's own program may print no events, so its silence proves nothing.
+            let prints_events =
+                ran.agent.succeeded.is_some() || agent.events.to_string() == agent.name.as_str();
+            let failure = match limit {
+                Some(until) if parks_in_vain < MAX_PARKS_IN_VAIN && self.parks < MAX_PARKS => {
+                    parks_in_vain += 1;
+                    self.park(until)?;
+                    continue;
+                }
+                Some(_) => Failure::of_run(
+                    ran,
+                    &format!("{} met its provider's rate limit again and again: ", agent.name),
+                ),
+                None if ran.exit.ending == Ending::OverBudget => {
+                    Failure::over_budget(ran.exit.reason.as_deref().unwrap_or("the hub's daily budget"))
+                }
+                None if has_failed => Failure::of_run(ran, &format!("{} failed: ", agent.name)),
+                None if prints_events && !ran.was_answered => {
+                    let why = format!("{} failed: it never asked the model", agent.name);
+                    Failure::plain(Exit { code: 1, ..Exit::because(Ending::Exited, why) })
+                }
+                None => return Ok(()),
+            };
+            return Err(failure.into());
+        }
+    }
+
+    fn park(&mut self, until: Timestamp) -> Result<(), Break> {
+        self.parks += 1;
+        if self.history.parks < self.parks {
+            return Err(Break::ToDo(Action::Park(Park {
+                number: self.parks,
+                until,
+                next_run: self.next_run,
+            })));
         }
         Ok(())
     }
 
     /// Setup gets more network and secrets than an agent does, so it runs before any agent's work is in the tree.
-    pub(super) async fn run_in_own_tree(&mut self, step: usize, conversing: Option<AgentTurn>) -> RunResult {
-        let record = &self.attempt.record;
-        let is_setup = record.spec.steps[step].kind == StepKind::Setup;
-        let move_to = record.starting_point().cloned().filter(|_| !self.is_at_base && !is_setup);
-        let is_first_in_tree = !std::mem::replace(&mut self.has_own_tree, true);
-        let plan = RunPlan { is_first_in_tree, move_to, conversing, ..self.plan(step, None) };
-        let ran = self.run(plan).await;
-        if ran.has_started {
-            self.is_at_base |= !is_setup;
-            self.finale.worked_until = self.is_at_base.then_some(ran.ended_at);
-            self.finale.checked_commit = None;
+    fn run_in_own_tree(&mut self, mut plan: RunPlan) -> Result<&'a RunResult, Break> {
+        let is_setup = self.record.spec.steps[plan.mark.step].kind == StepKind::Setup;
+        if !self.is_at_starting_point && !is_setup {
+            plan.move_to = self.record.starting_point().cloned();
         }
-        ran
+        plan.is_first_in_tree = !std::mem::replace(&mut self.has_own_tree, true);
+        let ran = self.run(plan)?;
+        if ran.has_started {
+            self.is_at_starting_point |= !is_setup;
+            self.end.worked_until = self.is_at_starting_point.then_some(ran.ended_at);
+            self.end.checked_commit = None;
+        }
+        Ok(ran)
     }
 
     /// One round, in a tree that has nothing of the work but its commit. Returns the checks that failed.
-    async fn check(&mut self) -> Result<Vec<(&'a Step, RunResult)>, Exit> {
-        let commit = self.commit_to_check().await?;
-        self.finale.checked_commit = Some(commit.clone());
+    fn check(&mut self) -> Result<Vec<(&'a Step, &'a RunResult)>, Break> {
         let (first_run, mut failures) = (self.next_run, Vec::new());
-        for (index, step) in self.steps(&[StepKind::Setup, StepKind::Check]) {
+        let Some(commit) = self.history.commits_to_check.get(self.rounds_checked) else {
+            return Err(Break::ToDo(Action::Collect { run: first_run, worked_until: self.end.worked_until }));
+        };
+        self.rounds_checked += 1;
+        self.end.checked_commit = Some(commit.clone());
+        let is_of_the_source =
+            first_run == 0 && self.record.spec.after.is_none() && self.record.resumption.is_none();
+        let steps = self.steps(&[StepKind::Setup, StepKind::Check]);
+        for (number, (index, step)) in steps.iter().enumerate() {
             let is_check = step.kind == StepKind::Check;
-            // Before each check, since the one before may have been a formatter.
-            let (is_first_in_tree, move_to) = (self.next_run == first_run, is_check.then(|| commit.clone()));
-            let ran = self
-                .run(RunPlan { is_first_in_tree, move_to, ..self.plan(index, Some(commit.clone())) })
-                .await;
+            let ran = self.run(RunPlan {
+                is_first_in_tree: number == 0,
+                // The tree is reset before each check, since the one before may have been a formatter.
+                move_to: is_check.then(|| commit.clone()),
+                saves_caches: is_of_the_source && failures.is_empty() && number + 1 == steps.len(),
+                ..self.plan(*index, Some(commit.clone()))
+            })?;
             if is_check && ran.exit.ending == Ending::Exited && ran.exit.code != 0 {
-                failures.push((step, ran));
+                failures.push((*step, ran));
             } else if !ran.exit.is_success() {
-                return Err(self.failure(&ran, "the setup for its checks failed: "));
+                return Err(Failure::of_run(ran, "the setup for its checks failed: ").into());
             }
-        }
-        let record = &self.attempt.record;
-        if failures.is_empty() && first_run == 0 && record.spec.after.is_none() && record.resumption.is_none()
-        {
-            self.save_caches(&self.attempt.check_sandbox, &[StepKind::Setup, StepKind::Check]).await;
         }
         Ok(failures)
     }
 
-    /// Not in a replay that is past this point, where the tree holds later work.
-    async fn save_caches(&self, sandbox: &SandboxDir, kinds: &[StepKind]) {
-        if self.has_just_run {
-            self.attempt.save_caches(sandbox, kinds).await;
-        }
-    }
-
-    async fn commit_to_check(&self) -> Result<CommitId, Exit> {
-        let (attempt, not_run) = (self.attempt, |why: String| Exit::because(Ending::NotRun, why));
-        if let Ok(Some(journal)) = attempt.spool.journal(self.next_run)
-            && let Some(commit) = journal.mark.checked_commit
-        {
-            return Ok(commit);
-        }
-        let (Some(worktree), Some(base)) =
-            (attempt.worktree(), attempt.record.resumed_commit().or(attempt.record.base()))
-        else {
-            return Err(not_run("checks need a repository".to_owned()));
-        };
-        let Some(at) = self.finale.worked_until else { return Ok(base.clone()) };
-        let collected = attempt.collect_with_room(&worktree, at).await;
-        let work = collected
-            .map_err(|error| not_run(format!("its work cannot be checked: {why}", why = describe(&error))))?
-            .work;
-        Ok(work.commit.unwrap_or_else(|| base.clone()))
-    }
-
     fn plan(&self, step: usize, checked_commit: Option<CommitId>) -> RunPlan {
-        RunPlan {
-            run: self.next_run,
-            mark: RunPosition { step, round: self.round, checked_commit, log_offset: 0 },
-            is_first_in_tree: false,
-            move_to: None,
-            conversing: None,
-            time_spent: self.time_spent,
-        }
+        let mark = RunPosition { step, round: self.round, checked_commit, log_offset: 0 };
+        RunPlan { run: self.next_run, mark, time_spent: self.time_spent, ..RunPlan::default() }
     }
 
-    async fn run(&mut self, plan: RunPlan) -> RunResult {
-        self.has_just_run = !self.attempt.spool.has_started(plan.run);
-        let ran = self.attempt.run_once(&plan).await;
+    fn run(&mut self, plan: RunPlan) -> Result<&'a RunResult, Break> {
+        let ran = self.history.runs.get(plan.run).ok_or_else(|| Break::ToDo(Action::Run(Box::new(plan))))?;
         self.next_run += 1;
         self.time_spent += ran.time_spent;
         self.usage += &ran.usage;
-        self.finale.ended_at = ran.ended_at;
-        ran
-    }
-
-    /// How the job ends because of that run. `opening` goes before the reason of one that exited by itself.
-    pub(super) fn failure(&self, ran: &RunResult, opening: &str) -> Exit {
-        let (attempt, mut exit) = (self.attempt, ran.exit.clone());
-        if exit.ending != Ending::Exited {
-            return exit;
-        }
-        let last_words = attempt.spool.tail(ran.mark.log_offset, &[LogStream::Stderr], MAX_LAST_WORDS);
-        let posture = attempt.place_of(&ran.mark).posture;
-        let cause =
-            crate::machine::doctor::explain(&attempt.node, posture, &exit, &last_words.unwrap_or_default());
-        cause.iter().for_each(|cause| exit.add_reason(cause));
-        Exit { reason: exit.reason.map(|reason| format!("{opening}{reason}")), ..exit }
-    }
-
-    fn feedback(&self, failures: &[(&Step, RunResult)]) -> String {
-        let mut text =
-            "These checks failed on a fresh checkout of your work, where ignored files are absent. \
-                        Fix the cause, and do not weaken the checks.\n"
-                .to_owned();
-        for (step, RunResult { exit, mark, .. }) in failures {
-            let streams = [LogStream::Stdout, LogStream::Stderr, LogStream::Note];
-            let output = self.attempt.spool.tail(mark.log_offset, &streams, MAX_FEEDBACK / failures.len());
-            let (output, how) =
-                (output.unwrap_or_default().replace('\0', ""), exit.reason.as_deref().unwrap_or("failed"));
-            text += &format!("\n`{}` {how}. The end of its output:\n\n{}\n", step.name(), output.trim_end());
-        }
-        text
+        Ok(ran)
     }
 }

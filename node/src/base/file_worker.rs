@@ -26,7 +26,7 @@ pub(crate) struct Reach {
 
 /// The daemon's side.
 pub(crate) async fn run<T: DeserializeOwned>(helper: &str, reach: Reach, task: &impl Serialize) -> Result<T> {
-    let mut command = crate::helper_command(helper)?;
+    let mut command = crate::base::helper::helper_command(helper)?;
     let mut helper =
         command.env_clear().kill_on_drop(true).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
     let mut input = helper.stdin.take().context("the helper has no input")?;

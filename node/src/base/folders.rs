@@ -11,6 +11,10 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 pub(crate) const ATTEMPTS: &str = "attempts";
+/// In an attempt's folder.
+pub(crate) const RECORD: &str = "record.json";
+/// A file in a sandbox's folder that says that a job may have run there.
+pub(crate) const USED_MARK: &str = "used";
 
 #[derive(Clone)]
 pub(crate) struct Folders {

@@ -113,3 +113,22 @@ fn room_for(header: Received<usize>) -> Result<Received<Vec<u8>>> {
     ensure!(length <= MAX_MESSAGE, "the message is too long");
     Ok(Some((vec![0; length], descriptors)))
 }
+
+/// A message as it is sent: the length of its JSON in four bytes, and then the JSON.
+pub(crate) fn frame(message: &impl Serialize) -> Result<Vec<u8>> {
+    let json = serde_json::to_vec(message)?;
+    Ok([&u32::try_from(json.len())?.to_be_bytes()[..], &json].concat())
+}
+
+/// Takes the whole frames from the start of what a socket has delivered so far, and skips those that are not a `T`.
+pub(crate) fn take_frames<T: DeserializeOwned>(buffer: &mut Vec<u8>) -> Vec<T> {
+    let (mut rest, mut messages) = (&buffer[..], Vec::new());
+    while let Some((length, after)) = rest.split_first_chunk()
+        && let Some((json, after)) = after.split_at_checked(u32::from_be_bytes(*length) as usize)
+    {
+        messages.extend(serde_json::from_slice(json).ok());
+        rest = after;
+    }
+    *buffer = rest.to_vec();
+    messages
+}

@@ -1,6 +1,7 @@
 //! Renews the node's short-lived certificate.
 
-use crate::{Identity, Node};
+use crate::base::hub_client::HubClient;
+use crate::base::identity::Identity;
 use anyhow::Result;
 use jiff::Timestamp;
 use muster_common::base::backoff::Backoff;
@@ -14,10 +15,10 @@ const MAX_NAP: Duration = Duration::from_secs(10);
 
 /// Renews at once, and then each time that half of the certificate's life is over. It returns only when the hub has
 /// revoked the node.
-pub(crate) async fn keep_fresh(node: &Node, home: &Home) {
+pub(crate) async fn keep_fresh(hub: &HubClient, identity: &Identity, home: &Home) {
     let mut backoff = Backoff::default();
     loop {
-        match renew(node, home).await {
+        match renew(hub, identity, home).await {
             Ok(lifetime) => {
                 backoff = Backoff::default();
                 let (since, half) = (Timestamp::now(), lifetime / 2);
@@ -38,10 +39,10 @@ pub(crate) async fn keep_fresh(node: &Node, home: &Home) {
     }
 }
 
-async fn renew(node: &Node, home: &Home) -> Result<Duration> {
-    let mut credentials = node.identity.credentials.clone();
+async fn renew(hub: &HubClient, identity: &Identity, home: &Home) -> Result<Duration> {
+    let mut credentials = identity.credentials.clone();
     let lifetime = credentials.renew().await?;
-    node.hub.send_replace(connect::authenticated(&credentials)?);
+    hub.use_credentials(&credentials)?;
     // Read afresh, since `muster up` may have changed the hub's address or the node itself.
     if let Some(mut stored) =
         Identity::load(home)?.filter(|stored| stored.credentials.key_pem == credentials.key_pem)

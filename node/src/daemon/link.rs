@@ -1,11 +1,20 @@
 //! The node's one stream to the hub.
 
-use crate::Node;
+use crate::Identity;
+use crate::NodeSecrets;
 use crate::attempt::Attempts;
+use crate::base::disk::Disk;
+use crate::base::hub_client::HubClient;
+use crate::machine::attestation::Attester;
 use crate::machine::attestation::CanaryRun;
+use crate::machine::gc::Gc;
+use crate::machine::idle::IdleWatch;
+use crate::shell::Shells;
 use muster_common::base::backoff::Backoff;
+use muster_common::base::keys::PrivateKey;
 use muster_common::base::wire;
 use muster_common::client::{address_book, connect};
+use muster_common::config::settings::Settings;
 use muster_common::{LINK_PROTOCOL, VERSION};
 use muster_proto::v1::{self as proto, NodeMessage, hub_message, node_message::Message};
 use std::sync::Arc;
@@ -15,12 +24,27 @@ use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status};
 
+/// The parts of the node that the hub's messages go to.
+pub(super) struct Link {
+    pub hub: HubClient,
+    pub identity: Arc<Identity>,
+    pub key: Arc<PrivateKey>,
+    pub settings: Arc<Settings>,
+    pub secrets: Arc<NodeSecrets>,
+    pub disk: Arc<Disk>,
+    pub idle: Arc<IdleWatch>,
+    pub attester: Arc<Attester>,
+    pub gc: Arc<Gc>,
+    pub shells: Arc<Shells>,
+    pub attempts: Arc<Attempts>,
+}
+
 /// Reconnects for ever. It returns only when the hub has revoked the node.
-pub(crate) async fn stay_connected(node: &Arc<Node>, attempts: &Arc<Attempts>) {
+pub(super) async fn stay_connected(link: &Arc<Link>) {
     let mut backoff = Backoff::default();
     let mut last_complaint = String::new();
     loop {
-        let status = run_session(node, attempts, &mut backoff)
+        let status = run_session(link, &mut backoff)
             .await
             .err()
             .unwrap_or_else(|| Status::unavailable("the hub hung up"));
@@ -36,44 +60,42 @@ pub(crate) async fn stay_connected(node: &Arc<Node>, attempts: &Arc<Attempts>) {
     }
 }
 
-async fn run_session(
-    node: &Arc<Node>,
-    attempts: &Arc<Attempts>,
-    backoff: &mut Backoff,
-) -> Result<(), Status> {
+async fn run_session(link: &Arc<Link>, backoff: &mut Backoff) -> Result<(), Status> {
     let hello = proto::Hello {
         protocol: LINK_PROTOCOL,
+        features: wire::strings(muster_common::fleet::feature::Feature::all()),
         version: VERSION.to_owned(),
-        labels: node.settings.labels.clone(),
-        offered: Some(node.offered.into()),
-        repositories: wire::strings(node.mirrors.repositories()),
-        attempts: attempts.held().iter().map(Into::into).collect(),
-        kept_jobs: wire::strings(crate::machine::removal::kept_jobs(node)),
-        secrets: node.secrets.list().into_iter().map(Into::into).collect(),
+        labels: link.settings.labels.clone(),
+        offered: Some(crate::base::resources::offered(&link.settings).into()),
+        repositories: wire::strings(link.gc.mirrors.repositories()),
+        attempts: link.attempts.report_on_connecting().iter().map(Into::into).collect(),
+        kept_jobs: wire::strings(crate::machine::removal::kept_jobs(&link.gc)),
+        secrets: link.secrets.list().into_iter().map(Into::into).collect(),
     };
     let (outgoing, queue) = mpsc::channel(64);
-    let mut presence = node.presence.subscribe();
+    let mut presence = link.idle.presence.subscribe();
     let opening = [Message::Hello(hello), Message::Presence(presence.borrow_and_update().clone())];
     let messages = tokio_stream::iter(opening).chain(ReceiverStream::new(queue));
     let messages = messages.map(|message| NodeMessage { message: Some(message) });
-    let mut incoming = node.hub().link(messages).await?.into_inner();
+    let mut incoming = link.hub.link().link(messages).await?.into_inner();
     // Dropped with the stream, which ends what is only waiting to send on it.
     let mut timers = JoinSet::new();
-    timers.spawn(report_shortages(node.clone(), outgoing.clone()));
+    timers.spawn(report_shortages(link.clone(), outgoing.clone()));
     timers.spawn(report_presence(presence, outgoing.clone()));
-    let (mut last_verdict, mut on_trial) = (None, None);
+    let (mut last_verdict, mut unjudged) = (None, None);
     while let Some(proto::HubMessage { message }) = incoming.message().await? {
         match message {
             Some(hub_message::Message::Challenge(challenge)) => {
-                let (concluded, trial) = oneshot::channel();
-                on_trial = Some(trial);
+                let (concluded, canary) = oneshot::channel();
+                unjudged = Some(canary);
                 // Its own task: a canary that is dropped half way would leave its sandbox behind.
-                tokio::spawn(answer_challenge(node.clone(), challenge, concluded, outgoing.clone()));
+                tokio::spawn(answer_challenge(link.clone(), challenge, concluded, outgoing.clone()));
             }
             Some(hub_message::Message::Verdict(verdict)) => {
                 *backoff = Backoff::default();
-                if let Some(trial) = on_trial.take().and_then(|mut trial| trial.try_recv().ok()) {
-                    let (until_due, outgoing) = (trial.judged(node.clone(), &verdict), outgoing.clone());
+                if let Some(canary) = unjudged.take().and_then(|mut canary| canary.try_recv().ok()) {
+                    let (until_due, outgoing) =
+                        (canary.judged(link.attester.clone(), &verdict), outgoing.clone());
                     while timers.try_join_next().is_some() {}
                     timers.spawn(async move {
                         until_due.await;
@@ -84,24 +106,24 @@ async fn run_session(
                     announce(last_verdict.insert(verdict));
                 }
             }
-            Some(hub_message::Message::Desired(desired)) => attempts.reconcile(desired, &outgoing),
+            Some(hub_message::Message::Desired(desired)) => link.attempts.reconcile(desired, &outgoing),
             Some(hub_message::Message::DiagnosisRequest(_)) => {
                 // Its own task, for the same reason as the canary.
-                tokio::spawn(send_diagnosis(node.clone(), outgoing.clone()));
+                tokio::spawn(send_diagnosis(link.clone(), outgoing.clone()));
             }
             Some(hub_message::Message::Shell(request)) => {
-                tokio::spawn(crate::shell::attach(node.clone(), request));
+                tokio::spawn(crate::shell::attach(link.shells.clone(), request));
             }
             Some(hub_message::Message::Sweep(order)) => {
-                let (node, outgoing) = (node.clone(), outgoing.clone());
+                let (link, outgoing) = (link.clone(), outgoing.clone());
                 timers.spawn(async move {
                     let ticket = order.ticket.clone();
-                    let sweep = Some(crate::machine::gc::sweep(&node, order).await);
+                    let sweep = Some(crate::machine::gc::sweep(&link.gc, order).await);
                     let _ = outgoing.send(Message::Swept(proto::Swept { ticket, sweep })).await;
                 });
             }
             Some(hub_message::Message::Roster(roster)) => {
-                address_book::note(&node.identity.credentials.hub.authority_sha256, &roster.addresses);
+                address_book::note(&link.identity.credentials.hub.authority_sha256, &roster.addresses);
             }
             // From a newer hub.
             None => {}
@@ -111,22 +133,22 @@ async fn run_session(
 }
 
 async fn answer_challenge(
-    node: Arc<Node>,
+    link: Arc<Link>,
     challenge: proto::Challenge,
     concluded: oneshot::Sender<CanaryRun>,
     outgoing: mpsc::Sender<Message>,
 ) {
-    let trial = CanaryRun::run(&node, &challenge).await;
-    let signed = trial.evidence.sign(&node.key);
-    let _ = concluded.send(trial);
+    let canary = CanaryRun::run(&link.attester, &challenge).await;
+    let signed = canary.evidence.sign(&link.key);
+    let _ = concluded.send(canary);
     match signed {
         Ok(attestation) => drop(outgoing.send(Message::Attestation(attestation)).await),
         Err(error) => tracing::error!("cannot sign the attestation: {error:#}"),
     }
 }
 
-async fn report_shortages(node: Arc<Node>, outgoing: mpsc::Sender<Message>) {
-    let mut shortage = node.shortage.subscribe();
+async fn report_shortages(link: Arc<Link>, outgoing: mpsc::Sender<Message>) {
+    let mut shortage = link.disk.shortage.subscribe();
     loop {
         let reason = shortage.borrow_and_update().clone();
         let sent = outgoing.send(Message::Shortage(proto::Shortage { reason })).await;
@@ -146,8 +168,11 @@ async fn report_presence(
     }
 }
 
-async fn send_diagnosis(node: Arc<Node>, outgoing: mpsc::Sender<Message>) {
-    match serde_json::to_string(&crate::machine::doctor::diagnose(&node).await) {
+async fn send_diagnosis(link: Arc<Link>, outgoing: mpsc::Sender<Message>) {
+    match serde_json::to_string(
+        &crate::machine::doctor::diagnose(&link.settings, &link.attester, &link.gc.sandboxes, &link.idle)
+            .await,
+    ) {
         Ok(json) => drop(outgoing.send(Message::Diagnosis(proto::Diagnosis { json })).await),
         Err(error) => tracing::error!("cannot write the diagnosis: {error}"),
     }

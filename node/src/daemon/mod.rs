@@ -2,4 +2,5 @@
 
 pub(crate) mod certificate;
 pub(crate) mod link;
+pub(crate) mod serve;
 pub(crate) mod unenrol;

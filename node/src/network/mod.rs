@@ -10,12 +10,13 @@ mod trust;
 pub(crate) use state_files::ProxyStateFiles;
 pub(crate) use trust::Roots;
 
-use crate::Node;
+use crate::base::sandbox_dir::SandboxDir;
 use crate::base::{folders, ipc};
-use crate::sandbox::executor::SandboxDir;
+use crate::supervisor::PROXY_ADDRESS;
 use anyhow::{Context, Result};
 use muster_common::base::ids::JobId;
 use muster_common::base::keys;
+use muster_common::config::settings::Settings;
 use muster_common::fleet::posture::Posture;
 use muster_common::job::grant::Secret;
 use muster_common::network::Rule;
@@ -23,8 +24,6 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
 
-/// Inside every sandbox. The port is below those that the kernel hands out.
-pub(crate) const PROXY_ADDRESS: &str = "127.0.0.1:23128";
 const PROXY_VARIABLES: [&str; 4] = ["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"];
 const TRUST_VARIABLES: [&str; 8] = [
     "SSL_CERT_FILE",
@@ -66,7 +65,7 @@ impl IdleProxy {
     /// `None` for a posture that has no proxy.
     pub(crate) fn start_for(posture: Posture) -> Result<Option<Self>> {
         let start = || {
-            let mut command = crate::helper_command("proxy")?;
+            let mut command = crate::base::helper::helper_command("proxy")?;
             command.env_clear();
             ipc::start(command).map(Self).context("cannot start the egress proxy")
         };
@@ -79,44 +78,45 @@ impl IdleProxy {
 }
 
 /// What one step may do.
-pub(crate) struct ProxyLaunch<'a> {
-    pub job: &'a JobId,
+pub(crate) struct ProxyLaunch {
+    pub job: JobId,
     pub rules: Vec<Rule>,
     pub secrets: Vec<Secret>,
     /// Of all the job's secrets, those of other steps too.
     pub values: Vec<String>,
-    pub state_files: &'a ProxyStateFiles,
     pub metering: Option<proxy::Metering>,
     pub asking: Option<proxy::Asking>,
 }
 
-impl ProxyLaunch<'_> {
+impl ProxyLaunch {
     /// Gives the proxy its job, and returns its socket for the supervisor to hold.
     pub(crate) async fn open(
         self,
-        node: &Node,
+        settings: &Settings,
+        roots: &Roots,
+        state_files: &ProxyStateFiles,
         sandbox: &SandboxDir,
         IdleProxy(mut ours): IdleProxy,
         listener: OwnedFd,
     ) -> Result<OwnedFd> {
-        let (authority, bundle) = (trust::Authority::generate(self.job)?, sandbox.trust_bundle().0);
-        std::fs::write(&bundle, [&authority.certificate_pem, node.roots.pem()].concat())?;
+        let (authority, bundle) = (trust::Authority::generate(&self.job)?, sandbox.trust_bundle().0);
+        std::fs::write(&bundle, [&authority.certificate_pem, roots.pem()].concat())?;
         folders::set_mode(&bundle, 0o644)?;
         let config = proxy::Config {
-            job: self.job.clone(),
+            job: self.job,
             rules: self.rules,
-            ceiling: node.settings.egress_ceiling.clone(),
-            upstream_proxy: node.settings.upstream_proxy.clone(),
+            ceiling: settings.egress_ceiling.clone(),
+            upstream_proxy: settings.upstream_proxy.clone(),
             secrets: self.secrets,
             values: self.values,
             authority,
             bundle,
-            state_files: self.state_files.clone(),
+            state_files: state_files.clone(),
             metering: self.metering,
             asking: self.asking,
         };
         let (supervisor_socket, proxys_end) = supervisor_socket()?;
-        let lock = self.state_files.lock()?;
+        let lock = state_files.lock()?;
         ipc::send_async(&mut ours, &config, &[listener.as_fd(), proxys_end.as_fd(), lock.as_fd()]).await?;
         let answer = ipc::receive_async::<Result<(), String>>(&mut ours).await?;
         answer.context("the egress proxy died as it started")?.0.map_err(anyhow::Error::msg)?;

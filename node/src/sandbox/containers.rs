@@ -1,7 +1,9 @@
 //! Tells the hub how this node's containers fare. It only listens to the engine, so no job waits for it.
 
-use crate::Node;
-use crate::sandbox::executor::{SandboxDir, container_name};
+use crate::base::hub_client::HubClient;
+use crate::base::sandbox_dir::SandboxDir;
+use crate::sandbox::Sandboxes;
+use crate::sandbox::executor::container_name;
 use anyhow::{Context, Result};
 use bollard::models::{ContainerSummary, EventMessage};
 use bollard::query_parameters::{EventsOptions, ListContainersOptions};
@@ -63,13 +65,13 @@ impl ContainerJobs {
 }
 
 /// Never returns. After any failure it lists the containers afresh, so the hub misses at most their passing states.
-pub(crate) async fn keep_reporting(node: &Node) {
+pub(crate) async fn keep_reporting(hub: &HubClient, sandboxes: &Sandboxes) {
     let mut backoff = Backoff::default();
     loop {
-        let ended = match node.settings.executor {
-            ExecutorChoice::Docker => follow(node, &mut backoff).await,
+        let ended = match sandboxes.settings.executor {
+            ExecutorChoice::Docker => follow(hub, sandboxes, &mut backoff).await,
             // It may have had containers under its earlier settings.
-            _ => report(node, Vec::new(), true).await,
+            _ => report(hub, Vec::new(), true).await,
         };
         let Err(error) = ended else { break };
 
@@ -79,18 +81,18 @@ pub(crate) async fn keep_reporting(node: &Node) {
     std::future::pending().await
 }
 
-async fn report(node: &Node, containers: Vec<ContainerStatus>, complete: bool) -> Result<()> {
-    let mut hub = EventsClient::new(node.hub.borrow().clone());
+async fn report(hub: &HubClient, containers: Vec<ContainerStatus>, complete: bool) -> Result<()> {
+    let mut hub = EventsClient::new(hub.channel());
     timeout(DEADLINE, hub.report_containers(ReportContainersRequest { containers, complete })).await??;
     Ok(())
 }
 
-async fn follow(node: &Node, backoff: &mut Backoff) -> Result<()> {
-    let socket = node.settings.docker_socket();
+async fn follow(hub: &HubClient, sandboxes: &Sandboxes, backoff: &mut Backoff) -> Result<()> {
+    let socket = sandboxes.settings.docker_socket();
     let engine = Docker::connect_with_unix(&socket, DEADLINE.as_secs(), API_DEFAULT_VERSION)?;
     let engine = engine.negotiate_version().await?;
-    let mut filters = node.executors.own_containers();
-    let mut arrivals = node.container_jobs.0.subscribe();
+    let mut filters = sandboxes.executors.own_containers();
+    let mut arrivals = sandboxes.container_jobs.0.subscribe();
 
     // The engine replays what has happened since then, so nothing falls between the list and the stream.
     let since = Timestamp::now();
@@ -99,8 +101,8 @@ async fn follow(node: &Node, backoff: &mut Backoff) -> Result<()> {
     for container in timeout(DEADLINE, engine.list_containers(Some(options))).await?? {
         known.add(&engine, container).await;
     }
-    node.container_jobs.name(&mut known);
-    report(node, known.0.values().map(|(_, status)| status.clone()).collect(), true).await?;
+    sandboxes.container_jobs.name(&mut known);
+    report(hub, known.0.values().map(|(_, status)| status.clone()).collect(), true).await?;
 
     filters.insert("type".to_owned(), vec!["container".to_owned()]);
     filters.insert("event".to_owned(), ACTIONS.map(|(action, _)| action.to_owned()).into());
@@ -110,17 +112,17 @@ async fn follow(node: &Node, backoff: &mut Backoff) -> Result<()> {
     loop {
         let mut changes = tokio::select! {
             first = events.next() => Vec::from_iter(known.apply(first.context("the engine has stopped")??)),
-            _ = arrivals.changed() => node.container_jobs.name(&mut known),
+            _ = arrivals.changed() => sandboxes.container_jobs.name(&mut known),
         };
         let due = Instant::now() + GATHER;
         while changes.len() < MAX_IN_A_REPORT
             && let Ok(event) = timeout_at(due, events.next()).await
         {
-            changes.extend(node.container_jobs.name(&mut known));
+            changes.extend(sandboxes.container_jobs.name(&mut known));
             changes.extend(known.apply(event.context("the engine has stopped")??));
         }
-        changes.extend(node.container_jobs.name(&mut known));
-        report(node, changes, false).await?;
+        changes.extend(sandboxes.container_jobs.name(&mut known));
+        report(hub, changes, false).await?;
         *backoff = Backoff::default();
     }
 }

@@ -1,13 +1,17 @@
 //! Runs one of this program's helpers as the only step of a job, through the very path that jobs take.
 
 use crate::base::confine::Policy;
-use crate::sandbox::executor::{Launch, Limits, ResolvedImage, SandboxDir};
+use crate::base::helper::INTERNAL;
+use crate::base::resources::Limits;
+use crate::base::sandbox_dir::SandboxDir;
+use crate::sandbox::Sandboxes;
+use crate::sandbox::executor::{Launch, ResolvedImage};
 use crate::supervisor::{Spool, Timeout};
-use crate::{INTERNAL, Node};
 use anyhow::{Context, Result, bail};
 use muster_common::base::ids::SandboxId;
 use muster_common::fleet::posture::Posture;
 use muster_common::job::log::LogStream;
+use muster_common::job::report::Exit;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -18,7 +22,7 @@ const MAX_OUTPUT: usize = 1 << 20;
 
 /// A sandbox's folder, which goes when this does.
 pub(crate) struct HelperJob<'a> {
-    node: &'a Node,
+    sandboxes: &'a Sandboxes,
     pub sandbox: SandboxDir,
     pub platform: ResolvedImage,
     pub limits: Limits,
@@ -27,30 +31,30 @@ pub(crate) struct HelperJob<'a> {
 }
 
 /// Returns the helper's standard output. An unconfined posture runs it as a plain child of the daemon.
-pub(crate) async fn run(node: &Node, posture: Posture, helper: &[&str]) -> Result<String> {
-    HelperJob::prepare(node, posture).await?.run(helper).await
+pub(crate) async fn run(sandboxes: &Sandboxes, posture: Posture, helper: &[&str]) -> Result<String> {
+    HelperJob::prepare(sandboxes, posture).await?.run(helper).await
 }
 
 impl<'a> HelperJob<'a> {
-    pub(crate) async fn prepare(node: &'a Node, posture: Posture) -> Result<Self> {
+    pub(crate) async fn prepare(sandboxes: &'a Sandboxes, posture: Posture) -> Result<Self> {
         let helper_job = Self {
-            node,
-            platform: node
+            sandboxes,
+            platform: sandboxes
                 .executors
                 .of(posture)
-                .prepare(None, &|line| tracing::info!(target: crate::PROGRESS, "{line}"))
+                .prepare(None, &|line| tracing::info!(target: crate::base::helper::PROGRESS, "{line}"))
                 .await?,
             sandbox: SandboxDir::at(
-                &node.folders,
+                &sandboxes.folders,
                 SandboxId::random(),
                 posture,
-                node.executors.user(posture),
+                sandboxes.executors.user(posture),
             ),
             // An odd share of a CPU, which no limit that happens to be there will match.
             limits: Limits {
                 millicpus: 730,
                 memory_bytes: 256 << 20,
-                processes: node.settings.max_processes,
+                processes: sandboxes.settings.max_processes,
             },
             policy: None,
         };
@@ -61,7 +65,7 @@ impl<'a> HelperJob<'a> {
     pub(crate) async fn run(&mut self, helper: &[&str]) -> Result<String> {
         let launch =
             Launch { sandbox: &self.sandbox, platform: &self.platform, limits: self.limits, objects: None };
-        let (output, policy) = run_helper(self.node, launch, helper, &BTreeMap::new(), TIMEOUT).await;
+        let (output, policy) = run_helper(self.sandboxes, launch, helper, &BTreeMap::new(), TIMEOUT).await;
         self.policy = policy;
         output
     }
@@ -85,37 +89,37 @@ impl SiblingSandbox {
     /// Returns the helper's standard output. The helper runs to its end even if this is dropped.
     pub(crate) async fn run(
         self,
-        node: Arc<Node>,
+        sandboxes: Arc<Sandboxes>,
         helper: &'static [&str],
         timeout: Duration,
     ) -> Result<String> {
         tokio::spawn(async move {
-            run_helper(&node, self.launch(&self.of.beside()), helper, &self.env, timeout).await.0
+            run_helper(&sandboxes, self.launch(&self.of.beside()), helper, &self.env, timeout).await.0
         })
         .await?
     }
 }
 
 async fn run_helper(
-    node: &Node,
+    sandboxes: &Sandboxes,
     launch: Launch<'_>,
     helper: &[&str],
     env: &BTreeMap<String, String>,
     timeout: Duration,
 ) -> (Result<String>, Option<Policy>) {
     let (sandbox, name, mut policy) = (launch.sandbox, helper.first().unwrap_or(&"helper"), None);
-    let executor = node.executors.of(sandbox.posture);
+    let executor = sandboxes.executors.of(sandbox.posture);
     let output = async {
-        let folder = tempfile::tempdir_in(&node.folders.scratch)?;
+        let folder = tempfile::tempdir_in(&sandboxes.folders.scratch)?;
         let spool = Spool::in_folder(folder.path());
         let command = if sandbox.posture.is_confined() {
-            node.executors.runtime.helper_command(helper)
+            sandboxes.executors.runtime.helper_command(helper)
         } else {
-            let program = crate::own_program()?.display().to_string();
+            let program = crate::base::helper::own_program()?.display().to_string();
             [&program, INTERNAL].iter().chain(helper).map(|word| (*word).to_owned()).collect()
         };
         let supervisor = executor.launch(launch).await?;
-        let mut start = sandbox.plan(&supervisor, launch.platform, &node.settings, command)?;
+        let mut start = sandboxes.plan(sandbox, &supervisor, launch.platform, command)?;
         start.env.extend(env.clone());
         (start.timeout, policy) = (Some(Timeout { left: timeout, total: timeout }), start.policy.clone());
         let running = supervisor.start(start, spool.handles(0)?).await?;
@@ -126,7 +130,7 @@ async fn run_helper(
             Some((exit, _)) if exit.is_success() => Ok(spool.tail(0, &[LogStream::Stdout], MAX_OUTPUT)?),
             Some((exit, _)) => {
                 let words = spool.tail(0, &[LogStream::Stderr], 1000)?;
-                bail!("the {name} failed: {}", format!("{} {words}", exit.reason.unwrap_or_default()).trim())
+                Err(HelperFailed { name: name.to_string(), exit, words }.into())
             }
             None => bail!("the supervisor died before the {name} had ended"),
         }
@@ -138,6 +142,23 @@ async fn run_helper(
 
 impl Drop for HelperJob<'_> {
     fn drop(&mut self) {
-        self.node.folders.discard(&self.sandbox.folder);
+        self.sandboxes.folders.discard(&self.sandbox.folder);
     }
 }
+
+#[derive(Debug)]
+pub(crate) struct HelperFailed {
+    name: String,
+    pub exit: Exit,
+    /// The end of its standard error.
+    words: String,
+}
+
+impl std::fmt::Display for HelperFailed {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let why = format!("{} {}", self.exit.reason.as_deref().unwrap_or_default(), self.words);
+        write!(out, "the {} failed: {}", self.name, why.trim())
+    }
+}
+
+impl std::error::Error for HelperFailed {}

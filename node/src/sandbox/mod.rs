@@ -4,3 +4,75 @@ pub(crate) mod containers;
 pub(crate) mod executor;
 pub(crate) mod helper_job;
 pub(crate) mod spares;
+
+use crate::base::confine::Policy;
+use crate::base::disk::Disk;
+use crate::base::folders::Folders;
+use crate::base::sandbox_dir::{
+    HOME, JOB, MUSTER, NVM_SHIMS, OBJECTS, RUNTIME, STANDARD_PATH, SandboxDir, TRUST, USER_NAME,
+};
+use crate::supervisor::IdleSupervisor;
+use crate::supervisor::Start;
+use crate::workspace::worktree::Mirrors;
+use anyhow::Result;
+use executor::{Executors, ResolvedImage};
+use muster_common::config::settings::Settings;
+use std::sync::Arc;
+
+/// Starts and removes the node's sandboxes, and keeps some started ahead.
+pub(crate) struct Sandboxes {
+    pub executors: Executors,
+    pub container_jobs: containers::ContainerJobs,
+    spares: spares::Spares,
+    folders: Folders,
+    settings: Arc<Settings>,
+    mirrors: Arc<Mirrors>,
+    disk: Arc<Disk>,
+}
+
+impl Sandboxes {
+    pub(crate) fn new(
+        executors: Executors,
+        folders: Folders,
+        settings: Arc<Settings>,
+        mirrors: Arc<Mirrors>,
+        disk: Arc<Disk>,
+    ) -> Self {
+        let spares = spares::Spares::new(&settings);
+        Self { executors, container_jobs: Default::default(), spares, folders, settings, mirrors, disk }
+    }
+
+    /// How to start this command here. Fails if the sandbox should have Landlock and cannot.
+    pub(crate) fn plan(
+        &self,
+        sandbox: &SandboxDir,
+        supervisor: &IdleSupervisor,
+        platform: &ResolvedImage,
+
+        command: Vec<String>,
+    ) -> Result<Start> {
+        let tree = sandbox.view().tree;
+        let mut start = Start {
+            tree,
+            env: platform.env.clone(),
+            command,
+            grace: self.settings.grace,
+            ..Start::default()
+        };
+        start.env.insert("PWD".to_owned(), start.tree.display().to_string());
+        if sandbox.posture.is_confined() {
+            let own = [("HOME", HOME), ("USER", USER_NAME), ("LOGNAME", USER_NAME), ("TMPDIR", "/tmp")];
+            start.env.extend(own.map(|(name, value)| (name.to_owned(), value.to_owned())));
+            start.env.entry("PATH".to_owned()).or_insert_with(|| STANDARD_PATH.to_owned());
+            let abi = supervisor.landlock_abi.clone().map_err(anyhow::Error::msg)?;
+            start.policy = Some(Policy {
+                abi: abi.min(self.settings.max_landlock_abi.unwrap_or(abi)),
+                read_root_except: Some(vec![JOB.into(), MUSTER.into()]),
+                read: vec![RUNTIME.into(), OBJECTS.into(), TRUST.into(), NVM_SHIMS.into()],
+                write: vec![start.tree.clone(), HOME.into(), "/tmp".into(), "/dev/shm".into()],
+                write_existing: vec!["/dev".into(), "/proc".into()],
+            });
+        }
+        Ok(start)
+    }
+}

@@ -3,15 +3,15 @@
 //! The [`ShellSessions`] says when the tree may be entered. A `helper` process owns all that a shell starts, and ends it
 //! even if the daemon dies. The rest moves bytes between the shell and a stream to the hub.
 
-pub(crate) mod helper;
 mod process;
 mod pump;
 mod sessions;
-mod terminal;
 
 pub(crate) use sessions::{ShellRegistry, ShellSessions};
 
-use crate::Node;
+use crate::base::hub_client::HubClient;
+use crate::machine::attestation::Attester;
+use crate::sandbox::Sandboxes;
 use anyhow::{Context, Result, ensure};
 use muster_common::base::ids::{AttemptId, Name};
 use muster_common::base::wire;
@@ -30,32 +30,40 @@ use std::sync::Arc;
 use tokio::sync::{mpsc, watch};
 use tokio_stream::{StreamExt, wrappers::ReceiverStream};
 
+pub(crate) struct Shells {
+    pub registry: Arc<ShellRegistry>,
+    pub node_name: Name,
+    pub hub: HubClient,
+    pub attester: Arc<Attester>,
+    pub sandboxes: Arc<Sandboxes>,
+}
+
 /// Answers the hub's request with a stream of its own, and serves the shell on it.
-pub(crate) async fn attach(node: Arc<Node>, request: ShellRequest) {
+pub(crate) async fn attach(shells: Arc<Shells>, request: ShellRequest) {
     let (outgoing, queue) = mpsc::channel(QUEUE);
     let messages = tokio_stream::once(Message::Ticket(request.ticket.clone()))
         .chain(ReceiverStream::new(queue))
         .map(|message| ShellOutput { message: Some(message) });
-    let mut hub = ShellClient::new(node.hub.borrow().clone());
+    let mut hub = ShellClient::new(shells.hub.channel());
     let incoming = match hub.attach(messages).await {
         Ok(answer) => answer.into_inner(),
         Err(status) => return tracing::warn!("cannot attach a shell: {}", connect::explain(&status)),
     };
     let person = Person::new(outgoing);
     let serve = async {
-        let ended = serve(&node, request, &person).await;
+        let ended = serve(&shells, request, &person).await;
         let refusal = |error| ShellEnded { exit_code: None, reason: Some(describe(&error)) };
         person.send(Message::Ended(ended.unwrap_or_else(refusal))).await;
     };
     tokio::join!(person.listen(incoming), serve);
 }
 
-async fn serve(node: &Node, request: ShellRequest, person: &Person) -> Result<ShellEnded> {
+async fn serve(shells: &Shells, request: ShellRequest, person: &Person) -> Result<ShellEnded> {
     let open = wire::required(request.open, "shell to open")?;
     let attempt = AttemptId { job: open.job.parse()?, number: request.attempt };
     let name: Name = request.person.try_into()?;
     let session = tokio::select! {
-        session = admit(node, &attempt, &name, request.person_is_admin, open.on_host) => session?,
+        session = admit(shells, &attempt, &name, request.person_is_admin, open.on_host) => session?,
         () = person.gone() => return Ok(ShellEnded::default()),
     };
     let is_confined = !open.on_host && session.sandbox().posture.is_confined();
@@ -67,18 +75,18 @@ async fn serve(node: &Node, request: ShellRequest, person: &Person) -> Result<Sh
     let sandbox = session.sandbox();
     let started = ShellStarted {
         job: open.job.clone(),
-        node: node.identity.credentials.name.to_string(),
-        user: helper::user_name(),
+        node: shells.node_name.to_string(),
+        user: crate::supervisor::shell::user_name(),
         tree: sandbox.tree().display().to_string(),
         job_place: Place::of(sandbox.posture).to_string(),
         is_confined,
     };
     person.send(Message::Started(started)).await;
     let own = is_confined.then(|| sandbox.beside());
-    own.iter().for_each(|own| node.container_jobs.add(own, &attempt.job));
-    let ended = run(node, own.as_ref(), open, session, person).await;
+    own.iter().for_each(|own| shells.sandboxes.container_jobs.add(own, &attempt.job));
+    let ended = run(shells, own.as_ref(), open, session, person).await;
     if let Some(own) = own {
-        node.executors.of(own.posture).destroy(&own).await;
+        shells.sandboxes.executors.of(own.posture).destroy(&own).await;
     }
     tracing::info!(%attempt, by = %name, "the shell is over");
     ended
@@ -86,16 +94,16 @@ async fn serve(node: &Node, request: ShellRequest, person: &Person) -> Result<Sh
 
 /// The hub has checked this too, but the node's owner should not have to rely on that.
 async fn admit(
-    node: &Node,
+    shells: &Shells,
     attempt: &AttemptId,
     person: &Name,
     is_admin: bool,
     on_host: bool,
 ) -> Result<SessionGuard> {
-    let evidence = node.attester.current().await.map_err(anyhow::Error::msg)?;
+    let evidence = shells.attester.current().await.map_err(anyhow::Error::msg)?;
 
     let job = &attempt.job;
-    let sessions = node.shell_registry.of(attempt).with_context(|| {
+    let sessions = shells.registry.of(attempt).with_context(|| {
         format!("the worktree of job {job} is gone from its node; `muster pull {job}` fetches its work")
     })?;
     ensure!(is_admin || sessions.submitter == *person, "job {job} is {}'s", sessions.submitter);
@@ -109,13 +117,13 @@ async fn admit(
 
 /// Without a sandbox of its `own`, the shell runs on the host.
 async fn run(
-    node: &Node,
-    own: Option<&crate::sandbox::executor::SandboxDir>,
+    shells: &Shells,
+    own: Option<&crate::base::sandbox_dir::SandboxDir>,
     open: OpenShell,
     session: SessionGuard,
     person: &Person,
 ) -> Result<ShellEnded> {
-    let (process, Streams { input, output, errors }) = Process::start(node, own, open, &session).await?;
+    let (process, Streams { input, output, errors }) = Process::start(shells, own, open, &session).await?;
     let is_over = watch::Sender::new(false);
     // This never waits for the person, so one who has stopped reading cannot hold up the job.
     let life = async {

@@ -1,8 +1,9 @@
 //! The daemon's hold on one shell's helper.
 
-use super::helper::{Greeting, Outcome, ShellPlan};
+use super::Shells;
 use super::sessions::SessionGuard;
 use crate::base::ipc;
+use crate::supervisor::shell::{Greeting, Outcome, ShellPlan};
 use anyhow::{Context, Result, anyhow};
 use muster_proto::v1::{OpenShell, ShellEnded};
 use std::os::fd::OwnedFd;
@@ -10,7 +11,7 @@ use std::sync::Arc;
 use tokio::io::{AsyncWriteExt, unix::AsyncFd};
 use tokio::net::UnixStream;
 
-const KEEPER_DIED: &str = "the process that kept the shell was killed, so some of the shell's may still run";
+const HELPER_DIED: &str = "the process that kept the shell was killed, so some of the shell's may still run";
 
 pub(super) type Stream = Option<Arc<AsyncFd<OwnedFd>>>;
 
@@ -28,8 +29,8 @@ pub(super) struct Process {
 
 impl Process {
     pub(super) async fn start(
-        node: &crate::Node,
-        own: Option<&crate::sandbox::executor::SandboxDir>,
+        shells: &Shells,
+        own: Option<&crate::base::sandbox_dir::SandboxDir>,
         open: OpenShell,
         session: &SessionGuard,
     ) -> Result<(Self, Streams)> {
@@ -46,13 +47,14 @@ impl Process {
         let mut helper = match own {
             Some(sandbox) => {
                 let launch = session.sibling.launch(sandbox);
-                let supervisor = node
+                let supervisor = shells
+                    .sandboxes
                     .executors
                     .of(sandbox.posture)
                     .launch(launch)
                     .await
                     .context("cannot start the shell's sandbox")?;
-                let mut step = sandbox.plan(&supervisor, launch.platform, &node.settings, Vec::new())?;
+                let mut step = shells.sandboxes.plan(sandbox, &supervisor, launch.platform, Vec::new())?;
                 step.env.extend(plan.env);
                 supervisor
                     .keep_shell(
@@ -62,13 +64,13 @@ impl Process {
                     .await?
             }
             None => {
-                let mut helper = spawn_keeper().context("cannot start the shell")?;
+                let mut helper = spawn_helper().context("cannot start the shell")?;
                 ipc::send_async(&mut helper, &plan, &[session.lock()]).await?;
                 helper
             }
         };
         let (greeting, descriptors): (Greeting, _) =
-            ipc::receive_async(&mut helper).await?.context(KEEPER_DIED)?;
+            ipc::receive_async(&mut helper).await?.context(HELPER_DIED)?;
         greeting.map_err(|why| anyhow!("cannot start the shell: {why}"))?;
         let mut streams = descriptors.into_iter().map(|descriptor| {
             rustix::io::ioctl_fionbio(&descriptor, true)?;
@@ -87,7 +89,7 @@ impl Process {
             why = interruption => Some(why),
         };
         let _ = self.helper.shutdown().await;
-        let (outcome, _) = ipc::receive_async(&mut self.helper).await.ok().flatten().context(KEEPER_DIED)?;
+        let (outcome, _) = ipc::receive_async(&mut self.helper).await.ok().flatten().context(HELPER_DIED)?;
         Ok(match outcome {
             Outcome::Exited(code) => ShellEnded { exit_code: Some(code), reason: None },
             Outcome::CannotRun(code, why) => ShellEnded { exit_code: Some(code), reason: Some(why) },
@@ -102,8 +104,8 @@ async fn has_message(socket: &UnixStream) -> std::io::Result<()> {
     socket.async_io(tokio::io::Interest::READABLE, peek).await
 }
 
-fn spawn_keeper() -> Result<UnixStream> {
-    let mut command = crate::helper_command("shell")?;
+fn spawn_helper() -> Result<UnixStream> {
+    let mut command = crate::base::helper::helper_command("shell")?;
     crate::sandbox::executor::drop_steering_variables(&mut command);
     Ok(ipc::start(command)?)
 }

@@ -1,7 +1,7 @@
 //! Moves bytes between a shell's streams and its person, no faster than each takes them.
 
 use super::process::Stream;
-use super::terminal;
+use crate::supervisor::terminal;
 use muster_common::fleet::shell::{CHUNK, WINDOW};
 use muster_proto::v1::{ShellDataTaken, ShellInput, WindowSize, shell_input, shell_output::Message};
 use std::convert::Infallible;

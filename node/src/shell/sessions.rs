@@ -1,6 +1,6 @@
 //! When an attempt's tree may be entered, who is in it, and who has been.
 
-use crate::sandbox::executor::SandboxDir;
+use crate::base::sandbox_dir::SandboxDir;
 use crate::sandbox::helper_job::SiblingSandbox;
 use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
@@ -140,7 +140,7 @@ impl ShellSessions {
         change: impl FnOnce(&mut Book) -> T + Send + 'static,
     ) -> Result<T> {
         let sessions = self.clone();
-        crate::blocking(move || {
+        crate::base::blocking(move || {
             let _alone = sessions.writing.lock();
             let mut book = sessions.book()?;
             let answer = change(&mut book);

@@ -1,13 +1,13 @@
 //! The canary: it tries what a sandbox must stop. It runs as a step of its own to attest the node, and in each
 //! job's supervisor before the job does.
 
-use crate::sandbox::executor::Limits;
+use crate::base::resources::Limits;
 use anyhow::{Context, Result};
 use muster_common::fleet::attestation::{Outcome, Probe, Probes};
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self};
 use std::net::{Ipv4Addr, TcpStream};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
@@ -30,37 +30,6 @@ pub(crate) struct Targets {
     pub limits: Limits,
 }
 
-/// Prints the probes, and which of the programs it finds.
-pub(crate) fn run(targets: &str, programs: &str) -> Result<()> {
-    let targets: Targets = serde_json::from_str(targets)?;
-    // A relative path keeps the socket's short.
-    std::env::set_current_dir(&targets.probe_targets).context("the canary cannot see its targets")?;
-    let probes = Targets { probe_targets: ".".into(), ..targets }.probe()?;
-    let programs = crate::machine::doctor::on_path(&serde_json::from_str::<Vec<String>>(programs)?);
-    Ok(io::stdout().write_all(&serde_json::to_vec(&(probes, programs))?)?)
-}
-
-/// Only a process that passes the limit shows whether a supervisor enforces it.
-pub(crate) async fn is_stopped_for_memory(
-    node: &crate::Node,
-    posture: muster_common::fleet::posture::Posture,
-) -> Result<bool> {
-    let mut helper_job = crate::sandbox::helper_job::HelperJob::prepare(node, posture).await?;
-    helper_job.limits.memory_bytes = HOARD as u64 / 2;
-    Ok(helper_job
-        .run(&["use-up-memory"])
-        .await
-        .is_err_and(|error| error.to_string().contains(crate::supervisor::OUT_OF_MEMORY)))
-}
-
-const HOARD: usize = 32 << 20;
-
-pub(crate) fn use_up_memory() -> Result<()> {
-    let _hoard = std::hint::black_box(vec![1u8; HOARD]);
-    std::thread::sleep(Duration::from_secs(10));
-    Ok(())
-}
-
 impl Targets {
     pub(crate) fn probe(&self) -> Result<Probes> {
         let Self { own_file, probe_targets, probe_targets_on_host, listener_port, limits } = self;
@@ -78,7 +47,7 @@ impl Targets {
             (Probe::UnixSocket, got_through(UnixStream::connect(probe_targets.join(TARGET_SOCKET)))?),
             (Probe::HostFiles, probe_targets_on_host.exists()),
             (Probe::Connect, TcpStream::connect_timeout(&listener, Duration::from_secs(2)).is_ok()),
-            (Probe::Route, crate::machine::doctor::survey::routes().is_none_or(|routes| !routes.is_empty())),
+            (Probe::Route, crate::base::resources::routes().is_none_or(|routes| !routes.is_empty())),
             (Probe::Privileges, has_privileges().unwrap_or(true)),
             (Probe::ExceedCpu, cpu_limit().is_none_or(|millicpus| millicpus > limits.millicpus)),
             (

@@ -1,6 +1,7 @@
 //! The daemon's end of a supervisor's socket.
 
-use super::protocol::{self, GO_ON, Greeting, HALT, Handles, LEAVE, PAUSE, RENEW, Request, STOP, Start};
+use super::protocol::{self, Greeting, Handles, Request, Start};
+use super::protocol::{Control, Stop};
 use super::spool::Spool;
 use crate::base::confine::Policy;
 use crate::base::ipc;
@@ -28,6 +29,8 @@ pub(crate) struct IdleSupervisor {
 
 /// A supervisor that has its step. It carries on if this is dropped.
 pub(crate) struct Running {
+    /// The version of its protocol. After re-attaching, it is `None` until the supervisor has greeted this daemon.
+    version: Option<u32>,
     socket: UnixStream,
     lease: Option<watch::Receiver<Option<Lease>>>,
     presence: Option<watch::Receiver<Presence>>,
@@ -36,14 +39,6 @@ pub(crate) struct Running {
 /// A supervisor whose step is over. It exits, and its sandbox with it, when this is dropped.
 pub(crate) struct FinishedSupervisor {
     _socket: UnixStream,
-}
-
-pub(crate) enum Stop {
-    Cancelled,
-    OverBudget,
-    Moved,
-    /// It does harm for as long as it runs.
-    AtOnce,
 }
 
 async fn answer<T: DeserializeOwned>(socket: &mut UnixStream) -> Result<(T, Vec<OwnedFd>)> {
@@ -76,7 +71,7 @@ impl IdleSupervisor {
     /// Returns the socket, at which the supervisor then acts as the shell's helper.
     pub(crate) async fn keep_shell(
         mut self,
-        plan: crate::shell::helper::ShellPlan,
+        plan: crate::supervisor::shell::ShellPlan,
         lock: std::os::fd::BorrowedFd<'_>,
     ) -> Result<UnixStream> {
         ipc::send_async(&mut self.socket, &Request::Shell(plan.into()), &[lock]).await?;
@@ -89,7 +84,7 @@ impl IdleSupervisor {
 
     pub(crate) async fn start(mut self, start: Start, handles: Handles) -> Result<Running> {
         ipc::send_async(&mut self.socket, &Request::Start(start.into()), &handles.descriptors()).await?;
-        Ok(Running { socket: self.socket, lease: None, presence: None })
+        Ok(Running { socket: self.socket, version: Some(protocol::VERSION), lease: None, presence: None })
     }
 }
 
@@ -100,7 +95,12 @@ impl Running {
         match spool.connect() {
             Ok(socket) => {
                 socket.set_nonblocking(true)?;
-                Ok(Some(Self { socket: UnixStream::from_std(socket)?, lease: None, presence: None }))
+                Ok(Some(Self {
+                    socket: UnixStream::from_std(socket)?,
+                    version: None,
+                    lease: None,
+                    presence: None,
+                }))
             }
             Err(error) if matches!(error.kind(), ConnectionRefused | NotFound) => Ok(None),
             Err(error) => Err(error.into()),
@@ -125,27 +125,28 @@ impl Running {
         stop: impl Future<Output = Stop>,
         on_output: impl Fn(),
     ) -> FinishedSupervisor {
+        let version = match self.version {
+            Some(version) => version,
+            None => match ipc::receive_async::<Greeting>(&mut self.socket).await {
+                Ok(Some((greeting, _))) => greeting.version,
+                // The step ended before its supervisor had accepted the connection.
+                _ => return FinishedSupervisor { _socket: self.socket },
+            },
+        };
         let (mut reader, mut writer) = self.socket.split();
         let ask_to_stop = async {
             let (mut stop, mut has_asked) = (std::pin::pin!(stop), false);
             loop {
-                let word = tokio::select! {
+                let message = tokio::select! {
                     stop = &mut stop, if !has_asked => {
                         has_asked = true;
-                        match stop {
-                            Stop::Cancelled => vec![STOP],
-                            Stop::OverBudget => vec![HALT],
-                            Stop::Moved => vec![LEAVE],
-                            Stop::AtOnce => vec![protocol::KILL, STOP],
-                        }
+                        Control::Stop(stop)
                     }
-                    Some(lease) = next_renewal(self.lease.as_mut()) => {
-                        [&[RENEW][..], &lease.asked_at.milliseconds.to_be_bytes()].concat()
-                    }
-                    Some(word) = next_pause(self.presence.as_mut()) => vec![word],
+                    Some(lease) = next_renewal(self.lease.as_mut()) => Control::Renew(lease.asked_at),
+                    Some(message) = next_pause(self.presence.as_mut()) => message,
                     else => break,
                 };
-                let _ = writer.write_all(&word).await;
+                let _ = writer.write_all(&message.encode(version).unwrap_or_default()).await;
             }
             std::future::pending().await
         };
@@ -162,10 +163,10 @@ impl Running {
     }
 }
 
-async fn next_pause(presence: Option<&mut watch::Receiver<Presence>>) -> Option<u8> {
+async fn next_pause(presence: Option<&mut watch::Receiver<Presence>>) -> Option<Control> {
     let presence = presence?;
     presence.changed().await.ok()?;
-    Some(if presence.borrow_and_update().in_use.is_some() { PAUSE } else { GO_ON })
+    Some(if presence.borrow_and_update().in_use.is_some() { Control::Pause } else { Control::Resume })
 }
 
 /// `None` if there will be none.

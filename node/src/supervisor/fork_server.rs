@@ -29,7 +29,7 @@ impl ForkServer {
             *slot = ipc::send_async(&mut socket, &plan, &descriptors).await.ok().map(|()| socket);
         }
         if slot.is_none() {
-            let mut command = crate::helper_command("supervise")?;
+            let mut command = crate::base::helper::helper_command("supervise")?;
             (self.set_up)(&mut command);
             let mut socket = ipc::start(command).context("cannot start the supervisor")?;
             ipc::send_async(&mut socket, &plan, &descriptors).await?;

@@ -13,19 +13,20 @@ mod pause;
 mod processes;
 mod protocol;
 mod run;
+pub(crate) mod shell;
 mod spool;
+pub(crate) mod terminal;
 mod watch;
 
-pub(crate) use client::{FinishedSupervisor, IdleSupervisor, Running, Stop};
+pub(crate) use client::{FinishedSupervisor, IdleSupervisor, Running};
 pub(crate) use memory::{MemoryWatch, OUT_OF_MEMORY};
 pub(crate) use processes::ProcessTree;
-pub(crate) use protocol::{OVER_BUDGET, RunPosition, Start, Timeout};
+pub(crate) use protocol::{OVER_BUDGET, RunPosition, Start, Stop, Timeout};
 pub(crate) use spool::{Journal, Spool, bind_socket};
 pub(crate) use watch::{AgentState, Watch};
 
 use crate::base::confine::{self, NamespacePlan, Policy, Ruleset};
 use crate::base::ipc;
-use crate::network;
 use crate::supervisor::canary::Targets;
 use anyhow::{Context, Result, anyhow};
 use muster_common::fleet::attestation::Probes;
@@ -34,6 +35,9 @@ use std::net::{Shutdown, TcpListener};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
+
+/// Inside every sandbox. The port is below those that the kernel hands out.
+pub(crate) const PROXY_ADDRESS: &str = "127.0.0.1:23128";
 
 /// For the host executor, whose supervisors have the daemon's socket as standard input.
 fn serve_standard_input(namespace_plan: Option<&NamespacePlan>) -> Result<()> {
@@ -57,7 +61,7 @@ pub(crate) fn serve_socket(socket: &Path) -> Result<()> {
 
 /// A socket stays in the network namespace that it was made in, whoever holds it.
 fn listen_for_proxy() -> Result<TcpListener> {
-    TcpListener::bind(network::PROXY_ADDRESS).context("the sandbox has no loopback interface of its own")
+    TcpListener::bind(PROXY_ADDRESS).context("the sandbox has no loopback interface of its own")
 }
 
 fn serve(daemon: UnixStream, set_up: Result<Option<TcpListener>>, memory: Option<MemoryWatch>) -> Result<()> {
@@ -78,7 +82,7 @@ fn serve(daemon: UnixStream, set_up: Result<Option<TcpListener>>, memory: Option
             Request::Probe(policy, targets) => {
                 ipc::send(&daemon, &probe(&policy, &targets).map_err(|error| format!("{error:#}")), &[])?
             }
-            Request::Shell(plan) => return crate::shell::helper::keep(&plan, &daemon, memory),
+            Request::Shell(plan) => return crate::supervisor::shell::keep(&plan, &daemon, memory),
             Request::Start(start) => {
                 let daemon =
                     run::step(&start, Handles::from_descriptors(descriptors)?, daemon, &greeting, memory)?;

@@ -170,7 +170,7 @@ fn cannot_start(start: &Start, program: &str, error: &io::Error) -> Exit {
 /// How many processes the kernel has killed in this sandbox for lack of memory.
 pub(super) fn out_of_memory_kills() -> u64 {
     if process::getpid().is_init() {
-        crate::sandbox::executor::out_of_memory_kills("/sys/fs/cgroup".as_ref())
+        crate::base::resources::out_of_memory_kills("/sys/fs/cgroup".as_ref())
     } else {
         0
     }

@@ -2,8 +2,8 @@
 //!
 //! On every connection the supervisor first sends a [`Greeting`]. On the first one, the daemon then sends
 //! [`Request`]s, the last of them a [`Start`]. From then on each byte from the supervisor means that the log has
-//! grown, the end of the stream means that the step is over, and the daemon may send [`STOP`], [`HALT`], [`LEAVE`],
-//! [`PAUSE`], [`GO_ON`] or [`RENEW`].
+//! grown, the end of the stream means that the step is over, and the daemon may send [`Control`] messages.
+//! Each message is a frame of [`crate::base::ipc`].
 
 use super::watch::{AgentState, Watch};
 use crate::base::confine::Policy;
@@ -22,19 +22,7 @@ use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub(super) const VERSION: u32 = 1;
-pub(super) const STOP: u8 = b'S';
-/// Like [`STOP`], because the hub's budget is used up.
-pub(super) const HALT: u8 = b'H';
-/// Like [`STOP`], because the job is to go on elsewhere.
-pub(super) const LEAVE: u8 = b'M';
-/// Like [`STOP`], with no grace period. [`STOP`] follows it.
-pub(super) const KILL: u8 = b'K';
-/// Hold the step and its clocks still, until [`GO_ON`] or a stop.
-pub(super) const PAUSE: u8 = b'P';
-pub(super) const GO_ON: u8 = b'G';
-/// Followed by the lease's new `asked_at`, in eight bytes (big-endian). Only for a step that has a lease.
-pub(super) const RENEW: u8 = b'R';
+pub(super) const VERSION: u32 = 2;
 /// A packet from the proxy that starts with this is no note, but the reason to stop the step as over budget.
 pub(crate) const OVER_BUDGET: u8 = 0;
 
@@ -48,14 +36,50 @@ pub(super) struct Greeting {
     pub landlock_abi: Result<u32, String>,
 }
 
+/// What the daemon tells the supervisor of a running step. A supervisor skips a message that it does not know.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(super) enum Control {
+    Stop(Stop),
+    /// Freeze the step and its clocks, until `Resume` or a stop.
+    Pause,
+    Resume,
+    /// The hub has renewed the step's lease, which was asked for at this time.
+    Renew(muster_common::fleet::lease::Uptime),
+}
+
+impl Control {
+    /// A step outlives an upgrade of the daemon, so its supervisor may still be of version 1, which reads single bytes.
+    pub(super) fn encode(self, version: u32) -> Result<Vec<u8>> {
+        Ok(match (version, self) {
+            (1, Self::Stop(Stop::Cancelled)) => b"S".into(),
+            (1, Self::Stop(Stop::OverBudget)) => b"H".into(),
+            (1, Self::Stop(Stop::Moved)) => b"M".into(),
+            (1, Self::Stop(Stop::AtOnce)) => b"KS".into(),
+            (1, Self::Pause) => b"P".into(),
+            (1, Self::Resume) => b"G".into(),
+            (1, Self::Renew(asked_at)) => [&b"R"[..], &asked_at.milliseconds.to_be_bytes()].concat(),
+            _ => crate::base::ipc::frame(&self)?,
+        })
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Stop {
+    Cancelled,
+    OverBudget,
+    Moved,
+    /// It does harm for as long as it runs.
+    AtOnce,
+}
+
 #[derive(Serialize, Deserialize)]
 pub(super) enum Request {
     /// Try the canary's probes under this policy. The answer is a `Result<Probes, String>`.
     Probe(Policy, Targets),
     /// Comes with the [`Handles`].
     Start(Box<Start>),
-    /// Keep a person's shell instead, as `shell::helper` describes.
-    Shell(Box<crate::shell::helper::ShellPlan>),
+    /// Keep a person's shell instead, as `supervisor::shell` describes.
+    Shell(Box<crate::supervisor::shell::ShellPlan>),
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -146,4 +170,26 @@ pub(super) enum Entry {
         exit: Exit,
         at: Timestamp,
     },
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::ipc::{frame, take_frames};
+    use muster_common::fleet::lease::Uptime;
+
+    #[test]
+    fn messages_survive_any_split_and_an_unknown_one_is_skipped() {
+        let sent = [Control::Pause, Control::Renew(Uptime { milliseconds: 7 }), Control::Stop(Stop::Moved)];
+        let mut bytes = frame(&"FromANewerDaemon").unwrap();
+        bytes.extend(sent.iter().flat_map(|message| message.encode(VERSION).unwrap()));
+        for size in 1..=bytes.len() {
+            let (mut buffer, mut read) = (Vec::new(), Vec::<Control>::new());
+            for piece in bytes.chunks(size) {
+                buffer.extend(piece);
+                read.extend(take_frames::<Control>(&mut buffer));
+            }
+            assert_eq!((&read[..], &buffer[..]), (&sent[..], &[][..]));
+        }
+    }
 }

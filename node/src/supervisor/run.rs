@@ -5,7 +5,8 @@ use super::output::{Appender, DISK_RETRY, Input, Reading, Source};
 use super::overflow::Overflow;
 use super::pause::{Change, Pause};
 use super::processes::{self, ProcessTree};
-use super::protocol::{Entry, GO_ON, Greeting, HALT, Handles, LEAVE, PAUSE, RENEW, STOP, Start};
+use super::protocol::{Control, Stop};
+use super::protocol::{Entry, Greeting, Handles, Start};
 use super::watch::Watcher;
 use crate::base::clock::uptime;
 use crate::base::confine::Ruleset;
@@ -14,7 +15,7 @@ use crate::base::mask::Masker;
 use anyhow::Result;
 use humantime::format_duration;
 use jiff::Timestamp;
-use muster_common::fleet::lease::{Lease, Uptime};
+use muster_common::fleet::lease::Lease;
 use muster_common::job::log::{self, LogStream};
 use muster_common::job::report::{Ending, Exit};
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -164,7 +165,7 @@ impl Supervisor<'_> {
         }
 
         while processes.status.is_none() && self.stopping.is_none() {
-            let limit = self.deadline.into_iter().chain(self.end_of_patience()).chain(self.exit_due()).min();
+            let limit = self.deadline.into_iter().chain(self.stall_deadline()).chain(self.exit_due()).min();
             self.poll_once(&mut processes, self.pause.next_repeat().or(limit));
         }
         // A step that has ended by itself keeps its own exit code, even if a stop came at the same moment.
@@ -188,7 +189,7 @@ impl Supervisor<'_> {
             .unwrap_or(exit)
     }
 
-    fn end_of_patience(&self) -> Option<Instant> {
+    fn stall_deadline(&self) -> Option<Instant> {
         self.start.stall.map(|stall| self.last_output + stall)
     }
 
@@ -268,12 +269,12 @@ impl Supervisor<'_> {
         let mut watched = vec![self.signals.as_fd(), self.listener.as_fd()];
         watched.extend(self.daemon.as_ref().map(AsFd::as_fd));
         let until = until.into_iter().chain(self.memory.as_ref().map(|memory| memory.next_look)).min();
-        let mut patience = until.map(|until| until.saturating_duration_since(Instant::now()));
+        let mut timeout = until.map(|until| until.saturating_duration_since(Instant::now()));
         if self.lease.is_some() {
-            patience = Some(patience.map_or(LEASE_POLL, |patience| patience.min(LEASE_POLL)));
+            timeout = Some(timeout.map_or(LEASE_POLL, |timeout| timeout.min(LEASE_POLL)));
         }
         if self.record.log.is_behind() {
-            patience = Some(patience.map_or(DISK_RETRY, |patience| patience.min(DISK_RETRY)));
+            timeout = Some(timeout.map_or(DISK_RETRY, |timeout| timeout.min(DISK_RETRY)));
         } else {
             watched.extend(self.sources.iter().map(|source| source.descriptor.as_fd()));
         }
@@ -281,11 +282,11 @@ impl Supervisor<'_> {
             watched.iter().map(|descriptor| PollFd::new(descriptor, PollFlags::IN)).collect();
         watched.extend(self.input.iter().map(|input| PollFd::new(&input.pipe, PollFlags::OUT)));
         // Some systems refuse a very long wait, and waking early does no harm.
-        let patience = patience.map(|patience| Timespec {
-            tv_sec: patience.as_secs().min(3600) as i64,
-            tv_nsec: patience.subsec_nanos().into(),
+        let timeout = timeout.map(|timeout| Timespec {
+            tv_sec: timeout.as_secs().min(3600) as i64,
+            tv_nsec: timeout.subsec_nanos().into(),
         });
-        let _ = rustix::event::poll(&mut watched, patience.as_ref());
+        let _ = rustix::event::poll(&mut watched, timeout.as_ref());
     }
 
     /// Reads once from each source. Returns whether anything came.
@@ -343,7 +344,7 @@ impl Supervisor<'_> {
                 Ending::TimedOut,
                 format!("timed out after {}", format_duration(timeout.total)),
             ))
-        } else if let Some(stall) = self.start.stall.filter(|_| has_passed(self.end_of_patience())) {
+        } else if let Some(stall) = self.start.stall.filter(|_| has_passed(self.stall_deadline())) {
             let why = format!(
                 "stalled: it printed nothing for {}; --stall sets that limit",
                 format_duration(stall)
@@ -364,7 +365,7 @@ impl Supervisor<'_> {
         match self.daemon.as_ref().map(|daemon| rustix::io::read(daemon, &mut message)) {
             Some(Ok(length @ 1..)) => {
                 self.heard.extend(&message[..length]);
-                return self.take_words();
+                return self.obey();
             }
             Some(Err(Errno::AGAIN | Errno::INTR)) | None => {}
             Some(_) => {
@@ -382,30 +383,23 @@ impl Supervisor<'_> {
         None
     }
 
-    fn take_words(&mut self) -> Option<Ending> {
-        let (mut rest, mut ending) = (&self.heard[..], None);
-        while let Some((word, after)) = rest.split_first() {
-            rest = match *word {
-                RENEW => {
-                    let Some((time, after)) = after.split_first_chunk() else { break };
-                    let asked_at = Uptime { milliseconds: u64::from_be_bytes(*time) };
-                    self.lease.iter_mut().for_each(|lease| lease.renew(asked_at));
-                    after
+    fn obey(&mut self) -> Option<Ending> {
+        let mut ending = None;
+        for message in ipc::take_frames(&mut self.heard) {
+            match message {
+                Control::Renew(asked_at) => self.lease.iter_mut().for_each(|lease| lease.renew(asked_at)),
+                Control::Pause => self.pause.is_wanted = true,
+                Control::Resume => self.pause.is_wanted = false,
+                Control::Stop(stop) => {
+                    self.has_grace &= stop != Stop::AtOnce;
+                    ending.get_or_insert(match stop {
+                        Stop::Cancelled | Stop::AtOnce => Ending::Cancelled,
+                        Stop::OverBudget => Ending::OverBudget,
+                        Stop::Moved => Ending::Moved,
+                    });
                 }
-                super::protocol::KILL => {
-                    self.has_grace = false;
-                    after
-                }
-                PAUSE | GO_ON => {
-                    self.pause.is_wanted = *word == PAUSE;
-                    after
-                }
-                _ => after,
-            };
-            let stops = [(STOP, Ending::Cancelled), (HALT, Ending::OverBudget), (LEAVE, Ending::Moved)];
-            ending = ending.or(stops.into_iter().find(|(stop, _)| stop == word).map(|(_, ending)| ending));
+            }
         }
-        self.heard = rest.to_vec();
         ending
     }
 }

@@ -41,6 +41,13 @@ pub(crate) struct AgentState {
 }
 
 impl AgentState {
+    pub(crate) fn thread(&self) -> Option<crate::agent::conversation::Thread> {
+        Some(crate::agent::conversation::Thread {
+            session: self.session.clone()?,
+            tokens: self.conversation_tokens,
+        })
+    }
+
     pub(crate) fn has_been_answered(&self) -> bool {
         self.has_used_tools
             || self.last_message.is_some()
@@ -123,7 +130,7 @@ impl<'a> Watcher<'a> {
                     && used.tokens().is_none()
                     && self.tool_results >= MAX_UNCOUNTED_TOOLS;
                 let blind =
-                    is_blind.then(|| "its events show no usage, so its limit cannot be held".to_owned());
+                    is_blind.then(|| "its events show no usage, so its limit cannot be enforced".to_owned());
                 self.watch.budget.breach(&used).or(blind).map(|why| Exit::because(Ending::OverBudget, why))
             }
             // It would wait in its slot.

@@ -139,7 +139,7 @@ impl Caches {
     /// The content must be on disk already, or a power cut could leave a cache of empty files.
     pub(crate) async fn keep(&self, saved: Saved) -> Result<()> {
         let labelled = move || saved.label.save(&saved.cache_folder.folder.join(LABEL)).map(|()| saved);
-        self.admit(crate::blocking(labelled).await?);
+        self.admit(crate::base::blocking(labelled).await?);
         Ok(())
     }
 

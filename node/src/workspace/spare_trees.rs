@@ -1,9 +1,10 @@
 //! Trees that are checked out before their job is known, from the files that an earlier job left untouched.
 
-use crate::Node;
 use crate::base::confine::User;
+use crate::base::disk::Disk;
 use crate::base::folders::{self, Folders};
-use crate::sandbox::executor::SandboxDir;
+use crate::base::sandbox_dir::SandboxDir;
+use crate::workspace::pool::Pool;
 use crate::workspace::worktree::Worktree;
 use anyhow::Result;
 use muster_common::base::ids::{CommitId, RepositoryId, SandboxId};
@@ -22,7 +23,7 @@ impl SandboxDir {
 }
 
 #[derive(PartialEq)]
-pub(crate) struct Kind {
+struct Kind {
     repository: RepositoryId,
     user: User,
     is_confined: bool,
@@ -38,7 +39,7 @@ impl Kind {
     }
 }
 
-pub(crate) struct SpareTree {
+struct SpareTree {
     /// Only its tree and the node's git directory are there.
     place: SandboxDir,
     commit: CommitId,
@@ -51,16 +52,28 @@ impl Drop for SpareTree {
     }
 }
 
-impl Node {
+/// Used trees that have been cleaned for the next job on their repository.
+pub(crate) struct SpareTrees {
+    pool: Pool<Kind, SpareTree>,
+    folders: Folders,
+    disk: Arc<Disk>,
+}
+
+impl SpareTrees {
+    pub(crate) fn new(room: usize, folders: Folders, disk: Arc<Disk>) -> Self {
+        Self { pool: Pool::new(room), folders, disk }
+    }
+
+    pub(crate) fn drop_older_than(&self, age: std::time::Duration) {
+        drop(self.pool.take_older_than(age));
+    }
+
     /// Discards a sandbox's folder, and makes a spare tree of what can be had from it. No process of its job may be
     /// left. `worktree_in` gives the job's worktree as it would be in any sandbox.
-    pub(crate) fn recycle(
-        self: &Arc<Self>,
-        used: &SandboxDir,
-        worktree_in: impl Fn(&SandboxDir) -> Option<Worktree>,
-    ) {
+    pub(crate) fn recycle(&self, used: &SandboxDir, worktree_in: impl Fn(&SandboxDir) -> Option<Worktree>) {
         let is_large = used.git_folder().join("index").metadata().is_ok_and(|index| index.len() >= MIN_INDEX);
-        let is_wanted = is_large && self.wants_spares() && !used.folder.join(BARRED_MARK).exists();
+        let is_wanted =
+            is_large && self.disk.shortage.borrow().is_none() && !used.folder.join(BARRED_MARK).exists();
         let Some(trashed) = self.folders.move_to_trash(&used.folder).filter(|_| is_wanted) else {
             return;
         };
@@ -76,7 +89,7 @@ impl Node {
             drop(trashed);
             made.inspect_err(|error| tracing::debug!("cannot recycle a tree: {error:#}")).ok().map(|()| spare)
         };
-        drop(self.spares.trees.add(kind, usize::MAX, || tokio::spawn(make)));
+        drop(self.pool.add(kind, usize::MAX, || tokio::spawn(make)));
     }
 
     /// Puts a spare tree, if there is one, in the place of a new sandbox's empty one, and returns its commit. One
@@ -86,7 +99,7 @@ impl Node {
         repository: &RepositoryId,
         sandbox: &SandboxDir,
     ) -> Result<Option<CommitId>> {
-        let Some(making) = self.spares.trees.take_soonest(&Kind::of(repository, sandbox)) else {
+        let Some(making) = self.pool.take_soonest(&Kind::of(repository, sandbox)) else {
             return Ok(None);
         };
         let Ok(Some(spare)) = making.await else { return Ok(None) };

@@ -46,7 +46,7 @@ impl Args {
             Err(error) => return Err(error).context("the node has not left, as it would with --force"),
         };
         let (told, patience) = (Instant::now(), EXIT_TIMEOUT + context.settings.grace);
-        let has_work = || home.running(Daemon::Node).is_some() && muster_node::unsettled_attempts(home) > 0;
+        let has_work = || home.running(Daemon::Node).is_some() && muster_node::undelivered_attempts(home) > 0;
         while hub_knows && has_work() && told.elapsed() < patience {
             tokio::time::sleep(POLL).await;
         }

@@ -67,6 +67,7 @@ pub struct Receipt {
     #[serde(flatten)]
     pub setting: RunEnvironment,
     /// What the probes showed in this job's own sandbox, just before its first step.
+    #[serde(default, deserialize_with = "crate::fleet::attestation::known_optional_probes")]
     pub enforcement: Option<Probes>,
     /// Each start of a step, in order.
     pub steps: Vec<StepRun>,

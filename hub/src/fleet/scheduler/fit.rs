@@ -2,6 +2,7 @@
 
 use bytesize::ByteSize;
 use muster_common::base::ids::{Name, SecretName};
+use muster_common::fleet::feature::{Feature, Features};
 use muster_common::fleet::node::{Resources, cpus};
 use muster_common::fleet::posture::{ADMINS, AllowHost, Capabilities, Capability, Isolation};
 use muster_common::job::grant::NodeSecret;
@@ -27,6 +28,7 @@ pub(crate) struct Needs {
     pub has_agent: bool,
     pub has_own_image: bool,
     pub agents: AgentNeeds,
+    pub features: Features,
 }
 
 /// What a job's agents ask of its node.
@@ -102,6 +104,7 @@ impl Needs {
             has_agent: spec.has(StepKind::Agent),
             has_own_image: spec.image.is_some(),
             agents: agents.clone(),
+            features: Features::new(),
             demand: Resources {
                 slots: 1,
                 millicpus: spec.millicpus.unwrap_or(0),
@@ -127,6 +130,7 @@ pub(crate) struct Offer {
     pub no_sandbox: Option<String>,
     pub labels: Labels,
     pub size: Resources,
+    pub features: Features,
     pub secrets: BTreeSet<NodeSecret>,
     pub programs: BTreeSet<String>,
     pub host_programs: BTreeSet<String>,
@@ -138,6 +142,7 @@ pub(crate) enum Obstacle {
     Quarantined(String),
     NoSandbox(Option<String>),
     Lacks(Capability),
+    LacksFeature(Feature),
     MayNotRunUnconfined(Name),
     LacksLabel(String, String),
     LacksSecret(SecretName),
@@ -215,6 +220,9 @@ impl fmt::Display for Obstacle {
             Self::Lacks(Capability::NetworkIsolation) => {
                 write!(out, "cannot enforce {allow}, or keep a secret from a job")
             }
+            Self::LacksFeature(feature) => {
+                write!(out, "runs a version of Muster that is too old to {}; upgrade it", feature.purpose())
+            }
             Self::LacksSecret(name) => write!(out, "does not keep the secret {name}"),
             Self::LacksAgent(Program { agent, name, .. }, place) => match place {
                 Place::Container => write!(
@@ -272,6 +280,7 @@ pub(super) fn mismatches(needs: &Needs, offer: &Offer) -> Vec<Obstacle> {
         found.push(Obstacle::MayNotRunUnconfined(needs.submitter.clone()));
     }
     found.extend(needs.capabilities.difference(&offer.capabilities).map(|missing| Obstacle::Lacks(*missing)));
+    found.extend(needs.features.difference(&offer.features).map(|missing| Obstacle::LacksFeature(*missing)));
     for (key, value) in needs.labels.iter().filter(|(key, value)| offer.labels.get(*key) != Some(value)) {
         found.push(Obstacle::LacksLabel(key.clone(), value.clone()));
     }

@@ -417,6 +417,7 @@ impl World {
         let (node, session) = (&mut self.nodes[node], Session(self.counter));
         node.attempts.retain(|_| !lost_its_disk);
         let greeting = NodeHello {
+            features: muster_common::fleet::feature::Feature::all(),
             version: String::new(),
             labels: gpu_label(node.machine.has_gpu),
             offered: node.machine.size,

@@ -17,6 +17,7 @@ use muster_common::Kind;
 use muster_common::base::ids::RepositoryId;
 use muster_common::base::ids::{JobId, random_id};
 use muster_common::base::wire;
+use muster_common::fleet::feature::Feature;
 use muster_proto::v1::{Hello, Removal, SweepOrder, hub_message::Message};
 use std::time::Duration;
 use tokio::task::JoinSet;
@@ -137,7 +138,19 @@ impl Retention {
         }
         self.storage.db.purge(MAX_BYTES_TO_REWRITE).await?;
         let mut asked = JoinSet::new();
-        for node in self.fleet.apply(|fleet, _| fleet.node_names()).await? {
+        let nodes = self.fleet.apply(|fleet, _| {
+            Vec::from_iter(
+                fleet
+                    .node_names()
+                    .into_iter()
+                    .map(|node| (fleet.check_feature(&node, Feature::Removal), node)),
+            )
+        });
+        for (is_able, node) in nodes.await? {
+            if let Err(too_old) = is_able {
+                notes.push(format!("{too_old}, and it will erase its part"));
+                continue;
+            }
             let (sweepers, ticket) = (self.sweepers.clone(), random_id());
             let message = Message::Sweep(SweepOrder { ticket: ticket.clone(), ..order.clone() });
             asked.spawn(async move {

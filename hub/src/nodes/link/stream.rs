@@ -9,6 +9,7 @@ use crate::nodes::Requests;
 use crate::storage::db::StoreError;
 use muster_common::Error;
 use muster_common::base::ids::AttemptId;
+use muster_common::fleet::feature::Feature;
 use muster_common::job::grant::NodeSecret;
 use tokio_stream::StreamExt;
 
@@ -246,6 +247,7 @@ fn greeting(hello: proto::Hello) -> Result<NodeHello, Error> {
     Ok(NodeHello {
         version: text::shorten(&hello.version, 64),
         labels: hello.labels,
+        features: Feature::known(&hello.features),
         offered: wire::required(hello.offered, "resources")?.into(),
         repositories: wire::parse_all(&hello.repositories)?.into_iter().collect(),
         attempts: wire::convert_all(hello.attempts)?,

@@ -80,7 +80,7 @@ pub(crate) struct NamespacePlan {
     pub hidden: Vec<PathBuf>,
     /// The files by which the sandbox joins its cgroups. Without any, its supervisor enforces the limits.
     pub cgroups: Vec<PathBuf>,
-    pub limits: crate::sandbox::executor::Limits,
+    pub limits: crate::base::resources::Limits,
 }
 
 /// In a new process, after the fork. A daemon that was started with `nohup` or `&` ignores some signals, and would

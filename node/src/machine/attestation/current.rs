@@ -1,6 +1,8 @@
 //! Keeps the attestation true: what the hub last accepted, and when to attest again.
 
-use crate::Node;
+use crate::Identity;
+use crate::sandbox::Sandboxes;
+use muster_common::config::settings::Settings;
 use muster_common::fleet::attestation::Evidence;
 use muster_common::fleet::posture::Posture;
 use muster_proto::v1::{Challenge, Verdict};
@@ -15,8 +17,10 @@ const ENGINE_POLL: Duration = Duration::from_secs(4);
 /// The evidence that the hub accepted, or why the node is quarantined.
 pub(crate) type Attestation = Result<Arc<Evidence>, String>;
 
-#[derive(Default)]
 pub(crate) struct Attester {
+    pub(super) identity: Arc<Identity>,
+    pub(super) settings: Arc<Settings>,
+    pub(super) sandboxes: Arc<Sandboxes>,
     /// With the moment at which its canary began.
     latest: watch::Sender<Option<(Attestation, Instant)>>,
     /// The first sandbox that the hub accepted from this daemon.
@@ -32,14 +36,15 @@ pub(crate) struct CanaryRun {
 }
 
 impl CanaryRun {
-    pub(crate) async fn run(node: &Node, challenge: &Challenge) -> Self {
+    pub(crate) async fn run(attester: &Attester, challenge: &Challenge) -> Self {
         let began = Instant::now();
-        let evidence = super::attest(node, challenge, node.attester.baseline.get().map(Arc::as_ref)).await;
+        let evidence = super::attest(attester, challenge, attester.baseline.get().map(Arc::as_ref)).await;
         let mut fingerprint = None;
         if evidence.failure.is_none() {
             // If the image has changed even while the canary ran, this stays unset, and so differs at the next look.
             let digest = evidence.image_digest.as_deref().unwrap_or_default();
-            fingerprint = node
+            fingerprint = attester
+                .sandboxes
                 .executors
                 .of(evidence.posture)
                 .fingerprint()
@@ -50,20 +55,24 @@ impl CanaryRun {
     }
 
     /// Records the hub's verdict. The future completes when it is time to attest again.
-    pub(crate) fn judged(self, node: Arc<Node>, verdict: &Verdict) -> impl Future<Output = ()> + use<> {
+    pub(crate) fn judged(
+        self,
+        attester: Arc<Attester>,
+        verdict: &Verdict,
+    ) -> impl Future<Output = ()> + use<> {
         let (posture, is_accepted) = (self.evidence.posture, verdict.posture.is_some());
         let current =
             if is_accepted { Ok(Arc::new(self.evidence)) } else { Err(verdict.reason().to_owned()) };
         if let (Ok(evidence), true) = (&current, posture.is_confined()) {
-            let _ = node.attester.baseline.set(evidence.clone());
+            let _ = attester.baseline.set(evidence.clone());
         }
-        node.attester.latest.send_replace(Some((current, self.began)));
-        let every = node.settings.attest_every;
+        attester.latest.send_replace(Some((current, self.began)));
+        let every = attester.settings.attest_every;
         async move {
             let change = async {
                 loop {
                     tokio::time::sleep(ENGINE_POLL).await;
-                    if node.executors.of(posture).fingerprint().await != self.fingerprint {
+                    if attester.sandboxes.executors.of(posture).fingerprint().await != self.fingerprint {
                         break;
                     }
                 }
@@ -71,13 +80,24 @@ impl CanaryRun {
             tokio::select! {
                 () = tokio::time::sleep(if is_accepted { every } else { every.min(QUARANTINE_RETRY) }) => {}
                 () = change, if is_accepted && posture == Posture::LinuxDockerLandlock => {}
-                () = node.attester.wanted.notified() => {}
+                () = attester.wanted.notified() => {}
             }
         }
     }
 }
 
 impl Attester {
+    pub(crate) fn new(identity: Arc<Identity>, settings: Arc<Settings>, sandboxes: Arc<Sandboxes>) -> Self {
+        Self {
+            identity,
+            settings,
+            sandboxes,
+            latest: Default::default(),
+            baseline: OnceLock::new(),
+            wanted: Notify::new(),
+        }
+    }
+
     /// After a start, this waits for the first verdict.
     pub(crate) async fn current(&self) -> Attestation {
         self.since(None).await
@@ -100,16 +120,12 @@ impl Attester {
             .and_then(|latest| Some(latest.as_ref()?.0.clone()))
             .unwrap_or_else(|| Err("the node is stopping".to_owned()))
     }
-}
 
-impl Node {
     /// The posture of this node's sandbox, even while it is quarantined.
     pub(crate) fn sandbox_posture(&self) -> Option<Posture> {
         let uses_docker = self.settings.executor == muster_common::config::settings::ExecutorChoice::Docker;
-        uses_docker.then_some(Posture::LinuxDockerLandlock).or(self
-            .attester
-            .baseline
-            .get()
-            .map(|evidence| evidence.posture))
+        uses_docker
+            .then_some(Posture::LinuxDockerLandlock)
+            .or(self.baseline.get().map(|evidence| evidence.posture))
     }
 }

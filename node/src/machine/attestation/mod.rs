@@ -1,12 +1,12 @@
 //! Finds out what this node enforces, by running the canary as it would run a job.
 
 mod current;
+pub(crate) mod helpers;
 mod probe_targets;
 
 pub(crate) use current::{Attester, CanaryRun};
 pub(crate) use probe_targets::ProbeTargets;
 
-use crate::Node;
 use crate::base::resources;
 use crate::sandbox::helper_job::HelperJob;
 use anyhow::{Context, Result, bail};
@@ -21,26 +21,26 @@ use muster_proto::v1::Challenge;
 /// A node that was told to use Docker has that posture or none. The host executor reports a plain host if its
 /// sandbox cannot be had, and the hub then gives it no job that asks for one. Once `baseline` has been accepted,
 /// though, anything less is drift.
-async fn attest(node: &Node, challenge: &Challenge, baseline: Option<&Evidence>) -> Evidence {
-    let mut evidence = if node.settings.executor == ExecutorChoice::Docker {
-        collect_evidence(node, Posture::LinuxDockerLandlock, challenge).await
+async fn attest(attester: &Attester, challenge: &Challenge, baseline: Option<&Evidence>) -> Evidence {
+    let mut evidence = if attester.settings.executor == ExecutorChoice::Docker {
+        collect_evidence(attester, Posture::LinuxDockerLandlock, challenge).await
     } else if cfg!(target_os = "linux") {
-        let sandboxed = collect_evidence(node, Posture::LinuxLandlock, challenge).await;
+        let sandboxed = collect_evidence(attester, Posture::LinuxLandlock, challenge).await;
         match sandboxed.failure {
             Some(why) if baseline.is_none() => Evidence {
                 no_sandbox: Some(why),
-                ..collect_evidence(node, Posture::LinuxHost, challenge).await
+                ..collect_evidence(attester, Posture::LinuxHost, challenge).await
             },
             _ => sandboxed,
         }
     } else {
         let no_sandbox = Some("macOS has none; a Linux node would".to_owned());
-        Evidence { no_sandbox, ..collect_evidence(node, Posture::MacosHost, challenge).await }
+        Evidence { no_sandbox, ..collect_evidence(attester, Posture::MacosHost, challenge).await }
     };
-    evidence.allow_host = match &node.settings.allow_host {
+    evidence.allow_host = match &attester.settings.allow_host {
         Some(listed) => listed.clone(),
         None if evidence.posture.is_confined() => AllowHost::default(),
-        None => AllowHost::only(node.identity.owner.as_ref()),
+        None => AllowHost::only(attester.identity.owner.as_ref()),
     };
     if let Some(lost) = baseline
         .filter(|_| evidence.failure.is_none())
@@ -64,10 +64,10 @@ pub(crate) fn shortfall(attested: &Probes, found: &Probes) -> Option<String> {
         .then(|| format!("the canary's probes no longer come out as attested ({})", lost.join(", ")))
 }
 
-async fn collect_evidence(node: &Node, posture: Posture, challenge: &Challenge) -> Evidence {
+async fn collect_evidence(attester: &Attester, posture: Posture, challenge: &Challenge) -> Evidence {
     let mut evidence = Evidence {
         format: EVIDENCE_FORMAT,
-        node: node.identity.credentials.name.clone(),
+        node: attester.identity.credentials.name.clone(),
         nonce: challenge.nonce.clone(),
         posture,
         probes: Default::default(),
@@ -80,29 +80,30 @@ async fn collect_evidence(node: &Node, posture: Posture, challenge: &Challenge) 
         kernel: resources::kernel(),
         landlock_abi: None,
         engine: None,
-        image: node.settings.image.clone().filter(|_| posture == Posture::LinuxDockerLandlock),
+        image: attester.settings.image.clone().filter(|_| posture == Posture::LinuxDockerLandlock),
         image_digest: None,
         policy_digest: None,
         limited_by: None,
         programs: Default::default(),
         host_programs: crate::machine::doctor::on_path(&challenge.programs),
     };
-    if let Err(error) = run_canary(node, &challenge.programs, &mut evidence).await {
-        let suspects = node.executors.of(posture).suspects().map(|suspects| format!("; {suspects}"));
+    if let Err(error) = run_canary(attester, &challenge.programs, &mut evidence).await {
+        let suspects =
+            attester.sandboxes.executors.of(posture).suspects().map(|suspects| format!("; {suspects}"));
         evidence.failure = Some(format!("{error:#}{}", suspects.unwrap_or_default()));
     }
     evidence
 }
 
 /// Fills in the evidence as it goes, so that a failure still shows how far it came.
-async fn run_canary(node: &Node, programs: &[String], evidence: &mut Evidence) -> Result<()> {
+async fn run_canary(attester: &Attester, programs: &[String], evidence: &mut Evidence) -> Result<()> {
     let posture = evidence.posture;
-    evidence.engine = node.executors.of(posture).examine().await?;
+    evidence.engine = attester.sandboxes.executors.of(posture).examine().await?;
     if posture.is_confined() {
         // The helper that collects a job's work needs it too, and that runs beside the daemon.
         crate::base::confine::landlock_abi()?;
     }
-    let mut helper_job = HelperJob::prepare(node, posture).await?;
+    let mut helper_job = HelperJob::prepare(&attester.sandboxes, posture).await?;
     evidence.image_digest = helper_job.platform.image_digest.clone();
     let probe_targets = ProbeTargets::create(&helper_job.sandbox, helper_job.limits)?;
     let report = helper_job
@@ -115,12 +116,10 @@ async fn run_canary(node: &Node, programs: &[String], evidence: &mut Evidence) -
     if evidence.probes.get(&Probe::OwnFiles) != Some(&Outcome::Allowed) {
         bail!("the canary could not write in its own folder");
     }
-    let limited_by = node.executors.of(posture).limited_by();
+    let limited_by = attester.sandboxes.executors.of(posture).limited_by();
     drop_foreign_limits(limited_by, &mut evidence.probes);
     let holds_memory = match limited_by {
-        Some(LimitedBy::Supervisor) => {
-            crate::supervisor::canary::is_stopped_for_memory(node, posture).await?
-        }
+        Some(LimitedBy::Supervisor) => helpers::is_stopped_for_memory(&attester.sandboxes, posture).await?,
         _ => evidence.probes.get(&Probe::ExceedMemory) == Some(&Outcome::Denied),
     };
     evidence.limited_by = limited_by.filter(|_| holds_memory);

@@ -1,7 +1,8 @@
 //! What the node lays out for the canary to try. Plain permissions would allow all of it.
 
 use crate::base::folders;
-use crate::sandbox::executor::{Limits, SandboxDir};
+use crate::base::resources::Limits;
+use crate::base::sandbox_dir::SandboxDir;
 use crate::supervisor::bind_socket;
 use crate::supervisor::canary::{TARGET_FILE, TARGET_SOCKET, Targets};
 use anyhow::Result;

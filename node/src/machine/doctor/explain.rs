@@ -4,8 +4,8 @@
 //! they can ask nothing else about the host.
 
 use super::tools::{self, Tool};
-use crate::Node;
 use crate::sandbox::executor::HomeToolchains;
+use muster_common::config::settings::Settings;
 use muster_common::fleet::posture::Posture;
 use muster_common::job::report::{Ending, Exit};
 use std::path::{Path, PathBuf};
@@ -46,8 +46,13 @@ const VERSION_MANAGERS: [&str; 3] = ["error: toolchain '", "for the toolchain '"
 const NO_RUST_TOOLCHAIN: [&str; 1] = ["rustup could not choose a version"];
 
 /// One sentence on why a confined job failed, if a difference from the host is the likely cause.
-pub(crate) fn explain(node: &Node, posture: Posture, exit: &Exit, stderr_tail: &str) -> Option<String> {
-    let toolchains = [node.settings.toolchains.clone(), HomeToolchains::of(&node.settings).shown].concat();
+pub(crate) fn explain(
+    settings: &Settings,
+    posture: Posture,
+    exit: &Exit,
+    stderr_tail: &str,
+) -> Option<String> {
+    let toolchains = [settings.toolchains.clone(), HomeToolchains::of(settings).shown].concat();
     Surroundings { posture, path: &tools::search_path(), toolchains: &toolchains }.explain(exit, stderr_tail)
 }
 

@@ -8,26 +8,34 @@ mod tools;
 pub(crate) use explain::explain;
 pub(crate) use tools::on_path;
 
-use crate::Node;
+use crate::machine::attestation::Attester;
+use crate::machine::idle::IdleWatch;
+use crate::sandbox::Sandboxes;
 use crate::sandbox::helper_job;
 use anyhow::{Context, Result};
 use compare::Comparison;
 use muster_common::base::text::shorten;
+use muster_common::config::settings::Settings;
 use muster_common::describe;
 use muster_common::fleet::doctor::Diagnosis;
 use muster_common::fleet::posture::Posture;
 use survey::Survey;
 
 /// Must not be dropped half way, or a container may stay behind.
-pub(crate) async fn diagnose(node: &Node) -> Diagnosis {
+pub(crate) async fn diagnose(
+    settings: &Settings,
+    attester: &Attester,
+    sandboxes: &Sandboxes,
+    idle: &IdleWatch,
+) -> Diagnosis {
     let unconfined = if cfg!(target_os = "linux") { Posture::LinuxHost } else { Posture::MacosHost };
     // Until its first canary has been judged, a node does not know whether it has a sandbox.
-    let standing = node.attester.current().await;
-    let confined = node.sandbox_posture();
-    let inside = async { Some(survey(node, confined?).await) };
-    let (host, inside) = tokio::join!(survey(node, unconfined), inside);
+    let attestation = attester.current().await;
+    let confined = attester.sandbox_posture();
+    let inside = async { Some(survey(sandboxes, confined?).await) };
+    let (host, inside) = tokio::join!(survey(sandboxes, unconfined), inside);
 
-    let no_sandbox = standing.ok().and_then(|evidence| evidence.no_sandbox.clone());
+    let no_sandbox = attestation.ok().and_then(|evidence| evidence.no_sandbox.clone());
     let mut problems = Vec::from_iter(no_sandbox.filter(|_| cfg!(target_os = "linux")).map(|why| {
         format!("it has no sandbox, so it takes only jobs with --isolation host: {}", shorten(&why, 1200))
     }));
@@ -37,23 +45,20 @@ pub(crate) async fn diagnose(node: &Node) -> Diagnosis {
     };
     let (host, inside) = (or_note("host", host), inside.and_then(|inside| or_note("sandbox", inside)));
     let rows = match (&host, confined, &inside) {
-        (Some(host), Some(posture), Some(sandbox)) => {
-            Comparison { host, sandbox, posture, settings: &node.settings }.rows()
-        }
+        (Some(host), Some(posture), Some(sandbox)) => Comparison { host, sandbox, posture, settings }.rows(),
         (Some(host), ..) => compare::host_alone(host),
         (None, ..) => Vec::new(),
     };
-    let sandbox =
-        confined.filter(|_| inside.is_some()).map(|posture| match (posture, &node.settings.image) {
-            (Posture::LinuxDockerLandlock, Some(image)) => format!("{posture}, with the image {image}"),
-            _ => posture.to_string(),
-        });
+    let sandbox = confined.filter(|_| inside.is_some()).map(|posture| match (posture, &settings.image) {
+        (Posture::LinuxDockerLandlock, Some(image)) => format!("{posture}, with the image {image}"),
+        _ => posture.to_string(),
+    });
     let mut diagnosis = Diagnosis { sandbox, rows, problems };
-    crate::machine::idle::diagnose(node, &mut diagnosis).await;
+    crate::machine::idle::diagnose(idle, &mut diagnosis).await;
     diagnosis
 }
 
-async fn survey(node: &Node, posture: Posture) -> Result<Survey> {
-    serde_json::from_str(&helper_job::run(node, posture, &["survey"]).await?)
+async fn survey(sandboxes: &Sandboxes, posture: Posture) -> Result<Survey> {
+    serde_json::from_str(&helper_job::run(sandboxes, posture, &["survey"]).await?)
         .context("its report is unreadable")
 }

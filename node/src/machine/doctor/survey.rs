@@ -1,6 +1,7 @@
 //! The helper that reports what a process finds around it. It opens no credential and sends no packet.
 
 use super::tools::{self, Tool};
+use crate::base::resources::routes;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
@@ -115,15 +116,6 @@ fn credentials(variables: &Variables, home: &Path) -> BTreeSet<String> {
     let files =
         CREDENTIAL_FILES.iter().filter(|file| home.join(file).exists()).map(|file| format!("~/{file}"));
     variables.keys().filter(is_credential).cloned().chain(files).collect()
-}
-
-/// The devices that lead out, from the routing tables, so that no packet is sent.
-pub(crate) fn routes() -> Option<BTreeSet<String>> {
-    let ipv4 = std::fs::read_to_string("/proc/net/route").ok()?;
-    let ipv6 = std::fs::read_to_string("/proc/net/ipv6_route").unwrap_or_default();
-    let ipv4 = ipv4.lines().skip(1).filter_map(|route| route.split_whitespace().next());
-    let ipv6 = ipv6.lines().filter_map(|route| route.split_whitespace().last());
-    Some(ipv4.chain(ipv6).filter(|device| *device != "lo").map(str::to_owned).collect())
 }
 
 fn proxies(variables: &Variables) -> BTreeMap<String, String> {

@@ -1,8 +1,7 @@
 //! Keeps the machine from falling asleep while it has jobs that are not paused.
 
+use super::IdleWatch;
 use super::program;
-use crate::Node;
-use crate::attempt::Attempts;
 use anyhow::{Context, Result, bail};
 use std::process::Stdio;
 use std::time::{Duration, Instant};
@@ -49,7 +48,7 @@ async fn start(tool: &str, arguments: &[&str]) -> Result<Child> {
     command.args(arguments).arg("cat").current_dir("/");
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = command.spawn().with_context(|| format!("cannot start `{tool}`"))?;
-    let held = async {
+    let taken = async {
         if let (Some(input), Some(output)) = (&mut child.stdin, &mut child.stdout)
             && input.write_all(b"\n").await.is_ok()
             && output.read_u8().await.is_ok()
@@ -58,20 +57,20 @@ async fn start(tool: &str, arguments: &[&str]) -> Result<Child> {
         }
         bail!("`{tool}` {}", program::complaint(&child.wait_with_output().await?))
     };
-    tokio::time::timeout(program::DEADLINE, held)
+    tokio::time::timeout(program::DEADLINE, taken)
         .await
         .with_context(|| format!("`{tool}` does not answer"))?
 }
 
 /// Runs for as long as the node does.
-pub(crate) async fn keep_awake(node: &Node, attempts: &Attempts) {
-    let (mut hold, mut failed_at) = (None::<SleepInhibitor>, None::<Instant>);
-    while node.settings.keeps_awake() {
-        let is_working = node.presence.borrow().in_use.is_none() && !attempts.is_empty();
-        hold.take_if(|hold| !is_working || !matches!(hold.tool.try_wait(), Ok(None)));
-        if is_working && hold.is_none() && failed_at.is_none_or(|at| at.elapsed() >= RETRY) {
+pub(crate) async fn keep_awake(watch: &IdleWatch, has_jobs: impl Fn() -> bool) {
+    let (mut inhibitor, mut failed_at) = (None::<SleepInhibitor>, None::<Instant>);
+    while watch.settings.keeps_awake() {
+        let is_working = watch.presence.borrow().in_use.is_none() && has_jobs();
+        inhibitor.take_if(|inhibitor| !is_working || !matches!(inhibitor.tool.try_wait(), Ok(None)));
+        if is_working && inhibitor.is_none() && failed_at.is_none_or(|at| at.elapsed() >= RETRY) {
             match SleepInhibitor::take().await {
-                Ok(taken) => (hold, failed_at) = (Some(taken), None),
+                Ok(taken) => (inhibitor, failed_at) = (Some(taken), None),
                 Err(error) if failed_at.replace(Instant::now()).is_none() => {
                     tracing::warn!("this machine may fall asleep while it works: {error:#}");
                 }

@@ -85,7 +85,7 @@ impl UsageMeter {
         }
         let state = self.state();
         let blind = (state.uncounted_in_a_row >= MAX_UNCOUNTED && !budget.limits.are_defaults)
-            .then(|| "its model server's answers show no usage, so its limit cannot be held".to_owned());
+            .then(|| "its model server's answers show no usage, so its limit cannot be enforced".to_owned());
         let Some(why) = budget.breach(&state.metered_usage().usage).or(blind) else { return Ok(()) };
         let _ = rustix::io::write(&self.supervisor_socket, &[&[OVER_BUDGET], why.as_bytes()].concat());
         Err(Refusal::denied(format!("the job is over its budget: {why}")))

@@ -1,7 +1,8 @@
 //! Limits a host sandbox with a control group of its own, on either version of the kernel's interface.
 
-use super::Limits;
 use crate::base::confine::Mount;
+use crate::base::resources::Limits;
+use crate::base::resources::out_of_memory_kills;
 use anyhow::{Context, Result};
 use muster_common::fleet::attestation::LimitedBy;
 use std::fs;
@@ -124,18 +125,6 @@ impl Cgroups {
             }
         }
     }
-}
-
-/// How many processes the kernel has killed in the group for lack of memory.
-pub(crate) fn out_of_memory_kills(group: &Path) -> u64 {
-    let count = |file| {
-        let text = fs::read_to_string(group.join(file)).ok()?;
-        text.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
-    };
-    ["memory.events", "memory.oom_control", "memory/memory.oom_control"]
-        .into_iter()
-        .find_map(count)
-        .unwrap_or(0)
 }
 
 /// `membership` is the text of `/proc/self/cgroup`.

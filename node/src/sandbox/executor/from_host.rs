@@ -1,7 +1,7 @@
 //! A confined job's tree as a host step or a shell meets it.
 
-use super::SandboxDir;
 use crate::base::confine::User;
+use crate::base::sandbox_dir::SandboxDir;
 use anyhow::Result;
 use rustix::fs::{AtFlags, Dir, FileType, Gid, Mode, OFlags, Uid};
 use std::collections::BTreeMap;
@@ -47,7 +47,7 @@ impl SandboxDir {
         if user == User::current() {
             return Ok(());
         }
-        crate::blocking(move || {
+        crate::base::blocking(move || {
             Ok(give(open(rustix::fs::CWD, &tree, OFlags::DIRECTORY)?.as_fd(), user, DEEPEST)?)
         })
         .await

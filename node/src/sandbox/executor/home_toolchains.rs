@@ -45,7 +45,9 @@ impl HomeToolchains {
         }
         found.shown.retain(|part| part.exists());
         found.blanked.retain(|file| file.exists());
-        found.path.retain(|folder| folder == Path::new(super::sandbox::NVM_SHIMS) || folder.is_dir());
+        found
+            .path
+            .retain(|folder| folder == Path::new(crate::base::sandbox_dir::NVM_SHIMS) || folder.is_dir());
         found
     }
 

@@ -7,16 +7,15 @@ mod home_toolchains;
 mod host;
 mod nvm;
 mod runtime;
-mod sandbox;
 
-pub(crate) use cgroups::out_of_memory_kills;
 pub(crate) use docker::container_name;
 pub(crate) use home_toolchains::HomeToolchains;
 pub(crate) use host::{SYSTEM_FOLDERS, drop_steering_variables};
-pub(crate) use sandbox::SandboxDir;
 
 use crate::base::confine::User;
 use crate::base::folders::Folders;
+use crate::base::resources::Limits;
+use crate::base::sandbox_dir::SandboxDir;
 use crate::supervisor::{IdleSupervisor, Running, Spool};
 use anyhow::{Result, bail};
 use async_trait::async_trait;
@@ -37,13 +36,6 @@ pub(crate) struct ResolvedImage {
     pub image_digest: Option<String>,
     pub image_build: Option<ImageBuild>,
     pub env: BTreeMap<String, String>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, serde::Serialize, serde::Deserialize)]
-pub(crate) struct Limits {
-    pub millicpus: u64,
-    pub memory_bytes: u64,
-    pub processes: u32,
 }
 
 #[derive(Clone, Copy)]

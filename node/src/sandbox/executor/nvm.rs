@@ -1,8 +1,8 @@
 //! Chooses among nvm's versions of Node. nvm is a function of a login shell, which no step has, so a sandbox gets
 //! shims that look for the nearest `.nvmrc`.
 
-use super::sandbox::{NVM_SHIMS, STANDARD_PATH};
 use crate::base::folders;
+use crate::base::sandbox_dir::{NVM_SHIMS, STANDARD_PATH};
 use anyhow::Result;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

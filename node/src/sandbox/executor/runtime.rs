@@ -1,7 +1,7 @@
 //! A copy of this program with its loader and libraries, which runs in any image, even an empty one.
 
-use super::sandbox::RUNTIME;
 use crate::base::folders::{self, Folders};
+use crate::base::sandbox_dir::RUNTIME;
 use anyhow::{Context, Result};
 use muster_common::base::keys;
 use std::fs;
@@ -20,7 +20,7 @@ impl Runtime {
     pub(super) fn install(folders: &Folders) -> Result<Self> {
         let mut files = loaded_libraries();
         if cfg!(target_os = "linux") {
-            files.push((PROGRAM.to_owned(), crate::own_program()?));
+            files.push((PROGRAM.to_owned(), crate::base::helper::own_program()?));
         }
         let mut versions = String::new();
         for (name, path) in &files {
@@ -56,7 +56,7 @@ impl Runtime {
     /// The command that runs one of this program's helpers inside a sandbox.
     pub(crate) fn helper_command(&self, arguments: &[&str]) -> Vec<String> {
         let loader = [format!("{RUNTIME}/{LOADER}"), "--library-path".to_owned(), RUNTIME.to_owned()];
-        let program = [format!("{RUNTIME}/{PROGRAM}"), crate::INTERNAL.to_owned()];
+        let program = [format!("{RUNTIME}/{PROGRAM}"), crate::base::helper::INTERNAL.to_owned()];
         let loader = loader.into_iter().filter(|_| self.has_loader);
         loader.chain(program).chain(arguments.iter().map(|word| (*word).to_owned())).collect()
     }

@@ -5,7 +5,7 @@ mod sandboxes;
 
 pub(crate) use sandboxes::{Kind, SandboxProcesses, SpareSandbox, Started};
 
-use crate::Node;
+use crate::sandbox::Sandboxes;
 use crate::workspace::pool::Pool;
 use muster_common::config::settings::Settings;
 use std::sync::Arc;
@@ -20,7 +20,6 @@ const MAX_DELAY: Duration = Duration::from_millis(500);
 
 pub(crate) struct Spares {
     sandboxes: Pool<Kind, SpareSandbox>,
-    pub(crate) trees: Pool<crate::workspace::spare_trees::Kind, crate::workspace::spare_trees::SpareTree>,
     /// Each chore holds a receiver.
     is_closing: watch::Sender<bool>,
 }
@@ -28,7 +27,7 @@ pub(crate) struct Spares {
 impl Spares {
     pub(crate) fn new(settings: &Settings) -> Self {
         let room = settings.spares as usize;
-        Self { sandboxes: Pool::new(room), trees: Pool::new(room), is_closing: watch::Sender::default() }
+        Self { sandboxes: Pool::new(room), is_closing: watch::Sender::default() }
     }
 
     /// Work in the background, which a daemon that is stopping waits for.
@@ -39,25 +38,24 @@ impl Spares {
         let under_way = self.is_closing.subscribe();
         tokio::spawn(async move { (work.await, under_way).0 })
     }
+}
 
+impl Sandboxes {
     /// A chore that starts once `lull` has come, or after a moment.
     pub(crate) fn later(
         &self,
         lull: impl Future<Output = ()> + Send + 'static,
         work: impl Future<Output = ()> + Send + 'static,
     ) -> JoinHandle<()> {
-        self.spawn_background(async {
+        self.spares.spawn_background(async {
             let _ = tokio::time::timeout(MAX_DELAY, lull).await;
             work.await;
         })
     }
-}
 
-impl Node {
     /// Those that have waited so long.
     pub(crate) fn drop_spares(self: &Arc<Self>, age: Duration) {
         self.dismantle(self.spares.sandboxes.take_older_than(age));
-        drop(self.spares.trees.take_older_than(age));
     }
 
     /// Returns once no container is left but those of running jobs.
@@ -67,7 +65,7 @@ impl Node {
         self.spares.is_closing.closed().await;
     }
 
-    pub(crate) fn wants_spares(&self) -> bool {
-        self.settings.spares > 0 && !*self.spares.is_closing.borrow() && self.shortage.borrow().is_none()
+    fn wants_spares(&self) -> bool {
+        self.settings.spares > 0 && !*self.spares.is_closing.borrow() && self.disk.shortage.borrow().is_none()
     }
 }

@@ -1,8 +1,10 @@
 //! Sandboxes that are started before their job is known. Each serves one job.
 
-use crate::Node;
+use crate::base::resources::Limits;
+use crate::base::sandbox_dir::SandboxDir;
 use crate::network::IdleProxy;
-use crate::sandbox::executor::{Launch, Limits, ResolvedImage, SandboxDir};
+use crate::sandbox::Sandboxes;
+use crate::sandbox::executor::{Launch, ResolvedImage};
 use crate::supervisor::IdleSupervisor;
 use crate::workspace::pool::Pending;
 use anyhow::Result;
@@ -49,26 +51,26 @@ struct Conditions {
 }
 
 impl Conditions {
-    fn now(node: &Node, Launch { sandbox, platform, objects, .. }: Launch<'_>) -> Result<Self> {
+    fn now(sandboxes: &Sandboxes, Launch { sandbox, platform, objects, .. }: Launch<'_>) -> Result<Self> {
         Ok(Self {
             platform: platform.clone(),
             objects_inode: objects.map(|objects| objects.metadata()).transpose()?.map(|folder| folder.ino()),
-            surroundings: node.executors.of(sandbox.posture).surroundings()?,
+            surroundings: sandboxes.executors.of(sandbox.posture).surroundings()?,
         })
     }
 }
 
 impl Started {
     /// `None` unless it is all that a launch would give now.
-    pub(crate) fn in_place_of(self, node: &Node, launch: Launch<'_>) -> Option<SandboxProcesses> {
-        let is_current = Conditions::now(node, launch).is_ok_and(|now| now == self.conditions);
+    pub(crate) fn in_place_of(self, sandboxes: &Sandboxes, launch: Launch<'_>) -> Option<SandboxProcesses> {
+        let is_current = Conditions::now(sandboxes, launch).is_ok_and(|now| now == self.conditions);
         let SandboxProcesses { supervisor, proxy } = &self.processes;
         (is_current && supervisor.is_waiting() && proxy.iter().all(IdleProxy::is_waiting))
             .then_some(self.processes)
     }
 }
 
-impl Node {
+impl Sandboxes {
     /// Whether or not this works, the sandbox must be destroyed.
     pub(crate) async fn launch(&self, launch: Launch<'_>) -> Result<SandboxProcesses> {
         let (posture, proxy) = (launch.sandbox.posture, IdleProxy::start_for(launch.sandbox.posture)?);
@@ -121,11 +123,11 @@ impl Node {
 
     pub(super) fn dismantle(self: &Arc<Self>, spares: Vec<Pending<SpareSandbox>>) {
         for making in spares {
-            let node = self.clone();
+            let sandboxes = self.clone();
             self.spares.spawn_background(async move {
                 if let Ok(Some(SpareSandbox { sandbox, started })) = making.await {
                     drop(started);
-                    node.take_down(&sandbox).await;
+                    sandboxes.take_down(&sandbox).await;
                 }
             });
         }

@@ -90,7 +90,7 @@ impl Mirrors {
             let (objects, list, held, updating) =
                 (objects.clone(), list.clone(), held.join("\n"), updating.clone());
             let quarantine = tempfile::tempdir_in(&self.scratch)?;
-            crate::blocking(move || {
+            crate::base::blocking(move || {
                 // The lock must outlast this even if the job that wanted it is cancelled.
                 let _updating = updating;
                 objects::index_pack(&file, quarantine.path(), &[&objects])?;

@@ -33,7 +33,7 @@ pub(crate) use warm::Warm;
 
 use crate::base::confine::User;
 use crate::base::file_worker::{self, Reach};
-use crate::sandbox::executor::SandboxDir;
+use crate::base::sandbox_dir::SandboxDir;
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use muster_common::base::ids::{CommitId, JobId, LfsId, SecretName};

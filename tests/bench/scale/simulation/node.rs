@@ -67,6 +67,7 @@ impl Node {
         let (say, said) = mpsc::unbounded_channel();
         say.send(Message::Hello(proto::Hello {
             protocol: LINK_PROTOCOL,
+            features: muster_common::base::wire::strings(muster_common::fleet::feature::Feature::all()),
             version: VERSION.to_owned(),
             labels: [("pool".into(), pool.to_string()), ("host".into(), self.name.to_string())].into(),
             offered: Some(proto::Resources { slots: SLOTS, millicpus: 8000, memory_bytes: 32 << 30 }),

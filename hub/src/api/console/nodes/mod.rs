@@ -21,7 +21,6 @@ use muster_common::VERSION;
 use muster_common::base::text::{one_line, shorten};
 use muster_common::fleet::role::Role;
 use muster_proto::v1::Node;
-use tokio_stream::StreamExt;
 
 const PAGE: usize = 100;
 

@@ -69,7 +69,15 @@ impl Host {
     pub(super) fn greeting(&self, attempts: Vec<AttemptId>) -> NodeHello {
         let (labels, repositories, secrets) = Default::default();
         let offered = Resources { slots: 2, millicpus: 2000, memory_bytes: GIB };
-        NodeHello { version: String::new(), labels, offered, repositories, attempts, secrets }
+        NodeHello {
+            features: muster_common::fleet::feature::Feature::all(),
+            version: String::new(),
+            labels,
+            offered,
+            repositories,
+            attempts,
+            secrets,
+        }
     }
 
     pub(super) fn attestation(&self) -> Result<Attested, String> {

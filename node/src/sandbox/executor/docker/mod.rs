@@ -8,9 +8,10 @@ mod login;
 pub(super) use engine::Engine;
 
 use super::runtime::Runtime;
-use super::{Executor, ImageBuildRequest, Launch, Progress, ResolvedImage, SandboxDir};
+use super::{Executor, ImageBuildRequest, Launch, Progress, ResolvedImage};
 use crate::base::confine::Mount;
 use crate::base::folders::{self, Folders};
+use crate::base::sandbox_dir::SandboxDir;
 use crate::supervisor::{IdleSupervisor, bind_socket};
 use anyhow::{Context, Result, bail};
 use async_trait::async_trait;

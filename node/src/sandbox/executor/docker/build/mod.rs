@@ -104,7 +104,7 @@ impl Builder {
             return Ok((image, false));
         }
         (recipe.note)(&format!("building ./{file} from commit {commit}, {caveat}"));
-        let (lfs_file, context) = crate::blocking(move || Ok((context.lfs_file(), context))).await?;
+        let (lfs_file, context) = crate::base::blocking(move || Ok((context.lfs_file(), context))).await?;
         if let Some(path) = lfs_file {
             (recipe.note)(&format!(
                 "warning: the build gets Git LFS files, such as {path}, only as pointers"
@@ -137,7 +137,7 @@ impl Builder {
         let (mirror, pack, path) =
             (recipe.objects.clone(), recipe.snapshot_pack.clone(), recipe.dockerfile.to_owned());
         let (folder, commit) = (tempfile::tempdir_in(&self.scratch)?, recipe.commit.oid());
-        crate::blocking(move || Context::read(&mirror, pack, folder, commit, &path)).await
+        crate::base::blocking(move || Context::read(&mirror, pack, folder, commit, &path)).await
     }
 }
 

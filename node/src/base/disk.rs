@@ -1,9 +1,9 @@
-//! Finds the job that is filling the node's disk.
+//! Whether the node is low on disk, and which sandbox fills it.
 
-use crate::Node;
 use crate::base::file_worker::{self, Reach};
 use crate::base::folders;
-use crate::sandbox::executor::SandboxDir;
+use crate::base::folders::Folders;
+use crate::base::sandbox_dir::SandboxDir;
 use muster_common::base::disk;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -14,9 +14,6 @@ const MIN_FLOOR: u64 = 4 << 20;
 /// Measuring reads every folder, so all jobs share one measurement for at least this long.
 const MIN_LIFETIME: Duration = Duration::from_millis(200);
 
-#[derive(Default)]
-pub(crate) struct DiskUse(tokio::sync::Mutex<Option<Measurement>>);
-
 #[derive(Clone)]
 pub(crate) struct Measurement {
     pub largest_sandbox: PathBuf,
@@ -25,16 +22,46 @@ pub(crate) struct Measurement {
     valid_until: Instant,
 }
 
-impl Node {
+pub(crate) struct Disk {
+    folders: Folders,
+    min_free: u64,
+    /// Why the node takes no new work, while it is low on disk.
+    pub shortage: tokio::sync::watch::Sender<Option<String>>,
+    /// All attempts share one measurement, since it walks every sandbox.
+    latest: tokio::sync::Mutex<Option<Measurement>>,
+}
+
+impl Disk {
+    pub(crate) fn new(folders: Folders, min_free: u64) -> Self {
+        Self { folders, min_free, shortage: Default::default(), latest: Default::default() }
+    }
+
+    /// Looks at the disk, and returns whether it is too low for new work. The hub hears of any change.
+    pub(crate) fn is_low(&self) -> bool {
+        let now = disk::shortage(&self.folders.root, self.min_free);
+        self.shortage.send_if_modified(|known| {
+            match (&*known, &now) {
+                (None, Some(shortage)) => {
+                    tracing::warn!("this node takes no new work, because it is {shortage}")
+                }
+                (Some(_), None) => tracing::info!("the disk has room again"),
+                _ => return false,
+            }
+            known.clone_from(&now);
+            true
+        });
+        now.is_some()
+    }
+
     /// `None` while more than half of `min_free_disk` is free, which is the room that all jobs must leave.
-    pub(crate) async fn measure_if_disk_is_full(&self) -> Option<Measurement> {
-        if disk::free_bytes(&self.folders.root) >= (self.settings.min_free_disk / 2).max(MIN_FLOOR) {
+    pub(crate) async fn measure_if_full(&self) -> Option<Measurement> {
+        if disk::free_bytes(&self.folders.root) >= (self.min_free / 2).max(MIN_FLOOR) {
             return None;
         }
-        let mut latest = self.disk_use.0.lock().await;
+        let mut latest = self.latest.lock().await;
         if latest.as_ref().is_none_or(|latest| latest.valid_until < Instant::now()) {
             let sandboxes = self.folders.sandboxes.clone();
-            *latest = crate::blocking(move || measure(&sandboxes)).await.ok();
+            *latest = crate::base::blocking(move || measure(&sandboxes)).await.ok();
         }
         latest.clone()
     }

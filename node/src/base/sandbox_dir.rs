@@ -1,31 +1,28 @@
 //! A sandbox's folder on the host, and what a job sees of it. Both confined executors mount the same things.
 
-use super::ResolvedImage;
-use crate::base::confine::{Mount, Policy, User};
+use crate::base::confine::{Mount, User};
 use crate::base::folders::{self, Folders};
-use crate::supervisor::{IdleSupervisor, Start};
 use anyhow::Result;
 use muster_common::base::files;
 use muster_common::base::ids::SandboxId;
-use muster_common::config::settings::Settings;
 use muster_common::fleet::posture::Posture;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-pub(super) const JOB: &str = "/job";
+pub(crate) const JOB: &str = "/job";
 /// Muster's own mounts.
-pub(super) const MUSTER: &str = "/.muster";
-pub(super) const RUNTIME: &str = "/.muster/bin";
-pub(super) const NVM_SHIMS: &str = "/.muster/nvm";
-const OBJECTS: &str = "/.muster/objects";
+pub(crate) const MUSTER: &str = "/.muster";
+pub(crate) const RUNTIME: &str = "/.muster/bin";
+pub(crate) const NVM_SHIMS: &str = "/.muster/nvm";
+pub(crate) const OBJECTS: &str = "/.muster/objects";
 /// From the tree's `.git/objects`, this leads to them in the sandbox and, by a link, on the host.
-const OBJECTS_FROM_GIT: &str = "../../../../.muster/objects";
-const TRUST: &str = "/.muster/trust";
+pub(crate) const OBJECTS_FROM_GIT: &str = "../../../../.muster/objects";
+pub(crate) const TRUST: &str = "/.muster/trust";
 /// A sandbox has its own of these.
-pub(super) const ETC_FILES: [&str; 3] = ["passwd", "group", "hosts"];
-const HOME: &str = "/job/home";
-const USER_NAME: &str = "job";
-pub(super) const STANDARD_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub(crate) const ETC_FILES: [&str; 3] = ["passwd", "group", "hosts"];
+pub(crate) const HOME: &str = "/job/home";
+pub(crate) const USER_NAME: &str = "job";
+pub(crate) const STANDARD_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 #[derive(Clone, PartialEq)]
 pub(crate) struct SandboxDir {
@@ -101,7 +98,7 @@ impl SandboxDir {
         [passwd, group, "127.0.0.1 localhost muster\n::1 localhost\n".to_owned()]
     }
 
-    pub(super) fn mounts(&self, runtime: &Path, objects: Option<&Path>) -> Vec<Mount> {
+    pub(crate) fn mounts(&self, runtime: &Path, objects: Option<&Path>) -> Vec<Mount> {
         let mount =
             |source: PathBuf, target: &str, writable| Mount { source, target: target.into(), writable };
         let mut mounts = vec![
@@ -119,33 +116,5 @@ impl SandboxDir {
         let is_confined = self.posture.is_confined();
         let job = if is_confined { JOB.into() } else { self.job_folder() };
         View { tree: job.join("tree"), job, objects: is_confined.then(|| OBJECTS_FROM_GIT.into()) }
-    }
-
-    /// How to start this command here. Fails if the sandbox should have Landlock and cannot.
-    pub(crate) fn plan(
-        &self,
-        supervisor: &IdleSupervisor,
-        platform: &ResolvedImage,
-        settings: &Settings,
-        command: Vec<String>,
-    ) -> Result<Start> {
-        let tree = self.view().tree;
-        let mut start =
-            Start { tree, env: platform.env.clone(), command, grace: settings.grace, ..Start::default() };
-        start.env.insert("PWD".to_owned(), start.tree.display().to_string());
-        if self.posture.is_confined() {
-            let own = [("HOME", HOME), ("USER", USER_NAME), ("LOGNAME", USER_NAME), ("TMPDIR", "/tmp")];
-            start.env.extend(own.map(|(name, value)| (name.to_owned(), value.to_owned())));
-            start.env.entry("PATH".to_owned()).or_insert_with(|| STANDARD_PATH.to_owned());
-            let abi = supervisor.landlock_abi.clone().map_err(anyhow::Error::msg)?;
-            start.policy = Some(Policy {
-                abi: abi.min(settings.max_landlock_abi.unwrap_or(abi)),
-                read_root_except: Some(vec![JOB.into(), MUSTER.into()]),
-                read: vec![RUNTIME.into(), OBJECTS.into(), TRUST.into(), NVM_SHIMS.into()],
-                write: vec![start.tree.clone(), HOME.into(), "/tmp".into(), "/dev/shm".into()],
-                write_existing: vec!["/dev".into(), "/proc".into()],
-            });
-        }
-        Ok(start)
     }
 }

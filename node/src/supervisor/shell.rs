@@ -39,14 +39,14 @@ pub(crate) struct ShellPlan {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) enum Outcome {
+pub(crate) enum Outcome {
     Exited(i32),
     CannotRun(i32, String),
     HungUp,
 }
 
 /// The helper's first message. With it come a terminal, or pipes for input, output and errors.
-pub(super) type Greeting = Result<(), String>;
+pub(crate) type Greeting = Result<(), String>;
 
 pub(crate) fn serve() -> Result<()> {
     let daemon = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
@@ -191,7 +191,7 @@ fn user_shell() -> String {
     named.find(is_usable).unwrap_or_else(|| "/bin/sh".to_owned())
 }
 
-pub(super) fn user_name() -> String {
+pub(crate) fn user_name() -> String {
     account().map_or_else(|| format!("user {}", process::geteuid().as_raw()), |(name, _)| name)
 }
 

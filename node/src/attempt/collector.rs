@@ -1,26 +1,42 @@
 //! Has an attempt's work collected: with the job's own git where that matters, and under a message that says what it is.
 
-use super::run::Attempt;
-use crate::sandbox::executor::{ResolvedImage, SandboxDir};
-use crate::sandbox::helper_job::SiblingSandbox;
+use crate::attempt::Arc;
+use crate::attempt::control::Control;
+use crate::attempt::folder::AttemptFolder;
+use crate::attempt::low_disk::DiskGuard;
+use crate::base::folders::Folders;
+use crate::base::hub_client::HubClient;
+use crate::sandbox::Sandboxes;
 use crate::workspace::worktree::job_git::Staging;
 use crate::workspace::worktree::{Collected, JobGit, Request, Worktree};
 use anyhow::{Context, Result};
 use jiff::{SignedDuration, Timestamp};
+use muster_common::base::ids::CommitId;
 use muster_common::base::text::{one_line, shorten};
 use muster_common::describe;
+use muster_common::job::report::Ending;
+use muster_common::job::report::Exit;
 use muster_common::job::spec::StepKind;
 use std::path::PathBuf;
 use std::time::Duration;
 
 /// A filter of the job's may never end.
-const GIT_TIMEOUT: Duration = Duration::from_secs(600);
+pub(super) const GIT_TIMEOUT: Duration = Duration::from_secs(600);
 const MAX_SUBJECT_CHARACTERS: usize = 72;
 const MAX_BODY_CHARACTERS: usize = 4000;
 /// A file's time comes from a clock that lags by up to this much.
 const CLOCK_TICK: SignedDuration = SignedDuration::from_millis(10);
 
-impl Attempt {
+pub(super) struct Collector<'a> {
+    pub folder: &'a AttemptFolder,
+    pub control: &'a Control<'a>,
+    pub disk_guard: &'a DiskGuard<'a>,
+    pub hub: &'a HubClient,
+    pub sandboxes: &'a Arc<Sandboxes>,
+    pub folders: &'a Folders,
+}
+
+impl Collector<'_> {
     /// With `live_folder` the job may be running. Returns the worktree to ask for the pack.
     pub(super) async fn collect_from(
         &self,
@@ -28,10 +44,14 @@ impl Attempt {
         live_folder: Option<PathBuf>,
         at: Timestamp,
     ) -> Result<(Collected, Worktree)> {
-        let spec = &self.record.spec;
+        let spec = &self.folder.record.spec;
         let had_ignored_files = spec.has(StepKind::Setup) || !spec.caches.is_empty();
-        let work_began_at =
-            self.work_runs().next().filter(|_| had_ignored_files).map(|(_, run)| run.started_at - CLOCK_TICK);
+        let work_began_at = self
+            .folder
+            .work_runs()
+            .next()
+            .filter(|_| had_ignored_files)
+            .map(|(_, run)| run.started_at - CLOCK_TICK);
         let mut request =
             Request { at, message: self.commit_message(), work_began_at, job_git: JobGit::NotAsked };
         if self.has_own_git_settings() {
@@ -40,7 +60,7 @@ impl Attempt {
         loop {
             let worktree = match &live_folder {
                 Some(folder) => {
-                    self.node.folders.discard(folder);
+                    self.folders.discard(folder);
                     worktree.live(folder.clone())?
                 }
                 None => worktree.clone(),
@@ -56,58 +76,29 @@ impl Attempt {
     fn has_own_git_settings(&self) -> bool {
         let steers_git =
             |name: &String| name.starts_with("GIT_") || ["HOME", "XDG_CONFIG_HOME"].contains(&name.as_str());
-        !self.record.posture.is_confined()
-            || self.record.spec.env.keys().any(steers_git)
+        !self.folder.record.posture.is_confined()
+            || self.folder.record.spec.env.keys().any(steers_git)
             || [".gitconfig", ".config/git"]
                 .iter()
-                .any(|name| self.sandbox.home().0.join(name).symlink_metadata().is_ok())
+                .any(|name| self.folder.sandbox.home().0.join(name).symlink_metadata().is_ok())
     }
 
     async fn ask_job_git(&self) -> JobGit {
         let asked = async {
-            let git = self.for_job_git(&self.sandbox, &self.prepared()?.platform)?;
-            let answer = git.run(self.node.clone(), &["git", "stage"], GIT_TIMEOUT).await?;
+            let git = self.folder.for_job_git(&self.folder.sandbox, &self.folder.prepared()?.platform)?;
+            let answer = git.run(self.sandboxes.clone(), &["git", "stage"], GIT_TIMEOUT).await?;
             serde_json::from_str::<Staging>(&answer).context("its answer cannot be read")
         };
         asked.await.map(JobGit::Staged).unwrap_or_else(|error| {
-            tracing::debug!(attempt = %self.record.attempt, "its git staged nothing: {}", self.masked(&describe(&error)));
+            tracing::debug!("its git staged nothing: {}", self.folder.masked(&describe(&error)));
             JobGit::Failed
         })
     }
 
-    /// Has the job's git rewrite the files that have an encoding or a filter, as its own checkout would.
-    pub(super) async fn convert_files(&self, sandbox: &SandboxDir, platform: &ResolvedImage) {
-        let converted = async {
-            self.for_job_git(sandbox, platform)?
-                .run(self.node.clone(), &["git", "convert"], GIT_TIMEOUT)
-                .await
-        };
-        if let Some(Err(error)) = self.unless_stopped(converted).await {
-            self.note(&format!(
-                "warning: files with an encoding or a filter are as the repository stores them: {why}",
-                why = describe(&error)
-            ));
-        }
-    }
-
-    /// A filter may need a secret that the job has in the clear.
-    fn for_job_git(&self, sandbox: &SandboxDir, platform: &ResolvedImage) -> Result<SiblingSandbox> {
-        let mut sibling = self.sibling(sandbox, platform);
-        let granted =
-            self.record.grant.secrets.iter().filter(|granted| {
-                !granted.setup_only && !granted.agent_only && granted.maker_hosts.is_empty()
-            });
-        let names: Vec<_> = granted.map(|granted| &granted.name).collect();
-        let plain =
-            self.secrets()?.iter().filter(|secret| secret.hosts.is_empty() && names.contains(&&secret.name));
-        sibling.env.extend(plain.map(|secret| (secret.name.to_string(), secret.value.clone())));
-        Ok(sibling)
-    }
-
     fn commit_message(&self) -> String {
-        let spec = &self.record.spec;
+        let spec = &self.folder.record.spec;
         let (task, summary) = match spec.tasks().next() {
-            Some((_, task)) => (task.prompt.clone(), self.progress().summary),
+            Some((_, task)) => (task.prompt.clone(), self.folder.progress().summary),
             None => {
                 let commands: Vec<_> = spec
                     .steps
@@ -119,7 +110,11 @@ impl Attempt {
             }
         };
         let plain = |text: &str| {
-            self.masked(text).replace(|c: char| c.is_control() && !"\n\t".contains(c), "").trim().to_owned()
+            self.folder
+                .masked(text)
+                .replace(|c: char| c.is_control() && !"\n\t".contains(c), "")
+                .trim()
+                .to_owned()
         };
         let task = plain(&task);
         let first_line = task.lines().next().unwrap_or_default();
@@ -134,7 +129,46 @@ impl Attempt {
             body.map(|body| format!("{}\n\n", shorten(&body, MAX_BODY_CHARACTERS))).unwrap_or_default();
         let agents: std::collections::BTreeSet<_> =
             spec.tasks().map(|(_, task)| format!("Muster-Agent: {}\n", task.name)).collect();
-        format!("{subject}\n\n{body}{}Muster-Job: {}\n", String::from_iter(agents), self.record.attempt.job)
+        format!(
+            "{subject}\n\n{body}{}Muster-Job: {}\n",
+            String::from_iter(agents),
+            self.folder.record.attempt.job
+        )
+    }
+
+    /// Tries a second time, once there is room, if a want of it may have spoilt the first.
+    pub(super) async fn collect_with_room(&self, worktree: &Worktree, at: Timestamp) -> Result<Collected> {
+        let was_low = self.disk_guard.disk.is_low();
+        let collected = self.collect_from(worktree, None, at).await.map(|(collected, _)| collected);
+        let is_whole = collected.as_ref().is_ok_and(|collected| collected.left_out.is_empty());
+        if !is_whole && (was_low || self.disk_guard.disk.is_low()) && self.disk_guard.await_room().await {
+            return self.collect_from(worktree, None, at).await.map(|(collected, _)| collected);
+        }
+        collected
+    }
+
+    /// The commit that the round of checks which begins with this run is about.
+    pub(super) async fn commit_to_check(
+        &self,
+        run: usize,
+        worked_until: Option<Timestamp>,
+    ) -> Result<CommitId, Exit> {
+        let (folder, not_run) = (self.folder, |why: String| Exit::because(Ending::NotRun, why));
+        if let Ok(Some(journal)) = folder.spool.journal(run)
+            && let Some(commit) = journal.mark.checked_commit
+        {
+            return Ok(commit);
+        }
+        let (Some(worktree), Some(base)) =
+            (folder.worktree(), folder.record.resumed_commit().or(folder.record.base()))
+        else {
+            return Err(not_run("checks need a repository".to_owned()));
+        };
+        let Some(at) = worked_until else { return Ok(base.clone()) };
+        match self.collect_with_room(&worktree, at).await {
+            Ok(collected) => Ok(collected.work.commit.unwrap_or_else(|| base.clone())),
+            Err(error) => Err(not_run(format!("its work cannot be checked: {}", describe(&error)))),
+        }
     }
 }
 

@@ -22,7 +22,7 @@ impl From<WindowSize> for Size {
 }
 
 /// Returns the node's side, then the shell's. The process must have one thread, or another could inherit the first.
-pub(super) fn open(size: Size) -> Result<(OwnedFd, OwnedFd)> {
+pub(crate) fn open(size: Size) -> Result<(OwnedFd, OwnedFd)> {
     let ours = pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY)?;
     rustix::io::fcntl_setfd(&ours, FdFlags::CLOEXEC)?;
     pty::grantpt(&ours)?;
@@ -37,6 +37,6 @@ pub(super) fn open(size: Size) -> Result<(OwnedFd, OwnedFd)> {
     Ok((ours, theirs))
 }
 
-pub(super) fn resize(terminal: impl AsFd, Size { rows, columns }: Size) -> Result<()> {
+pub(crate) fn resize(terminal: impl AsFd, Size { rows, columns }: Size) -> Result<()> {
     termios::tcsetwinsize(terminal, Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 })
 }
