@@ -99,7 +99,7 @@ impl Checkout {
     pub(crate) async fn submodule_repositories(&self, path: &str, name: Option<&str>) -> Result<Vec<Git>> {
         ensure!(
             is_plain_path(path) && name.is_none_or(is_plain_path),
-            "{} is no path for a submodule",
+            "{} is not a path for a submodule",
             quoted(path)
         );
         let mut found = Vec::new();

@@ -80,7 +80,7 @@ impl<'a> Snapshot<'a> {
     /// Returns the module's new files that look like credentials and that `--include` does not name.
     async fn sort_new_files(&mut self, git: &Git, module: &Path) -> Result<Vec<String>> {
         let untracked = git.run(&["ls-files", "-z", "--others", "--exclude-standard"]).await?;
-        let mut held_back = Vec::new();
+        let mut left_out = Vec::new();
         for name in untracked.split_terminator('\0') {
             let (path, file) = (module.join(name), git.folder().join(name));
             let has_credential = || {
@@ -94,12 +94,12 @@ impl<'a> Snapshot<'a> {
                 && (sensitive::is_credential_path(name) || has_credential())
             {
                 self.left_out.push(shown);
-                held_back.push(name.to_owned());
+                left_out.push(name.to_owned());
             } else {
                 self.untracked.push(shown);
             }
         }
-        Ok(held_back)
+        Ok(left_out)
     }
 
     /// Has `git` see the objects of all the layers, and of their repositories.
@@ -127,8 +127,8 @@ impl<'a> Snapshot<'a> {
                 .with_env(&format!("GIT_{role}_NAME"), &self.author.name)
                 .with_env(&format!("GIT_{role}_EMAIL"), &self.author.email);
         }
-        let held_back = self.sort_new_files(&git, &path).await?;
-        let paths: String = held_back
+        let left_out = self.sort_new_files(&git, &path).await?;
+        let paths: String = left_out
             .iter()
             .fold(".\0".to_owned(), |paths, name| paths + &format!(":(exclude,literal){name}\0"));
         let add =

@@ -167,7 +167,7 @@ pub(crate) async fn submitted(
 pub(crate) fn conclude(context: &Context, job: &Job, mut screen: Screen) -> Result<u8> {
     if context.json {
         output::json(&job.to_json())?;
-        job.held_warning().iter().for_each(|warning| screen.say(warning));
+        job.secret_warning().iter().for_each(|warning| screen.say(warning));
     } else {
         screen.say(&summary::closing(job));
     }

@@ -43,7 +43,7 @@ async fn wait_while(client: &Client, job: Job, goes_on: fn(PublicationState) -> 
     watched.await
 }
 
-/// Whether Muster has failed at it so far. A hold is no failure.
+/// Whether Muster has failed at it so far. A hold is not a failure.
 pub(crate) fn has_failed(job: &Job) -> bool {
     matches!(state(job), Some(PublicationState::Failed | PublicationState::Retrying))
 }
@@ -64,7 +64,7 @@ pub(crate) fn lines(job: &Job) -> Vec<(&'static str, String)> {
         }
         PublicationState::Published => vec![("pushed", place(publication))],
         PublicationState::Skipped => vec![("not published", why)],
-        PublicationState::Failed if job.work.held.is_some() => vec![("not published", why)],
+        PublicationState::Failed if job.work.secret_found.is_some() => vec![("not published", why)],
         PublicationState::Failed => {
             vec![("not published", why), ("try again", format!("muster publish {id}"))]
         }
@@ -74,7 +74,7 @@ pub(crate) fn lines(job: &Job) -> Vec<(&'static str, String)> {
                 ("next", format!("the hub keeps trying; `muster wait {id}` waits for it")),
             ]
         }
-        PublicationState::Held => {
+        PublicationState::AwaitingApproval => {
             let holds = publication.holds.iter().map(|hold| ("held", hold.clone()));
             holds
                 .chain([

@@ -56,7 +56,7 @@ pub(crate) fn closing(job: &Job) -> String {
             count(sides, "other place")
         );
     }
-    if let Some(warning) = job.held_warning() {
+    if let Some(warning) = job.secret_warning() {
         text += &format!("\n  {warning}");
     }
     text
@@ -95,7 +95,7 @@ mod tests {
             work: Work {
                 commit: Some("a".repeat(40).parse().unwrap()),
                 side_branches: Vec::new(),
-                held: Some("it holds KEY".to_owned()),
+                secret_found: Some("it holds KEY".to_owned()),
                 warnings: Vec::new(),
             },
             submitted_at: now,

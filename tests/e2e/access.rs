@@ -1,7 +1,7 @@
 //! Tokens, roles, and what each kind of caller may do.
 
 use crate::lab::grpc::{self, code};
-use crate::lab::{Blocked, Kind, Lab, assert_has, files_holding, text, until};
+use crate::lab::{Blocked, Kind, Lab, assert_has, files_containing, text, until};
 use muster_common::base::home::Daemon;
 use muster_common::client::connect;
 use muster_common::fleet::token::Token;
@@ -19,7 +19,7 @@ fn a_token_works_once_for_its_own_purpose_and_is_stored_only_as_a_hash() {
     let parsed: Token = token.parse().unwrap();
     let in_hex: String = parsed.secret.iter().map(|byte| format!("{byte:02x}")).collect();
     for needle in [token.as_bytes(), &parsed.secret, in_hex.as_bytes(), b"PRIVATE KEY"] {
-        assert_eq!(files_holding(&hub.state.join("hub"), needle).len(), 0);
+        assert_eq!(files_containing(&hub.state.join("hub"), needle).len(), 0);
     }
 
     guest.muster(&["login", "hello"]).exits(2).says("not a Muster token");

@@ -158,7 +158,7 @@ fn edits_and_goes_on_in_another_home(name: &str, programs: &'static Path) {
     assert_eq!(*desk.refused.lock().unwrap(), [""; 0], "it tried other hosts");
 
     let (other, model) = (desk.moved(&desk.path("state"), &first), Model::start(|_| Reply::say("Again.")));
-    assert_eq!(lab::files_holding(&other.path("state"), KEY.as_bytes()), [""; 0].map(PathBuf::from));
+    assert_eq!(lab::files_containing(&other.path("state"), KEY.as_bytes()), [""; 0].map(PathBuf::from));
     assert!(
         other.run(&model, Ask { model: Some("other-model"), ..resuming(&first, "And more") }),
         "{:?}",

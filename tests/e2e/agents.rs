@@ -203,7 +203,7 @@ fn edits_a_repository_and_its_usage_is_recorded(shop: Shop) {
     if shop.place != Place::PlainHost {
         assert!(carries_key(&model) && !shop.repo.file(&job, "key.txt").contains(KEY));
         assert_eq!(
-            lab::files_holding(&shop.hub.state, KEY.as_bytes()),
+            lab::files_containing(&shop.hub.state, KEY.as_bytes()),
             [""; 0].map(std::path::PathBuf::from)
         );
         assert_eq!(
@@ -348,7 +348,7 @@ fn a_subscription_stays_on_its_node(shop: Shop) {
     .exits(0);
     shop.run(&model, &["--secret", "CLAUDE_CODE_OAUTH_TOKEN"], "env > NOTE.md").exits(0);
     assert!(carries_key(&model) && !shop.repo.file(&shop.latest_job(), "NOTE.md").contains(KEY));
-    assert_eq!(lab::files_holding(&shop.hub.state, KEY.as_bytes()), [""; 0].map(std::path::PathBuf::from));
+    assert_eq!(lab::files_containing(&shop.hub.state, KEY.as_bytes()), [""; 0].map(std::path::PathBuf::from));
 }
 
 fn a_prompt_that_looks_like_a_command_reaches_the_model(shop: Shop) {

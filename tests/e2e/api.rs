@@ -3,7 +3,8 @@
 use crate::lab::api::Api;
 use crate::lab::gitea::{self, Gitea};
 use crate::lab::{
-    Kind, Lab, Repo, Running, assert_has, components, eventually, files_holding, grpc, remotes, text, until,
+    Kind, Lab, Repo, Running, assert_has, components, eventually, files_containing, grpc, remotes, text,
+    until,
 };
 use muster_common::client::connect::HUB_TLS_NAME;
 use serde_json::{Value, json};
@@ -203,7 +204,7 @@ fn a_token_is_stored_as_a_hash_and_ends_with_its_time_its_revocation_or_its_owne
     dev.muster(&["api-token", "create", "greedy", "--role", "admin"]).exits(125).says("needs the admin role");
     let (api, other, admins) = (Api::of(&dev, "viewer"), Api::of(&dev, "submitter"), Api::of(&hub, "admin"));
     assert_eq!(api.get("/status")["user"], json!({"name": "dev", "role": "viewer"}));
-    assert_eq!(files_holding(&hub.state, &api.token.as_bytes()[15..]).len(), 0);
+    assert_eq!(files_containing(&hub.state, &api.token.as_bytes()[15..]).len(), 0);
     let id = |api: &Api, place: usize| text(&api.get("/api-tokens")[place]["id"]).to_owned();
     dev.muster(&["api-token", "revoke", &id(&admins, 2)]).exits(125).says("0 API tokens");
 
@@ -235,7 +236,7 @@ fn a_bad_request_is_told_what_is_wrong_with_it() {
     for (call, body, status, why) in [
         ("GET /job", "", 404, "openapi.json"),
         ("PATCH /jobs", "", 405, "`Allow`"),
-        ("GET /jobs?states=queued", "", 400, "`states` is no field of this request, which takes state,"),
+        ("GET /jobs?states=queued", "", 400, "`states` is not a field of this request, which takes state,"),
         ("GET /jobs?state=done", "", 400, "one of queued,"),
         ("GET /jobs?limit=0", "", 400, "`limit` must be a whole number from 1 to 1000"),
         ("GET /jobs?limit=1&limit=2", "", 400, "given twice"),

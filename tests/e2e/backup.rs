@@ -110,7 +110,7 @@ fn a_backup_needs_its_own_key_and_all_its_files() {
     let folder = backup.to_str().unwrap();
     heir.muster(&["hub", "backup", folder]).exits(125).says("holds no hub");
     hub.muster(&["hub", "backup", inside.to_str().unwrap()]).exits(125).says("own folder");
-    heir.muster(&["hub", "restore", folder]).exits(125).says("is no backup");
+    heir.muster(&["hub", "restore", folder]).exits(125).says("is not a backup");
     hub.ok(&["hub", "backup", "--without-key", folder]);
     assert!(!backup.join("hub/master.key").exists());
 

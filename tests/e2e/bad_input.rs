@@ -30,7 +30,7 @@ fn bad_usage_exits_with_2() {
         (&["--cpus", "NaN"], "no number of CPUs"),
         (&["--isolation", "vm"], "sandbox, container, host, any"),
         (&["--label", "gpu"], "KEY=VALUE"),
-        (&["--image", "../x"], "is no image"),
+        (&["--image", "../x"], "is not an image"),
         (&["--env", "UNSET"], "not set here"),
         (&["--isolation", "host", "--image", "x"], "without a container"),
         (&["--dirty", "--no-repo"], "cannot be used with"),

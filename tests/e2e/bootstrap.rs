@@ -75,7 +75,7 @@ fn bad_options_are_refused_without_repeating_a_token() {
     set_mode(&script, 0o644);
     let cases: [(&[&str], i32, &str); 9] = [
         (&["--executor", "podman", "muster1_hush"], 2, "no Podman driver"),
-        (&["--token=muster1_hush"], 2, "--token is no option"),
+        (&["--token=muster1_hush"], 2, "--token is not an option"),
         (&["muster1_hush", "hush"], 2, "only one token"),
         (&["--hub", "muster1_hush"], 2, "a token is for a node"),
         (&["--name", "--dry-run"], 2, "--name needs a value"),

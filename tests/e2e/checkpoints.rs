@@ -1,6 +1,6 @@
 //! A running job's work reaches the hub, and another node goes on from it.
 
-use crate::lab::{Kind, Lab, Machine, assert_has, eventually, files_holding, files_under, text, until};
+use crate::lab::{Kind, Lab, Machine, assert_has, eventually, files_containing, files_under, text, until};
 use muster_common::base::home::Daemon;
 use serde_json::{Value, json};
 
@@ -97,7 +97,7 @@ fn a_checkpoint_is_searched_for_secrets_like_a_result() {
     let (id, packs) = (repo.detach(&["--secret", "KEY"], &script), blobs(&hub, "packs"));
     hub.await_log(&id, "ready");
     assert_eq!(hub.muster(&["diff", &id]).says("must not leave the node").stdout, "");
-    assert_eq!((blobs(&hub, "packs"), files_holding(&hub.state, SECRET.as_bytes()).len()), (packs, 0));
+    assert_eq!((blobs(&hub, "packs"), files_containing(&hub.state, SECRET.as_bytes()).len()), (packs, 0));
     node.let_go(&id);
     hub.ended(&id, "succeeded");
 

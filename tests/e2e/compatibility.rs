@@ -98,7 +98,7 @@ fn includes(now: &Value, then: &Value) -> bool {
 fn relocate(folder: &Path, old: &str, new: &str) {
     let is_movable =
         |file: &PathBuf| file.ends_with("alternates") || file.extension().is_some_and(|end| end == "json");
-    for file in lab::files_holding(folder, old.as_bytes()).into_iter().filter(is_movable) {
+    for file in lab::files_containing(folder, old.as_bytes()).into_iter().filter(is_movable) {
         fs::write(&file, fs::read_to_string(&file).unwrap().replace(old, new)).unwrap();
     }
 }

@@ -5,7 +5,7 @@ use crate::lab::forge::{Team, is, prompt_of, publication, response};
 use crate::lab::stand_ins::FINE_TOKEN;
 use crate::lab::stand_ins::{Flavour, Pull, StandIn, State, TOKEN, WEAK_TOKEN};
 use crate::lab::web::Server;
-use crate::lab::{Kind, Lab, assert_has, files_holding, text};
+use crate::lab::{Kind, Lab, assert_has, files_containing, text};
 use serde_json::{Value, json};
 
 pub(crate) fn team(lab: &Lab, kind: Kind, flavour: Flavour) -> (StandIn, Team) {
@@ -179,7 +179,7 @@ fn limits_and_errors_keep_the_result(
     let done = repo.json(&["wait", id]);
     assert!(text(&publication(&done, "published")["url"]).ends_with("/4"), "{done}");
     assert_eq!((front.count(opening), forge.state().pulls.len()), (opened + 1, 4));
-    assert_eq!(files_holding(&team.hub.state, TOKEN.as_bytes()), [] as [std::path::PathBuf; 0]);
+    assert_eq!(files_containing(&team.hub.state, TOKEN.as_bytes()), [] as [std::path::PathBuf; 0]);
     assert!(front.server.requests().iter().all(|request| !request.target.contains(TOKEN)));
 }
 

@@ -7,7 +7,7 @@ const ALL: [&str; 3] = ["gc", "--older-than", "1ms"];
 
 /// The counts of what was freed or kept in one place.
 fn counts(sweep: &Value, outcome: &str) -> Value {
-    sweep[outcome].as_object().unwrap().iter().map(|(kind, pile)| (kind, pile["count"].clone())).collect()
+    sweep[outcome].as_object().unwrap().iter().map(|(kind, total)| (kind, total["count"].clone())).collect()
 }
 
 fn blobs(hub: &Machine, kind: &str) -> usize {

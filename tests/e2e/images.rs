@@ -1,7 +1,7 @@
 //! Images that a node builds from a repository's Dockerfile, and logins to private registries.
 
 use crate::lab::registry::{self, PASSWORD, Registry, USER};
-use crate::lab::{Kind, Lab, Machine, Repo, assert_has, components, files_holding, set_mode};
+use crate::lab::{Kind, Lab, Machine, Repo, assert_has, components, files_containing, set_mode};
 use crate::lab::{sleepers, text, unique_sleep, until};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
@@ -220,7 +220,7 @@ fn the_node_users_login_pulls_from_a_private_registry_and_goes_nowhere_else() {
     assert_eq!(repo.ok(&["run", "--image", "./Dockerfile", "--", "cat", "/b.txt"]), "two");
     for secret in [PASSWORD.to_owned(), BASE64_STANDARD.encode(format!("{USER}:{PASSWORD}"))] {
         assert_eq!(
-            [&hub, &node].map(|machine| files_holding(&machine.state, secret.as_bytes()).len()),
+            [&hub, &node].map(|machine| files_containing(&machine.state, secret.as_bytes()).len()),
             [0, 0]
         );
     }
@@ -259,5 +259,8 @@ fn a_login_can_come_from_a_helper_that_docker_config_names() {
     node.await_clean();
     registry.forget_image();
     pull(json!({"credsStore": "broken", "credHelpers": {&registry.address: "good"}}).to_string()).exits(0);
-    assert_eq!([&hub, &node].map(|machine| files_holding(&machine.state, PASSWORD.as_bytes()).len()), [0, 0]);
+    assert_eq!(
+        [&hub, &node].map(|machine| files_containing(&machine.state, PASSWORD.as_bytes()).len()),
+        [0, 0]
+    );
 }

@@ -89,7 +89,10 @@ fn mistakes_in_asking_for_a_job_are_found_before_any_daemon_starts() {
     let repo = Repo::new(&lab.machine("laptop"), "repo");
     repo.shell("printf 'command = \"true\"\\n\\ntimout = \"1h\"\\n' > job.toml");
     for (arguments, expected) in [
-        (&["-f", "job.toml"][..], "job.toml:3: timout: `timout` is no key of a job; did you mean `timeout`?"),
+        (
+            &["-f", "job.toml"][..],
+            "job.toml:3: timout: `timout` is not a key of a job; did you mean `timeout`?",
+        ),
         (&["-f", "absent.toml"], "cannot read the job file absent.toml"),
         (&["make", "test"], "muster run -- make test"),
         (&["Fix it"], "muster run --agent NAME 'Fix it'"),
@@ -159,7 +162,7 @@ fn the_hub_refuses_a_file_that_it_cannot_follow_and_says_where() {
     }
     repo.muster_with_input(&["run", "--no-repo", "-f", "-"], "[[steps]]\nagent = 'cluade'\nprompt = 'x'")
         .exits(2)
-        .says("<stdin>:2: agent: `cluade` is no agent; did you mean `claude`?");
+        .says("<stdin>:2: agent: `cluade` is not a known agent; did you mean `claude`?");
     assert_eq!(hub.json(&["jobs"]), json!([]));
     repo.detach(&["--queue", "--no-defaults"], "true");
 

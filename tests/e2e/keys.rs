@@ -1,7 +1,7 @@
 //! Keys that nobody has declared as secrets, and keys as people save them.
 
 use crate::lab::web::{Server, Web};
-use crate::lab::{Kind, Lab, Running, assert_has, files_holding, text};
+use crate::lab::{Kind, Lab, Running, assert_has, files_containing, text};
 use serde_json::json;
 
 /// In two parts, so that this file holds no token.
@@ -46,7 +46,7 @@ fn variables_are_encrypted_and_those_that_are_credentials_are_masked_and_searche
         .flat_map(|machine| ["known-by-its-name", &token, plain].map(|value| (machine, value)))
     {
         assert_eq!(
-            files_holding(&machine.state, value.as_bytes()),
+            files_containing(&machine.state, value.as_bytes()),
             [""; 0].map(std::path::PathBuf::from),
             "{value}"
         );

@@ -1,6 +1,6 @@
 //! Host groups, the ceiling, secrets and repositories' defaults, as admins and submitters meet them.
 
-use crate::lab::{Kind, Lab, Machine, Repo, assert_has, files_holding, text, until};
+use crate::lab::{Kind, Lab, Machine, Repo, assert_has, files_containing, text, until};
 use muster_common::base::home::Daemon;
 use serde_json::{Value, json};
 use std::io::{Read, Write};
@@ -137,7 +137,7 @@ fn a_repository_gives_its_defaults_to_its_users_jobs() {
     let remote = hub.json(&["repo", "add", "https://bot:hunter2hunter2@example.com/team/app.git"]);
     assert_eq!(remote["origin"], "url:example.com/team/app");
     assert_eq!(hub.json(&["repo", "set", "git@example.com:team/app", "--secret", "KEY"])["id"], remote["id"]);
-    assert_eq!(files_holding(&hub.state, b"hunter2hunter2").len(), 0);
+    assert_eq!(files_containing(&hub.state, b"hunter2hunter2").len(), 0);
 }
 
 #[test]
@@ -181,7 +181,7 @@ fn a_secret_is_for_those_whom_an_admin_names_and_is_never_read_back() {
     }
     worker.await_clean();
     for machine in [&hub, &worker] {
-        assert_eq!(files_holding(&machine.state, VALUE.as_bytes()), [""; 0].map(std::path::PathBuf::from));
+        assert_eq!(files_containing(&machine.state, VALUE.as_bytes()), [""; 0].map(std::path::PathBuf::from));
     }
 
     // Only one line break goes.
@@ -215,7 +215,7 @@ fn a_new_value_stays_bound_to_its_hosts_and_a_bad_one_is_refused() {
         assert_has(&hub.shell(&format!("{input} | {set}")), why);
     }
     hub.muster(&["secret", "set", "2FA"]).exits(2).says("do not start with a digit");
-    hub.muster(&["secret", "set", "KEY", "--host", "*"]).exits(2).says("no host for a secret");
+    hub.muster(&["secret", "set", "KEY", "--host", "*"]).exits(2).says("not a host for a secret");
 }
 
 #[test]
@@ -297,7 +297,7 @@ fn a_secret_on_a_node_stays_there_and_draws_its_owners_jobs() {
         .says("does not keep the secret KEY");
     refused(&hub, &["--secret", "KEY"], "there is no secret KEY");
     for machine in [&hub, &keeper] {
-        assert_eq!(files_holding(&machine.state, VALUE.as_bytes()).len(), 0);
+        assert_eq!(files_containing(&machine.state, VALUE.as_bytes()).len(), 0);
     }
 
     keeper.ok(&["login", &hub.token(&["--role", "submitter", "--name", "local"])]);

@@ -3,7 +3,7 @@
 use crate::lab::components::system_program;
 use crate::lab::forge::{is, prompt_of, publication, response};
 use crate::lab::gitea::{self, APP, Gitea, SCOPES};
-use crate::lab::{Kind, Lab, Repo, assert_has, eventually, files_holding, text, until};
+use crate::lab::{Kind, Lab, Repo, assert_has, eventually, files_containing, text, until};
 use muster_common::base::home::Daemon;
 use muster_common::base::keys::sha256_hex;
 use serde_json::{Value, json};
@@ -400,7 +400,7 @@ fn a_token_is_checked_is_never_shown_and_serves_only_added_repositories() {
     assert_eq!(team.repo.shell("git ls-remote --heads origin | wc -l"), "1");
 
     assert!(!team.hub.json(&["forge", "list"]).to_string().contains(&token));
-    assert_eq!(files_holding(&team.hub.state, token.as_bytes()), [] as [std::path::PathBuf; 0]);
+    assert_eq!(files_containing(&team.hub.state, token.as_bytes()), [] as [std::path::PathBuf; 0]);
     team.hub.ok(&["forge", "rm", &front.url]);
     team.repo.run(&["--publish", "pr"], "true").exits(125).says("muster forge add");
 }

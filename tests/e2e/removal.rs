@@ -1,13 +1,13 @@
 //! Erasing jobs and repositories.
 
-use crate::lab::{Kind, Lab, Machine, assert_has, entries, files_holding, text, until};
+use crate::lab::{Kind, Lab, Machine, assert_has, entries, files_containing, text, until};
 use muster_common::base::home::Daemon;
 use serde_json::json;
 
 const LEAK: &str = "a-leaked-value";
 
 fn holding(machines: [&Machine; 2]) -> Vec<std::path::PathBuf> {
-    machines.iter().flat_map(|machine| files_holding(&machine.state, LEAK.as_bytes())).collect()
+    machines.iter().flat_map(|machine| files_containing(&machine.state, LEAK.as_bytes())).collect()
 }
 
 fn blobs(hub: &Machine) -> usize {

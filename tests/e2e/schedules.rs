@@ -1,7 +1,9 @@
 //! Job files that the hub runs by the clock. The expressions here have a field for seconds.
 
 use crate::lab::gitea::{self, Gitea};
-use crate::lab::{Kind, Lab, Machine, Ran, Repo, assert_has, eventually, files_holding, http, text, until};
+use crate::lab::{
+    Kind, Lab, Machine, Ran, Repo, assert_has, eventually, files_containing, http, text, until,
+};
 use muster_common::base::home::Daemon;
 use serde_json::{Value, json};
 use std::sync::Arc;
@@ -52,7 +54,7 @@ fn a_schedule_is_checked_as_a_submit_would_be_and_keeps_its_zone_by_name() {
     let (kind, lab) = (need!(Kind::host()), Lab::new());
     let (hub, _, repo) = lab.fleet(kind, &[]);
     for (cron, file, code, expected) in [
-        ("every day", "command = 'true'", 2, "no cron expression"),
+        ("every day", "command = 'true'", 2, "not a cron expression"),
         ("0 0 30 2 *", "command = 'true'", 2, "never comes due"),
         (NEW_YEAR, "comand = 'true'", 2, "did you mean `command`"),
         (NEW_YEAR, "command = 'true'\ndirty = true", 2, "take `dirty` out"),
@@ -134,7 +136,7 @@ fn each_firing_fetches_the_checkouts_remote_and_a_failure_is_shown_until_it_is_o
     origin.shell("git update-server-info");
     let mended = await_schedule(&hub, "it runs again", |schedule| schedule["last_error"].is_null());
     assert_eq!(last_output(&mended).unwrap(), "newer\n");
-    assert_eq!(files_holding(&hub.state, b"hunter2").len(), 0);
+    assert_eq!(files_containing(&hub.state, b"hunter2").len(), 0);
 }
 
 #[test]

@@ -78,7 +78,7 @@ fn another_hub_takes_over_from_a_killed_leader_and_no_job_is_lost_or_run_twice()
         let submitters = [scope.spawn(submit), scope.spawn(submit)];
         until("jobs flow", || runs().len() > 10);
         first.kill(Daemon::Hub);
-        second.await_standing("leads now");
+        second.await_state("leads now");
         let before = runs().len();
         until("jobs flow again", || runs().len() > before + 10);
         is_over.store(true, Ordering::Relaxed);
@@ -98,7 +98,7 @@ fn another_hub_takes_over_from_a_killed_leader_and_no_job_is_lost_or_run_twice()
     assert_eq!(files_under(&second.state.join("hub/blobs")).len(), 0);
     // A hub that is told to stop hands over.
     first.start_hub();
-    first.await_standing("stands by");
+    first.await_state("stands by");
     second.ok(&["down"]);
     repo.job(&[], "true");
 }
@@ -120,7 +120,7 @@ fn a_leader_that_is_frozen_and_thawed_changes_nothing_and_stands_by() {
     // These wait for it in its sockets.
     let stale = api.begin(&format!("/api/v1/jobs/{id}/cancel"), &["-X", "POST"]);
     node.let_go(&id);
-    second.await_standing("leads now");
+    second.await_state("leads now");
     assert_eq!(person.await_job(&id, "succeeded")["attempt"], 1);
     person.await_node("worker", "ready");
 
@@ -130,7 +130,7 @@ fn a_leader_that_is_frozen_and_thawed_changes_nothing_and_stands_by() {
     let before =
         eventually("the audit log is written", || Some(rows()).filter(|rows| rows.contains("job.submit")));
     kill_process(pid, Signal::CONT).unwrap();
-    first.await_standing("stands by");
+    first.await_state("stands by");
     assert!(!stale.finish().stdout.contains(&id));
     assert_eq!(rows(), before);
     assert_eq!((health(&first), health(&second)), (503, 200));
@@ -162,9 +162,9 @@ fn jobs_go_on_while_the_database_or_the_bucket_is_away() {
     }
 
     to_database.freeze();
-    hub.await_standing("no longer leads");
+    hub.await_state("no longer leads");
     to_database.heal();
-    hub.await_standing("leads now");
+    hub.await_state("leads now");
     repo.job(&[], "true");
 }
 

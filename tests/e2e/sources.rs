@@ -93,7 +93,7 @@ fn every_kind_of_checkout_works_and_is_left_as_it_was() {
         assert_eq!(repo.fingerprint(), before, "{name}");
         assert_eq!(repo.file(&job, "a.txt"), "3\n4", "{name}");
     }
-    assert_eq!(crate::lab::files_holding(&hub.state, b"hunter2").len(), 0);
+    assert_eq!(crate::lab::files_containing(&hub.state, b"hunter2").len(), 0);
     assert_eq!(
         hub.ok(&["run", "--repo", origin.folder.to_str().unwrap(), "--ref", "trunk~1", "--", "cat", "a.txt"]),
         "2"

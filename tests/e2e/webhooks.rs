@@ -1,7 +1,7 @@
 //! Webhooks, against receivers on loopback.
 
 use crate::lab::http::{self, Request, Tls};
-use crate::lab::{Lab, Machine, assert_has, components, eventually, files_holding, text, until};
+use crate::lab::{Lab, Machine, assert_has, components, eventually, files_containing, text, until};
 use muster_common::base::home::Daemon;
 use serde_json::{Value, json};
 use std::sync::{Arc, Mutex};
@@ -90,7 +90,7 @@ fn events_arrive_signed_and_in_order_though_the_receiver_fails_and_the_hub_crash
         components::output_of(&python, &["-c", verify, &secret, &sent.replace("queued", "failed"), &headers]);
     assert_has(&altered.unwrap_err(), "No matching signature");
     for hidden in [&secret["whsec_".len()..], "a-hidden-path"] {
-        assert_eq!(files_holding(&hub.state, hidden.as_bytes()).len(), 0);
+        assert_eq!(files_containing(&hub.state, hidden.as_bytes()).len(), 0);
         assert!(!hub.ok(&["webhook", "list", "--json"]).contains(hidden));
     }
 }
@@ -125,7 +125,7 @@ fn a_test_message_tells_what_is_wrong_with_a_receiver() {
     hub.muster(&["webhook", "add", "bad", "ftp://127.0.0.1/"]).exits(2).says("no URL for a webhook");
     hub.muster(&["webhook", "add", "bad", &plain.url(), "--topic", "nodes.status", "--state", "failed"])
         .exits(2)
-        .says("`failed` is no state of these topics");
+        .says("`failed` is not a state of these topics");
     hub.ok(&["webhook", "add", "plain", &plain.url()]);
     hub.muster(&["webhook", "add", "plain", &plain.url()]).exits(125).says("named plain already");
     hub.ok(&["webhook", "test", "plain"]);

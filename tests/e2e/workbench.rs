@@ -2,7 +2,7 @@
 
 use crate::lab::components::{self, ordinary_user, output_of};
 use crate::lab::registry::{self, Registry};
-use crate::lab::{Lab, Machine, assert_has, engine, files_holding, text, until};
+use crate::lab::{Lab, Machine, assert_has, engine, files_containing, text, until};
 use muster_common::base::home::Daemon;
 use serde_json::{Value, json};
 use std::fs;
@@ -133,7 +133,7 @@ fn the_whole_cycle(bench: &Bench) {
         (1, "127.0.0.1")
     );
     assert_eq!(container["Mounts"].as_array().unwrap().len(), 3);
-    let holders = files_holding(&user.state, b"{odd}");
+    let holders = files_containing(&user.state, b"{odd}");
     assert_eq!(holders, [folder.join("variables.yaml")]);
     assert_eq!(holders[0].metadata().unwrap().mode() & 0o777, 0o600);
 

@@ -51,7 +51,7 @@ fn since(when: &str) -> Result<Timestamp, Error> {
     let ago = || Timestamp::now().checked_sub(values::duration(when).ok()?).ok();
     (when.parse().ok()).or_else(|| format!("{when}T00:00:00Z").parse().ok()).or_else(ago).ok_or_else(|| {
         Error::invalid(format!(
-            "{} is no time; write 12h, 2030-01-31 or 2030-01-31T08:00:00Z",
+            "{} is not a time; write 12h, 2030-01-31 or 2030-01-31T08:00:00Z",
             text::quoted(when)
         ))
     })

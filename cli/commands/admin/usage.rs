@@ -41,7 +41,7 @@ fn day(text: &str) -> Result<Date, Error> {
     let ago = || Timestamp::now().checked_sub(values::duration(text).ok()?).ok();
     let day = text.parse().ok().or_else(|| Some(ago()?.to_zoned(TimeZone::UTC).date()));
     day.ok_or_else(|| {
-        Error::invalid(format!("{} is no day; write 2026-12-01, or 7d for a week ago", quoted(text)))
+        Error::invalid(format!("{} is not a day; write 2026-12-01, or 7d for a week ago", quoted(text)))
     })
 }
 

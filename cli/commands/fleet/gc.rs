@@ -62,7 +62,7 @@ impl Args {
                 .iter()
                 .for_each(|why| output::say(&format!("{} was not swept: {why}", place(sweep))));
         }
-        // One node that sleeps is no failure of the whole.
+        // One node that sleeps is not a failure of the whole.
         let has_failed = sweeps.first().is_some_and(|first| first.failure.is_some());
         Ok(if has_failed { EXIT_MUSTER_FAILED } else { 0 })
     }
@@ -78,13 +78,16 @@ impl Args {
             ]
         };
         let freed =
-            sweep.freed.iter().map(|pile| row(pile, if self.dry_run { "would be freed" } else { "freed" }));
-        freed.chain(sweep.kept.iter().map(|pile| row(pile, "kept"))).collect()
+            sweep.freed.iter().map(|total| row(total, if self.dry_run { "would be freed" } else { "freed" }));
+        freed.chain(sweep.kept.iter().map(|total| row(total, "kept"))).collect()
     }
 
     fn to_json(&self, Sweep { node, freed, kept, failure }: &Sweep) -> Value {
-        let by_kind = |piles: &[Pile]| -> Value {
-            piles.iter().map(|pile| (&pile.kind, json!({"count": pile.count, "bytes": pile.bytes}))).collect()
+        let by_kind = |totals: &[Pile]| -> Value {
+            totals
+                .iter()
+                .map(|total| (&total.kind, json!({"count": total.count, "bytes": total.bytes})))
+                .collect()
         };
         json!({"node": node, "dry_run": self.dry_run, "freed": by_kind(freed), "kept": by_kind(kept), "failure": failure})
     }

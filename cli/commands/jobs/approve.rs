@@ -32,10 +32,13 @@ impl Args {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
         let client = Client::connect(&context.home)?;
         let job = client.job(&self.job.id).await?;
-        let held = job.publication.as_ref().filter(|publication| publication.state == PublicationState::Held);
-        if let Some(publication) = held.filter(|_| self.commit.is_none()) {
+        let awaiting_approval = job
+            .publication
+            .as_ref()
+            .filter(|publication| publication.state == PublicationState::AwaitingApproval);
+        if let Some(publication) = awaiting_approval.filter(|_| self.commit.is_none()) {
             show_commits(&client, &job).await?;
-            publication.holds.iter().for_each(|hold| output::say(&format!("held: {hold}")));
+            publication.holds.iter().for_each(|reason| output::say(&format!("held: {reason}")));
             if std::io::stdin().is_terminal() && std::io::stderr().is_terminal() && !context.json {
                 write!(std::io::stderr(), "Publish all of this? [y/N] ")?;
                 let answer = std::io::stdin().lines().next().transpose()?.unwrap_or_default();

@@ -93,7 +93,7 @@ impl Add {
         require!(options.after.is_none(), "a schedule cannot follow a job; take `after` out of the file");
         require!(!options.dirty, "a schedule cannot see your checkout; take `dirty` out of the file");
         let client = Client::connect(&context.home)?;
-        let (source, refresh) = settle_source(&client, &options).await?;
+        let (source, refresh) = resolve_source(&client, &options).await?;
         let (remote_url, remote_ref) = match &refresh {
             Refresh::Remote { url, reference } => (Some(url.clone()), reference.clone()),
             Refresh::Never | Refresh::Target => (None, None),
@@ -152,7 +152,7 @@ enum Refresh {
 }
 
 /// The source as it is now. A checkout stands for its `origin`.
-async fn settle_source(client: &Client, options: &Options) -> Result<(Option<Source>, Refresh)> {
+async fn resolve_source(client: &Client, options: &Options) -> Result<(Option<Source>, Refresh)> {
     let (mut options, mut author) = (options.clone(), None);
     let place = options.repo.as_deref().unwrap_or(".");
     let folder = Path::new(place.strip_prefix("file://").unwrap_or(place));

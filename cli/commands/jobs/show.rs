@@ -40,7 +40,7 @@ impl Args {
             ("state", Some(job.state.to_string())),
             ("reason", job.reason.clone()),
             ("exit code", job.exit_code.map(|code| code.to_string())),
-            ("held", job.why_held().cloned()),
+            ("held", job.secret_found().cloned()),
             ("checkpoint", job.checkpoint.as_ref().map(|checkpoint| output::moment(checkpoint.taken_at))),
             ("paused until", job.paused_until().map(|until| format!("{until:.0}"))),
             ("checks", summary::checks(&job)),

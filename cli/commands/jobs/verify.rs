@@ -151,7 +151,7 @@ fn summarise(receipt: &Receipt, verdict: &str) -> Result<()> {
     let tail = [
         ("base", receipt.base_commit.as_ref().map(ToString::to_string)),
         ("result", receipt.result_commit.as_ref().map(ToString::to_string)),
-        ("held", receipt.held.clone()),
+        ("held", receipt.secret_found.clone()),
         ("secrets", Some(output::list_or(&receipt.secrets, ""))),
         (
             "reached",

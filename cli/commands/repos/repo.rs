@@ -253,7 +253,7 @@ async fn find(client: &Client, prefix: &str) -> Result<String> {
             bail!("{} starts both {one} and {other}; give more of it", quoted(prefix))
         }
         (None, _) => {
-            bail!("{} is no folder, and starts no repository's id; see `muster repo list`", quoted(prefix))
+            bail!("{} is not a folder, and starts no repository's id; see `muster repo list`", quoted(prefix))
         }
     }
 }

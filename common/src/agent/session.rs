@@ -23,7 +23,7 @@ impl std::str::FromStr for SessionId {
             text.len() <= 128
                 && text.starts_with(|first: char| first.is_ascii_alphanumeric())
                 && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte)),
-            "{} is no id of a conversation",
+            "{} is not an id of a conversation",
             quoted(text)
         );
         Ok(Self(text.to_owned()))

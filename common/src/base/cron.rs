@@ -15,7 +15,7 @@ impl Timetable {
     pub fn new(cron: &str, zone: &str) -> Result<Self, Error> {
         let no_cron = |why: &str| {
             Error::invalid(format!(
-                "{} is no cron expression ({})",
+                "{} is not a cron expression ({})",
                 quoted(cron),
                 one_line(why.trim_end_matches('.'))
             ))
@@ -28,7 +28,7 @@ impl Timetable {
         let cron = cron.parse::<Cron>().map_err(|error| no_cron(&error.to_string()))?;
         let known = TimeZone::get(zone).ok().filter(|zone| zone.iana_name().is_some());
         let zone = known.ok_or_else(|| {
-            Error::invalid(format!("{} is no time zone", quoted(zone)))
+            Error::invalid(format!("{} is not a time zone", quoted(zone)))
                 .hint("give one as in `Europe/Berlin` or `UTC`, or install tzdata")
                 .in_field("time_zone")
         })?;
@@ -133,13 +133,13 @@ mod tests {
     fn a_mistake_is_named() {
         for cron in ["", "* * *", "61 * * * *", "*/0 * * * *", "@reboot", "0 0 * * é", "0 0 0 1 1 * 2030"] {
             assert!(
-                Timetable::new(cron, "UTC").err().unwrap().to_string().contains("no cron expression"),
+                Timetable::new(cron, "UTC").err().unwrap().to_string().contains("not a cron expression"),
                 "{cron}"
             );
         }
         for zone in ["Mars/Olympus", "", "+02:00", "../../etc/passwd", "Etc/Unknown"] {
             assert!(
-                Timetable::new("@daily", zone).err().unwrap().to_string().contains("no time zone"),
+                Timetable::new("@daily", zone).err().unwrap().to_string().contains("not a time zone"),
                 "{zone}"
             );
         }

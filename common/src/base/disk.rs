@@ -37,10 +37,10 @@ pub fn size_of(folder: &Path) -> u64 {
 }
 
 /// Counts one more thing of that kind.
-pub fn pile_up(piles: &mut Vec<Pile>, kind: &str, bytes: u64) {
-    match piles.iter_mut().find(|pile| pile.kind == kind) {
-        Some(pile) => (pile.count, pile.bytes) = (pile.count + 1, pile.bytes.saturating_add(bytes)),
-        None => piles.push(Pile { kind: kind.to_owned(), count: 1, bytes }),
+pub fn add_freed(totals: &mut Vec<Pile>, kind: &str, bytes: u64) {
+    match totals.iter_mut().find(|total| total.kind == kind) {
+        Some(total) => (total.count, total.bytes) = (total.count + 1, total.bytes.saturating_add(bytes)),
+        None => totals.push(Pile { kind: kind.to_owned(), count: 1, bytes }),
     }
 }
 

@@ -21,8 +21,8 @@ impl<K: Hash + Eq + Clone> KeyedLock<K> {
             // Only in place of growing, so that the cost of a lock does not depend on how many are held.
             if locks.len() == locks.capacity() {
                 locks.retain(|_, lock| lock.strong_count() > 0);
-                let held = locks.len();
-                locks.reserve(held);
+                let in_use = locks.len();
+                locks.reserve(in_use);
             }
             let lock = locks.get(key).and_then(Weak::upgrade).unwrap_or_default();
             locks.insert(key.clone(), Arc::downgrade(&lock));

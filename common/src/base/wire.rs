@@ -29,7 +29,11 @@ pub fn strings<T: ToString>(values: impl IntoIterator<Item = T>) -> Vec<String> 
 /// Parses one word of a fixed set, and lists the set if it is not in it.
 pub fn word<T: FromStr + VariantNames>(text: &str, what: &str) -> Result<T, Error> {
     text.parse().map_err(|_| {
-        Error::invalid(format!("{} is no {what}; use one of {}", quoted(text), T::VARIANTS.join(", ")))
+        Error::invalid(format!(
+            "{} is not a known {what}; use one of {}",
+            quoted(text),
+            T::VARIANTS.join(", ")
+        ))
     })
 }
 
@@ -49,8 +53,8 @@ pub(crate) fn unknown_word(word: &str, known: &[&str], what: &str) -> Error {
         .map(|known| (strsim::damerau_levenshtein(known, &typed), known))
         .min();
     Error::invalid(match nearest.filter(|(distance, known)| *distance <= 1 + known.len() / 6) {
-        Some((_, known)) => format!("{} is no {what}; did you mean `{known}`?", quoted(word)),
-        None => format!("{} is no {what}; use one of {}", quoted(word), known.join(", ")),
+        Some((_, known)) => format!("{} is not a known {what}; did you mean `{known}`?", quoted(word)),
+        None => format!("{} is not a known {what}; use one of {}", quoted(word), known.join(", ")),
     })
 }
 

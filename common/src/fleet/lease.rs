@@ -31,7 +31,7 @@ impl Lease {
     }
 
     /// Once it does not, no step starts, and one that runs gets TERM.
-    pub fn holds(&self, now: Uptime) -> bool {
+    pub fn is_valid(&self, now: Uptime) -> bool {
         self.age(now) < self.length / 10 * 8
     }
 

@@ -5,7 +5,7 @@ crate::string_enum! {
 }
 
 impl Role {
-    /// People's roles include those below them. A node is no kind of person, and no person is a node.
+    /// People's roles include those below them. A node is not a kind of person, and no person is a node.
     pub fn includes(self, needed: Role) -> bool {
         if needed == Role::Node { self == Role::Node } else { self >= needed }
     }

@@ -43,7 +43,7 @@ impl Contents {
         walk(repository, tree.id(), |path, mode, id| {
             if mode == SUBMODULE_MODE {
                 let name = path.to_string_lossy();
-                ensure!(gitmodules::is_plain_path(&name), "{} is no path for a submodule", quoted(&name));
+                ensure!(gitmodules::is_plain_path(&name), "{} is not a path for a submodule", quoted(&name));
                 check_count(contents.submodules.len() + 1)?;
                 let declared = declarations.get(path).cloned().unwrap_or_default();
                 contents.submodules.push(Submodule { path: path.to_owned(), commit: id, declared });

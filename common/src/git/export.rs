@@ -126,5 +126,9 @@ pub async fn git_path(git: &Git, name: &str) -> Result<PathBuf> {
 }
 
 pub fn commits(lines: &str) -> Result<Vec<CommitId>> {
-    lines.lines().map(str::parse).collect::<Result<_, _>>().context("git listed something that is no commit")
+    lines
+        .lines()
+        .map(str::parse)
+        .collect::<Result<_, _>>()
+        .context("git listed something that is not a commit")
 }

@@ -40,7 +40,7 @@ pub async fn list_tags(git: &Git, commit: &CommitId, folder: &Path) -> Result<Op
     Ok((pointer.size > 0).then_some((pointer.object, path)))
 }
 
-/// Passes over whatever is no valid tag, since a submitter has written the list.
+/// Passes over whatever is not a valid tag, since a submitter has written the list.
 pub fn read_tags(list: &[u8]) -> impl Iterator<Item = Tag<'_>> {
     let mut fields = list.split(|byte| *byte == 0);
     std::iter::from_fn(move || fields.next().zip(fields.next())).filter_map(|(heading, object)| {

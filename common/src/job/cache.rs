@@ -35,7 +35,7 @@ impl std::str::FromStr for CachePath {
         };
         require!(
             path.len() <= 256 && path.strip_prefix("~/").unwrap_or(path).split('/').all(is_name),
-            "{} is no folder to cache; name one in the repository, as in `web/node_modules`, or in the job's home, as \
+            "{} is not a folder to cache; name one in the repository, as in `web/node_modules`, or in the job's home, as \
              in `~/.cargo`, without patterns",
             quoted(text)
         );

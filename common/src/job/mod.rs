@@ -147,8 +147,8 @@ impl Job {
     }
 
     /// Why its result or its checkpoint must not be published.
-    pub fn why_held(&self) -> Option<&String> {
-        self.work.held.as_ref().or_else(|| self.unfinished_work()?.work.held.as_ref())
+    pub fn secret_found(&self) -> Option<&String> {
+        self.work.secret_found.as_ref().or_else(|| self.unfinished_work()?.work.secret_found.as_ref())
     }
 
     /// The branches that `muster pull` makes of [`Self::unfinished_work`]. The job's own branch stays free for the
@@ -219,11 +219,11 @@ impl Job {
             .into_iter()
             .filter(is_news)
             .map(|warning| format!("warning: {}", crate::base::text::one_line(&warning.message)));
-        partial.chain(self.held_warning()).chain(others).collect()
+        partial.chain(self.secret_warning()).chain(others).collect()
     }
 
-    pub fn held_warning(&self) -> Option<String> {
-        let why = self.why_held()?;
+    pub fn secret_warning(&self) -> Option<String> {
+        let why = self.secret_found()?;
         Some(format!("warning: the result of job {} is held back from publishing: {why}", self.id))
     }
 

@@ -45,7 +45,9 @@ crate::string_enum! {
         /// A try has failed, and the hub will make another.
         Retrying,
         /// Until a person approves.
-        Held,
+        #[serde(rename = "held")]
+        #[strum(serialize = "held")]
+        AwaitingApproval,
         Published,
         Failed,
         /// There was nothing to publish.

@@ -67,7 +67,8 @@ pub struct Work {
     pub commit: Option<CommitId>,
     pub side_branches: Vec<SideBranch>,
     /// Why it must not be published, if it must not.
-    pub held: Option<String>,
+    #[serde(rename = "held")]
+    pub secret_found: Option<String>,
     /// What collecting it found. A final report carries them to the hub, and a checkpoint does not.
     #[serde(default)]
     pub warnings: Vec<Warning>,
@@ -95,15 +96,15 @@ impl Work {
     pub fn from_wire(
         commit: Option<String>,
         side_branches: Vec<proto::SideBranch>,
-        held: Option<String>,
+        secret_found: Option<String>,
     ) -> Result<Self, Error> {
         let side_branch = |proto::SideBranch { name, commit }| {
-            require!(SideBranch::safe_name(&name) == name, "{} is no branch name", text::quoted(&name));
+            require!(SideBranch::safe_name(&name) == name, "{} is not a branch name", text::quoted(&name));
             Ok(SideBranch { name, commit: commit.try_into()? })
         };
         Ok(Self {
             warnings: Vec::new(),
-            held: held.map(|why| text::shorten(&why, 2000)),
+            secret_found: secret_found.map(|why| text::shorten(&why, 2000)),
             commit: wire::parse_optional(commit)?,
             side_branches: side_branches.into_iter().map(side_branch).collect::<Result<_, Error>>()?,
         })
@@ -111,7 +112,11 @@ impl Work {
 
     pub fn into_wire(self) -> (Option<String>, Vec<proto::SideBranch>, Option<String>) {
         let side_branch = |SideBranch { name, commit }| proto::SideBranch { name, commit: commit.into() };
-        (self.commit.map(String::from), self.side_branches.into_iter().map(side_branch).collect(), self.held)
+        (
+            self.commit.map(String::from),
+            self.side_branches.into_iter().map(side_branch).collect(),
+            self.secret_found,
+        )
     }
 }
 
@@ -154,7 +159,7 @@ impl TryFrom<proto::Report> for Report {
     type Error = Error;
     fn try_from(report: proto::Report) -> Result<Self, Error> {
         require!(report.side_branches.len() <= MAX_SIDE_BRANCHES, "the result has too many side branches");
-        require!((0..=255).contains(&report.exit_code), "{} is no exit code", report.exit_code);
+        require!((0..=255).contains(&report.exit_code), "{} is not an exit code", report.exit_code);
         Ok(Self {
             attempt: wire::required(report.attempt, "attempt")?.try_into()?,
             exit: Exit {

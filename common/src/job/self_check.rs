@@ -28,7 +28,7 @@ pub fn tool(text: &str) -> Result<String, Error> {
         text.len() <= 64
             && text.starts_with(|first: char| first.is_ascii_alphanumeric())
             && text.chars().all(|character| character.is_ascii_alphanumeric() || "._+-".contains(character)),
-        "{} is no program's name; give one as it is typed, such as `gh`, without a folder",
+        "{} is not a program's name; give one as it is typed, such as `gh`, without a folder",
         quoted(text)
     );
     Ok(text.to_owned())

@@ -27,7 +27,7 @@ const MIN_MILLICPUS: u64 = 10;
 /// Room for the supervisor and a small program.
 const MIN_MEMORY: u64 = 16 * 1000 * 1000;
 pub const MAX_TIMEOUT_MS: u64 = 366 * 24 * 3600 * 1000;
-const MAX_HOLD_MS: u64 = 3600 * 1000;
+const MAX_ASK_TIMEOUT_MS: u64 = 3600 * 1000;
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -62,7 +62,8 @@ pub struct JobSpec {
     /// Whether the repository's `.muster.toml` is left unread.
     pub no_defaults: bool,
     /// How long a connection that no rule allows waits for an admin's answer.
-    pub hold_ms: Option<u64>,
+    #[serde(rename = "hold_ms")]
+    pub ask_timeout_ms: Option<u64>,
     pub publish: Option<Publish>,
     pub revision: Option<Revision>,
 }
@@ -231,7 +232,7 @@ impl JobSpec {
             "{timeout} must be between 1ms and 366days"
         );
         require!(
-            self.hold_ms.is_none_or(|hold| (1..=MAX_HOLD_MS).contains(&hold)),
+            self.ask_timeout_ms.is_none_or(|timeout| (1..=MAX_ASK_TIMEOUT_MS).contains(&timeout)),
             "--hold must be between 1ms and 1h"
         );
         require!(self.retries <= MAX_RETRIES, [retries], "{retries} must be at most {MAX_RETRIES}");
@@ -250,7 +251,7 @@ impl GitIdentity {
             |text: &str| text.len() <= 256 && !text.contains(|c: char| c.is_control() || "<>".contains(c));
         require!(
             fits(&name) && fits(&email) && git2::Signature::now(&name, &email).is_ok(),
-            "{} is no git identity; mend user.name and user.email with `git config`",
+            "{} is not a git identity; mend user.name and user.email with `git config`",
             quoted(&format!("{name} <{email}>"))
         );
         Ok(Self { name, email })
@@ -263,7 +264,7 @@ pub fn check_labels(labels: &Labels) -> Result<(), Error> {
         let fits = |text: &str| text.len() <= 256 && !text.contains(char::is_control);
         require!(
             !key.is_empty() && !key.contains('=') && fits(key) && fits(value),
-            "{} is no label; write KEY=VALUE, each of at most 256 printable characters",
+            "{} is not a label; write KEY=VALUE, each of at most 256 printable characters",
             quoted(&format!("{key}={value}"))
         );
     }
@@ -276,7 +277,7 @@ pub fn omitted_path(text: &str) -> Result<String, Error> {
     let path = path.strip_prefix("./").unwrap_or(path);
     require!(
         path == "." || (path.len() <= 4096 && crate::git::gitmodules::is_plain_path(path)),
-        "{} is no path from the top of the repository; `.` stands for all of it",
+        "{} is not a path from the top of the repository; `.` stands for all of it",
         quoted(text)
     );
     Ok(path.to_owned())
@@ -298,7 +299,7 @@ pub fn check_job_image(image: &str) -> Result<(), Error> {
             image.starts_with(['.', '/']) || (image.ends_with("Dockerfile") && !image.contains(':'));
         require!(
             !is_meant_as_file,
-            "{} is no image; name a Dockerfile from the top of the repository, as in `./ci/agent.Dockerfile`",
+            "{} is not an image; name a Dockerfile from the top of the repository, as in `./ci/agent.Dockerfile`",
             quoted(image)
         );
         return check_image(image);
@@ -307,7 +308,7 @@ pub fn check_job_image(image: &str) -> Result<(), Error> {
         path.len() <= 512
             && !path.contains(char::is_control)
             && path.split('/').all(|part| !["", ".", ".."].contains(&part)),
-        "{} is no plain path to a file in the repository; one looks like `./ci/agent.Dockerfile`",
+        "{} is not a plain path to a file in the repository; one looks like `./ci/agent.Dockerfile`",
         quoted(image)
     );
     Ok(())
@@ -321,7 +322,7 @@ pub fn check_image(image: &str) -> Result<(), Error> {
             && image
                 .chars()
                 .all(|character| character.is_ascii_alphanumeric() || "._-/:@".contains(character)),
-        "{} is no image reference; one looks like `debian:12` or `example.com/team/tools:1.4`",
+        "{} is not an image reference; one looks like `debian:12` or `example.com/team/tools:1.4`",
         quoted(image)
     );
     Ok(())
@@ -360,7 +361,7 @@ impl From<JobSpec> for proto::JobSpec {
             continues: spec.continues,
             group: spec.group.map(String::from),
             no_defaults: spec.no_defaults,
-            hold_ms: spec.hold_ms,
+            hold_ms: spec.ask_timeout_ms,
             publish: spec.publish.map(Into::into),
             revision: spec.revision.map(Into::into),
         }
@@ -401,7 +402,7 @@ impl TryFrom<proto::JobSpec> for JobSpec {
             continues: spec.continues,
             group: wire::parse_optional(spec.group)?,
             no_defaults: spec.no_defaults,
-            hold_ms: spec.hold_ms,
+            ask_timeout_ms: spec.hold_ms,
             publish: spec.publish.map(Publish::try_from).transpose()?,
             revision: spec.revision.map(Revision::try_from).transpose()?,
         };

@@ -34,7 +34,7 @@ json_struct! {
         result_commit: Option<String> = text(&job.work.commit),
         branch: Option<String> = job.spec.source.as_ref().map(|_| job.branch()),
         side_branches: Vec<SideBranch> = job.side_branches().map(|(name, tip)| SideBranch::of(name, tip)).collect(),
-        held: Option<String> = job.work.held.clone(),
+        held: Option<String> = job.work.secret_found.clone(),
         checkpoint: Option<Checkpoint> = job.checkpoint.as_ref().map(Checkpoint::of),
         publish: Option<PublishMode> = job.spec.publish.as_ref().map(|publish| publish.mode),
         publication: Option<Publication> = job.publication.as_ref().map(Publication::of),
@@ -81,7 +81,7 @@ json_struct! {
         attempt: u32,
         taken_at: Timestamp,
         commit: Option<String> = text(&checkpoint.work.commit),
-        held: Option<String> = checkpoint.work.held.clone(),
+        held: Option<String> = checkpoint.work.secret_found.clone(),
     }
 }
 

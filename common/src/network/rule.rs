@@ -100,7 +100,7 @@ impl Rule {
     pub fn parse_host(text: &str) -> Result<Self, Error> {
         let rule: Self = text.parse()?;
         let is_a_host = !rule.looks_at_requests() && rule.hosts != Hosts::Any;
-        crate::require!(is_a_host, "{} is no host for a secret; write HOST or HOST:PORT", quoted(text));
+        crate::require!(is_a_host, "{} is not a host for a secret; write HOST or HOST:PORT", quoted(text));
         Ok(rule)
     }
 

@@ -39,7 +39,7 @@ macro_rules! actions {
 actions! {
     ReadJob: "job.read", Viewer, Readers;
     /// A result in which a secret was found.
-    ReadHeldResult: "job.read_held", Submitter, Owner;
+    ReadResultWithSecret: "job.read_held", Submitter, Owner;
     PullJob: "job.pull", Viewer, Readers;
     /// Tell the hub that a result is safe elsewhere, so that it may be freed.
     ReleaseResult: "job.release", Viewer, Owner;

@@ -98,7 +98,7 @@ impl Backup {
     /// Gives a home that has no hub the one in `source`. Its settings come too, unless the home has its own.
     pub fn restore(home: &Home, source: &Path, master_key: Option<&Path>) -> Result<Self> {
         let backup = Self::load(&source.join(LABEL))?
-            .with_context(|| format!("{} is no backup, since it has no {LABEL}", source.display()))?;
+            .with_context(|| format!("{} is not a backup, since it has no {LABEL}", source.display()))?;
         let (hub, copy) = (home.folder(Daemon::Hub), source.join("hub"));
         let _lock = home.lock(Daemon::Hub)?;
         ensure!(

@@ -38,7 +38,7 @@ pub(crate) enum Blob {
 
 /// A checkpoint whose blobs are on disk.
 pub(crate) struct Upload {
-    pub standing: ResumePoint,
+    pub resume_point: ResumePoint,
     pub work: Work,
     /// With the shared objects that it builds on. `None` if there is no work, or it is as in the checkpoint before.
     pub pack: Option<(PackId, SourceManifest)>,
@@ -126,7 +126,7 @@ impl JobRecord {
     }
 
     /// Returns false if the upload lacks a pack that it needs.
-    fn take(&mut self, Upload { standing, work, pack, conversation }: Upload, now: Timestamp) -> bool {
+    fn take(&mut self, Upload { resume_point, work, pack, conversation }: Upload, now: Timestamp) -> bool {
         let (job, checkpoints) = (&mut self.job, &mut self.checkpoints);
         let Some((node, posture)) = job.node.clone().zip(job.posture) else { return false };
         match pack {
@@ -135,7 +135,7 @@ impl JobRecord {
             None if job.checkpoint.as_ref().is_some_and(|last| last.work.tips() == work.tips()) => {}
             None => return false,
         }
-        let ResumePoint { position, time_spent, conversation_of, account } = standing;
+        let ResumePoint { position, time_spent, conversation_of, account } = resume_point;
         let mut known_of = checkpoints.resumption.as_ref().and_then(|last| last.conversation_of);
         if conversation_of.is_some() && conversation.is_some() {
             (known_of, checkpoints.conversation) = (conversation_of, conversation);
@@ -168,7 +168,7 @@ impl Fleet {
             blobs.extend(pack.clone().map(|(pack, _)| Blob::Pack(pack)));
             blobs.extend(conversation.clone().map(Blob::Conversation));
         }
-        if let Some(mut record) = self.held(node, attempt).map(|held| (*held).clone())
+        if let Some(mut record) = self.assigned(node, attempt).map(|assigned| (*assigned).clone())
             && upload.is_none_or(|upload| record.take(upload, now))
         {
             record.checkpoints.answered = record.checkpoints.answered.max(answers);
@@ -187,16 +187,17 @@ impl Fleet {
         node: &Name,
         report: Report,
         result: Option<(PackId, SourceManifest)>,
-        standing: ResumePoint,
+        resume_point: ResumePoint,
         now: Timestamp,
     ) -> bool {
-        let Some(mut record) = self.held(node, &report.attempt).map(|held| (*held).clone()) else {
+        let Some(mut record) = self.assigned(node, &report.attempt).map(|assigned| (*assigned).clone())
+        else {
             return false;
         };
         if report.exit.ending.is_cut_short() {
             let conversation = record.conversation.clone();
             record.take(
-                Upload { standing, work: report.work.clone(), pack: result.clone(), conversation },
+                Upload { resume_point, work: report.work.clone(), pack: result.clone(), conversation },
                 now,
             );
             record.conversation = record.last_agents_conversation();
@@ -212,7 +213,7 @@ impl Fleet {
     /// Returns what `answered` comes to once the node has answered, or `None` if there is no node to ask.
     pub(crate) fn ask_for_checkpoint(&mut self, id: &JobId) -> Option<u32> {
         let mut record = self.copy(id).filter(|record| record.job.spec.source.is_some())?;
-        let name = record.holder()?.clone();
+        let name = record.assigned_node()?.clone();
         self.nodes.get(&name)?.session?;
         record.checkpoints.asked = record.checkpoints.asked.saturating_add(1);
         let asked = record.checkpoints.asked;

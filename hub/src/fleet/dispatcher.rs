@@ -34,15 +34,15 @@ struct Event {
 
 /// Jobs that a node holds, as they are on disk. It has only those that have changed since the fleet was loaded.
 #[derive(Clone, Default)]
-struct HeldJobs(Arc<Mutex<HashMap<JobId, Arc<JobRecord>>>>);
+struct AssignedJobs(Arc<Mutex<HashMap<JobId, Arc<JobRecord>>>>);
 
-impl HeldJobs {
+impl AssignedJobs {
     fn lock(&self) -> MutexGuard<'_, HashMap<JobId, Arc<JobRecord>>> {
         self.0.lock()
     }
 
     fn update(&self, record: &Arc<JobRecord>) {
-        match record.holder() {
+        match record.assigned_node() {
             Some(_) => self.lock().insert(record.job.id.clone(), record.clone()),
             None => self.lock().remove(&record.job.id),
         };
@@ -55,13 +55,13 @@ pub(crate) type DesiredUpdates = watch::Receiver<Arc<Desired>>;
 #[derive(Clone)]
 pub(crate) struct Dispatcher {
     events: mpsc::Sender<Event>,
-    held: HeldJobs,
+    assigned: AssignedJobs,
     pub watchers: Watchers,
 }
 
 struct FleetTask {
     fleet: Fleet,
-    held: HeldJobs,
+    assigned: AssignedJobs,
     /// Of the attempts that have ended since the last write.
     last_rows: Vec<LastRows>,
     links: HashMap<Name, watch::Sender<Arc<Desired>>>,
@@ -78,11 +78,11 @@ impl Dispatcher {
         settings: Arc<Settings>,
     ) -> anyhow::Result<Self> {
         let fleet = Fleet::restore(store.load_fleet().await?, settings, Timestamp::now());
-        let (watchers, held) = (Watchers::default(), HeldJobs::default());
+        let (watchers, assigned) = (Watchers::default(), AssignedJobs::default());
         let (events, queue) = mpsc::channel(QUEUE);
         let owner = FleetTask {
             fleet,
-            held: held.clone(),
+            assigned: assigned.clone(),
             last_rows: Vec::new(),
             links: HashMap::new(),
             sessions: 0,
@@ -91,7 +91,7 @@ impl Dispatcher {
             watchers: watchers.clone(),
         };
         tokio::spawn(owner.run(queue));
-        Ok(Self { events, held, watchers })
+        Ok(Self { events, assigned, watchers })
     }
 
     /// Returns if the task that owns the fleet has ended, which only a panic makes it do.
@@ -132,14 +132,18 @@ impl Dispatcher {
         .await
     }
 
-    /// Like [`Fleet::held`], but as a rule with no wait for the write that is under way.
-    pub(crate) async fn held(&self, node: &Name, attempt: &AttemptId) -> StoreResult<Option<Arc<JobRecord>>> {
-        let saved = self.held.lock().get(&attempt.job).cloned();
-        if let Some(record) = saved.filter(|record| record.is_held(node, attempt)) {
+    /// Like [`Fleet::assigned`], but as a rule with no wait for the write that is under way.
+    pub(crate) async fn assigned(
+        &self,
+        node: &Name,
+        attempt: &AttemptId,
+    ) -> StoreResult<Option<Arc<JobRecord>>> {
+        let saved = self.assigned.lock().get(&attempt.job).cloned();
+        if let Some(record) = saved.filter(|record| record.is_assigned_to(node, attempt)) {
             return Ok(Some(record));
         }
         let (node, attempt) = (node.clone(), attempt.clone());
-        self.apply(move |fleet, _| fleet.held(&node, &attempt)).await
+        self.apply(move |fleet, _| fleet.assigned(&node, &attempt)).await
     }
 
     /// `None` if the node is not enrolled.
@@ -217,10 +221,10 @@ impl FleetTask {
     }
 
     async fn commit(&mut self, now: Timestamp) -> StoreResult<()> {
-        let changes = self.fleet.settle(now);
+        let changes = self.fleet.schedule(now);
         let last_rows = std::mem::take(&mut self.last_rows);
         self.store.save_fleet(&changes.jobs, &changes.nodes, last_rows, changes.pending_events).await?;
-        changes.jobs.iter().for_each(|record| self.held.update(record));
+        changes.jobs.iter().for_each(|record| self.assigned.update(record));
         for (name, desired) in changes.desired {
             match (desired, self.links.get(&name)) {
                 (Some(desired), Some(link)) => drop(link.send_replace(Arc::new(desired))),
@@ -242,7 +246,7 @@ impl FleetTask {
     /// the same path as a restart.
     async fn recover(&mut self, mut error: StoreError, backoff: &mut Backoff) {
         self.links.clear();
-        self.held.lock().clear();
+        self.assigned.lock().clear();
         loop {
             tracing::error!("{error}");
             backoff.pause().await;

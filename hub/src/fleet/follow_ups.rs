@@ -26,7 +26,10 @@ impl JobRecord {
             return Err(Error::refused(format!("job {id} ended while it waited for job {awaited}"))
                 .hint("follow that one instead"));
         }
-        if earlier.job.why_held().is_some() && *submitter != self.job.submitter && !self.submitter_is_admin {
+        if earlier.job.secret_found().is_some()
+            && *submitter != self.job.submitter
+            && !self.submitter_is_admin
+        {
             return Err(Error::refused(format!("the result of job {id} is held back"))
                 .hint(format!("only {submitter} or an admin may build on it")));
         }
@@ -46,7 +49,7 @@ impl JobRecord {
         let result = own.map(|(commit, pack)| Snapshot { pack, commit }).or(earlier.starting_point());
         let base = spec.source.as_ref().map(Source::base);
         self.job.inherited = result.filter(|result| Some(&result.commit) != base);
-        self.job.work.held = earlier.job.why_held().cloned();
+        self.job.work.secret_found = earlier.job.secret_found().cloned();
         self.manifest.clone_from(&earlier.manifest);
         (self.is_waiting, self.job.reason) = (false, None);
         Ok(())
@@ -56,7 +59,7 @@ impl JobRecord {
         let reached_agent = self.job.progress.runs.iter().any(|run| self.is_agents(run));
         // Until its node has reported, `conversation` is no newer than the checkpoint's.
         let own = match self.assignment {
-            AssignmentState::Settled => self.conversation.clone(),
+            AssignmentState::Reported => self.conversation.clone(),
             _ => None,
         };
         own.or(self.last_agents_conversation()).or(self.continued.clone().filter(|_| !reached_agent))
@@ -72,8 +75,8 @@ impl Fleet {
 
     /// Returns false if the attempt is stale or another node's.
     pub(crate) fn set_conversation(&mut self, node: &Name, attempt: &AttemptId, blob: String) -> bool {
-        let Some(held) = self.held(node, attempt) else { return false };
-        self.save_job(JobRecord { conversation: Some(blob), ..(*held).clone() });
+        let Some(assigned) = self.assigned(node, attempt) else { return false };
+        self.save_job(JobRecord { conversation: Some(blob), ..(*assigned).clone() });
         true
     }
 

@@ -19,7 +19,7 @@ impl Fleet {
             record.is_paused_for_owner = is_in_use;
             record.checkpoints.is_leaving &= is_in_use || is_draining;
             if record.job.state != JobState::Lost {
-                record.show_as_held();
+                record.show_as_assigned();
             }
             let id = record.job.id.clone();
             self.nodes_to_tell.insert(name.clone());

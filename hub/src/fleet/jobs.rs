@@ -158,7 +158,7 @@ impl Fleet {
     pub(crate) fn cancel(&mut self, id: &JobId, by: &Name, now: Timestamp) {
         let Some(mut record) = self.copy(id).filter(|record| record.cancelled_by.is_none()) else { return };
         record.cancelled_by = Some(by.clone());
-        match record.holder() {
+        match record.assigned_node() {
             Some(node) => drop(self.nodes_to_tell.insert(node.clone())),
             None => {
                 self.scheduler.dequeue(&record.needs(), record.sequence);
@@ -187,22 +187,22 @@ impl Fleet {
                 }
             }
         }
-        self.nodes_to_tell.extend(record.holder().cloned());
+        self.nodes_to_tell.extend(record.assigned_node().cloned());
         self.save_job(record);
         true
     }
 
     /// The job, if this is its latest attempt and that node's to report on.
-    pub(crate) fn held(&self, node: &Name, attempt: &AttemptId) -> Option<Arc<JobRecord>> {
-        self.jobs.get(&attempt.job).filter(|record| record.is_held(node, attempt)).cloned()
+    pub(crate) fn assigned(&self, node: &Name, attempt: &AttemptId) -> Option<Arc<JobRecord>> {
+        self.jobs.get(&attempt.job).filter(|record| record.is_assigned_to(node, attempt)).cloned()
     }
 
     /// The node has the attempt. If it had been given up for lost, it is running again.
     pub(crate) fn accept(&mut self, node: &Name, attempt: &AttemptId) {
-        let Some(held) = self.held(node, attempt) else { return };
-        if held.assignment == AssignmentState::Assigned || held.job.state == JobState::Lost {
-            let mut record = JobRecord { assignment: AssignmentState::Accepted, ..(*held).clone() };
-            record.show_as_held();
+        let Some(assigned) = self.assigned(node, attempt) else { return };
+        if assigned.assignment == AssignmentState::Assigned || assigned.job.state == JobState::Lost {
+            let mut record = JobRecord { assignment: AssignmentState::Accepted, ..(*assigned).clone() };
+            record.show_as_assigned();
             self.save_job(record);
         }
     }
@@ -216,9 +216,9 @@ impl Fleet {
         result: Option<(PackId, SourceManifest)>,
         now: Timestamp,
     ) -> bool {
-        let Some(held) = self.held(node, &report.attempt) else { return false };
-        let mut record = (*held).clone();
-        self.release(&mut record, AssignmentState::Settled);
+        let Some(assigned) = self.assigned(node, &report.attempt) else { return false };
+        let mut record = (*assigned).clone();
+        self.release(&mut record, AssignmentState::Reported);
         self.finalise_usage(&mut record, now);
         let (pack, manifest) = result.unzip();
         record.manifest = manifest.or(record.manifest);
@@ -242,7 +242,8 @@ impl Fleet {
         } else {
             record.result_packs.extend(pack);
             let result = &mut record.job.work;
-            (result.commit, result.held) = (work.commit, work.held.or(result.held.take()));
+            (result.commit, result.secret_found) =
+                (work.commit, work.secret_found.or(result.secret_found.take()));
             result.side_branches.extend(work.side_branches);
             result.warnings = work.warnings;
             conclude(&mut record, exit, now);
@@ -319,7 +320,7 @@ impl Fleet {
     }
 
     pub(super) fn restore_job(&mut self, mut record: JobRecord) {
-        match record.holder() {
+        match record.assigned_node() {
             Some(name) => {
                 if !record.is_parked() {
                     self.scheduler.occupy(name, record.needs().demand);
@@ -350,7 +351,7 @@ impl Fleet {
     }
 
     fn release(&mut self, record: &mut JobRecord, assignment: AssignmentState) {
-        if let Some(name) = record.holder() {
+        if let Some(name) = record.assigned_node() {
             if !record.is_parked() {
                 self.scheduler.vacate(name, record.needs().demand);
             }
@@ -472,7 +473,7 @@ pub(super) fn set_aside(record: &mut JobRecord, work: Work, pack: Option<PackId>
         kept.side_branches.retain(|other| other.name != side.name);
         kept.side_branches.push(side);
     }
-    kept.held = kept.held.take().or(work.held);
+    kept.secret_found = kept.secret_found.take().or(work.secret_found);
     if !record.result_packs.contains(&pack) {
         record.result_packs.insert(0, pack);
     }

@@ -41,7 +41,7 @@ impl JobRecord {
     /// Must come before the attempt is released.
     pub(super) fn note_given_up(&mut self) {
         let (attempt, booked) = (self.job.attempt, self.job.progress.usage());
-        let node = self.holder().cloned();
+        let node = self.assigned_node().cloned();
         self.leases.given_up.extend(node.map(|node| GivenUp { attempt, node, booked, has_reported: false }));
     }
 }
@@ -49,11 +49,11 @@ impl JobRecord {
 impl Fleet {
     /// Returns false if the attempt is stale or another node's.
     pub(crate) fn renew_lease(&mut self, name: &Name, attempt: &AttemptId, now: Timestamp) -> bool {
-        let is_held = self.held(name, attempt).is_some();
-        if is_held {
+        let is_assigned_to = self.assigned(name, attempt).is_some();
+        if is_assigned_to {
             self.start_lease(name, now);
         }
-        is_held
+        is_assigned_to
     }
 
     /// For when the hub cannot tell how much time has passed.

@@ -177,7 +177,7 @@ impl Fleet {
         fleet
     }
 
-    /// When [`Self::settle`] must next be called even if nothing happens.
+    /// When [`Self::schedule`] must next be called even if nothing happens.
     fn next_deadline(&self) -> Option<Timestamp> {
         let lease = self.lease_ends.first().map(|(end, _)| *end);
         let park = self.parked.iter().map(|(until, _)| *until).find(|until| *until > self.settled_at);
@@ -185,7 +185,7 @@ impl Fleet {
     }
 
     /// Ends the leases and parks that are due, places what can be placed, and hands over all that has changed.
-    fn settle(&mut self, now: Timestamp) -> Changes {
+    fn schedule(&mut self, now: Timestamp) -> Changes {
         while let Some((_, name)) = self.lease_ends.first().filter(|(end, _)| *end <= now).cloned() {
             self.set_lease_end(&name, None);
             self.end_lease(&name, now);

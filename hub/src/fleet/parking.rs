@@ -39,7 +39,7 @@ impl JobRecord {
     }
 
     /// Gives it the state of a job that its node has.
-    pub(super) fn show_as_held(&mut self) {
+    pub(super) fn show_as_assigned(&mut self) {
         let job = &mut self.job;
         (job.exit_code, job.finished_at) = (None, None);
         (job.state, job.reason) = match job.progress.parked_until {
@@ -59,13 +59,13 @@ impl Fleet {
         mut progress: Progress,
         now: Timestamp,
     ) -> bool {
-        let Some(held) = self.held(node, attempt) else { return false };
-        let known = &held.job.progress;
+        let Some(assigned) = self.assigned(node, attempt) else { return false };
+        let known = &assigned.job.progress;
         // The node begins a park, and only the hub ends one.
         if progress.parks == known.parks || progress.parked_until.is_none() {
             progress.parked_until = known.parked_until;
         }
-        let is_repeat = match held.job.state {
+        let is_repeat = match assigned.job.state {
             // The hub has marked its own copy as partial.
             JobState::Lost => extent(&progress) == extent(known),
             _ => progress == *known,
@@ -73,15 +73,15 @@ impl Fleet {
         if is_repeat || extent(&progress) < extent(known) {
             return true;
         }
-        let mut record = (*held).clone();
+        let mut record = (*assigned).clone();
         record.job.progress = progress;
-        if record.is_parked() && !held.is_parked() {
+        if record.is_parked() && !assigned.is_parked() {
             self.scheduler.vacate(node, record.needs().demand);
         }
         if record.job.state != JobState::Lost {
-            record.show_as_held();
+            record.show_as_assigned();
         }
-        if record.parks_over() != held.parks_over() {
+        if record.parks_over() != assigned.parks_over() {
             self.nodes_to_tell.insert(node.clone());
         }
         self.record_usage(&mut record, now);
@@ -96,7 +96,9 @@ impl Fleet {
         let due = self.parked.iter().take_while(|(until, _)| *until <= now);
         for id in due.map(|(_, id)| id.clone()).collect::<Vec<JobId>>() {
             let Some(record) = self.jobs.get(&id).filter(|_| agent_room != Some(0)) else { continue };
-            let Some(node) = record.holder().filter(|node| self.can_go_on(node)).cloned() else { continue };
+            let Some(node) = record.assigned_node().filter(|node| self.can_go_on(node)).cloned() else {
+                continue;
+            };
             agent_room = agent_room.map(|room| room - 1);
             let (demand, claimed) = (record.needs().demand, claims.get(&node).copied().unwrap_or_default());
             if !self.scheduler.has_room(&node, demand, claimed) {
@@ -105,7 +107,7 @@ impl Fleet {
             }
             let mut record = (**record).clone();
             record.job.progress.parked_until = None;
-            record.show_as_held();
+            record.show_as_assigned();
             self.scheduler.occupy(&node, demand);
             self.nodes_to_tell.insert(node);
             self.save_job(record);

@@ -29,7 +29,8 @@ pub(crate) enum AssignmentState {
     Assigned,
     Accepted,
     /// Its node's final report is on record.
-    Settled,
+    #[serde(rename = "settled")]
+    Reported,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -98,7 +99,7 @@ impl JobRecord {
     }
 
     /// The node that may be running the job.
-    pub(crate) fn holder(&self) -> Option<&Name> {
+    pub(crate) fn assigned_node(&self) -> Option<&Name> {
         self.job
             .node
             .as_ref()
@@ -106,13 +107,13 @@ impl JobRecord {
     }
 
     /// Whether this is its latest attempt, and that node's to report on.
-    pub(super) fn is_held(&self, node: &Name, attempt: &AttemptId) -> bool {
-        self.holder() == Some(node) && self.job.attempt == attempt.number
+    pub(super) fn is_assigned_to(&self, node: &Name, attempt: &AttemptId) -> bool {
+        self.assigned_node() == Some(node) && self.job.attempt == attempt.number
     }
 
     /// Whether it can still change. A lost job can, for as long as its node may come back with it.
     pub(crate) fn is_active(&self) -> bool {
-        self.job.state == JobState::Queued || self.holder().is_some()
+        self.job.state == JobState::Queued || self.assigned_node().is_some()
     }
 
     /// The packs that hold what it inherited and what it made.

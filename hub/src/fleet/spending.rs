@@ -24,7 +24,8 @@ pub(crate) struct Spending {
     pub max_tokens: Option<u64>,
     pub halt: Option<String>,
     /// Whether `max_cost` is what the day's budget had left.
-    pub is_held_to_the_day: bool,
+    #[serde(rename = "is_held_to_the_day")]
+    pub is_capped_by_daily_budget: bool,
 }
 
 /// What one attempt reported on one day for one agent.
@@ -99,7 +100,7 @@ impl Fleet {
     pub(super) fn set_attempt_budget(&self, record: &mut JobRecord, now: Timestamp) {
         let of_day = self.left_today(now).filter(|_| record.job.spec.has(StepKind::Agent));
         record.spending.max_cost = record.cost_left().into_iter().chain(of_day).min();
-        record.spending.is_held_to_the_day = of_day.is_some() && record.spending.max_cost == of_day;
+        record.spending.is_capped_by_daily_budget = of_day.is_some() && record.spending.max_cost == of_day;
         record.spending.max_tokens = record.tokens_left();
         record.spending.halt = None;
         record.spending.earlier = record.job.usage.clone();
@@ -173,7 +174,7 @@ impl Fleet {
         let must_change = if stop.is_some() { &self.working_agents } else { &self.halted_agents };
         for mut record in must_change.iter().filter_map(|id| self.copy(id)).collect::<Vec<_>>() {
             record.spending.halt.clone_from(&stop);
-            self.nodes_to_tell.extend(record.holder().cloned());
+            self.nodes_to_tell.extend(record.assigned_node().cloned());
             self.save_job(record);
         }
     }

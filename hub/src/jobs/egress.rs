@@ -80,8 +80,8 @@ impl Jobs {
         loop {
             let record = self.store.get(&id).await?;
             let egress = self.egress_of(&record).await?;
-            let is_settled = egress.in_effect || record.job.state != JobState::Running;
-            if is_settled || tokio::time::timeout_at(deadline, watcher.changed()).await.is_err() {
+            let is_final = egress.in_effect || record.job.state != JobState::Running;
+            if is_final || tokio::time::timeout_at(deadline, watcher.changed()).await.is_err() {
                 return Ok(egress);
             }
         }

@@ -113,7 +113,7 @@ impl Jobs {
             .store
             .receipt(&record.attempt())
             .await?
-            .filter(|_| record.assignment == AssignmentState::Settled)
+            .filter(|_| record.assignment == AssignmentState::Reported)
         {
             Some(Ok(json)) => return Ok(json),
             Some(Err(refusal)) => format!("the hub did not countersign it: {refusal}"),

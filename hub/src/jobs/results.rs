@@ -32,8 +32,8 @@ impl Jobs {
         prefix: &str,
     ) -> Result<JobRecord, Error> {
         let record = self.store.job_for(caller, Action::ReadJob, prefix).await?;
-        if record.job.why_held().is_some() {
-            authorize(caller, Action::ReadHeldResult, &record.job)?;
+        if record.job.secret_found().is_some() {
+            authorize(caller, Action::ReadResultWithSecret, &record.job)?;
         }
         Ok(record)
     }
@@ -159,7 +159,7 @@ impl Jobs {
         let deadline = tokio::time::Instant::now() + CHECKPOINT_TIMEOUT;
         loop {
             let record = self.store.get(&id).await?;
-            let warning = match (record.holder(), asked) {
+            let warning = match (record.assigned_node(), asked) {
                 (None, _) => None,
                 (Some(node), None) => Some(format!("node {node} is offline")),
                 (Some(_), Some(asked)) if record.checkpoints.answered >= asked => {

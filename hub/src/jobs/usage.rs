@@ -75,8 +75,9 @@ impl Jobs {
         let by = request.by.iter().map(|word| wire::word(word, "way to sum usage"));
         let by: Vec<Dimension> = by.collect::<Result<_, _>>()?;
         let day = |text: &str| {
-            text.parse()
-                .map_err(|_| Error::invalid(format!("{} is no day", quoted(text))).hint("write YYYY-MM-DD"))
+            text.parse().map_err(|_| {
+                Error::invalid(format!("{} is not a day", quoted(text))).hint("write YYYY-MM-DD")
+            })
         };
         let rows = visible.spending_since(request.since.as_deref().map_or(Ok(Date::ZERO), day)?).await?;
         let mut origins = BTreeMap::new();

@@ -23,7 +23,7 @@ use muster_common::job::publish::{Publication, PublicationState, PublishMode};
 use muster_common::refuse_unless;
 
 /// How long a forge may go on with a request whose sender has gone.
-const SETTLING: SignedDuration = SignedDuration::from_secs(10);
+const FORGE_LAG: SignedDuration = SignedDuration::from_secs(10);
 
 const NO_CHANGE: &str = "the job left no change on its branch";
 
@@ -156,7 +156,7 @@ impl Delivery<'_> {
             if !publication.holds.is_empty() {
                 (publication.commits, publication.commit_count) = (commits, unpublished.commits.len());
                 publication.on_forge = on_forge.into_iter().cloned().collect();
-                return Ok(PublicationState::Held);
+                return Ok(PublicationState::AwaitingApproval);
             }
         }
 
@@ -244,11 +244,11 @@ impl Delivery<'_> {
     async fn open_pull(&mut self, target: &BranchName) -> Result<(), Error> {
         let now = Timestamp::now();
         // Not every forge refuses a second pull request while it is still making the first.
-        if let Some(settled) =
-            self.branch.opening_since.map(|since| since + SETTLING).filter(|settled| *settled > now)
+        if let Some(visible_at) =
+            self.branch.opening_since.map(|since| since + FORGE_LAG).filter(|visible_at| *visible_at > now)
         {
             let why = "the forge has not said whether it opened the pull request".to_owned();
-            return Err(Error::upstream(why).caused_by(RetryAt(settled)));
+            return Err(Error::upstream(why).caused_by(RetryAt(visible_at)));
         }
         let (branch, title, description) =
             (self.branch.name(), description::title(self.lineage), self.section().await?);

@@ -31,7 +31,7 @@ struct PublishOptions {
 }
 
 pub(super) fn check_has_no_secret(job: &Job) -> Result<(), Error> {
-    match job.why_held() {
+    match job.secret_found() {
         Some(why) => {
             Err(Error::refused(format!("the result of job {} can never be published: {why}", job.id)))
         }
@@ -184,11 +184,11 @@ impl Publisher {
 
     async fn check_approver(&self, job: &Job, approver: &Principal) -> Result<(), Error> {
         let by = &approver.name;
-        let is_held_for_others = job
+        let awaits_approval_for_others = job
             .publication
             .as_ref()
             .is_some_and(|publication| super::holds::need_a_second_person(&publication.holds));
-        if is_held_for_others
+        if awaits_approval_for_others
             && !approver.may(Action::ApproveAlone, Resource::Hub)
             && self.had_a_hand_in(job, by).await?
         {
@@ -225,7 +225,7 @@ impl Publisher {
         };
         let publication = &mut row.publication;
         refuse_unless!(
-            publication.state == PublicationState::Held,
+            publication.state == PublicationState::AwaitingApproval,
             "nothing of job {id} is held; its publication is in the state `{}`",
             publication.state
         );

@@ -63,7 +63,7 @@ impl Publisher {
                 .integer(retry_at.map_or(0, |at| at.as_millisecond()))
                 .integer(row.failures)
                 .text(serde_json::to_string(&row.publication)?)
-                .value(Value::Boolean(*state == PublicationState::Held));
+                .value(Value::Boolean(*state == PublicationState::AwaitingApproval));
         let conflict = format!("the publication of job {} has just changed; try again", row.job);
         self.db.write(vec![upsert.or_conflict(conflict)]).await?;
         self.changed.notify_one();

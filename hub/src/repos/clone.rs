@@ -210,7 +210,7 @@ impl ScratchClone<'_> {
     pub(super) async fn fetch(&self, reference: &str) -> Result<CommitId> {
         let is_plain = |character: char| !character.is_control() && !" :*+\\".contains(character);
         if reference.is_empty() || reference.starts_with('-') || !reference.chars().all(is_plain) {
-            bail!("{} is no branch, tag or commit", quoted(reference));
+            bail!("{} is not a branch, tag or commit", quoted(reference));
         }
         let name = match self.fetch_refs(true, &[&format!("+{reference}:refs/muster/wanted")]).await {
             Ok(()) => "refs/muster/wanted",

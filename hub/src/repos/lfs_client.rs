@@ -121,7 +121,7 @@ impl<'a> Http<'a> {
             .url()
             .as_str()
             .strip_suffix(FIRST_REQUEST)
-            .context("it redirects to something that is no repository")?
+            .context("it redirects to something that is not a repository")?
             .to_owned())
     }
 

@@ -91,7 +91,7 @@ fn merge_one(
         let _ = index.conflict_remove(OsStr::from_bytes(&side.path).as_ref());
     }
     for conflict in all {
-        found.extend(settle(repository, &mut index, conflict, branch.as_str())?);
+        found.extend(resolve(repository, &mut index, conflict, branch.as_str())?);
     }
     let mut message = format!("Merge branch '{branch}'\n");
     if !found.is_empty() {
@@ -108,7 +108,7 @@ fn merge_one(
 }
 
 /// Puts one version of the file in the index, and says what that is.
-fn settle(
+fn resolve(
     repository: &Repository,
     index: &mut Index,
     conflict: IndexConflict,

@@ -36,7 +36,7 @@ impl FromStr for PathPattern {
                 && !text.contains(char::is_control)
                 && !text.trim_start_matches('!').starts_with("./")
                 && parse(text).is_some(),
-            "{} is no pattern for paths; write it as in a .gitignore, such as /deploy or *.pem",
+            "{} is not a pattern for paths; write it as in a .gitignore, such as /deploy or *.pem",
             quoted(text)
         );
         Ok(Self(text.to_owned()))

@@ -77,7 +77,7 @@ impl Repositories {
                         users of the repository, with `muster repo set`.";
             anyhow!("{canonical}: {}{}", shorten(&describe(&error), 900), if is_trusted { "" } else { hint })
         })?;
-        ensure!(fetched == missing.commit, "{} is no commit", missing.commit);
+        ensure!(fetched == missing.commit, "{} is not a commit", missing.commit);
         Ok(clone)
     }
 

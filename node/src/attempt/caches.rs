@@ -5,7 +5,7 @@ use crate::attempt::folder::AttemptFolder;
 use crate::base::sandbox_dir::SandboxDir;
 use crate::sandbox::executor::ResolvedImage;
 use crate::workspace::caches::Caches;
-use crate::workspace::caches::{Key, Label, Saved};
+use crate::workspace::caches::{CacheKey, Label, Saved};
 use crate::workspace::worktree::Mirrors;
 use crate::workspace::worktree::{Warm, Worktree};
 use anyhow::Result;
@@ -26,7 +26,7 @@ pub(super) struct JobCaches<'a> {
 }
 
 impl JobCaches<'_> {
-    fn cache_key(&self, source: &Source, platform: &ResolvedImage, kinds: &[StepKind]) -> Key {
+    fn cache_key(&self, source: &Source, platform: &ResolvedImage, kinds: &[StepKind]) -> CacheKey {
         let record = &self.folder.record;
         let steps: Vec<_> = record.spec.steps.iter().filter(|step| kinds.contains(&step.kind)).collect();
         let kind = json!([
@@ -38,7 +38,7 @@ impl JobCaches<'_> {
             source.omit,
             steps
         ]);
-        Key { repository: source.repository.clone(), kind: sha256_hex(kind.to_string().as_bytes()) }
+        CacheKey { repository: source.repository.clone(), kind: sha256_hex(kind.to_string().as_bytes()) }
     }
 
     /// The same steps do something else on another commit. Somebody else's must be one that this job builds on anyway.
@@ -79,7 +79,7 @@ impl JobCaches<'_> {
             }
         }
         // What other checks made after the same setup is safe only for the person who chose those checks.
-        let [_, Key { repository, kind }] = &keys;
+        let [_, CacheKey { repository, kind }] = &keys;
         let is_own = |label: &Label| {
             (&label.key.repository, label.setup_kind.as_ref(), label.submitter.as_ref())
                 == (repository, Some(kind), Some(&self.folder.record.submitter))

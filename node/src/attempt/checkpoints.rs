@@ -100,7 +100,7 @@ impl Collector<'_> {
                 continue;
             }
             let mut work = self.search_for_secrets(&live, collected.work).await?;
-            work.held = work.held.or(self.folder.record.held.clone());
+            work.secret_found = work.secret_found.or(self.folder.record.secret_found.clone());
             work.warnings.clear();
             let (conversation_of, conversation) = conversation.unzip();
             let file = conversation.clone();

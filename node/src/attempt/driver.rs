@@ -31,7 +31,7 @@ use tokio::sync::watch;
 const PROMISE_TO_KEEP: &str = "keep";
 const MAX_LAST_WORDS: usize = 32_000;
 
-pub(super) enum Entry {
+pub(super) enum Beginning {
     /// With a sandbox that was started ahead, if there was one.
     New(Option<Started>),
     /// An earlier daemon accepted it, and one of its steps may be running.
@@ -48,10 +48,10 @@ struct Attempt<'a> {
 }
 
 #[rustfmt::skip]
-pub(super) async fn run(handles: &Handles, folder: &AttemptFolder, desired: watch::Receiver<DesiredState>, entry: Entry) {
+pub(super) async fn run(handles: &Handles, folder: &AttemptFolder, desired: watch::Receiver<DesiredState>, beginning: Beginning) {
     let Handles { hub, folders, settings, disk, mirrors, caches, trees, sandboxes, attester, roots, presence, .. } = handles;
-    let is_recovered = matches!(entry, Entry::Recovered);
-    let spare = if let Entry::New(spare) = entry { spare } else { None };
+    let is_recovered = matches!(beginning, Beginning::Recovered);
+    let spare = if let Beginning::New(spare) = beginning { spare } else { None };
     let uploader = Uploader::new(folder, desired.clone(), hub);
     let control = &Control::new(folder, desired, presence);
     let disk_guard = &DiskGuard { folder, control, disk, folders };

@@ -46,7 +46,7 @@ impl LeaseKeeper<'_> {
     /// The lease for a step to start under. `None` if the attempt needs none, or is told to stop first.
     pub(super) async fn await_lease(&self) -> Option<Lease> {
         self.folder.record.lease?;
-        let is_valid = |lease: &Option<Lease>| lease.is_some_and(|lease| lease.holds(uptime()));
+        let is_valid = |lease: &Option<Lease>| lease.is_some_and(|lease| lease.is_valid(uptime()));
         let mut lease = self.current.subscribe();
         if !is_valid(&lease.borrow()) {
             tracing::info!("its next step waits for the hub to renew its lease");

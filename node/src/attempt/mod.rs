@@ -47,7 +47,7 @@ use crate::workspace::caches::Caches;
 use crate::workspace::spare_trees::SpareTrees;
 use crate::workspace::worktree::Mirrors;
 use anyhow::Result;
-use driver::Entry;
+use driver::Beginning;
 use muster_common::base::ids::AttemptId;
 use muster_common::base::ids::Name;
 use muster_common::base::keys::PrivateKey;
@@ -120,7 +120,7 @@ impl Attempts {
             let (attempt, request_id) = (record.attempt.clone(), record.request_id.clone());
             attempts.spawn(attempt, request_id, DesiredState::default(), |node, desired| async move {
                 tracing::info!("picking up");
-                driver::run(&node, &AttemptFolder::new(&node, record), desired, Entry::Recovered).await;
+                driver::run(&node, &AttemptFolder::new(&node, record), desired, Beginning::Recovered).await;
             });
         }
         Ok(attempts)
@@ -228,7 +228,7 @@ async fn begin(
                     let _ = link.send(Message::Accepted((&attempt).into())).await;
                 }
             };
-            tokio::join!(tell, driver::run(&node, &folder, desired, Entry::New(spare)));
+            tokio::join!(tell, driver::run(&node, &folder, desired, Beginning::New(spare)));
         }
         Err(error) => {
             node.folders.discard(&node.folders.attempts.join(attempt.to_string()));

@@ -56,7 +56,7 @@ impl Collector<'_> {
         if is_whole {
             self.match_with_checks(checked_commit, &mut outcome);
         }
-        outcome.work.held = outcome.work.held.or(self.folder.record.held.clone());
+        outcome.work.secret_found = outcome.work.secret_found.or(self.folder.record.secret_found.clone());
         let conversation_of = self.save_conversation(is_whole && outcome.exit.ending.is_cut_short()).await;
         outcome.resume_point = is_whole
             .then(|| self.folder.resume_point(self.folder.position(), conversation_of).ok())
@@ -134,7 +134,7 @@ impl Collector<'_> {
             bail!("its result holds the secret {}, which must not leave the node", kept_here.name);
         }
         if !found.is_empty() {
-            work.held = Some(format!("it holds the secret {}", wire::strings(found).join(" and ")));
+            work.secret_found = Some(format!("it holds the secret {}", wire::strings(found).join(" and ")));
             work.side_branches
                 .iter_mut()
                 .for_each(|side| side.name = SideBranch::safe_name(&self.folder.masked(&side.name)));

@@ -56,7 +56,7 @@ impl AttemptFolder {
             base_commit: record.base().cloned(),
             result_commit: work.commit.clone(),
             side_branches: work.side_branches.clone(),
-            held: work.held.clone(),
+            secret_found: work.secret_found.clone(),
             ending: exit.ending,
             exit_code: (exit.ending == Ending::Exited).then_some(exit.code),
             posture: record.posture,

@@ -35,7 +35,8 @@ pub(super) struct Record {
     /// The result of an earlier job, from which this one's work starts.
     pub inherited: Option<CommitId>,
     /// Why its result is held back, whatever it does.
-    pub held: Option<String>,
+    #[serde(rename = "held")]
+    pub secret_found: Option<String>,
     pub branch_of: JobId,
     pub grant: Grant,
     pub limits: Limits,
@@ -153,7 +154,7 @@ impl Record {
             request_id: assignment.request_id,
             max_log_size: assignment.max_log_size,
             inherited: wire::parse_optional(assignment.inherited.map(|inherited| inherited.commit))?,
-            held: assignment.held,
+            secret_found: assignment.held,
             lease: assignment.lease_ms.map(Duration::from_millis),
             resumption: assignment.resumption.map(|json| wire::json(&json, "resumption")).transpose()?,
             branch_of: assignment.branch_of.try_into()?,

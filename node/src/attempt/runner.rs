@@ -176,7 +176,7 @@ impl Runner<'_> {
         }
         match self.folder.latest_mark() {
             Some((run, mark)) => self.finish_step(run, &mark, None).await,
-            None => self.folder.state_files.settled().await,
+            None => self.folder.state_files.await_proxy_exit().await,
         }
         // A spare may have been waiting for the step after one on the host.
         for sandbox in [&self.folder.sandbox, &self.folder.check_sandbox] {
@@ -212,7 +212,7 @@ impl Runner<'_> {
                 ran_out_of_memory = destroyed.await.unwrap_or_default();
             }
         }
-        self.folder.state_files.settled().await;
+        self.folder.state_files.await_proxy_exit().await;
         if !place.posture.is_confined()
             && let Err(error) = self.folder.tree_of(mark).hand_back().await
         {

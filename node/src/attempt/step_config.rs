@@ -76,8 +76,8 @@ impl StepInputs<'_> {
             rules.extend_from_slice(&grant.setup_rules);
         }
         rules.extend(agent.iter().flat_map(|agent| agent.rules.clone()));
-        let asking = spec.hold_ms.map(|hold| Asking {
-            hold: Duration::from_millis(hold),
+        let asking = spec.ask_timeout_ms.map(|timeout| Asking {
+            timeout: Duration::from_millis(timeout),
             ceiling: grant.ceiling.clone(),
             is_setup,
         });

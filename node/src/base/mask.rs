@@ -150,7 +150,7 @@ impl Masker {
         self.masked[from..self.gone].to_vec()
     }
 
-    pub(crate) fn held(&self) -> usize {
+    pub(crate) fn buffered(&self) -> usize {
         self.masked.len() - self.gone
     }
 
@@ -189,13 +189,16 @@ mod tests {
 
     #[test]
     fn what_is_held_back_says_nothing_about_a_value_that_the_job_does_not_have() {
-        let held = |is_bound, guess: &str| {
+        let buffered = |is_bound, guess: &str| {
             let mut masker = Masker::new(Patterns::for_log(&[secret("hunter2hunter2", is_bound)]).into());
             masker.feed(guess.as_bytes());
-            masker.held()
+            masker.buffered()
         };
-        assert_eq!([held(true, "a hunt"), held(true, "a hunx"), held(true, "a hunt\n")], [4, 4, 0]);
-        assert_eq!([held(false, "a hunt"), held(false, "a hunx")], [4, 0]);
+        assert_eq!(
+            [buffered(true, "a hunt"), buffered(true, "a hunx"), buffered(true, "a hunt\n")],
+            [4, 4, 0]
+        );
+        assert_eq!([buffered(false, "a hunt"), buffered(false, "a hunx")], [4, 0]);
     }
 
     #[test]

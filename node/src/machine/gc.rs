@@ -9,7 +9,7 @@ use crate::workspace::caches::Caches;
 use crate::workspace::spare_trees::SpareTrees;
 use crate::workspace::worktree::Mirrors;
 use anyhow::Result;
-use muster_common::base::disk::{self, pile_up};
+use muster_common::base::disk::{self, add_freed};
 use muster_common::base::ids::RepositoryId;
 use muster_common::config::settings::Settings;
 use muster_common::describe;
@@ -57,7 +57,7 @@ pub(crate) async fn keep_watch(gc: &Arc<Gc>) {
             let Sweep { freed, failure, .. } = in_background(gc, move |gc| free(gc, request)).await;
             freed
                 .iter()
-                .for_each(|pile| tracing::info!(pile.count, pile.bytes, "freed unused {}", pile.kind));
+                .for_each(|total| tracing::info!(total.count, total.bytes, "freed unused {}", total.kind));
             failure.iter().for_each(|failure| tracing::warn!("cannot free what is unused: {failure}"));
             swept_at = Some(Instant::now());
         }
@@ -80,7 +80,7 @@ pub(crate) async fn sweep(gc: &Arc<Gc>, order: SweepOrder) -> Sweep {
     in_background(gc, move |gc| {
         let mut sweep = free(gc, request)?;
         for folder in folders::entries(&gc.folders.kept)? {
-            pile_up(&mut sweep.kept, "undelivered_work", disk::size_of(&folder));
+            add_freed(&mut sweep.kept, "undelivered_work", disk::size_of(&folder));
         }
         Ok(sweep)
     })
@@ -101,7 +101,7 @@ fn free(gc: &Gc, SweepRequest { dry_run, older_than_ms }: SweepRequest) -> Resul
     };
     let mut freed = Vec::new();
     let mut discard = |kind, folder: &Path| {
-        pile_up(&mut freed, kind, disk::size_of(folder));
+        add_freed(&mut freed, kind, disk::size_of(folder));
         if !dry_run {
             gc.folders.discard(folder);
         }
@@ -119,7 +119,7 @@ fn free(gc: &Gc, SweepRequest { dry_run, older_than_ms }: SweepRequest) -> Resul
         }
     }
     for bytes in gc.caches.retire(is_old, dry_run) {
-        pile_up(&mut freed, "caches", bytes);
+        add_freed(&mut freed, "caches", bytes);
     }
     Ok(Sweep { freed, ..Sweep::default() })
 }

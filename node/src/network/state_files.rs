@@ -110,7 +110,7 @@ impl ProxyStateFiles {
     }
 
     /// Waits for the last proxy to write its last counts.
-    pub(crate) async fn settled(&self) {
+    pub(crate) async fn await_proxy_exit(&self) {
         let Ok(lock) = File::open(self.folder.join(LOCK)) else { return };
         let began = Instant::now();
         while lock.try_lock().is_err() && began.elapsed() < EXIT_TIMEOUT {

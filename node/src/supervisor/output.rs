@@ -1,6 +1,6 @@
 //! The supervisor's end of the step's pipes, the log and the journal.
 
-use super::protocol::{Entry, OVER_BUDGET};
+use super::protocol::{JournalEntry, OVER_BUDGET};
 use crate::base::mask::Masker;
 use muster_common::job::log::{self, LogStream};
 use rustix::io::Errno;
@@ -29,7 +29,7 @@ impl Appender {
         log::append(&mut self.unwritten, stream, data);
     }
 
-    pub(super) fn add_entry(&mut self, entry: &Entry) -> io::Result<()> {
+    pub(super) fn add_entry(&mut self, entry: &JournalEntry) -> io::Result<()> {
         serde_json::to_writer(&mut self.unwritten, entry)?;
         self.unwritten.push(b'\n');
         Ok(())

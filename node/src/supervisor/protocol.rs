@@ -23,7 +23,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub(super) const VERSION: u32 = 2;
-/// A packet from the proxy that starts with this is no note, but the reason to stop the step as over budget.
+/// A packet from the proxy that starts with this is not a note, but the reason to stop the step as over budget.
 pub(crate) const OVER_BUDGET: u8 = 0;
 
 /// From a sandbox, the first one comes with a socket that listens on the sandbox's loopback, for the egress proxy.
@@ -156,7 +156,7 @@ impl Handles {
 /// One line of a step's journal.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Entry {
+pub(super) enum JournalEntry {
     /// On disk before the step starts, so that no daemon starts it again.
     Started {
         mark: RunPosition,

@@ -6,7 +6,7 @@ use super::overflow::Overflow;
 use super::pause::{Change, Pause};
 use super::processes::{self, ProcessTree};
 use super::protocol::{Control, Stop};
-use super::protocol::{Entry, Greeting, Handles, Start};
+use super::protocol::{Greeting, Handles, JournalEntry, Start};
 use super::watch::Watcher;
 use crate::base::clock::uptime;
 use crate::base::confine::Ruleset;
@@ -71,7 +71,7 @@ impl Record<'_> {
         self.overflow.add(&mut self.log, stream, data);
         let watcher = self.watcher.as_mut().filter(|_| stream == LogStream::Stdout);
         if let Some(state) = watcher.and_then(|watcher| watcher.feed(data)) {
-            let _ = self.journal.add_entry(&Entry::Agent(state.into()));
+            let _ = self.journal.add_entry(&JournalEntry::Agent(state.into()));
             self.journal.write_some();
         }
     }
@@ -81,9 +81,9 @@ impl Record<'_> {
         overflow.finish(&mut log);
         log.commit()?;
         if let Some(watcher) = watcher {
-            journal.add_entry(&Entry::Agent(watcher.finish().into()))?;
+            journal.add_entry(&JournalEntry::Agent(watcher.finish().into()))?;
         }
-        journal.add_entry(&Entry::Ended { exit, at: Timestamp::now() })?;
+        journal.add_entry(&JournalEntry::Ended { exit, at: Timestamp::now() })?;
         Ok(journal.commit()?)
     }
 }
@@ -106,7 +106,7 @@ pub(super) fn step(
     handles.listener.set_nonblocking(true)?;
 
     let mut journal = Appender::new(handles.journal);
-    journal.add_entry(&Entry::Started { mark: start.mark.clone(), at: Timestamp::now() })?;
+    journal.add_entry(&JournalEntry::Started { mark: start.mark.clone(), at: Timestamp::now() })?;
     journal.commit()?;
     let mut supervisor = Supervisor {
         start,
@@ -199,7 +199,7 @@ impl Supervisor<'_> {
 
     fn end_of_lease(&self) -> Option<Exit> {
         let why = "it was stopped at the end of its lease: its node had no word from the hub";
-        self.lease.filter(|lease| !lease.holds(uptime())).map(|_| Exit::because(Ending::Lost, why))
+        self.lease.filter(|lease| !lease.is_valid(uptime())).map(|_| Exit::because(Ending::Lost, why))
     }
 
     /// TERM, and then the grace period, as far as the lease has room for it.
@@ -261,7 +261,7 @@ impl Supervisor<'_> {
             }
         };
         self.record.keep(LogStream::Note, note.as_bytes());
-        let _ = self.record.journal.add_entry(&Entry::Pauses(self.pause.so_far));
+        let _ = self.record.journal.add_entry(&JournalEntry::Pauses(self.pause.so_far));
         self.record.journal.write_some();
     }
 

@@ -1,6 +1,6 @@
 //! The folder that holds one job's log and control socket, and a journal for each run of a step. It is never mounted in a sandbox.
 
-use super::protocol::{Entry, Handles, RunPosition};
+use super::protocol::{Handles, JournalEntry, RunPosition};
 use super::watch::AgentState;
 use anyhow::{Context, Result};
 use jiff::Timestamp;
@@ -64,22 +64,22 @@ impl Spool {
     /// `None` if that run has not started.
     pub(crate) fn journal(&self, run: usize) -> Result<Option<Journal>> {
         let bytes = files::read_if_present(&self.folder.join(journal(run)))?.unwrap_or_default();
-        let entry = |line| serde_json::from_slice::<Entry>(line).ok();
+        let entry = |line| serde_json::from_slice::<JournalEntry>(line).ok();
         let mut lines = bytes.split(|byte| *byte == b'\n');
         let mut journal = Journal::default();
-        if let Some(Entry::Started { mark, at }) = lines.next().and_then(entry) {
+        if let Some(JournalEntry::Started { mark, at }) = lines.next().and_then(entry) {
             (journal.mark, journal.started_at) = (mark, at);
         }
-        if let Some(Entry::Pauses(pauses)) =
+        if let Some(JournalEntry::Pauses(pauses)) =
             lines.clone().rfind(|line| line.starts_with(b"{\"pauses\"")).and_then(entry)
         {
             journal.pauses = pauses;
         }
         for entry in lines.rev().filter_map(entry) {
             match entry {
-                Entry::Ended { exit, at } => journal.end = Some((exit, at)),
-                Entry::Agent(state) => return Ok(Some(Journal { agent: *state, ..journal })),
-                Entry::Started { .. } | Entry::Pauses(_) => {}
+                JournalEntry::Ended { exit, at } => journal.end = Some((exit, at)),
+                JournalEntry::Agent(state) => return Ok(Some(Journal { agent: *state, ..journal })),
+                JournalEntry::Started { .. } | JournalEntry::Pauses(_) => {}
             }
         }
         Ok((!bytes.is_empty()).then_some(journal))
@@ -102,7 +102,11 @@ impl Spool {
         self.mend_log()?;
         let mut journal = self.append_to(&journal(run))?;
         // The supervisor may have left half a line.
-        writeln!(journal, "\n{}", serde_json::to_string(&Entry::Ended { exit, at: Timestamp::now() })?)?;
+        writeln!(
+            journal,
+            "\n{}",
+            serde_json::to_string(&JournalEntry::Ended { exit, at: Timestamp::now() })?
+        )?;
         Ok(journal.sync_data()?)
     }
 

@@ -17,7 +17,7 @@ const LABEL: &str = "cache.json";
 
 /// Jobs share a cache only if they agree in all of this.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Key {
+pub(crate) struct CacheKey {
     pub repository: RepositoryId,
     /// A digest of the steps that filled it, the isolation, the image, the user, the folders and the variables.
     pub kind: String,
@@ -26,7 +26,7 @@ pub(crate) struct Key {
 /// This is a stored format: add fields, with defaults.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Label {
-    pub key: Key,
+    pub key: CacheKey,
     pub commit: CommitId,
     /// The `kind` that it would have without its checks.
     #[serde(default)]
@@ -95,7 +95,7 @@ impl Caches {
         self.saved.lock()
     }
 
-    pub(crate) fn find(&self, key: &Key) -> Option<Arc<Saved>> {
+    pub(crate) fn find(&self, key: &CacheKey) -> Option<Arc<Saved>> {
         self.find_by(|label| label.key == *key)
     }
 

@@ -23,7 +23,7 @@ fn a_link_works_once_and_a_session_lasts_until_sign_out_or_revocation() {
     let policy = first.get("/").has(200).header("content-security-policy").to_owned();
     assert!(policy.starts_with("default-src 'none'") && !policy.contains("unsafe"), "{policy}");
 
-    // A link's secret is no cookie, and a cookie's is no link.
+    // A link's secret is not a cookie, and a cookie's is not a link.
     let (unused, (name, secret)) = (person.ok(&["console"]), first.cookie.split_once('=').unwrap());
     Visitor { site: site.clone(), cookie: format!("{name}={}", unused.rsplit('/').next().unwrap()) }
         .get("/")

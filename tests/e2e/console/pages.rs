@@ -41,7 +41,7 @@ fn jobs_are_filtered_searched_and_paged() {
     assert_eq!(found(""), ids);
     let backwards = follow(&admin, "/jobs?after=0", "prev").into_iter().rev().collect();
     assert_eq!(listed(backwards), ids);
-    assert_has(&admin.get("/jobs?state=nonsense").has(422).body, "is no job state");
+    assert_has(&admin.get("/jobs?state=nonsense").has(422).body, "is not a known job state");
     assert_has(&admin.page("/"), "109 queued");
 }
 

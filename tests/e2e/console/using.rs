@@ -26,7 +26,7 @@ fn an_operator_runs_a_job_allows_its_host_reads_its_change_and_drains_its_node()
     browser.click("summary", "limits");
     browser.fill("timeout", "soon");
     browser.click("button", "Run the job");
-    browser.sees(".fault", "Timeout: soon is no duration");
+    browser.sees(".fault", "Timeout: soon is not a duration");
     assert_eq!(browser.value("document.querySelector('[name=command]').value"), script);
     assert_eq!(browser.value("document.querySelector('[aria-invalid]').name"), "timeout");
     browser.fill("timeout", "10m");

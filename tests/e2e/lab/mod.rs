@@ -220,7 +220,7 @@ pub(crate) fn files_under(folder: &Path) -> Vec<PathBuf> {
 }
 
 /// The files beneath a folder that hold these bytes.
-pub(crate) fn files_holding(folder: &Path, needle: &[u8]) -> Vec<PathBuf> {
+pub(crate) fn files_containing(folder: &Path, needle: &[u8]) -> Vec<PathBuf> {
     let holds = |file: &PathBuf| {
         file.is_file()
             && std::fs::read(file)

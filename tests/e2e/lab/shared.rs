@@ -76,7 +76,7 @@ impl Machine {
 
     /// Waits until the latest of the hub's words on leading is this.
     #[track_caller]
-    pub(crate) fn await_standing(&self, expected: &str) {
+    pub(crate) fn await_state(&self, expected: &str) {
         until(&format!("the hub {expected}"), || {
             let log = self.hub_log();
             let mut words =

@@ -60,7 +60,7 @@ impl Args {
         let options = Options { prompt, ..given }.over(file.unwrap_or_default());
         // Mistakes are found before any daemon is started.
         let mut specs = options.specs()?;
-        let (client, warning) = settle_source(&context, &options, &mut specs).await?;
+        let (client, warning) = resolve_source(&context, &options, &mut specs).await?;
 
         let interrupts = follow::interrupts()?;
         let jobs = submit::all(&client, specs, &options).await?;
@@ -73,7 +73,7 @@ impl Args {
 }
 
 /// Tells each job where it starts, and returns the connection to the hub that now has that.
-async fn settle_source(
+async fn resolve_source(
     context: &Context,
     options: &Options,
     specs: &mut [JobSpec],

@@ -69,7 +69,7 @@ impl Answers {
         };
         let is_terminal = std::io::stdin().is_terminal();
         if is_terminal {
-            // What was typed before the question is no answer to it.
+            // What was typed before the question is not an answer to it.
             let _ = rustix::termios::tcflush(std::io::stdin(), rustix::termios::QueueSelector::IFlush);
         }
         let _ = write!(std::io::stderr(), "muster: {wish}. Allow it for this repository's jobs? [y/N] ");

@@ -105,12 +105,12 @@ impl Project {
 }
 
 pub(super) async fn projects(tree: &Tree<'_>) -> Vec<Project> {
-    let may_hold_one = |path: &&str| {
+    let may_contain_one = |path: &&str| {
         path.split('/').count() <= DEEPEST
             && path.split('/').all(|name| !name.starts_with('.') && !NOT_PROJECTS.contains(&name))
     };
     // A folder sorts before those in it.
-    let below = tree.files.iter().filter_map(|file| Some(file.rsplit_once('/')?.0)).filter(may_hold_one);
+    let below = tree.files.iter().filter_map(|file| Some(file.rsplit_once('/')?.0)).filter(may_contain_one);
     let paths: BTreeSet<&str> = below.chain([""]).collect();
     let mut found: Vec<Project> = Vec::new();
     for folder in paths.into_iter().map(|path| Folder { tree, path }) {

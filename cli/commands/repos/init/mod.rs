@@ -177,7 +177,7 @@ impl Args {
         let secrets: Vec<SecretName> = wire::parse_all(&[&known.secrets[..], &known.setup_secrets].concat())?;
         let spec = JobSpec {
             source,
-            hold_ms: is_admin.then(|| (self.hold.as_millis() as u64).max(1)),
+            ask_timeout_ms: is_admin.then(|| (self.hold.as_millis() as u64).max(1)),
             allow: if is_admin { Vec::new() } else { self.allow.clone() },
             ..defaults.trial(&secrets)
         };

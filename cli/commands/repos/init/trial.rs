@@ -92,7 +92,7 @@ impl<'a> Trial<'a> {
         loop {
             let is_last_look = self.has_ended.get();
             match self.next_question().await? {
-                Some(question) if !self.was_cancelled.get() => self.settle(question, &mut answers).await?,
+                Some(question) if !self.was_cancelled.get() => self.answer(question, &mut answers).await?,
                 _ if is_last_look => return Ok(()),
                 _ => tokio::time::sleep(QUESTION_POLL).await,
             }
@@ -118,7 +118,7 @@ impl<'a> Trial<'a> {
         Ok(next)
     }
 
-    async fn settle(&self, question: Question, answers: &mut Answers) -> Result<()> {
+    async fn answer(&self, question: Question, answers: &mut Answers) -> Result<()> {
         self.screen.borrow_mut().start_line();
         self.backlog.replace(Some(Vec::new()));
         let mut allowed = answers.to(&question).await;

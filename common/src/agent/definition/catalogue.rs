@@ -55,7 +55,7 @@ impl Agents {
         self.subscription_keys().any(|key| key == name)
     }
 
-    /// Where any agent sends a key of this name. It is empty for a secret that is no agent's key.
+    /// Where any agent sends a key of this name. It is empty for a secret that is not an agent's key.
     pub fn maker_hosts(&self, name: &str) -> Vec<Rule> {
         let hosts = self.all().flat_map(|agent| agent.key(name).map_or(&[][..], |key| agent.hosts_of(key)));
         hosts.cloned().collect::<std::collections::BTreeSet<_>>().into_iter().collect()
@@ -211,7 +211,7 @@ pub(super) fn check_variable(name: &str) -> Result<(), Error> {
     require!(
         name.starts_with(|first: char| !first.is_ascii_digit())
             && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_'),
-        "{} is no name of a variable; use letters, digits and `_`",
+        "{} is not a name of a variable; use letters, digits and `_`",
         quoted(name)
     );
     Ok(())

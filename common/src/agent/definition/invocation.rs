@@ -182,7 +182,7 @@ pub fn model_name(text: &str) -> Result<String, Error> {
         text.len() <= 200
             && text.starts_with(|first: char| first.is_ascii_alphanumeric())
             && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._:/@[]+".contains(&byte)),
-        "{} is no name of a model",
+        "{} is not a name of a model",
         quoted(text)
     );
     Ok(text.to_owned())

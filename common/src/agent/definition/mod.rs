@@ -45,7 +45,7 @@ pub struct Agent {
     /// For an endpoint without a key.
     pub keyless_env: BTreeMap<String, String>,
 
-    /// The endpoint of a job that names none and has a key that is no subscription's.
+    /// The endpoint of a job that names none and has a key that is not a subscription's.
     pub default_endpoint: Option<String>,
     /// The preferred one first.
     pub keys: Vec<Key>,

@@ -81,19 +81,19 @@ fn a_mistake_in_a_definition_is_named_with_its_key() {
     for (toml, expected) in [
         (
             "claude.host-argumnets = []",
-            "`claude`: `host-argumnets` is no key of an agent; did you mean `host_arguments`?",
+            "`claude`: `host-argumnets` is not a key of an agent; did you mean `host_arguments`?",
         ),
         ("mine.arguments = []", "`program` is missing"),
         ("claude.arguments = '-p'", "arguments: invalid type: string \"-p\", expected a list"),
-        ("claude.events = 'codx'", "events: `codx` is no format of events; did you mean `codex`?"),
+        ("claude.events = 'codx'", "events: `codx` is not a known format of events; did you mean `codex`?"),
         ("claude.keys = [{ name = 'A', subscripton = true }]", "did you mean `subscription`?"),
         ("claude.hosts = ['https://example.com']", "hosts: "),
-        ("claude.hosts = ['*']", "no host for a secret"),
+        ("claude.hosts = ['*']", "not a host for a secret"),
         ("claude.arguments = ['{prompt}']", "prompt_arguments"),
         ("claude.resume_arguments = ['{sesion}']", "did you mean `session`?"),
         ("claude.conversation = ['*']", "so that no login"),
         ("claude.conversation = ['../{session}']", "must lie in the state folder"),
-        ("claude.env = { 'A=B' = '' }", "no name of a variable"),
+        ("claude.env = { 'A=B' = '' }", "not a name of a variable"),
     ] {
         assert_refused(read(toml), expected);
     }
@@ -103,10 +103,10 @@ fn a_mistake_in_a_definition_is_named_with_its_key() {
 fn what_an_agent_cannot_do_or_could_mistake_for_a_flag_is_refused() {
     let (codex, cursor) = (built_in("codex"), built_in("cursor"));
     assert_refused(codex.invocation(&ask(" ")), "empty");
-    assert_refused(codex.invocation(&Ask { model: Some("--yolo"), ..ask("go") }), "no name of a model");
+    assert_refused(codex.invocation(&Ask { model: Some("--yolo"), ..ask("go") }), "not a name of a model");
     assert_refused(
         codex.invocation(&Ask { session: Some("--last"), ..ask("go") }),
-        "no id of a conversation",
+        "not an id of a conversation",
     );
     for endpoint in
         ["example.com", "http://a:b@example.com", "http://example.com/\"", "ftp://example.com", "http://"]

@@ -81,7 +81,7 @@ pub enum Event {
         is_error: bool,
         text: String,
     },
-    /// A line that is no known event.
+    /// A line that is not a known event.
     Unknown(String),
 }
 

@@ -24,7 +24,7 @@ pub struct Summary {
     pub warnings: Vec<crate::base::warning::Warning>,
     /// The last total that the agent gave for the whole conversation. Keep it for [`Self::resuming`].
     pub conversation_tokens: Tokens,
-    settled: UsageTotals,
+    finished: UsageTotals,
     /// The requests that no total has covered yet: the recent ones singly, and the sum of the others.
     recent: VecDeque<Request>,
     older: UsageTotals,
@@ -110,20 +110,20 @@ impl Summary {
 
     /// Of this run alone, so far.
     pub fn usage(&self) -> Usage {
-        self.bill().usage
+        self.totals().usage
     }
 
     /// Of this run alone, if the agent priced all of it.
     pub fn cost(&self) -> Option<Money> {
-        let bill = self.bill();
-        (bill.usage.tokens().is_some() && !bill.lacks_a_cost).then_some(bill.cost)
+        let totals = self.totals();
+        (totals.usage.tokens().is_some() && !totals.lacks_a_cost).then_some(totals.cost)
     }
 
-    fn bill(&self) -> UsageTotals {
-        let mut bill = self.settled.clone();
-        bill.add(&self.older.usage, (!self.older.lacks_a_cost).then_some(self.older.cost));
-        self.recent.iter().for_each(|request| bill.add_request(request));
-        bill
+    fn totals(&self) -> UsageTotals {
+        let mut totals = self.finished.clone();
+        totals.add(&self.older.usage, (!self.older.lacks_a_cost).then_some(self.older.cost));
+        self.recent.iter().for_each(|request| totals.add_request(request));
+        totals
     }
 
     fn count(&mut self, spent: &Spent) {
@@ -147,14 +147,14 @@ impl Summary {
             Spent::Run { usage, cost } => {
                 let mut requests = std::mem::take(&mut self.older);
                 self.recent.drain(..).for_each(|request| requests.add_request(&request));
-                self.settled.add(&usage.with_tiers_of(&requests.usage), cost);
+                self.finished.add(&usage.with_tiers_of(&requests.usage), cost);
             }
             Spent::Conversation(total) => {
                 let earlier = std::mem::replace(&mut self.conversation_tokens, total);
                 // A total that has shrunk was counted afresh.
                 let is_afresh = total.total() < earlier.total();
                 let new = if is_afresh { total } else { total.combine(earlier, u64::saturating_sub) };
-                self.settled.add(&Usage::of(None, new), None);
+                self.finished.add(&Usage::of(None, new), None);
             }
         }
     }

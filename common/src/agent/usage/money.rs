@@ -37,7 +37,7 @@ impl FromStr for Money {
     fn from_str(text: &str) -> Result<Self, Error> {
         let number = text.trim().trim_start_matches('$');
         number.parse().ok().and_then(Self::from_dollars).ok_or_else(|| {
-            Error::invalid(format!("{} is no amount of dollars", quoted(text)))
+            Error::invalid(format!("{} is not an amount of dollars", quoted(text)))
                 .hint("write a number, as in 5 or 0.25")
         })
     }

@@ -72,7 +72,7 @@ impl Options {
             after: None,
             continues: false,
             group: None,
-            hold_ms: None,
+            ask_timeout_ms: None,
             revision: None,
         }
     }

@@ -2,8 +2,8 @@ use super::*;
 use crate::Error;
 use crate::agent::Agents;
 use crate::agent::usage::Money;
-use crate::job::spec::{JobSpec, StepKind};
 use crate::job::spec::Step;
+use crate::job::spec::{JobSpec, StepKind};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
@@ -82,7 +82,10 @@ fn every_listed_key_is_read() {
     for key in keys::KEYS.iter().map(|key| key.name) {
         let fault =
             Options::read("job.toml", format!("{key} = [[{{}}]]").as_bytes()).unwrap_err().to_string();
-        assert!(fault.starts_with(&format!("job.toml:1: {key}: ")) && !fault.contains("no key"), "{fault}");
+        assert!(
+            fault.starts_with(&format!("job.toml:1: {key}: ")) && !fault.contains("not a key"),
+            "{fault}"
+        );
     }
 }
 

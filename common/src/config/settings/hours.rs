@@ -60,7 +60,7 @@ impl FromStr for Hours {
             (Some(days), Some(minutes)) if minutes.0 != minutes.1 && minutes.0 < WHOLE_DAY => {
                 Ok(Self { text: text.trim().to_owned(), days, minutes })
             }
-            _ => Err(Error::invalid(format!("{} is no stretch of time", quoted(text)))
+            _ => Err(Error::invalid(format!("{} is not a range of times", quoted(text)))
                 .hint("use the 24-hour clock, as in 22:00-07:00, Mon-Fri 19:00-08:00 or Sat-Sun")),
         }
     }

@@ -185,7 +185,7 @@ impl Settings {
             match nearest(&name) {
                 Some(known) if known != name && !is_other_variable(&name) => {
                     let meant = known.to_uppercase();
-                    return Err(Error::invalid(format!("{variable} is no setting"))
+                    return Err(Error::invalid(format!("{variable} is not a setting"))
                         .hint(format!("did you mean MUSTER_{meant}?")));
                 }
                 Some(known) if known == name && !value.is_empty() => {
@@ -262,9 +262,9 @@ fn nearest(name: &str) -> Option<&'static str> {
 
 fn unknown(name: &str) -> Error {
     Error::invalid(match nearest(name) {
-        Some(known) => format!("{} is no setting; did you mean `{known}`?", quoted(name)),
+        Some(known) => format!("{} is not a setting; did you mean `{known}`?", quoted(name)),
         None => format!(
-            "{} is no setting; they stand at the top level, and are {}",
+            "{} is not a setting; they stand at the top level, and are {}",
             quoted(name),
             NAMES.join(", ")
         ),
@@ -334,7 +334,7 @@ mod tests {
     #[test]
     fn a_mistake_is_named_with_its_place_and_its_mend() {
         for (toml, variables, expected) in [
-            ("slot = 3", &[][..], "muster.toml: `slot` is no setting; did you mean `slots`?"),
+            ("slot = 3", &[][..], "muster.toml: `slot` is not a setting; did you mean `slots`?"),
             ("allow-host = []", &[], "did you mean `allow_host`?"),
             ("[node]\nslots = 1", &[], "top level"),
             ("[labels]\nslots = 1", &[], "move it above"),
@@ -343,7 +343,7 @@ mod tests {
             ("slots = ", &[], "line 1"),
             ("cpus = 1\r\nslots =\u{a0}1", &[], "Line 2 holds U+00A0"),
             ("cpus = 1\rslots = 1\r", &[], "lone carriage return"),
-            ("[agents.claude]\nprogam = 'x'", &[], "muster.toml: agents: `claude`: `progam` is no key"),
+            ("[agents.claude]\nprogam = 'x'", &[], "muster.toml: agents: `claude`: `progam` is not a key"),
             ("[prices.'gpt-5.5']\ninput = 'x'", &[], "muster.toml: prices: `gpt-5.5`: input: give the"),
             ("", &[("MUSTER_EXECUTER", "host")], "did you mean MUSTER_EXECUTOR?"),
             ("", &[("MUSTER_EXECUTOR", "podman")], "MUSTER_EXECUTOR: Podman"),

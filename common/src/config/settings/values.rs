@@ -52,7 +52,7 @@ pub fn duration(text: &str) -> Result<Duration, Error> {
         .ok()
         .filter(|duration| !duration.is_zero() && *duration <= MAX_DURATION)
         .ok_or_else(|| {
-            Error::invalid(format!("{} is no duration", quoted(text)))
+            Error::invalid(format!("{} is not a duration", quoted(text)))
                 .hint("give a unit, as in 30s, 10m or 2h")
         })
 }
@@ -106,7 +106,7 @@ pub fn size(text: &str) -> Result<u64, Error> {
     let bytes = text.trim().parse::<bytesize::ByteSize>().ok().map(|size| size.as_u64());
     // A small bare number was surely meant as megabytes or gigabytes.
     bytes.filter(|bytes| *bytes >= 1_000_000).ok_or_else(|| {
-        Error::invalid(format!("{} is no size of 1MB or more", quoted(text)))
+        Error::invalid(format!("{} is not a size of 1MB or more", quoted(text)))
             .hint("give a unit, as in 512MiB or 2GiB")
     })
 }
@@ -114,7 +114,7 @@ pub fn size(text: &str) -> Result<u64, Error> {
 pub fn millicpus(text: &str) -> Result<u64, Error> {
     let cpus = text.trim().parse::<f64>().ok().filter(|cpus| (0.01..=100_000.0).contains(cpus));
     cpus.map(|cpus| (cpus * 1000.0).round() as u64).ok_or_else(|| {
-        Error::invalid(format!("{} is no number of CPUs", quoted(text)))
+        Error::invalid(format!("{} is not a number of CPUs", quoted(text)))
             .hint("give 0.01 or more, as in 0.5 or 4")
     })
 }
@@ -125,7 +125,7 @@ pub fn tokens(text: &str) -> Result<u64, Error> {
     // Without a unit, 500.000 may be meant as either of two numbers.
     let count = scaled('k', 1e3).or(scaled('m', 1e6)).or(plain.parse::<u64>().ok().map(|count| count as f64));
     count.filter(|count| (1.0..=1e15).contains(count)).map(|count| count.round() as u64).ok_or_else(|| {
-        Error::invalid(format!("{} is no number of tokens", quoted(text)))
+        Error::invalid(format!("{} is not a number of tokens", quoted(text)))
             .hint("write one as in 20000, 500k or 2M")
     })
 }
@@ -144,7 +144,7 @@ pub fn address(text: &str) -> Result<String, Error> {
     require!(
         text.parse::<std::net::SocketAddr>().is_ok()
             || text.rsplit_once(':').is_some_and(|(host, port)| is_host(host) && port.parse::<u16>().is_ok()),
-        "{} is no address; write HOST:PORT, as in hub.example.com:7411 or [::1]:7411",
+        "{} is not an address; write HOST:PORT, as in hub.example.com:7411 or [::1]:7411",
         quoted(text)
     );
     Ok(text.to_owned())

@@ -40,7 +40,9 @@ impl Gate {
                 Some(commit) => objections.push(format!("the job ended at commit {commit}, not at {wanted}")),
                 None => objections.push(format!("the job had no repository, so it did not end at {wanted}")),
             }
-            objections.extend(receipt.held.iter().map(|why| format!("the job's result is held back: {why}")));
+            objections.extend(
+                receipt.secret_found.iter().map(|why| format!("the job's result is held back: {why}")),
+            );
         }
         match (receipt.ending, receipt.exit_code) {
             _ if !self.success => {}

@@ -59,7 +59,8 @@ pub struct Receipt {
     pub result_commit: Option<CommitId>,
     pub side_branches: Vec<SideBranch>,
     /// Why the result must not be published, if it must not.
-    pub held: Option<String>,
+    #[serde(rename = "held")]
+    pub secret_found: Option<String>,
     pub ending: Ending,
     /// Only if the job exited by itself.
     pub exit_code: Option<i32>,

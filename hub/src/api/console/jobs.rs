@@ -39,7 +39,7 @@ fn filter(query: &Form) -> Result<JobFilter, Problem> {
         repository: None,
         words: words.map(|word| word.chars().take(240).collect()).collect(),
         is_unreviewed: query.has("review") && query.raw("review") != "held",
-        is_held: query.raw("review") == "held",
+        has_secret: query.raw("review") == "held",
     })
 }
 

@@ -57,7 +57,8 @@ impl From<String> for Failure {
 pub(crate) fn parse_url(text: &str) -> Result<Url, Error> {
     let url = Url::parse(text).ok().filter(|url| ["https", "http"].contains(&url.scheme()));
     let url = url.filter(|_| text.len() <= 2048).ok_or_else(|| {
-        Error::invalid("that is no URL for a webhook").hint("one looks like https://example.com/hooks/muster")
+        Error::invalid("that is not a URL for a webhook")
+            .hint("one looks like https://example.com/hooks/muster")
     })?;
     require!(url.port() != Some(0), "a webhook's URL needs a real port, not 0");
     Ok(url)

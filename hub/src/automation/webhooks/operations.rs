@@ -49,7 +49,7 @@ fn checked_states(states: Vec<String>, topics: &BTreeSet<Topic>) -> Result<Vec<S
     let possible: BTreeSet<&str> = chosen.flat_map(Topic::states).copied().collect();
     if let Some(state) = states.iter().find(|state| !possible.contains(state.as_str())) {
         let possible = wire::strings(possible).join(", ");
-        return Err(Error::invalid(format!("{} is no state of these topics", quoted(state)))
+        return Err(Error::invalid(format!("{} is not a state of these topics", quoted(state)))
             .hint(format!("use one of {possible}")));
     }
     Ok(states.into_iter().collect::<BTreeSet<_>>().into_iter().collect())

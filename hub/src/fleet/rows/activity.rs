@@ -35,7 +35,7 @@ const POINTS: [(&str, &str); 3] = [
     ),
 ];
 
-fn stretch(row: &Row) -> StoreResult<TimeBucket> {
+fn bucket(row: &Row) -> StoreResult<TimeBucket> {
     let passing = |at: usize| StoreResult::Ok(Counts { jobs: row.get(at)?, early_by: row.get(at + 1)? });
     Ok(TimeBucket {
         submitted: passing(0)?,
@@ -49,7 +49,7 @@ fn stretch(row: &Row) -> StoreResult<TimeBucket> {
 
 impl VisibleJobs {
     /// Between two times in milliseconds.
-    pub(crate) async fn stretch(&self, from: i64, to: i64) -> StoreResult<TimeBucket> {
+    pub(crate) async fn bucket(&self, from: i64, to: i64) -> StoreResult<TimeBucket> {
         let mut query = sql("SELECT * FROM").integer(from).integer(to);
         for (index, (point, more)) in POINTS.into_iter().enumerate() {
             query = query.then(format!(
@@ -59,7 +59,7 @@ impl VisibleJobs {
     ));
             query = self.scope.limit_by(query, "submitter").then(format!(") AS {point}"));
         }
-        self.db.total(query, stretch).await
+        self.db.total(query, bucket).await
     }
 
     /// How many jobs are queued, and how many are running or paused.

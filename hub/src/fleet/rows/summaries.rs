@@ -26,7 +26,7 @@ pub(crate) struct JobFilter {
     /// Only results that nobody has pulled or published.
     pub is_unreviewed: bool,
     /// Only those whose publication waits for approval.
-    pub is_held: bool,
+    pub has_secret: bool,
 }
 
 /// Where a page of jobs is, by their sequence numbers.
@@ -130,7 +130,7 @@ impl VisibleJobs {
         if filter.is_unreviewed {
             query = query.then(format!("AND {UNREVIEWED}"));
         }
-        if filter.is_held {
+        if filter.has_secret {
             query = query.then("AND id IN (SELECT job FROM publications WHERE awaits_approval)");
         }
         self.fetch_jobs(
@@ -164,7 +164,7 @@ impl VisibleJobs {
     }
 
     /// Those whose publication waits for approval.
-    pub(crate) async fn held_jobs(&self, limit: usize) -> StoreResult<Vec<JobRecord>> {
+    pub(crate) async fn jobs_awaiting_approval(&self, limit: usize) -> StoreResult<Vec<JobRecord>> {
         let query = jobs_among(
             "SELECT sequence FROM publications CROSS JOIN jobs WHERE id = job AND awaits_approval",
         );

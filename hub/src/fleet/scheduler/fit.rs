@@ -170,7 +170,7 @@ pub(crate) enum Obstacle {
     MemoryBusy {
         free: u64,
     },
-    HeldForLargerJob,
+    ReservedForLargerJob,
 }
 
 impl Obstacle {
@@ -187,7 +187,7 @@ impl Obstacle {
             Self::NoFreeSlot { .. }
                 | Self::CpusBusy { .. }
                 | Self::MemoryBusy { .. }
-                | Self::HeldForLargerJob
+                | Self::ReservedForLargerJob
         )
     }
 }
@@ -262,7 +262,7 @@ impl fmt::Display for Obstacle {
             Self::NoFreeSlot { has } => write!(out, "has no free slot ({has} in all)"),
             Self::CpusBusy { free } => write!(out, "has only {} CPUs free", cpus(*free)),
             Self::MemoryBusy { free } => write!(out, "has only {} of memory free", ByteSize(*free)),
-            Self::HeldForLargerJob => write!(out, "is keeping its room for a job that has waited longer"),
+            Self::ReservedForLargerJob => write!(out, "is keeping its room for a job that has waited longer"),
         }
     }
 }
@@ -321,7 +321,7 @@ pub(super) fn shortages(
     demand: Resources,
     size: Resources,
     used: Resources,
-    held: Resources,
+    reserved: Resources,
 ) -> Vec<Obstacle> {
     let free = size.minus(used);
     let mut found = Vec::new();
@@ -334,8 +334,8 @@ pub(super) fn shortages(
     if demand.memory_bytes > free.memory_bytes {
         found.push(Obstacle::MemoryBusy { free: free.memory_bytes });
     }
-    if found.is_empty() && !free.minus(held).covers(demand) {
-        found.push(Obstacle::HeldForLargerJob);
+    if found.is_empty() && !free.minus(reserved).covers(demand) {
+        found.push(Obstacle::ReservedForLargerJob);
     }
     found
 }

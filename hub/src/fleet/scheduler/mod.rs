@@ -45,7 +45,7 @@ pub(crate) struct Scheduler {
     nodes: Nodes,
     lanes: BTreeMap<Arc<Needs>, Lane>,
     /// The node that keeps room for each lane that has one.
-    holds: BTreeMap<Arc<Needs>, Name>,
+    reservations: BTreeMap<Arc<Needs>, Name>,
     last_turn: BTreeMap<Name, u64>,
     turns: u64,
     claims: BTreeMap<Name, Resources>,
@@ -61,7 +61,7 @@ impl Scheduler {
         if node.offer == offer && node.unavailable == unavailable {
             return;
         }
-        self.end_hold_on(name);
+        self.end_reservation_on(name);
         self.nodes.change(name, |node| (node.offer, node.unavailable) = (offer, unavailable));
         if let Some(node) = self.nodes.get(name).filter(|node| node.unavailable.is_none()) {
             for (needs, lane) in self.lanes.iter_mut().filter(|(_, lane)| lane.is_unsuited) {
@@ -72,7 +72,7 @@ impl Scheduler {
     }
 
     pub(crate) fn remove_node(&mut self, name: &Name) {
-        self.end_hold_on(name);
+        self.end_reservation_on(name);
         self.stirred |= self.nodes.remove(name).is_some();
     }
 
@@ -91,7 +91,7 @@ impl Scheduler {
         lane.jobs.remove(&sequence);
         if lane.jobs.is_empty() {
             self.lanes.remove(needs);
-            self.stirred |= self.release_hold(needs);
+            self.stirred |= self.release_reservation(needs);
         }
     }
 
@@ -175,7 +175,7 @@ impl Scheduler {
                 continue;
             }
             if needs.has_agent && self.is_closed_to_agents() {
-                if self.release_hold(&needs) {
+                if self.release_reservation(&needs) {
                     self.stirred = true;
                     return;
                 }
@@ -197,7 +197,7 @@ impl Scheduler {
             self.last_turn.insert(needs.submitter.clone(), self.turns);
             self.dequeue(&needs, rank.2);
             placements.push(placement);
-            if self.release_hold(&needs) {
+            if self.release_reservation(&needs) {
                 self.stirred = true;
                 return;
             }
@@ -218,7 +218,7 @@ impl Scheduler {
 
     fn leave_waiting(&mut self, needs: &Arc<Needs>) {
         if self.nodes.any_suits(needs) {
-            self.hold_room(needs);
+            self.reserve_room(needs);
         } else if let Some(lane) = self.lanes.get_mut(needs) {
             lane.is_unsuited = true;
         }
@@ -226,28 +226,28 @@ impl Scheduler {
 
     /// Has the node that is nearest to fitting the lane keep room for it. Slots alone need no hold: any job that
     /// ends frees a whole one, and then rank decides.
-    fn hold_room(&mut self, needs: &Arc<Needs>) {
+    fn reserve_room(&mut self, needs: &Arc<Needs>) {
         let wants_room = needs.demand.millicpus > 0 || needs.demand.memory_bytes > 0;
-        if !wants_room || self.holds.contains_key(needs) {
+        if !wants_room || self.reservations.contains_key(needs) {
             return;
         }
         if let Some(name) = self.nodes.nearest(needs).cloned() {
-            self.stirred |= self.end_hold_on(&name);
-            self.nodes.change(&name, |node| node.held_for = Some(needs.clone()));
-            self.holds.insert(needs.clone(), name);
+            self.stirred |= self.end_reservation_on(&name);
+            self.nodes.change(&name, |node| node.reserved_for = Some(needs.clone()));
+            self.reservations.insert(needs.clone(), name);
         }
     }
 
-    /// Returns whether there was one, as does [`Self::end_hold_on`].
-    fn release_hold(&mut self, needs: &Needs) -> bool {
-        self.holds
+    /// Returns whether there was one, as does [`Self::end_reservation_on`].
+    fn release_reservation(&mut self, needs: &Needs) -> bool {
+        self.reservations
             .remove(needs)
-            .and_then(|name| self.nodes.change(&name, |node| node.held_for = None))
+            .and_then(|name| self.nodes.change(&name, |node| node.reserved_for = None))
             .is_some()
     }
 
-    fn end_hold_on(&mut self, name: &Name) -> bool {
-        let holder = self.nodes.get(name).and_then(|node| node.held_for.clone());
-        holder.is_some_and(|holder| self.release_hold(&holder))
+    fn end_reservation_on(&mut self, name: &Name) -> bool {
+        let reserver = self.nodes.get(name).and_then(|node| node.reserved_for.clone());
+        reserver.is_some_and(|reserver| self.release_reservation(&reserver))
     }
 }

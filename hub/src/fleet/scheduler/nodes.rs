@@ -20,7 +20,7 @@ pub(super) struct Node {
     pub used: Resources,
     pub repositories: BTreeSet<RepositoryId>,
     /// The lane that it keeps room for, so that a stream of small jobs cannot starve a large one.
-    pub held_for: Option<Arc<Needs>>,
+    pub reserved_for: Option<Arc<Needs>>,
     /// What parked jobs wait to have back.
     pub claimed: Resources,
     listing: Option<Listing>,
@@ -39,13 +39,15 @@ impl Node {
         if !found.is_empty() {
             return found;
         }
-        let holder =
-            self.held_for.as_deref().filter(|holder| *holder != needs && holder.priority >= needs.priority);
+        let reserver = self
+            .reserved_for
+            .as_deref()
+            .filter(|reserver| *reserver != needs && reserver.priority >= needs.priority);
         fit::shortages(
             needs.demand,
             offer.size,
             self.used,
-            holder.map_or_else(Resources::default, |lane| lane.demand).plus(self.claimed),
+            reserver.map_or_else(Resources::default, |lane| lane.demand).plus(self.claimed),
         )
     }
 
@@ -219,7 +221,7 @@ impl Nodes {
             if shortfall != Resources::default()
                 && nearest.is_none_or(|nearest| (shortfall, &*listing.name) < nearest)
                 && let Some((name, node)) = self.node_of(listing)
-                && node.held_for.as_ref().is_none_or(|holder| holder.priority < needs.priority)
+                && node.reserved_for.as_ref().is_none_or(|reserver| reserver.priority < needs.priority)
                 && node.suits(name, needs)
             {
                 nearest = Some((shortfall, name));

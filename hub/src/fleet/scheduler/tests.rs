@@ -95,7 +95,7 @@ fn small_jobs_do_not_starve_a_large_one_and_one_that_fits_nowhere_blocks_nothing
     bench.finish("n", 1);
     assert_eq!(bench.place(), ["weightless@n"]);
     let small = needs("c", with_cpus(1));
-    assert_eq!(bench.scheduler.explain(&small).next().unwrap().1, [Obstacle::HeldForLargerJob]);
+    assert_eq!(bench.scheduler.explain(&small).next().unwrap().1, [Obstacle::ReservedForLargerJob]);
 
     bench.finish("n", 1);
     assert_eq!(bench.place(), ["large@n"]);

@@ -19,18 +19,18 @@ fn agent_job() -> JobSpec {
 impl World {
     fn start(&mut self, person: &str, spec: JobSpec) -> JobId {
         let id = self.submit(person, spec).unwrap();
-        self.settle();
+        self.schedule();
         id
     }
 
     fn spend(&mut self, id: &JobId, tokens: u64, park: Option<i64>) {
         self.work((self.saved_jobs[id].attempt(), 0), tokens, park);
-        self.settle();
+        self.schedule();
     }
 
     fn end(&mut self, id: &JobId, ending: Ending) {
         self.report(0, self.saved_jobs[id].attempt(), ending);
-        self.settle();
+        self.schedule();
     }
 
     fn why(&self, id: &JobId) -> String {
@@ -103,7 +103,11 @@ fn a_held_result_passes_only_to_its_owner_and_stays_held() {
     let report = Report {
         attempt: world.saved_jobs[&first].attempt(),
         exit: Exit { ending: Ending::Exited, code: 0, reason: None },
-        work: Work { commit: Some(result.commit.clone()), held: Some("a key".into()), ..Work::default() },
+        work: Work {
+            commit: Some(result.commit.clone()),
+            secret_found: Some("a key".into()),
+            ..Work::default()
+        },
     };
     world.fleet.finish(
         &world.nodes[0].name,
@@ -111,7 +115,7 @@ fn a_held_result_passes_only_to_its_owner_and_stays_held() {
         Some((result.pack.clone(), manifest.clone())),
         world.now,
     );
-    world.settle();
+    world.schedule();
     assert!(world.saved_jobs[&strangers].job.reason.as_ref().unwrap().contains("only owner or an admin"));
 
     // It changes nothing, so it passes on what it inherited.
@@ -120,7 +124,7 @@ fn a_held_result_passes_only_to_its_owner_and_stays_held() {
     let third = world.start("owner", after(&own));
     let JobRecord { job, manifest: needed, .. } = &world.saved_jobs[&third];
     assert_eq!(
-        (&job.inherited, needed, job.work.held.as_deref()),
+        (&job.inherited, needed, job.work.secret_found.as_deref()),
         (&Some(result), &Some(manifest), Some("a key"))
     );
 }

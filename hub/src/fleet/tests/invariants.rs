@@ -44,9 +44,10 @@ impl World {
             self.fleet.jobs.values().filter(|record| record.job.state == JobState::Queued).count()
         );
         for node in &self.nodes {
-            let held = self.saved_jobs.values().filter(|record| record.holder() == Some(&node.name));
-            let held = held.filter(|record| record.job.progress.parked_until.is_none());
-            let used = held.fold(Resources::default(), |sum, record| sum.plus(record.needs().demand));
+            let assigned =
+                self.saved_jobs.values().filter(|record| record.assigned_node() == Some(&node.name));
+            let assigned = assigned.filter(|record| record.job.progress.parked_until.is_none());
+            let used = assigned.fold(Resources::default(), |sum, record| sum.plus(record.needs().demand));
             assert!(node.machine.size.covers(used), "a node is overbooked");
             assert_eq!(self.fleet.scheduler.used(&node.name), used);
             // Room may stand empty only while it is kept for a job that needs more of it.

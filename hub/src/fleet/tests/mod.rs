@@ -330,7 +330,7 @@ impl World {
                 };
                 let before = gist(&self.saved_jobs[&attempt.job]);
                 self.fleet.report_progress(&self.nodes[node].name, &attempt, progress, now);
-                self.settle();
+                self.schedule();
                 assert_eq!(gist(&self.saved_jobs[&attempt.job]), before, "an old report changed a job");
             }
             Event::Cancel(_) | Event::Report(..) | Event::Repeat(_) => {}
@@ -370,7 +370,7 @@ impl World {
                 self.fleet = Fleet::restore(saved, self.settings.clone(), now);
             }
         }
-        self.settle();
+        self.schedule();
     }
 
     fn submit(&mut self, person: &str, spec: JobSpec) -> Result<JobId, String> {
@@ -404,7 +404,7 @@ impl World {
         progress.parked_until = park.map(|seconds| self.now + SignedDuration::from_secs(seconds));
 
         let (name, record) = (&self.nodes[node].name, &self.saved_jobs[&attempt.job]);
-        let is_current = record.attempt() == attempt && record.holder() == Some(name);
+        let is_current = record.attempt() == attempt && record.assigned_node() == Some(name);
         assert_eq!(self.fleet.report_progress(name, &attempt, progress.clone(), self.now), is_current);
         if is_current {
             *self.tokens_by_day.entry(self.now.as_second() / DAY).or_default() += tokens;
@@ -432,7 +432,7 @@ impl World {
 
     fn report(&mut self, node: usize, attempt: AttemptId, ending: Ending) {
         let (node, record) = (&mut self.nodes[node], &self.saved_jobs[&attempt.job]);
-        let is_current = record.attempt() == attempt && record.holder() == Some(&node.name);
+        let is_current = record.attempt() == attempt && record.assigned_node() == Some(&node.name);
         node.attempts.remove(&attempt);
         let report = Report { attempt, exit: Exit { ending, code: 0, reason: None }, work: Work::default() };
         assert_eq!(
@@ -442,8 +442,8 @@ impl World {
         );
     }
 
-    fn settle(&mut self) {
-        let changes = self.fleet.settle(self.now);
+    fn schedule(&mut self) {
+        let changes = self.fleet.schedule(self.now);
         self.saved_nodes.extend(changes.nodes);
         let (mut placed, mut woken) = (Vec::new(), Vec::new());
         for record in changes.jobs {
@@ -472,7 +472,7 @@ impl World {
         self.check_books();
         self.check_jobs();
         if !placed.is_empty() {
-            self.settle();
+            self.schedule();
         }
     }
 
@@ -484,7 +484,7 @@ impl World {
             self.nodes[number].draining = false;
             self.fleet.set_draining(&self.nodes[number].name, false);
             self.connect(number, true, false);
-            self.settle();
+            self.schedule();
         }
         while let Some((number, attempt)) = self
             .nodes
@@ -493,7 +493,7 @@ impl World {
             .find_map(|(number, node)| Some((number, node.attempts.first()?.clone())))
         {
             self.report(number, attempt, Ending::Exited);
-            self.settle();
+            self.schedule();
         }
         for record in self.saved_jobs.values().filter(|record| record.is_active() && !record.is_waiting) {
             assert!(!self.nodes.iter().any(|node| !node.revoked && node.suits(record)), "a job was starved");

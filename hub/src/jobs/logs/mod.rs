@@ -240,9 +240,9 @@ impl Logs {
 pub(crate) fn cut_short(record: &JobRecord, attempt: u32, length: u64) -> Option<LogChunk> {
     let node = match record.given_up(attempt) {
         Some(given_up) => (!given_up.has_reported).then_some(&given_up.node),
-        None => {
-            record.holder().filter(|_| record.job.state == JobState::Lost && record.job.attempt == attempt)
-        }
+        None => record
+            .assigned_node()
+            .filter(|_| record.job.state == JobState::Lost && record.job.attempt == attempt),
     }?;
     let note = format!("the log of attempt {attempt} is cut short: node {node} has not sent its end");
     let frames = vec![LogFrame { stream: LogStream::Note.into(), data: note.into() }];

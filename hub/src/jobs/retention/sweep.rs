@@ -9,7 +9,7 @@ use crate::fleet::JobRecord;
 use crate::storage::blobs::Key;
 use crate::storage::db::StoreResult;
 use jiff::Timestamp;
-use muster_common::base::disk::pile_up;
+use muster_common::base::disk::add_freed;
 use muster_common::job::JobState;
 use muster_proto::v1::{Sweep, SweepRequest};
 use serde_json::Value;
@@ -122,7 +122,7 @@ impl Sweeper<'_> {
         if !self.dry_run && !jobs.is_empty() {
             logs.free_logs(&jobs, self.now).await?;
         }
-        sizes.into_iter().for_each(|size| pile_up(&mut self.report.freed, "logs", size));
+        sizes.into_iter().for_each(|size| add_freed(&mut self.report.freed, "logs", size));
         Ok(())
     }
 
@@ -154,13 +154,13 @@ impl Sweeper<'_> {
             for pack in &record.result_packs {
                 size += self.retention.storage.blobs.size(&Key::pack(pack)).await?;
             }
-            pile_up(&mut self.report.kept, "uncollected_results", size);
+            add_freed(&mut self.report.kept, "uncollected_results", size);
         }
         Ok(collected_at.is_some_and(|at| at < self.results_before))
     }
 
     async fn free_blobs(&mut self, newest: i64) -> StoreResult<()> {
-        let (retention, mut keys, mut piles) = (self.retention, Vec::new(), self.report.freed.clone());
+        let (retention, mut keys, mut totals) = (self.retention, Vec::new(), self.report.freed.clone());
         let mut sized = Vec::new();
         for (key, kind) in std::mem::take(&mut self.expired) {
             if !self.needed.contains(&key) {
@@ -175,13 +175,13 @@ impl Sweeper<'_> {
         let _freeing = retention.freeing.write().await;
         self.visit_jobs_after(newest).await?;
         for (size, kind, key) in sized.into_iter().filter(|(_, _, key)| !self.needed.contains(&key.0)) {
-            pile_up(&mut piles, kind, size);
+            add_freed(&mut totals, kind, size);
             keys.push(key);
         }
         if !self.dry_run {
             retention.storage.freed.free_blobs(&keys, self.now).await?;
         }
-        self.report.freed = piles;
+        self.report.freed = totals;
         Ok(())
     }
 }

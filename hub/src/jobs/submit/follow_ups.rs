@@ -44,7 +44,7 @@ impl Submitter {
         let mut spec = JobSpec { source: source_for(caller, &record.job), ..spec };
         record.default_limits.remove_from(&mut spec);
         if !caller.may(Action::ReuseVariables, &record.job) {
-            (spec.env, spec.hold_ms) = Default::default();
+            (spec.env, spec.ask_timeout_ms) = Default::default();
         }
         Ok(spec)
     }
@@ -63,8 +63,8 @@ impl Submitter {
                 Error::refused(format!("job {id} is still {state}")).hint("wait for it or cancel it first")
             );
         }
-        let spec = JobSpec { hold_ms: None, publish, ..self.spec_to_reuse(caller, &record)? };
-        let may_read_work = job.why_held().is_none() || caller.may(Action::ReadHeldResult, job);
+        let spec = JobSpec { ask_timeout_ms: None, publish, ..self.spec_to_reuse(caller, &record)? };
+        let may_read_work = job.secret_found().is_none() || caller.may(Action::ReadResultWithSecret, job);
         let from_checkpoint = job.state == JobState::Lost && !request.afresh && may_read_work;
         Ok((spec, Some(Retry { of: record.into(), from_checkpoint })))
     }

@@ -40,7 +40,7 @@ impl NodeLinks {
         let attempt: AttemptId = attempt.try_into()?;
         let (name, renewed) = (caller.name.clone(), attempt.clone());
         if !self.fleet.apply(move |fleet, now| fleet.renew_lease(&name, &renewed, now)).await? {
-            return Err(self.not_held(&caller.name, &attempt).await?);
+            return Err(self.not_assigned(&caller.name, &attempt).await?);
         }
         Ok(())
     }
@@ -91,7 +91,7 @@ impl NodeLinks {
     ) -> Result<Items<proto::PackChunk>, Error> {
         authorize(caller, Action::RunAttempts, Resource::Hub)?;
         let record =
-            self.held(&caller.name, &wire::required(request.attempt, "attempt")?.try_into()?).await?;
+            self.assigned(&caller.name, &wire::required(request.attempt, "attempt")?.try_into()?).await?;
         let (Some(source), Some(manifest)) = (&record.job.spec.source, &record.manifest) else {
             return Err(Error::refused("the job has no repository"));
         };
@@ -177,7 +177,7 @@ impl NodeLinks {
         attempt: proto::Attempt,
     ) -> Result<proto::FetchSecretsResponse, Error> {
         authorize(caller, Action::RunAttempts, Resource::Hub)?;
-        let record = self.held(&caller.name, &attempt.try_into()?).await?;
+        let record = self.assigned(&caller.name, &attempt.try_into()?).await?;
         let name = caller.name.clone();
         let allow_host = self.fleet.apply(move |fleet, _| fleet.allow_host(&name)).await?;
         let allow_host = allow_host.ok_or_else(|| Error::refused("a quarantined node gets no secrets"))?;

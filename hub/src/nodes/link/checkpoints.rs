@@ -21,13 +21,13 @@ use tempfile::TempPath;
 use tokio_stream::StreamExt;
 
 /// What a node says of its tree, if that can be true of this job.
-pub(crate) fn standing(record: &JobRecord, json: &str) -> Result<ResumePoint, Error> {
-    let (job, standing): (_, ResumePoint) = (&record.job, wire::json(json, "standing")?);
+pub(crate) fn resume_point(record: &JobRecord, json: &str) -> Result<ResumePoint, Error> {
+    let (job, resume_point): (_, ResumePoint) = (&record.job, wire::json(json, "standing")?);
     require!(
-        job.posture.is_some_and(|posture| steps_agree(&job.spec, posture, &standing.account.steps)),
+        job.posture.is_some_and(|posture| steps_agree(&job.spec, posture, &resume_point.account.steps)),
         "the checkpoint's steps are not the job's"
     );
-    Ok(standing)
+    Ok(resume_point)
 }
 
 impl NodeLinks {
@@ -38,19 +38,19 @@ impl NodeLinks {
     ) -> Result<(), Error> {
         let header = wire::required(messages.try_next().await?.and_then(|first| first.header), "header")?;
         let attempt: AttemptId = wire::required(header.attempt, "attempt")?.try_into()?;
-        let record = self.held(&node, &attempt).await?;
+        let record = self.assigned(&node, &attempt).await?;
         require!(
             header.side_branches.len() <= MAX_SIDE_BRANCHES,
             "the checkpoint has too many side branches"
         );
         let work = Work::from_wire(header.commit, header.side_branches, header.held)?;
-        let standing = header.standing.map(|json| standing(&record, &json)).transpose()?;
+        let resume_point = header.standing.map(|json| resume_point(&record, &json)).transpose()?;
         let (conversation, pack) = self.receive_checkpoint(messages, header.conversation_bytes).await?;
         let links = self.clone();
         to_completion(async move {
-            let news = match (standing, header.failure) {
-                (Some(standing), _) => {
-                    Ok(Some(links.store_checkpoint(&record, standing, work, conversation, pack).await?))
+            let news = match (resume_point, header.failure) {
+                (Some(resume_point), _) => {
+                    Ok(Some(links.store_checkpoint(&record, resume_point, work, conversation, pack).await?))
                 }
                 (None, Some(why)) => Err(text::shorten(&why, 2000)),
                 (None, None) => Ok(None),
@@ -60,7 +60,7 @@ impl NodeLinks {
                 .fleet
                 .apply(move |fleet, now| fleet.put_checkpoint(&name, &sent_for, header.answers, news, now));
             if !put.await? {
-                links.held(&node, &attempt).await?;
+                links.assigned(&node, &attempt).await?;
                 return Err(Error::refused("the checkpoint came without its pack"));
             }
             Ok(())
@@ -101,18 +101,18 @@ impl NodeLinks {
     async fn store_checkpoint(
         &self,
         record: &JobRecord,
-        standing: ResumePoint,
+        resume_point: ResumePoint,
         work: Work,
         conversation: Option<TempPath>,
         pack: Option<TempPath>,
     ) -> Result<Upload, Error> {
         let source = wire::required(record.job.spec.source.as_ref(), "repository for its checkpoint")?;
-        let mut upload = Upload { standing, work, pack: None, conversation: None };
+        let mut upload = Upload { resume_point, work, pack: None, conversation: None };
         if let Some(file) = pack {
             let pack = self.repositories.add_result(source, file, &upload.work).await?;
             upload.pack = Some((pack, self.repositories.manifest(source).await?));
         }
-        if let Some(file) = conversation.filter(|_| upload.standing.conversation_of.is_some()) {
+        if let Some(file) = conversation.filter(|_| upload.resume_point.conversation_of.is_some()) {
             let key = Key::new_conversation();
             self.blobs.put_file(&key, file).await?;
             upload.conversation = Some(key.0);

@@ -22,7 +22,7 @@ impl NodeLinks {
     ) -> Result<(), Error> {
         let first = chunks.try_next().await?.unwrap_or_default();
         let attempt: AttemptId = wire::required(first.attempt, "attempt")?.try_into()?;
-        self.held(node, &attempt).await?;
+        self.assigned(node, &attempt).await?;
         let mut size = first.data.len();
         let rest = chunks.map(move |chunk| {
             let data = chunk?.data;
@@ -34,7 +34,7 @@ impl NodeLinks {
         self.blobs.put_file(&key, self.repositories.receive_file(first.data, rest).await?).await?;
         let (name, sent_for) = (node.clone(), attempt.clone());
         if !self.fleet.apply(move |fleet, _| fleet.set_conversation(&name, &sent_for, key.0)).await? {
-            return Err(self.not_held(node, &attempt).await?);
+            return Err(self.not_assigned(node, &attempt).await?);
         }
         Ok(())
     }
@@ -44,7 +44,7 @@ impl NodeLinks {
         node: &Name,
         attempt: &AttemptId,
     ) -> Result<impl Stream<Item = Result<ConversationChunk, Error>> + use<>, Error> {
-        let record = self.held(node, attempt).await?;
+        let record = self.assigned(node, attempt).await?;
         let blob = record.checkpoints.conversation.clone().or(record.continued.clone());
         let blob = blob.ok_or_else(|| Error::refused("the job continues no conversation"))?;
         Ok(transfer::pieces(self.blobs.reader(&Key(blob)).await?)

@@ -13,7 +13,7 @@ impl NodeLinks {
         node: &Name,
         attempt: &AttemptId,
     ) -> Result<(Arc<JobRecord>, bool), Error> {
-        let refusal = match self.held(node, attempt).await {
+        let refusal = match self.assigned(node, attempt).await {
             Ok(record) => return Ok((record, false)),
             Err(refusal) if refusal.kind() == muster_common::Kind::Denied => refusal,
             Err(other) => return Err(other),

@@ -76,11 +76,11 @@ impl NodeLinks {
     }
 
     /// The job, if this attempt is its latest and is this node's.
-    async fn held(&self, node: &Name, attempt: &AttemptId) -> Result<Arc<JobRecord>, Error> {
+    async fn assigned(&self, node: &Name, attempt: &AttemptId) -> Result<Arc<JobRecord>, Error> {
         crate::telemetry::note_attempt(attempt);
-        match self.fleet.held(node, attempt).await? {
+        match self.fleet.assigned(node, attempt).await? {
             Some(record) => Ok(record),
-            None => Err(Box::pin(self.not_held(node, attempt)).await?),
+            None => Err(Box::pin(self.not_assigned(node, attempt)).await?),
         }
     }
 
@@ -98,22 +98,22 @@ impl NodeLinks {
         let (node, attempt) = (node.clone(), attempt.clone());
         let adopted = self.fleet.apply(move |fleet, now| {
             fleet.adopt(&node, &attempt, record, now);
-            fleet.held(&node, &attempt).is_some()
+            fleet.assigned(&node, &attempt).is_some()
         });
         Ok(adopted.await?)
     }
 
-    async fn not_held(&self, node: &Name, attempt: &AttemptId) -> Result<Error, Error> {
+    async fn not_assigned(&self, node: &Name, attempt: &AttemptId) -> Result<Error, Error> {
         let Some(record) = self.store.job(&attempt.job).await? else {
             return Ok(Error::not_found(format!("the hub has no job {}", attempt.job)));
         };
-        let is_settled = record.assignment == AssignmentState::Settled
+        let is_reported = record.assignment == AssignmentState::Reported
             && record.attempt() == *attempt
             && record.job.node.as_ref() == Some(node);
         // A node's other calls may get here before its greeting does.
         Ok(if self.adopt_restored(node, attempt, record).await? {
             Error::unavailable(format!("the hub has only now learnt of attempt {attempt}")).hint("ask again")
-        } else if is_settled {
+        } else if is_reported {
             Error::already_exists(format!("attempt {attempt} has been reported already"))
         } else {
             Error::denied(format!("attempt {attempt} is stale, or is not {node}'s"))

@@ -68,8 +68,8 @@ impl ReceiptCheck<'_> {
             ("base", receipt.base_commit.as_ref() == job.base() && receipt.branch_of == job.branch_of),
             (
                 "result",
-                (&receipt.result_commit, &receipt.side_branches, &receipt.held)
-                    == (&work.commit, &work.side_branches, &work.held),
+                (&receipt.result_commit, &receipt.side_branches, &receipt.secret_found)
+                    == (&work.commit, &work.side_branches, &work.secret_found),
             ),
             (
                 "ending",

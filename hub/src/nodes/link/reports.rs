@@ -61,7 +61,7 @@ impl NodeLinks {
         let mut report = wire::required(first.report, "report")?;
         let (statement, signature) =
             (std::mem::take(&mut report.statement), std::mem::take(&mut report.signature));
-        let standing = report.standing.take();
+        let resume_point = report.standing.take();
         let mut report = Report::try_from(report)?;
         let attempt = report.attempt.clone();
         let (record, is_late) = self.attempt_awaiting_report(&node.name, &attempt).await?;
@@ -111,13 +111,13 @@ impl NodeLinks {
 
         let (name, usage) = (node.name.clone(), progress.as_ref().map(Progress::usage));
         let late = Late::Report(report.work.clone(), result.clone().map(|(pack, _)| pack));
-        let standing = standing.and_then(|json| checkpoints::standing(&record, &json).ok());
+        let resume_point = resume_point.and_then(|json| checkpoints::resume_point(&record, &json).ok());
         let ended = self.fleet.end_attempt(rows, move |fleet, now| {
             if let Some(progress) = progress {
                 fleet.report_progress(&name, &report.attempt, progress, now);
             }
-            match standing {
-                Some(standing) => fleet.finish_with_tree(&name, report, result, standing, now),
+            match resume_point {
+                Some(resume_point) => fleet.finish_with_tree(&name, report, result, resume_point, now),
                 None => fleet.finish(&name, report, result, now),
             }
         });

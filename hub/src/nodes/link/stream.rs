@@ -211,7 +211,8 @@ fn assignment(record: &JobRecord, links: &NodeLinks) -> Result<proto::Assignment
     let (mut grant, settings) = (record.grant.clone(), &links.settings);
     let limits_are_defaults = record.default_limits.spending && settings.daily_budget.is_none();
     if let Some(left) = record.spending.max_cost.filter(|left| Some(*left) != record.job.spec.max_cost) {
-        let why = if record.spending.is_held_to_the_day { "the hub's daily budget" } else { "--max-cost" };
+        let why =
+            if record.spending.is_capped_by_daily_budget { "the hub's daily budget" } else { "--max-cost" };
         grant.warnings.push(format!("{left} is left of {why}, and the job stops if it spends that"));
     }
     Ok(proto::Assignment {
@@ -223,7 +224,7 @@ fn assignment(record: &JobRecord, links: &NodeLinks) -> Result<proto::Assignment
         manifest: record.manifest.clone().map(Into::into),
         grant: Some(grant.into()),
         inherited: record.job.inherited.clone().map(Into::into),
-        held: record.job.why_held().cloned(),
+        held: record.job.secret_found().cloned(),
         lease_ms: record.leases.length.map(|length| length.as_millis() as u64),
         resumption: record.checkpoints.resumption.as_ref().map(|from| serde_json::json!(from).to_string()),
         branch_of: record.job.branch_of.to_string(),

@@ -20,7 +20,7 @@ impl FromStr for ForgeUrl {
         let url = Url::parse(&if text.contains("://") { text.to_owned() } else { format!("https://{text}") });
         let url = url.ok().filter(|url| url.has_host() && url.query().is_none() && url.fragment().is_none());
         let url = url.filter(|_| text.len() <= 512).ok_or_else(|| {
-            Error::invalid("that is no address of a forge").hint("one looks like https://git.example.com")
+            Error::invalid("that is not an address of a forge").hint("one looks like https://git.example.com")
         })?;
         require!(
             url.username().is_empty() && url.password().is_none(),
@@ -69,7 +69,7 @@ impl FromStr for ProjectPath {
         };
         require!(
             text.len() <= 512 && text.contains('/') && text.split('/').all(is_name),
-            "{} is no repository on a forge; one looks like `team/app`",
+            "{} is not a repository on a forge; one looks like `team/app`",
             quoted(text)
         );
         Ok(Self(text.to_owned()))
@@ -87,7 +87,7 @@ impl ProjectPath {
     pub(super) fn owner_and_name(&self) -> Result<(&str, &str), Error> {
         let parts = self.0.split_once('/').filter(|(_, name)| !name.contains('/'));
         parts.ok_or_else(|| {
-            Error::refused(format!("`{self}` is no repository on this forge"))
+            Error::refused(format!("`{self}` is not a repository on this forge"))
                 .hint("one looks like `team/app`")
         })
     }

@@ -71,7 +71,7 @@ impl Token {
     pub(crate) fn new(text: String) -> Result<Self, Error> {
         muster_common::require!(
             (8..=4096).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_graphic()),
-            "that is no token: one has 8 to 4096 characters, and no space. It comes on standard input"
+            "that is not a token: one has 8 to 4096 characters, and no space. It comes on standard input"
         );
         Ok(Self(text))
     }

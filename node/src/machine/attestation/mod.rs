@@ -55,10 +55,10 @@ async fn attest(attester: &Attester, challenge: &Challenge, baseline: Option<&Ev
 
 /// How `found` falls short of `attested`, if it does.
 pub(crate) fn shortfall(attested: &Probes, found: &Probes) -> Option<String> {
-    let must_hold =
+    let required =
         attested.iter().filter(|(probe, outcome)| **outcome == Outcome::Denied || **probe == Probe::OwnFiles);
     let lost = wire::strings(
-        must_hold.filter(|(probe, outcome)| found.get(probe) != Some(outcome)).map(|(probe, _)| probe),
+        required.filter(|(probe, outcome)| found.get(probe) != Some(outcome)).map(|(probe, _)| probe),
     );
     (!lost.is_empty())
         .then(|| format!("the canary's probes no longer come out as attested ({})", lost.join(", ")))
@@ -118,11 +118,11 @@ async fn run_canary(attester: &Attester, programs: &[String], evidence: &mut Evi
     }
     let limited_by = attester.sandboxes.executors.of(posture).limited_by();
     drop_foreign_limits(limited_by, &mut evidence.probes);
-    let holds_memory = match limited_by {
+    let limits_memory = match limited_by {
         Some(LimitedBy::Supervisor) => helpers::is_stopped_for_memory(&attester.sandboxes, posture).await?,
         _ => evidence.probes.get(&Probe::ExceedMemory) == Some(&Outcome::Denied),
     };
-    evidence.limited_by = limited_by.filter(|_| holds_memory);
+    evidence.limited_by = limited_by.filter(|_| limits_memory);
     Ok(())
 }
 

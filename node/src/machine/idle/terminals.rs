@@ -11,7 +11,7 @@ pub(super) async fn last_input() -> Result<Option<LastActivity>> {
 
 /// A terminal's time of access is that of its last input.
 fn last_input_of(logins: &str, devices: &Path) -> Option<LastActivity> {
-    // A display is listed too, and is no file. Some versions put a service's name before the terminal's.
+    // A display is listed too, and is not a file. Some versions put a service's name before the terminal's.
     let names = logins.lines().flat_map(|login| login.split_whitespace().skip(1).take(2));
     let times = names.filter_map(|name| devices.join(name).metadata().and_then(|file| file.accessed()).ok());
     Some(LastActivity { at: times.max()?.try_into().ok()?, what: "somebody typed in a terminal".to_owned() })

@@ -12,7 +12,7 @@ const ANSWER_POLL: Duration = Duration::from_millis(50);
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Asking {
-    pub hold: Duration,
+    pub timeout: Duration,
     /// The hub's, outside which no answer could allow anything.
     pub ceiling: Option<Vec<Rule>>,
     pub is_setup: bool,
@@ -91,6 +91,6 @@ impl Proxy {
         if !self.is_answered(destination) {
             self.connection_log.note(&format!("egress held: {text} waits for an admin's answer"));
         }
-        Some(*deadlines.entry(rule).or_insert(Instant::now() + asking.hold))
+        Some(*deadlines.entry(rule).or_insert(Instant::now() + asking.timeout))
     }
 }

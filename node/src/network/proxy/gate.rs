@@ -1,4 +1,4 @@
-//! Decides what may pass. A name is looked up only once it is allowed, so DNS is no way out either.
+//! Decides what may pass. A name is looked up only once it is allowed, so DNS is not a way out either.
 
 use super::Proxy;
 use hyper::StatusCode;

@@ -80,8 +80,8 @@ pub(super) fn mask_headers(headers: &mut HeaderMap, echoes: &Patterns) {
 }
 
 /// `None` if the masker had better give up what it holds than wait longer.
-async fn unless_paused<T>(held: usize, next: impl Future<Output = T>) -> Option<T> {
-    if held > 0 { tokio::time::timeout(PAUSE, next).await.ok() } else { Some(next.await) }
+async fn unless_paused<T>(buffered: usize, next: impl Future<Output = T>) -> Option<T> {
+    if buffered > 0 { tokio::time::timeout(PAUSE, next).await.ok() } else { Some(next.await) }
 }
 
 /// Keeps the body's length.
@@ -93,7 +93,7 @@ pub(super) fn mask_body(mut body: Incoming, echoes: Arc<Patterns>) -> Body {
         let mut masker = Masker::new(echoes.clone());
         let mut trailers = None;
         loop {
-            let passed = match unless_paused(masker.held(), body.frame()).await {
+            let passed = match unless_paused(masker.buffered(), body.frame()).await {
                 None => masker.flush_after_silence(),
                 Some(None) => break,
                 Some(Some(frame)) => match frame?.into_data() {
@@ -108,7 +108,7 @@ pub(super) fn mask_body(mut body: Incoming, echoes: Arc<Patterns>) -> Body {
                 yield Frame::data(Bytes::from(passed));
             }
         }
-        if masker.held() > 0 {
+        if masker.buffered() > 0 {
             yield Frame::data(Bytes::from(masker.flush()));
         }
         if let Some(mut trailers) = trailers {
@@ -127,7 +127,7 @@ pub(super) async fn mask_stream(
 ) -> io::Result<()> {
     let (mut masker, mut buffer) = (Masker::new(echoes), vec![0; 16 * 1024]);
     loop {
-        match unless_paused(masker.held(), from.read(&mut buffer)).await.transpose()? {
+        match unless_paused(masker.buffered(), from.read(&mut buffer)).await.transpose()? {
             None => to.write_all(&masker.flush_after_silence()).await?,
             Some(0) => break,
             Some(length) => to.write_all(&masker.feed(&buffer[..length])).await?,

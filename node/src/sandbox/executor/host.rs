@@ -165,10 +165,10 @@ impl HostExecutor {
         let system: Vec<&Path> =
             SYSTEM_FOLDERS.iter().map(Path::new).filter(|folder| folder.exists()).collect();
         // A service account may have `/` or `/usr/sbin` for a home, and hiding that would hide the tools.
-        let holds_tools =
+        let has_tools =
             |folder: &Path| std::env::split_paths(STANDARD_PATH).any(|tools| tools.starts_with(folder));
         let user_home =
-            std::env::home_dir().and_then(|home| home.canonicalize().ok()).filter(|home| !holds_tools(home));
+            std::env::home_dir().and_then(|home| home.canonicalize().ok()).filter(|home| !has_tools(home));
         let hidden: Vec<PathBuf> = user_home.into_iter().chain([state.clone()]).collect();
         let is_system = |path: &Path| {
             system.iter().any(|folder| path.starts_with(folder))

@@ -63,7 +63,7 @@ impl Nvm {
         Ok(())
     }
 
-    /// A version that is missing is no error, because an agent that is written for Node must still start.
+    /// A version that is missing is not an error, because an agent that is written for Node must still start.
     pub(super) fn script(&self) -> Result<String> {
         let quoted = |text: &str| shlex::try_quote(text).map(String::from);
         let mut cases = String::new();

@@ -127,7 +127,7 @@ fn collect(
     let work = Work {
         commit: (result != base || worktree.base_is_work).then(|| result.into()),
         side_branches,
-        held: None,
+        secret_found: None,
         warnings: std::mem::take(&mut collection.warnings),
     };
     if !work.is_empty() {

@@ -174,7 +174,7 @@ impl Scan<'_> {
     fn rules_inside(&mut self, folder: &Path, outside: &Rc<IgnoreRules>) -> Option<Rc<IgnoreRules>> {
         let key = folder.as_os_str().as_bytes();
         let prefix = [key, b"/"].concat();
-        let holds_tracked =
+        let has_tracked_files =
             self.tracked.range(prefix.clone()..).next().is_some_and(|path| path.starts_with(&prefix));
         let is_linked = self.unseen.get(key).is_some_and(|entry| entry.mode == SUBMODULE_MODE);
         let is_ignored = outside.ignores(folder, true);
@@ -183,7 +183,7 @@ impl Scan<'_> {
             self.unseen.remove(key);
             return None;
         }
-        if !holds_tracked && (is_linked || !is_ignored || self.tracked.contains(key)) {
+        if !has_tracked_files && (is_linked || !is_ignored || self.tracked.contains(key)) {
             match (self.judge)(folder, is_linked) {
                 Folder::Plain => {}
                 Folder::Submodule => {
@@ -205,7 +205,7 @@ impl Scan<'_> {
             return Some(outside.clone());
         }
         self.added.has_ignored_any = true;
-        holds_tracked.then(|| Rc::new(IgnoreRules::Everything))
+        has_tracked_files.then(|| Rc::new(IgnoreRules::Everything))
     }
 
     fn note_file(&mut self, path: PathBuf, found: &Metadata, rules: &IgnoreRules) {

@@ -1,6 +1,6 @@
 //! Moves Git LFS objects between the hub and this node.
 
-use super::mirror::{Hub, Mirrors};
+use super::mirror::{HubLink, Mirrors};
 use crate::base::folders;
 use anyhow::Result;
 use muster_common::base::ids::{AttemptId, LfsId, RepositoryId};
@@ -16,7 +16,7 @@ impl Mirrors {
     /// If the hub is at fault, the error is a [`Status`].
     pub(crate) async fn fetch_lfs(
         &self,
-        hub: &Hub,
+        hub: &HubLink,
         attempt: &AttemptId,
         repository: &RepositoryId,
         objects: &[LfsId],
@@ -44,7 +44,7 @@ pub(super) fn beside(pack: &Path) -> PathBuf {
 }
 
 /// Sends the hub what it lacks of the objects that go with a collection's pack.
-pub(crate) async fn send_lfs(hub: &Hub, attempt: &Attempt, pack: &Path) -> Result<(), Status> {
+pub(crate) async fn send_lfs(hub: &HubLink, attempt: &Attempt, pack: &Path) -> Result<(), Status> {
     // A checkpoint that is passed on unchanged has sent its own already.
     if !beside(pack).exists() {
         return Ok(());

@@ -15,7 +15,7 @@ use tempfile::TempPath;
 use tokio::sync::OwnedMutexGuard;
 use tonic::transport::Channel;
 
-pub(super) type Hub = NodeLinkClient<Channel>;
+pub(super) type HubLink = NodeLinkClient<Channel>;
 
 pub(crate) struct Mirrors {
     folder: PathBuf,
@@ -63,7 +63,7 @@ impl Mirrors {
     /// If the hub is at fault, the error is a [`tonic::Status`].
     pub(crate) async fn update(
         &self,
-        hub: &Hub,
+        hub: &HubLink,
         attempt: &AttemptId,
         repository: &RepositoryId,
         needed: &PackId,
@@ -73,29 +73,29 @@ impl Mirrors {
         folders::mark_used(&self.folder.join(repository.as_str()));
         folders::create_open(&self.lfs_objects(repository))?;
         let list = objects.with_file_name("packs");
-        let held = String::from_utf8_lossy(&files::read_if_present(&list)?.unwrap_or_default()).into_owned();
-        let mut held: Vec<String> =
-            held.lines().filter(|line| line.parse::<PackId>().is_ok()).map(str::to_owned).collect();
-        if held.iter().any(|pack| pack == needed.as_str()) {
+        let packs = String::from_utf8_lossy(&files::read_if_present(&list)?.unwrap_or_default()).into_owned();
+        let mut packs: Vec<String> =
+            packs.lines().filter(|line| line.parse::<PackId>().is_ok()).map(str::to_owned).collect();
+        if packs.iter().any(|pack| pack == needed.as_str()) {
             return Ok(());
         }
         [objects.clone(), objects.join("pack")].iter().try_for_each(|folder| folders::create_open(folder))?;
         let request = FetchSourceRequest {
             attempt: Some(attempt.into()),
-            after: held.last().cloned(),
+            after: packs.last().cloned(),
             ..Default::default()
         };
         for (pack, file) in self.download(hub, request).await? {
-            held.push(pack.into());
-            let (objects, list, held, updating) =
-                (objects.clone(), list.clone(), held.join("\n"), updating.clone());
+            packs.push(pack.into());
+            let (objects, list, packs, updating) =
+                (objects.clone(), list.clone(), packs.join("\n"), updating.clone());
             let quarantine = tempfile::tempdir_in(&self.scratch)?;
             crate::base::blocking(move || {
                 // The lock must outlast this even if the job that wanted it is cancelled.
                 let _updating = updating;
                 objects::index_pack(&file, quarantine.path(), &[&objects])?;
                 objects::move_packs(quarantine.path(), &objects)?;
-                files::write_durably(&list, held.as_bytes())
+                files::write_durably(&list, packs.as_bytes())
             })
             .await?;
         }
@@ -105,7 +105,7 @@ impl Mirrors {
     /// A snapshot or an inherited result goes to its job's folder, and never into the mirror.
     pub(crate) async fn fetch_private(
         &self,
-        hub: &Hub,
+        hub: &HubLink,
         request: FetchSourceRequest,
         destination: &Path,
     ) -> Result<()> {
@@ -114,7 +114,7 @@ impl Mirrors {
         folders::set_mode(destination, 0o644)
     }
 
-    async fn download(&self, hub: &Hub, request: FetchSourceRequest) -> Result<Vec<(PackId, TempPath)>> {
+    async fn download(&self, hub: &HubLink, request: FetchSourceRequest) -> Result<Vec<(PackId, TempPath)>> {
         let mut chunks = hub.clone().fetch_source(request).await?.into_inner();
         let mut packs = Vec::new();
         let mut next = chunks.message().await?;

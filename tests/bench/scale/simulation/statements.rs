@@ -123,7 +123,7 @@ impl Run {
             base_commit: None,
             result_commit: None,
             side_branches: Vec::new(),
-            held: None,
+            secret_found: None,
             ending: Ending::Exited,
             exit_code: Some(0),
             posture: POSTURE,

@@ -117,7 +117,7 @@ pub(super) fn buttons(session: &Session, job: &Job, typed: &Form, failed_action:
             }
         } @else {
             @if session.may(Action::RetryJob, job) { (opener("retry", Icon::Retry, "Retry", &|form| retry_form(job, form))) }
-            @if job.tip().is_some() && job.why_held().is_none() && is_open_to_publish && session.may(Action::PublishJob, job) {
+            @if job.tip().is_some() && job.secret_found().is_none() && is_open_to_publish && session.may(Action::PublishJob, job) {
                 (opener("publish", Icon::Branch, "Publish", &publish_form))
             }
             @if session.may(Action::RemoveJob, job) {

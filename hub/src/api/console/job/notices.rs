@@ -32,7 +32,7 @@ pub(super) async fn all(session: &Session, job: &Job, denials: &[Denial]) -> Res
             (notice(tone, Icon::Alert, sentence(&capitalised(reason))))
         }
         @for warning in job.warnings() { (notice("warn", Icon::Alert, sentence(&capitalised(&warning.message)))) }
-        @if let Some(why) = job.why_held() {
+        @if let Some(why) = job.secret_found() {
             (notice("bad", Icon::Key, html! { strong { "This result is held back from publishing: " } (sentence(why)) }))
         }
         @if !denials.is_empty() && !job.state.has_ended() {
@@ -81,7 +81,7 @@ fn publishing(session: &Session, job: &Job, publication: &Publication) -> Markup
         }
         PublicationState::Failed => ("bad", html! { strong { "Not published: " } (why) }),
         PublicationState::Skipped => ("idle", html! { strong { "Not published: " } (why) }),
-        PublicationState::Held => ("warn", held(session, job, publication)),
+        PublicationState::AwaitingApproval => ("warn", awaiting_approval(session, job, publication)),
         PublicationState::Published => (
             "good",
             html! {
@@ -104,10 +104,10 @@ fn publishing(session: &Session, job: &Job, publication: &Publication) -> Markup
     )
 }
 
-fn held(session: &Session, job: &Job, publication: &Publication) -> Markup {
+fn awaiting_approval(session: &Session, job: &Job, publication: &Publication) -> Markup {
     html! {
         strong { "Publishing waits for approval. The forge's CI will run this result." }
-        ul { @for hold in &publication.holds { li { (sentence(hold)) } } }
+        ul { @for reason in &publication.holds { li { (sentence(reason)) } } }
         @if !publication.commits.is_empty() {
             p { "Approving pushes these commits. " (sentence(&format!("`muster diff {} --unpublished` shows each in full.", job.id))) }
             ul { @for commit in &publication.commits { li { (view::code(commit)) } } }

@@ -102,7 +102,7 @@ fn statement(receipt: &Receipt) -> Markup {
         ),
         ("Denied", egress.map(|seen| hosts(&seen.denied))),
         ("Secrets", chips(&receipt.secrets)),
-        ("Held", receipt.held.as_deref().map(view::sentence)),
+        ("Held", receipt.secret_found.as_deref().map(view::sentence)),
         ("Base", receipt.base_commit.as_ref().map(code)),
         ("Result", receipt.result_commit.as_ref().map(code)),
         ("Image", receipt.setting.image_digest.as_ref().map(code)),

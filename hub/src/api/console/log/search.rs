@@ -45,11 +45,11 @@ pub(super) async fn search(log: &AttemptLog, wanted: &str, from: u64) -> StoreRe
         // The next step reads the unfinished line again, or of a very long one as much as a match could need.
         let last_line =
             memchr::memrchr(b'\n', &text).map_or(0, |at| at + 1).max(text.len().saturating_sub(4096));
-        let settled = if end == length { text.len() } else { last_line };
+        let whole_lines = if end == length { text.len() } else { last_line };
         let (lower, mut index) = (text.to_ascii_lowercase(), 0);
         while found.lines.len() < MAX_MATCHES
             && let Some(hit) =
-                finder.find(&lower[index..]).map(|hit| index + hit).filter(|hit| *hit < settled)
+                finder.find(&lower[index..]).map(|hit| index + hit).filter(|hit| *hit < whole_lines)
         {
             let start =
                 memchr::memrchr(b'\n', &text[..hit]).map_or(0, |at| at + 1).max(hit.saturating_sub(CONTEXT));
@@ -62,7 +62,7 @@ pub(super) async fn search(log: &AttemptLog, wanted: &str, from: u64) -> StoreRe
             terminal.feed(position(start), false, &shown);
             found.lines.push((position(start), terminal.take()));
         }
-        let resume = if found.lines.len() == MAX_MATCHES { index } else { index.max(settled) };
+        let resume = if found.lines.len() == MAX_MATCHES { index } else { index.max(whole_lines) };
         at = if resume < text.len() { position(resume).max(at + 1) } else { end };
     }
     Ok(Found { next: (at < length).then_some(at), ..found })

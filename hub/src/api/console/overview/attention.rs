@@ -85,11 +85,13 @@ fn quarantined(nodes: &[Node]) -> Vec<Markup> {
 
 pub(super) async fn section(session: &Session, nodes: &[Node], now: Timestamp) -> Result<Attention, Problem> {
     let store = &session.jobs()?;
-    let held = store.held_jobs(COUNTED + 1).await?;
+    let awaiting_approval = store.jobs_awaiting_approval(COUNTED + 1).await?;
     let failed = store.jobs_ended_since(Ended::Badly, now - FAILURES_MATTER_FOR, COUNTED + 1).await?;
     let mut results =
         store.jobs_ended_since(Ended::Unreviewed, now - RESULTS_MATTER_FOR, COUNTED + 1).await?;
-    results.retain(|result| held.iter().all(|held| held.job.id != result.job.id));
+    results.retain(|result| {
+        awaiting_approval.iter().all(|awaiting_approval| awaiting_approval.job.id != result.job.id)
+    });
     let denied = denied(session).await?;
 
     let items = |records: &[JobRecord], tab: &str, detail: &dyn Fn(&Job) -> Option<String>| -> Vec<_> {
@@ -120,7 +122,7 @@ pub(super) async fn section(session: &Session, nodes: &[Node], now: Timestamp) -
             "Waiting for approval",
             ("warn", Icon::Branch),
             "/jobs?review=held",
-            items(&held, "/changes", &|job| job.publication.as_ref()?.holds.first().cloned()),
+            items(&awaiting_approval, "/changes", &|job| job.publication.as_ref()?.holds.first().cloned()),
         ),
         group(
             "failed",

@@ -13,13 +13,13 @@ const BARS: i64 = 24;
 
 /// The mean number of jobs between two points of their lives, in each stretch. It counts back from the present.
 fn means(
-    stretches: &[(i64, TimeBucket)],
+    buckets: &[(i64, TimeBucket)],
     mut at_end: i64,
     points: impl Fn(&TimeBucket) -> [Counts; 2],
 ) -> Vec<f64> {
-    let mut means: Vec<_> = (stretches.iter().rev())
-        .map(|(length, stretch)| {
-            let [entered, left] = points(stretch);
+    let mut means: Vec<_> = (buckets.iter().rev())
+        .map(|(length, bucket)| {
+            let [entered, left] = points(bucket);
             at_end -= entered.jobs - left.jobs;
             (at_end as f64 + (entered.early_by - left.early_by) as f64 / *length as f64).max(0.0)
         })
@@ -89,25 +89,25 @@ pub(super) async fn all(
 ) -> Result<Markup, Problem> {
     // Bars keep their places from one look to the next, so the last is shorter than the others.
     let (end, step) = (now.as_millisecond() + 1, length.as_millis() as i64 / BARS);
-    let mut stretches = Vec::new();
+    let mut buckets = Vec::new();
     for from in (0..BARS).rev().map(|back| (now.as_millisecond() / step - back) * step) {
         let to = end.min(from + step);
-        stretches.push((to - from, session.jobs()?.stretch(from, to).await?));
+        buckets.push((to - from, session.jobs()?.bucket(from, to).await?));
     }
     let today = session.hub.jobs.spent_today(session).await?;
     let working = nodes.iter().filter(|node| ["ready", "draining", "in_use"].contains(&node.state.as_str()));
     let slots: u64 = working.map(|node| u64::from(node.offered.unwrap_or_default().slots)).sum();
-    let sum = |part: fn(&TimeBucket) -> i64| stretches.iter().map(|(_, stretch)| part(stretch)).sum::<i64>();
-    let failed = |stretch: &TimeBucket| stretch.finished.jobs - stretch.succeeded - stretch.cancelled;
+    let sum = |part: fn(&TimeBucket) -> i64| buckets.iter().map(|(_, bucket)| part(bucket)).sum::<i64>();
+    let failed = |bucket: &TimeBucket| bucket.finished.jobs - bucket.succeeded - bucket.cancelled;
     let plain = |tone, values: Vec<f64>| values.into_iter().map(|value| vec![(tone, value)]).collect();
     let mean = |value: f64| if value < 10.0 { format!("{value:.1}") } else { number(value.round()) };
     let mean = |value| format!("avg. {}", mean(value));
     let budget = session.hub.settings.daily_budget.map(|budget| format!(" of {budget}")).unwrap_or_default();
-    let outcomes = |(_, stretch): &(i64, TimeBucket)| {
+    let outcomes = |(_, bucket): &(i64, TimeBucket)| {
         vec![
-            ("good", stretch.succeeded as f64),
-            ("bad", failed(stretch) as f64),
-            ("idle", stretch.cancelled as f64),
+            ("good", bucket.succeeded as f64),
+            ("bad", failed(bucket) as f64),
+            ("idle", bucket.cancelled as f64),
         ]
     };
     let charts = [
@@ -115,15 +115,15 @@ pub(super) async fn all(
             title: "Queue depth",
             figure: number(queued),
             caption: "waiting now".to_owned(),
-            bars: plain("warn", means(&stretches, queued, |stretch| [stretch.submitted, stretch.dequeued])),
+            bars: plain("warn", means(&buckets, queued, |bucket| [bucket.submitted, bucket.dequeued])),
             least_top: 1.0,
             words: &mean,
         },
         Chart {
             title: "Throughput",
-            figure: number(sum(|stretch| stretch.finished.jobs)),
+            figure: number(sum(|bucket| bucket.finished.jobs)),
             caption: format!("ended, {} failed", number(sum(failed))),
-            bars: stretches.iter().map(outcomes).collect(),
+            bars: buckets.iter().map(outcomes).collect(),
             least_top: 1.0,
             words: &|jobs| number(jobs.round()),
         },
@@ -131,15 +131,15 @@ pub(super) async fn all(
             title: "Use",
             figure: number(under_way),
             caption: format!("of {} slots now", number(slots)),
-            bars: plain("info", means(&stretches, under_way, |stretch| [stretch.dequeued, stretch.finished])),
+            bars: plain("info", means(&buckets, under_way, |bucket| [bucket.dequeued, bucket.finished])),
             least_top: 1.0,
             words: &mean,
         },
         Chart {
             title: "Spend",
-            figure: Money(sum(|stretch| stretch.cost) as u64).to_string(),
+            figure: Money(sum(|bucket| bucket.cost) as u64).to_string(),
             caption: format!("in {period}; {today}{budget} today"),
-            bars: plain("accent", stretches.iter().map(|(_, stretch)| stretch.cost as f64).collect()),
+            bars: plain("accent", buckets.iter().map(|(_, bucket)| bucket.cost as f64).collect()),
             least_top: 10_000.0,
             words: &|cost| Money(cost as u64).to_string(),
         },
@@ -155,15 +155,12 @@ mod tests {
     fn a_mean_counts_each_job_for_the_time_that_it_was_there() {
         let one = |early_by| Counts { jobs: 1, early_by };
         // One job has waited all along. Another waits from the middle of the first stretch to that of the third.
-        let stretches = [
+        let buckets = [
             (100, TimeBucket { submitted: one(50), ..TimeBucket::default() }),
             (100, TimeBucket::default()),
             (40, TimeBucket { dequeued: one(20), ..TimeBucket::default() }),
             (100, TimeBucket::default()),
         ];
-        assert_eq!(
-            means(&stretches, 1, |stretch| [stretch.submitted, stretch.dequeued]),
-            [1.5, 2.0, 1.5, 1.0]
-        );
+        assert_eq!(means(&buckets, 1, |bucket| [bucket.submitted, bucket.dequeued]), [1.5, 2.0, 1.5, 1.0]);
     }
 }

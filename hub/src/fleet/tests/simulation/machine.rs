@@ -18,7 +18,7 @@ pub(super) enum Call {
 #[derive(Clone)]
 pub(super) enum Answer {
     Renewed { attempt: AttemptId, asked_at: Uptime, life: u32 },
-    Settled(AttemptId),
+    Reported(AttemptId),
 }
 
 pub(super) struct Host {
@@ -30,11 +30,11 @@ pub(super) struct Host {
     /// Its clock's milliseconds in a second of the hub's.
     pace: u64,
     life: u32,
-    held: BTreeMap<AttemptId, Held>,
+    assigned: BTreeMap<AttemptId, Assigned>,
 }
 
 #[derive(Default)]
-struct Held {
+struct Assigned {
     /// On disk.
     lease_length: Option<Duration>,
     steps_left: u32,
@@ -62,7 +62,7 @@ impl Host {
             cut_off_until: 0,
             pace: random.u64(950..1050),
             life: 0,
-            held: BTreeMap::new(),
+            assigned: BTreeMap::new(),
         }
     }
 
@@ -85,31 +85,31 @@ impl Host {
     }
 
     pub(super) fn attempts(&self) -> Vec<AttemptId> {
-        self.held.keys().cloned().collect()
+        self.assigned.keys().cloned().collect()
     }
 
     pub(super) fn is_idle(&self) -> bool {
-        self.held.is_empty()
+        self.assigned.is_empty()
     }
 
     /// The attempts that have a process which is not asleep.
     pub(super) fn running(&self, tick: u64) -> impl Iterator<Item = &AttemptId> {
         let is_awake = self.asleep_until <= tick;
-        self.held
+        self.assigned
             .iter()
-            .filter(move |(_, held)| is_awake && held.supervisor.is_some())
+            .filter(move |(_, assigned)| is_awake && assigned.supervisor.is_some())
             .map(|(attempt, _)| attempt)
     }
 
     pub(super) fn kill_daemon(&mut self, until: u64) {
         (self.daemon_down_until, self.stream, self.life) = (until, None, self.life + 1);
-        self.held.values_mut().for_each(|held| (held.lease, held.order) = (None, None));
+        self.assigned.values_mut().for_each(|assigned| (assigned.lease, assigned.order) = (None, None));
     }
 
     pub(super) fn reboot(&mut self, until: u64) {
         self.kill_daemon(until);
-        for held in self.held.values_mut() {
-            held.ending = held.ending.or(held.supervisor.take().map(|_| Ending::Lost));
+        for assigned in self.assigned.values_mut() {
+            assigned.ending = assigned.ending.or(assigned.supervisor.take().map(|_| Ending::Lost));
         }
     }
 
@@ -128,14 +128,20 @@ impl Host {
     ) -> Vec<AttemptId> {
         let mut accepted = Vec::new();
         for record in desired.iter().filter(|record| is_new(record)) {
-            self.held.entry(record.attempt()).or_insert_with(|| {
+            self.assigned.entry(record.attempt()).or_insert_with(|| {
                 accepted.push(record.attempt());
-                Held { lease_length: record.leases.length, steps_left: random.u32(1..4), ..Held::default() }
+                Assigned {
+                    lease_length: record.leases.length,
+                    steps_left: random.u32(1..4),
+                    ..Assigned::default()
+                }
             });
         }
-        for (attempt, held) in &mut self.held {
-            held.order = match desired.iter().find(|record| record.attempt() == *attempt) {
-                Some(record) if record.cancelled_by.is_none() && held.order != Some(Ending::Cancelled) => {
+        for (attempt, assigned) in &mut self.assigned {
+            assigned.order = match desired.iter().find(|record| record.attempt() == *attempt) {
+                Some(record)
+                    if record.cancelled_by.is_none() && assigned.order != Some(Ending::Cancelled) =>
+                {
                     record.checkpoints.is_leaving.then_some(Ending::Moved)
                 }
                 _ => Some(Ending::Cancelled),
@@ -146,11 +152,13 @@ impl Host {
 
     pub(super) fn hear(&mut self, answer: &Answer) {
         match answer {
-            Answer::Settled(attempt) => drop(self.held.remove(attempt)),
+            Answer::Reported(attempt) => drop(self.assigned.remove(attempt)),
             Answer::Renewed { attempt, asked_at, life } => {
-                let Some(held) = self.held.get_mut(attempt).filter(|_| *life == self.life) else { return };
-                held.lease = held.lease_length.map(|length| Lease { length, asked_at: *asked_at });
-                let supervisors = held.supervisor.iter_mut().flat_map(|supervisor| &mut supervisor.lease);
+                let Some(assigned) = self.assigned.get_mut(attempt).filter(|_| *life == self.life) else {
+                    return;
+                };
+                assigned.lease = assigned.lease_length.map(|length| Lease { length, asked_at: *asked_at });
+                let supervisors = assigned.supervisor.iter_mut().flat_map(|supervisor| &mut supervisor.lease);
                 supervisors.for_each(|lease| lease.renew(*asked_at));
             }
         }
@@ -163,29 +171,29 @@ impl Host {
     /// A step may ignore TERM for as long as it likes.
     pub(super) fn supervise(&mut self, tick: u64, random: &mut Rng) {
         let now = self.uptime(tick);
-        for held in self.held.values_mut() {
-            let Some(supervisor) = &mut held.supervisor else { continue };
-            let has_lapsed = supervisor.lease.is_some_and(|lease| !lease.holds(now));
+        for assigned in self.assigned.values_mut() {
+            let Some(supervisor) = &mut assigned.supervisor else { continue };
+            let has_lapsed = supervisor.lease.is_some_and(|lease| !lease.is_valid(now));
             supervisor.stopping = supervisor.stopping.or(has_lapsed.then_some(Ending::Lost));
             supervisor.ticks_left = supervisor.ticks_left.saturating_sub(1);
             let is_killed = supervisor.lease.is_some_and(|lease| lease.grace_left(now).is_zero());
             match supervisor.stopping {
-                Some(ending) if is_killed || random.u8(..5) == 0 => held.ending = Some(ending),
+                Some(ending) if is_killed || random.u8(..5) == 0 => assigned.ending = Some(ending),
                 None if supervisor.ticks_left == 0 => {
-                    held.ending = (held.steps_left == 0).then_some(Ending::Exited)
+                    assigned.ending = (assigned.steps_left == 0).then_some(Ending::Exited)
                 }
                 _ => continue,
             }
-            held.supervisor = None;
+            assigned.supervisor = None;
         }
     }
 
     pub(super) fn run_daemon(&mut self, tick: u64, random: &mut Rng, referee: &mut Referee) -> Vec<Call> {
         let (now, life, mut calls) = (self.uptime(tick), self.life, Vec::new());
-        for (attempt, held) in &mut self.held {
+        for (attempt, assigned) in &mut self.assigned {
             let work = |commit: Option<_>| Work { commit, ..Work::default() };
-            if let Some(ending) = held.ending {
-                let work = work(held.has_run.then(|| referee.final_commit(attempt, ending)));
+            if let Some(ending) = assigned.ending {
+                let work = work(assigned.has_run.then(|| referee.final_commit(attempt, ending)));
                 calls.push(Call::Finish(Report {
                     attempt: attempt.clone(),
                     exit: Exit { ending, code: 0, reason: None },
@@ -193,25 +201,27 @@ impl Host {
                 }));
                 continue;
             }
-            let interval = held.lease_length.map(|length| Lease::renewal_interval(length).as_secs());
+            let interval = assigned.lease_length.map(|length| Lease::renewal_interval(length).as_secs());
             if interval.is_some_and(|interval| tick.is_multiple_of(interval)) {
                 calls.push(Call::Renew { attempt: attempt.clone(), asked_at: now, life });
             }
-            if let Some(supervisor) = &mut held.supervisor {
+            if let Some(supervisor) = &mut assigned.supervisor {
                 if supervisor.stopping == Some(Ending::Lost) {
                     referee.seen.insert("stopped by its lease");
                 }
-                supervisor.stopping = supervisor.stopping.or(held.order);
+                supervisor.stopping = supervisor.stopping.or(assigned.order);
                 if random.u8(..12) == 0 {
                     calls.push(Call::Checkpoint(attempt.clone(), work(Some(referee.new_commit()))));
                 }
-            } else if held.order.is_some() {
-                held.ending = held.order;
-            } else if held.lease_length.is_none() || held.lease.is_some_and(|lease| lease.holds(now)) {
-                held.supervisor =
-                    Some(Supervisor { lease: held.lease, ticks_left: random.u32(1..25), stopping: None });
-                held.steps_left -= 1;
-                if !std::mem::replace(&mut held.has_run, true) {
+            } else if assigned.order.is_some() {
+                assigned.ending = assigned.order;
+            } else if assigned.lease_length.is_none()
+                || assigned.lease.is_some_and(|lease| lease.is_valid(now))
+            {
+                assigned.supervisor =
+                    Some(Supervisor { lease: assigned.lease, ticks_left: random.u32(1..25), stopping: None });
+                assigned.steps_left -= 1;
+                if !std::mem::replace(&mut assigned.has_run, true) {
                     referee.note_run(attempt);
                 }
             }

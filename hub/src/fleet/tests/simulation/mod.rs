@@ -168,7 +168,7 @@ impl Simulation {
             .into_iter()
             .filter_map(|(_, node, call)| Some((node, self.serve(&mut fleet, node, call)?)))
             .collect();
-        let changes = fleet.settle(self.now());
+        let changes = fleet.schedule(self.now());
         if self.once_in(80) {
             return self.kill_hub();
         }
@@ -261,7 +261,7 @@ impl Simulation {
             }
             Call::Checkpoint(attempt, work) => {
                 let upload = Upload {
-                    standing: Default::default(),
+                    resume_point: Default::default(),
                     work,
                     pack: Some(referee::pack()),
                     conversation: None,
@@ -279,7 +279,7 @@ impl Simulation {
                 };
                 let stored = (*self.saved_jobs[&attempt.job]).clone();
                 (is_taken || fleet.take_late(stored, attempt.number, late, now))
-                    .then_some(Answer::Settled(attempt))
+                    .then_some(Answer::Reported(attempt))
             }
         }
     }

@@ -137,15 +137,15 @@ impl Granting<'_> {
     }
 
     async fn task<'a>(&self, spec: &JobSpec, step: usize, asked: &'a AgentTask) -> Result<Task<'a>, Error> {
-        let (submits, person) = (self.submits, &self.submitter.name);
-        let agent = submits.settings.agents.get(&asked.name)?;
-        let on_nodes = submits.fleet.apply(|fleet, _| fleet.node_secrets()).await?;
+        let (submitter, person) = (self.submitter, &self.caller.name);
+        let agent = submitter.settings.agents.get(&asked.name)?;
+        let on_nodes = submitter.fleet.apply(|fleet, _| fleet.node_secrets()).await?;
         let mut keys = Vec::new();
         for key in agent.keys.iter().filter(|key| !spec.env.contains_key(&key.name)) {
             let name: SecretName = key.name.parse()?;
-            let on_hub = match submits.secrets.secret(&name).await? {
+            let on_hub = match submitter.secrets.secret(&name).await? {
                 Some(row) => {
-                    Some(submits.secrets.users_for(&row, self.submitter).await.map(|users| (row, users))?)
+                    Some(submitter.secrets.users_for(&row, self.caller).await.map(|users| (row, users))?)
                 }
                 None => None,
             };
@@ -177,7 +177,7 @@ impl Granting<'_> {
         };
         task.agent.invocation(&ask)?;
         let plan = if is_confined { self.plan_confined(task)? } else { self.plan_unconfined(task) };
-        super::limits::check(&self.submits.settings, spec, task.asked, &plan.granted, is_confined)?;
+        super::limits::check(&self.submitter.settings, spec, task.asked, &plan.granted, is_confined)?;
         Ok(plan)
     }
 
@@ -187,7 +187,7 @@ impl Granting<'_> {
             let is_unbound = stored.on_hub.as_ref().is_none_or(|(row, _)| row.hosts.is_empty());
             (task.endpoint.is_none()
                 || (stored.is_named
-                    && self.submits.settings.agents.maker_hosts(stored.name.as_str()).is_empty()))
+                    && self.submitter.settings.agents.maker_hosts(stored.name.as_str()).is_empty()))
                 && self
                     .granted(&stored.name)
                     .is_some_and(|secret| !secret.setup_only && (secret.on_node || is_unbound))
@@ -222,7 +222,7 @@ impl Granting<'_> {
         for rule in &granted.rules {
             // Only an endpoint is the submitter's word; all other hosts are the operator's.
             let by_admin = task.endpoint.is_none()
-                || self.submitter.role == Role::Admin
+                || self.caller.role == Role::Admin
                 || key.as_ref().is_some_and(|key| key.is_bound)
                 || self.policy.groups.values().flatten().any(|member| member.covers(rule));
             let picked = self.policy.pick(&Selector::Rule(rule.clone()), by_admin);
@@ -237,7 +237,7 @@ impl Granting<'_> {
 
     /// The error says why a key that exists is passed over.
     fn choose(&self, task: &Task<'_>, stored: &Stored) -> Result<Chosen, Option<Wording>> {
-        let (name, person) = (&stored.name, &self.submitter.name);
+        let (name, person) = (&stored.name, &self.caller.name);
         let hosts = match task.endpoint_with(Some(&stored.key)) {
             Some(endpoint) => vec![endpoint.rule().clone()],
             None => task.agent.hosts_of(&stored.key).to_vec(),
@@ -255,7 +255,7 @@ impl Granting<'_> {
             let is_up_to_the_node = users.is_none() && stored.is_named;
             if task.endpoint.is_some()
                 && !is_up_to_the_node
-                && !overlap(&self.submits.settings.agents.maker_hosts(name.as_str()), &hosts)
+                && !overlap(&self.submitter.settings.agents.maker_hosts(name.as_str()), &hosts)
             {
                 let place = if users.is_none() {
                     format!(" --on-node, and add --secret {name}")
@@ -272,7 +272,7 @@ impl Granting<'_> {
             Ok(Chosen { name: name.clone(), hosts: hosts.clone(), users: users.cloned(), is_bound: false })
         };
         let from_hub = stored.on_hub.as_ref().map(|(row, users)| {
-            if self.submits.settings.agents.is_subscription_key(name.as_str()) {
+            if self.submitter.settings.agents.is_subscription_key(name.as_str()) {
                 Err(wording!("{name} is a subscription's login, which counts only on a node"))
             } else if !users.contains(person) {
                 Err(super::not_for(person, row))
@@ -307,7 +307,7 @@ impl Granting<'_> {
             Some(users) => needs.trust_only(users),
             None => drop(needs.on_node.insert(name.clone())),
         }
-        let maker_hosts = self.submits.settings.agents.maker_hosts(name.as_str());
+        let maker_hosts = self.submitter.settings.agents.maker_hosts(name.as_str());
         self.grant.secrets.push(GrantedSecret {
             name,
             on_node,

@@ -22,8 +22,8 @@ use muster_common::wording;
 use std::collections::BTreeSet;
 
 struct Granting<'a> {
-    submits: &'a Submitter,
-    submitter: &'a Principal,
+    submitter: &'a Submitter,
+    caller: &'a Principal,
     is_unconfined: bool,
     policy: EgressPolicy,
     grant: Grant,
@@ -34,38 +34,38 @@ struct Granting<'a> {
 
 /// What the job itself asks for, it gets or is refused. A default that it cannot have is left out, with a warning.
 pub(crate) async fn grant(
-    submits: &Submitter,
-    submitter: &Principal,
+    submitter: &Submitter,
+    caller: &Principal,
     spec: &JobSpec,
     defaults: Defaults,
 ) -> Result<(Grant, SecretNeeds, AgentNeeds), Error> {
     let has_agent = spec.has(StepKind::Agent);
-    let holds = spec.hold_ms.is_some();
-    if holds && submitter.role != Role::Admin {
+    let asks = spec.ask_timeout_ms.is_some();
+    if asks && caller.role != Role::Admin {
         return Err(Error::denied("only an admin's job may hold a connection to ask about it"));
     }
     if !has_agent
-        && !holds
+        && !asks
         && spec.allow.is_empty()
         && spec.secrets.is_empty()
         && defaults == Defaults::default()
     {
         return Ok(Default::default());
     }
-    let (policy, is_unconfined) = (submits.policy.current().await?, spec.isolation == Isolation::Host);
+    let (policy, is_unconfined) = (submitter.policy.current().await?, spec.isolation == Isolation::Host);
     let grant = Grant {
-        rules: policy.pick_all(&spec.allow, submitter.role == Role::Admin)?,
-        ceiling: policy.ceiling_rules().filter(|_| holds),
+        rules: policy.pick_all(&spec.allow, caller.role == Role::Admin)?,
+        ceiling: policy.ceiling_rules().filter(|_| asks),
         ..Grant::default()
     };
     let agents = spec
         .tasks()
         .filter(|(_, task)| task.endpoint.is_none())
-        .flat_map(|(_, task)| submits.settings.agents.get(&task.name));
+        .flat_map(|(_, task)| submitter.settings.agents.get(&task.name));
     let agent_keys = agents.flat_map(|agent| agent.keys).map(|key| key.name).collect();
     let mut granting = Granting {
-        submits,
         submitter,
+        caller,
         is_unconfined,
         policy,
         grant,
@@ -132,7 +132,7 @@ impl Granting<'_> {
             return Ok(Ok(()));
         }
         let (person, maker_hosts) =
-            (&self.submitter.name, self.submits.settings.agents.maker_hosts(name.as_str()));
+            (&self.caller.name, self.submitter.settings.agents.maker_hosts(name.as_str()));
         let granted = |on_node| GrantedSecret {
             name: name.clone(),
             on_node,
@@ -148,13 +148,13 @@ impl Granting<'_> {
                 "the secret {name} is an agent's key, and only a sandbox can keep it from a command or an endpoint; leave out {isolation} host, or store the value under another name"
             )));
         }
-        let row = self.submits.secrets.secret(name).await?;
+        let row = self.submitter.secrets.secret(name).await?;
         let users = match &row {
-            Some(row) => self.submits.secrets.users_for(row, self.submitter).await?,
+            Some(row) => self.submitter.secrets.users_for(row, self.caller).await?,
             None => Default::default(),
         };
         let Some(row) = row.as_ref().filter(|_| users.contains(person)) else {
-            let kept = self.submits.fleet.apply(|fleet, _| fleet.node_secrets()).await?;
+            let kept = self.submitter.fleet.apply(|fleet, _| fleet.node_secrets()).await?;
             if kept.iter().any(|(_, secret)| secret.owner == *person && secret.name == *name) {
                 self.needs.on_node.insert(name.clone());
                 self.needs.need_proxy |= needs_proxy;
@@ -163,11 +163,13 @@ impl Granting<'_> {
             }
             return Ok(Err(match row {
                 Some(row) => not_for(person, &row),
-                None if self.submits.settings.agents.is_subscription_key(name.as_str()) => Wording::command(
-                    &format!("no node keeps {name} for {person}; run this on one"),
-                    "secret set",
-                    format!("{name} --on-node"),
-                ),
+                None if self.submitter.settings.agents.is_subscription_key(name.as_str()) => {
+                    Wording::command(
+                        &format!("no node keeps {name} for {person}; run this on one"),
+                        "secret set",
+                        format!("{name} --on-node"),
+                    )
+                }
                 None => {
                     wording!("there is no secret {name}; an admin can store it: muster secret set {name}")
                 }

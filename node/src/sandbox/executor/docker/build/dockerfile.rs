@@ -149,8 +149,8 @@ mod tests {
             ("FROM a\nCOPY <<E /x\nFROM b\nE\n", "BuildKit"),
             ("FROM a\nRUN --mount=type=cache,target=/x true", "`--mount`"),
             ("FROM a\nONBUILD COPY . /", "ONBUILD"),
-            ("FROM a\nCOPY --from=$X / /", "no image reference"),
-            ("FROM ../containers/x", "no image reference"),
+            ("FROM a\nCOPY --from=$X / /", "not an image reference"),
+            ("FROM ../containers/x", "not an image reference"),
             ("FROM ${A#b}", "cannot fill in"),
             ("", "FROM"),
         ] {
