@@ -94,7 +94,7 @@ read_options() {
       --hub=*) bad_usage "--hub installs a hub; a node's way to its hub is --hub-address" ;;
       --*=*) value=${1#*=} && shift ;;
       --*) value=${2:-} && shift && { [ $# = 0 ] || shift; } ;;
-      -?*) bad_usage "${flag:0:2} is no option" ;;
+      -?*) bad_usage "${flag:0:2} is not an option" ;;
       *)
         # Never repeated in a message, since it may be nearly a secret.
         [ -z "$token" ] || bad_usage "only one token is taken, and every other word needs an option before it"
@@ -116,7 +116,7 @@ read_options() {
       --build-arg) build_args="${build_args:+$build_args$'\t'}$value" node_flag=$flag ;;
       --docker-socket) socket=${value#unix://} node_flag=$flag ;;
       --require) require=$value node_flag=$flag ;;
-      *) bad_usage "$flag is no option" ;;
+      *) bad_usage "$flag is not an option" ;;
     esac
     case $value in
       '' | -?*) bad_usage "$flag needs a value" ;;

@@ -188,6 +188,28 @@ mod tests {
     use super::Cli;
     use clap::{CommandFactory, Parser};
 
+    #[test]
+    fn the_help_stays_as_it_was_reviewed() {
+        fn add_help(command: &mut clap::Command, all: &mut String) {
+            let help = command.clone().term_width(0).render_long_help().to_string();
+            all.extend(
+                help.lines()
+                    .map(str::trim_end)
+                    .filter(|line| !line.is_empty())
+                    .map(|line| format!("{line}\n")),
+            );
+            all.push('\n');
+            command
+                .get_subcommands_mut()
+                .filter(|command| command.get_name() != "help")
+                .for_each(|command| add_help(command, all));
+        }
+        let (mut command, mut all) = (Cli::command(), String::new());
+        command.build();
+        add_help(&mut command, &mut all);
+        insta::assert_snapshot!(all);
+    }
+
     fn check_examples(command: &clap::Command) {
         let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
         let examples: Vec<_> = help

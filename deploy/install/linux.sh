@@ -56,7 +56,7 @@ apt_get() { # ARGUMENT...
 }
 
 update_packages() {
-  # One broken source is no reason to stop: what is needed may come from another.
+  # One broken source is not a reason to stop: what is needed may come from another.
   change apt_get update >&2 || say "warning: apt could not update all of its sources"
 }
 

@@ -6,6 +6,7 @@ mod access;
 mod api;
 mod automation;
 mod background;
+mod clock;
 mod daemon;
 mod fleet;
 mod jobs;

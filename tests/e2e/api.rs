@@ -142,61 +142,6 @@ fn a_program_manages_the_fleet() {
 }
 
 #[test]
-fn every_route_needs_a_token_with_the_role_that_the_document_names() {
-    let lab = Lab::new();
-    let hub = lab.hub();
-    let roles = ["viewer", "submitter", "admin"];
-    let apis = roles.map(|role| Api::of(&hub, role));
-    let (stranger, document) = (apis[0].with_token(""), apis[0].document());
-    let job = json!({"command": "true"});
-    // A whole id: a short one is a prefix, and now and then that of a token which the test still needs.
-    let absent = "zzzzzzzzzzzz";
-    let mut routes = 0;
-    for (path, methods) in document["paths"].as_object().unwrap() {
-        for (method, operation) in methods.as_object().unwrap() {
-            let call = format!(
-                "{} {}",
-                method.to_uppercase(),
-                path.replace("{id}", absent).replace("{name}", "nobody")
-            );
-            let body = match text(&operation["operationId"]) {
-                "submit_job" => job.clone(),
-                "add_schedule" => json!({"name": "a", "cron": "@daily", "job": job}),
-                "allow_egress" => json!({"allow": []}),
-                "create_token" => json!({"role": "viewer"}),
-                "set_secret" => json!({"value": "a-value"}),
-                _ => json!({}),
-            };
-            stranger.send(&call, body.clone()).refuses(401, "Authorization: Bearer");
-            let needed = roles.iter().position(|role| operation["x-role"] == *role).unwrap();
-            for (rank, api) in apis.iter().enumerate() {
-                let answer = api.send(&call, body.clone());
-                let expected: &[u16] = if rank < needed { &[403] } else { &[200, 404, 409] };
-                assert!(expected.contains(&answer.status), "{call} as {}: {}", roles[rank], answer.body);
-                assert!(!answer.body.contains("no such route"), "{call}");
-            }
-            routes += 1;
-        }
-    }
-    assert!(routes > 35, "{routes}");
-}
-
-#[test]
-fn an_admins_lesser_token_gets_only_the_secrets_that_name_its_owner() {
-    let lab = Lab::new();
-    let hub = lab.hub();
-    let (admin, lesser) = (Api::of(&hub, "admin"), Api::of(&hub, "submitter"));
-    let job = json!({"command": "true", "secrets": ["KEY"], "queue": true});
-    admin.send("PUT /secrets/KEY", json!({"value": "a-long-value"})).json(200);
-    admin.send("POST /jobs", job.clone()).json(200);
-    assert_has(&lesser.send("POST /jobs", job.clone()).body, "may not use the secret KEY");
-
-    let owner = lesser.get("/status")["user"]["name"].clone();
-    admin.send("PUT /secrets/KEY", json!({"value": "a-long-value", "users": [owner]})).json(200);
-    lesser.send("POST /jobs", job).json(200);
-}
-
-#[test]
 fn a_token_is_stored_as_a_hash_and_ends_with_its_time_its_revocation_or_its_owners() {
     let lab = Lab::new();
     let hub = lab.hub();
@@ -226,35 +171,6 @@ fn a_token_is_stored_as_a_hash_and_ends_with_its_time_its_revocation_or_its_owne
     let wrong = api.with_token("muster_api_mistyped");
     until("wrong tokens are throttled", || wrong.call("GET /jobs", &[]).status == 429);
     admins.get("/jobs");
-}
-
-#[test]
-fn a_bad_request_is_told_what_is_wrong_with_it() {
-    let lab = Lab::new();
-    let hub = lab.hub();
-    let api = Api::of(&hub, "admin");
-    for (call, body, status, why) in [
-        ("GET /job", "", 404, "openapi.json"),
-        ("PATCH /jobs", "", 405, "`Allow`"),
-        ("GET /jobs?states=queued", "", 400, "`states` is not a field of this request, which takes state,"),
-        ("GET /jobs?state=done", "", 400, "one of queued,"),
-        ("GET /jobs?limit=0", "", 400, "`limit` must be a whole number from 1 to 1000"),
-        ("GET /jobs?limit=1&limit=2", "", 400, "given twice"),
-        ("GET /jobs/%ff", "", 400, "not UTF-8"),
-        ("GET /jobs/7f3k/log", "", 404, "no job has the id"),
-        ("POST /jobs", "{", 400, "not JSON"),
-        ("POST /jobs", "[]", 400, "a JSON object"),
-        ("POST /jobs", "{}", 400, "nothing to run"),
-        ("POST /jobs", r#"{"comand": "true"}"#, 400, "did you mean `command`"),
-        ("POST /jobs", r#"{"command": "true", "memory": "much"}"#, 400, "memory: "),
-        ("POST /jobs", r#"{"command": "true", "repo": "../app"}"#, 400, "repo: give an https or ssh URL"),
-        ("POST /jobs", r#"{"command": "true", "variants": 2}"#, 400, "one job"),
-        ("POST /jobs/7f3k/retry", r#"{"queue": "yes"}"#, 400, "`queue` must be true or false"),
-        ("POST /tokens", "", 400, "`role` is missing"),
-    ] {
-        api.call(call, &["--data-raw", body]).refuses(status, why);
-    }
-    assert_eq!(hub.json(&["jobs"]), json!([]));
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! The audit log.
 
-use crate::lab::{Lab, Machine, assert_has, eventually, grpc, text};
+use crate::lab::{Lab, Machine, assert_has, grpc, text};
 use muster_common::base::home::Daemon;
 use muster_proto::v1::{OpenShell, ShellInput, shell_input};
 use serde_json::{Value, json};
@@ -119,19 +119,4 @@ fn the_log_tells_who_did_what_and_how_it_ended() {
     assert_eq!(entries(&hub, &["--limit", "3", "--before", &all[1]["id"].to_string()]), all[2..5]);
     let page = hub.muster(&["audit", "--limit", "2"]).exits(0).says(&format!("--before {}", all[1]["id"]));
     assert_has(&page.stdout, "token.revoke");
-}
-
-#[test]
-fn a_schedules_jobs_are_audited_in_its_owners_name() {
-    let lab = Lab::new();
-    let hub = lab.hub();
-    std::fs::write(hub.folder.join("job.toml"), "command = ['true']\nno_repo = true\nqueue = true").unwrap();
-    hub.ok(&["schedule", "add", "often", "--cron", "* * * * * *", "-f", "job.toml", "--time-zone", "UTC"]);
-    let entry =
-        eventually("it has fired", || entries(&hub, &["--action", "job.submit", "--outcome", "ok"]).pop());
-    assert_eq!(
-        [&entry["through"], &entry["detail"], &entry["actor"]],
-        ["schedule", "schedule=often", &hub.user_name()]
-    );
-    assert_eq!(hub.json(&["jobs"])[0]["id"], entry["target"]);
 }

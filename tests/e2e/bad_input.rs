@@ -27,7 +27,7 @@ fn bad_usage_exits_with_2() {
     for (flags, expected) in [
         (&["--timeout", "30"][..], "give a unit"),
         (&["--memory", "512"], "give a unit"),
-        (&["--cpus", "NaN"], "no number of CPUs"),
+        (&["--cpus", "NaN"], "not a number of CPUs"),
         (&["--isolation", "vm"], "sandbox, container, host, any"),
         (&["--label", "gpu"], "KEY=VALUE"),
         (&["--image", "../x"], "is not an image"),

@@ -27,10 +27,8 @@ fn assert_ready(machine: &Booted, posture: &str) -> Value {
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn a_machine_with_podman_docker_becomes_a_ready_node_and_stays_one() {
-    if !components::is_full_run() {
-        return;
-    }
     let (_, made, lab) = (need!(components::image()), need!(made()), Lab::new());
     let machine = Booted::start(&made, &need!(release::copy_to(lab.path("dist"))));
     assert_has(&machine.ok("docker --version"), "podman");
@@ -111,10 +109,8 @@ fn a_machine_with_podman_docker_becomes_a_ready_node_and_stays_one() {
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn apparmor_accepts_the_profile() {
-    if !components::is_full_run() {
-        return;
-    }
     let root = format!("{}/apparmor", need!(made()));
     let script = r#"libraries=$(echo "$1"/usr/lib/*-linux-gnu)
         "$libraries"/ld-linux*.so.? --library-path "$libraries" "$1/usr/sbin/apparmor_parser" --config-file /dev/null \

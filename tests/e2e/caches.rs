@@ -92,7 +92,7 @@ fn nothing_is_saved_from_a_changed_tree_a_snapshot_an_agents_result_or_with_a_se
         .exits(0)
         .says("git tracks it")
         .says("add it to .gitignore");
-    repo.run(&["--cache", "../up"], "true").exits(2).says("no folder to cache");
+    repo.run(&["--cache", "../up"], "true").exits(2).says("not a folder to cache");
 }
 
 #[test]

@@ -204,3 +204,45 @@ fn keep_a_fixture() {
     .unwrap();
     assert!(fixture.join("state.tar.gz").metadata().unwrap().len() < 500_000, "it is too large to keep");
 }
+
+/// `tests/released` builds the program.
+#[test]
+#[ignore = "slow; tests/run --full runs it"]
+fn jobs_that_run_during_an_upgrade_from_the_release_deliver_and_can_be_cancelled() {
+    let (kind, lab) = (need!(Kind::host()), Lab::new());
+    let released = PathBuf::from(need!(components::output_of(
+        "bash",
+        &[&format!("{}/tests/released", lab::release::PROJECT)]
+    )));
+    let (hub, node) = (lab.machine("hub"), lab.machine("worker"));
+    let (old_hub, old_node) = (hub.with_binary(&released), node.with_binary(&released));
+    let flags = [&kind.flags()[..], &["--slots", "3"]].concat();
+    old_hub.start_hub();
+    old_node.ok(&["node", "join", &old_hub.token(&["--role", "node"]), "--name", "worker"]);
+    old_node.start_node(&flags);
+    old_hub.await_node("worker", "ready");
+    let old_repo = Repo::new(&old_hub, "repo");
+    let script = "echo kept > note; echo ready; until [ -e go ]; do sleep 0.05; done";
+    let [delivered, cancelled] = [(); 2].map(|()| old_repo.detach(&["--check", "test -e note"], script));
+    [&delivered, &cancelled].iter().for_each(|id| old_hub.await_log(id, "ready"));
+
+    hub.kill(Daemon::Hub);
+    hub.start_hub();
+    hub.await_node("worker", "ready");
+    let repo = Repo::made_by(&hub, "repo", "true");
+    let on_the_old_node = repo.job(&[], "touch new");
+    repo.ok(&["verify", text(&on_the_old_node["id"])]);
+    repo.muster(&["shell", &delivered, "--", "true"]).exits(125).says("too old to confine a shell");
+    hub.muster_with_input(&["secret", "set", "ANTHROPIC_API_KEY"], SECRET).exits(0);
+    let with_a_key = repo.detach(&["--queue", "--secret", "ANTHROPIC_API_KEY"], "true");
+    assert_has(&repo.ok(&["why", &with_a_key]), "too old to keep an agent's key");
+
+    node.kill(Daemon::Node);
+    node.start_node(&flags);
+    repo.ended(&with_a_key, "succeeded");
+    assert_eq!(repo.json(&["cancel", &cancelled])["state"], "cancelled");
+    node.let_go(&delivered);
+    assert_eq!(repo.file(&repo.ended(&delivered, "succeeded"), "note"), "kept");
+    repo.ok(&["verify", &delivered]);
+    node.await_clean();
+}

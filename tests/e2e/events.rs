@@ -155,3 +155,23 @@ fn a_workbench_is_reported_in_the_name_of_whoever_reports_it() {
     );
     assert_has(&hub.ok(&["events"]), r"container bench\u{1b}[2J\n of dev is running");
 }
+
+#[test]
+fn daemons_log_json_with_the_job_and_its_request_and_rotate_their_logs() {
+    let (kind, lab) = (need!(Kind::host()), Lab::new());
+    let hub = lab.machine("hub");
+    hub.configure("log_format = 'json'\nmax_daemon_log_size = '1MB'");
+    std::fs::write(hub.home().log_file(Daemon::Hub), "old\n".repeat(300_000)).unwrap();
+    hub.start_hub();
+    let node = lab.joined(&hub, "worker").with_env("MUSTER_LOG_FORMAT", "json");
+    node.start_node(&kind.flags());
+    hub.await_node("worker", "ready");
+    let id = hub.job(&["--no-repo"], "true")["id"].take();
+    let requests = [(&hub, Daemon::Hub), (&node, Daemon::Node)].map(|(machine, daemon)| {
+        let log = std::fs::read_to_string(machine.home().log_file(daemon)).unwrap();
+        let mut spans = log.lines().map(|line| line.parse::<Value>().unwrap()["spans"][0].clone());
+        spans.find(|span| span["job"] == id).unwrap_or_else(|| panic!("{log}"))["request"].take()
+    });
+    assert!(requests[0].is_string() && requests[0] == requests[1], "{requests:?}");
+    assert!(hub.state.join("hub.log.1").metadata().unwrap().len() > 1_000_000);
+}

@@ -49,10 +49,8 @@ fn the_tarball_and_the_deb_each_hold_a_working_program_with_its_manual() {
 
 /// Both are built from the last commit, and without optimisation, which would take half an hour.
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn cargo_builds_a_working_program_from_a_git_url_and_from_the_packaged_crates() {
-    if !components::is_full_run() {
-        return;
-    }
     let (kinds, lab) = (need!(both_executors()), Lab::new());
     let script = r#"cd "$1"; umask 022; export CARGO_TARGET_DIR="$3"
         git clone --quiet "$2" source

@@ -91,7 +91,7 @@ fn mistakes_in_asking_for_a_job_are_found_before_any_daemon_starts() {
     for (arguments, expected) in [
         (
             &["-f", "job.toml"][..],
-            "job.toml:3: timout: `timout` is not a key of a job; did you mean `timeout`?",
+            "job.toml:3: timout: `timout` is not a known key of a job; did you mean `timeout`?",
         ),
         (&["-f", "absent.toml"], "cannot read the job file absent.toml"),
         (&["make", "test"], "muster run -- make test"),

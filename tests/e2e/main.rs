@@ -40,6 +40,7 @@ mod installs;
 mod interruptions;
 mod job_files;
 mod keys;
+mod layers;
 mod leases;
 mod lfs;
 mod limits;

@@ -60,7 +60,7 @@ fn a_check_takes_only_names_and_a_node_sees_only_itself() {
     let lab = Lab::new();
     let hub = lab.hub();
     let (node, _other) = (lab.joined(&hub, "worker"), lab.joined(&hub, "other"));
-    node.muster(&["node", "check", "/usr/bin/gh"]).exits(2).says("no program's name");
+    node.muster(&["node", "check", "/usr/bin/gh"]).exits(2).says("not a program's name");
     grpc::block_on(async {
         let mut fleet = FleetClient::new(grpc::channel(&grpc::identity(&node)));
         let check = |tool: &str| proto::CheckSelfRequest { tools: vec![tool.to_owned()] };

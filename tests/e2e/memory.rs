@@ -1,6 +1,6 @@
 //! A slow suite: how much heap each process takes for a gibibyte of log or of repository.
 
-use crate::lab::{Kind, Lab, Machine, Repo, components, entries, text};
+use crate::lab::{Kind, Lab, Machine, Repo, entries, text};
 use muster_common::base::home::Daemon;
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -78,10 +78,8 @@ impl Gauge {
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn a_job_that_prints_a_gibibyte() {
-    if !components::is_full_run() {
-        return;
-    }
     let (kind, lab) = (need!(Kind::host()), Lab::new());
     let (hub, node, repo) = lab.fleet(kind, &[]);
     hub.muster_with_input(&["secret", "set", "KEY"], "something-to-mask").exits(0);
@@ -101,10 +99,8 @@ head -c 240M /dev/urandom | split -b 80M - large-
 git -c core.bigFileThreshold=1 add -A; git commit -qm large";
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn a_repository_of_a_gibibyte() {
-    if !components::is_full_run() {
-        return;
-    }
     let (kind, lab) = (need!(Kind::host()), Lab::new());
     let (hub, node, _) = lab.fleet(kind, &[]);
     assert!(hub.program("sh", &["-ec", MAKE_REPOSITORY]).status().unwrap().success());

@@ -86,25 +86,6 @@ fn a_schedule_is_checked_as_a_submit_would_be_and_keeps_its_zone_by_name() {
 }
 
 #[test]
-fn a_firing_is_skipped_until_every_job_of_the_last_one_has_ended() {
-    let lab = Lab::new();
-    let hub = lab.hub();
-    add(&hub, "often", EACH_SECOND, "command = 'true'\nno_repo = true\nqueue = true\nvariants = 2").exits(0);
-    let first = await_schedule(&hub, "it has run", has_run)["last_jobs"].take();
-    hub.ok(&["cancel", text(&first[0])]);
-    let skipped = hub.json(&["schedule", "list"])[0]["skipped"].as_u64().unwrap();
-    let waiting =
-        await_schedule(&hub, "it skips", |schedule| schedule["skipped"].as_u64() > Some(skipped + 1));
-    assert!(waiting["last_jobs"] == first && waiting["last_skipped"].is_string() && job_count(&hub) == 2);
-
-    hub.ok(&["cancel", text(&first[1])]);
-    let second =
-        await_schedule(&hub, "it runs again", |schedule| schedule["last_jobs"] != first)["last_jobs"].take();
-    let group = |id: &Value| text(&hub.json(&["show", text(id)])["group"]).to_owned();
-    assert!(group(&second[0]) == group(&second[1]) && group(&second[0]) != group(&first[0]));
-}
-
-#[test]
 fn each_firing_fetches_the_checkouts_remote_and_a_failure_is_shown_until_it_is_over() {
     let (kind, lab) = (need!(Kind::host()), Lab::new());
     let (hub, origin, url) = hub_and_remote(&lab, || ());

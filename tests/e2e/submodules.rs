@@ -79,7 +79,7 @@ fn a_submodule_that_cannot_be_had_is_refused_unless_it_is_omitted() {
     add_submodules(&hub, &origin, "deep");
     let repo = Repo::made_by(&hub, "clone", "git clone -q repo clone");
     repo.run(&[], "true").exits(125).says("git submodule update --init --recursive").says("--omit lib");
-    repo.run(&["--omit", "../lib"], "true").exits(2).says("no path from the top");
+    repo.run(&["--omit", "../lib"], "true").exits(2).says("not a path from the top");
     let ran = repo.run(&["--omit", "lib/"], "ls -A lib; echo x > lib/new; echo x > new").exits(0);
     assert_eq!(ran.says("as --omit asks").says("left out of the result: `lib`").stdout, "");
     assert_eq!(repo.changes(&hub.json(&["jobs"])[0]), ["A new"]);

@@ -96,33 +96,10 @@ fn events_arrive_signed_and_in_order_though_the_receiver_fails_and_the_hub_crash
 }
 
 #[test]
-fn slack_gets_only_the_chosen_states_and_a_refused_message_holds_up_no_other() {
-    let (lab, chat, all) = (Lab::new(), Receiver::start(None), Receiver::start(None));
-    let hub = lab.hub();
-    let add = ["webhook", "add", "chat", "-", "--format", "slack", "--state", "cancelled"];
-    hub.muster_with_input(&add, &format!("{}\r\n", chat.url())).exits(0);
-    chat.answer("400 Bad Request");
-    hub.ok(&["cancel", &queue_job(&hub)]);
-    until("the message is dropped", || progress(&hub)["dropped"] == 1);
-    chat.answer("200 OK");
-    let id = queue_job(&hub);
-    hub.ok(&["cancel", &id]);
-    let message = body(&chat.answered("200 OK", 1)[0]);
-    assert_has(text(&message["text"]), &format!("job {id} of {} was cancelled", hub.user_name()));
-    assert_eq!(message["blocks"][0]["text"]["type"], "plain_text");
-
-    hub.ok(&["webhook", "rm", "chat"]);
-    hub.ok(&["webhook", "add", "all", &all.url()]);
-    hub.ok(&["cancel", &queue_job(&hub)]);
-    all.answered("200 OK", 2);
-    assert_eq!(chat.state.lock().unwrap().requests.len(), 2);
-}
-
-#[test]
 fn a_test_message_tells_what_is_wrong_with_a_receiver() {
     let (lab, tls) = (Lab::new(), Tls::new());
     let (hub, plain, secure) = (lab.hub(), Receiver::start(None), Receiver::start(Some(&tls)));
-    hub.muster(&["webhook", "add", "bad", "ftp://127.0.0.1/"]).exits(2).says("no URL for a webhook");
+    hub.muster(&["webhook", "add", "bad", "ftp://127.0.0.1/"]).exits(2).says("not a URL for a webhook");
     hub.muster(&["webhook", "add", "bad", &plain.url(), "--topic", "nodes.status", "--state", "failed"])
         .exits(2)
         .says("`failed` is not a state of these topics");

@@ -54,10 +54,10 @@ json_struct! {
         retry_of: Option<String> = text(&job.retry_of),
         after: Option<String> = text(&job.spec.after),
         group: Option<String> = text(&job.spec.group),
-        paused_until: Option<Timestamp> = job.paused_until(),
-        submitted_at: Timestamp,
-        started_at: Option<Timestamp>,
-        finished_at: Option<Timestamp>,
+        paused_until: Option<Timestamp> = job.paused_until().map(to_the_millisecond),
+        submitted_at: Timestamp = to_the_millisecond(job.submitted_at),
+        started_at: Option<Timestamp> = job.started_at.map(to_the_millisecond),
+        finished_at: Option<Timestamp> = job.finished_at.map(to_the_millisecond),
     }
 }
 
@@ -79,7 +79,7 @@ json_struct! {
 json_struct! {
     Checkpoint(checkpoint: &job::checkpoint::Checkpoint) {
         attempt: u32,
-        taken_at: Timestamp,
+        taken_at: Timestamp = to_the_millisecond(checkpoint.taken_at),
         commit: Option<String> = text(&checkpoint.work.commit),
         held: Option<String> = checkpoint.work.secret_found.clone(),
     }
@@ -128,8 +128,8 @@ json_struct! {
         checked_commit: Option<String> = text(&run.checked_commit),
         exit_code: Option<i32>,
         usage: Tokens = Tokens::of(&run.usage),
-        started_at: Timestamp,
-        finished_at: Option<Timestamp>,
+        started_at: Timestamp = to_the_millisecond(run.started_at),
+        finished_at: Option<Timestamp> = run.finished_at.map(to_the_millisecond),
     }
 }
 
@@ -156,7 +156,7 @@ json_struct! {
         branch: Option<String>,
         url: Option<String>,
         changed_tests: Vec<String>,
-        retry_at: Option<Timestamp>,
+        retry_at: Option<Timestamp> = publication.retry_at.map(to_the_millisecond),
         commits: Vec<String>,
     }
 }
@@ -164,7 +164,7 @@ json_struct! {
 json_struct! {
     Approval(approval: &publish::Approval) {
         by: String = approval.by.to_string(),
-        at: Timestamp,
+        at: Timestamp = to_the_millisecond(approval.at),
         commit: String = approval.commit.to_string(),
     }
 }
@@ -209,4 +209,9 @@ json_struct! {
         in_effect: bool,
         contacts: Vec<Contact> = contacts,
     }
+}
+
+/// gRPC carries no finer times, and the API and the command line must print the same.
+fn to_the_millisecond(time: Timestamp) -> Timestamp {
+    super::at(time.as_millisecond())
 }

@@ -86,7 +86,7 @@ impl Access {
             return Err(Error::denied("a node calls only over gRPC"));
         }
         // TLS checked this only when the connection was made.
-        if key.expires < Timestamp::now().as_second() {
+        if key.expires < crate::clock::now().as_second() {
             return Err(Error::unavailable("the certificate has expired, and must be renewed"));
         }
         Ok(Actor { principal, key, request, access: self.clone(), revocations })

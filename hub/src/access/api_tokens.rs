@@ -12,7 +12,6 @@ use crate::access::people::Principal;
 use crate::access::{Resource, authorize};
 use crate::background::to_completion;
 use crate::storage::db::StoreError;
-use jiff::Timestamp;
 use muster_common::Error;
 use muster_common::base::ids::{Name, random_id};
 use muster_common::base::{keys, wire};
@@ -35,7 +34,10 @@ fn unknown() -> Error {
 
 impl Access {
     async fn working_api_token(&self, sha256: &str) -> Result<Option<ApiToken>, Error> {
-        Ok(self.api_token(sha256).await?.filter(|token| token.expires_at > Timestamp::now().as_millisecond()))
+        Ok(self
+            .api_token(sha256)
+            .await?
+            .filter(|token| token.expires_at > crate::clock::now().as_millisecond()))
     }
 
     /// Whoever has presented this token.
@@ -65,7 +67,7 @@ impl Access {
 
     async fn api_tokens_for(&self, person: &Principal) -> Result<Vec<ApiToken>, Error> {
         let owner = Some(&person.name).filter(|_| !person.is_admin());
-        Ok(self.api_tokens(owner, Timestamp::now()).await?)
+        Ok(self.api_tokens(owner, crate::clock::now()).await?)
     }
 
     pub(crate) async fn create_api_token(
@@ -88,7 +90,7 @@ impl Access {
                     [ttl],
                     "{ttl} must be between 1ms and 366days"
                 );
-                let now = Timestamp::now();
+                let now = crate::clock::now();
                 require!(
                     self.api_tokens(Some(&caller.name), now).await?.len() < MAX_FOR_A_PERSON,
                     "a person has at most {MAX_FOR_A_PERSON} API tokens; `muster api-token revoke` makes room"

@@ -12,7 +12,6 @@ use crate::access::secret_rows::SecretRow;
 use crate::storage::Db;
 use crate::storage::db::{StoreError, StoreResult};
 use base64::prelude::*;
-use jiff::Timestamp;
 use muster_common::Error;
 use muster_common::base::ids::{Name, SecretName};
 use muster_common::base::sealing::SealingKey;
@@ -102,7 +101,7 @@ impl Secrets {
         let sealed_value =
             self.master_key.seal(&purpose(&name, &hosts), value.as_bytes()).map_err(StoreError::failed)?;
         let row =
-            SecretRow { name, sealed_value, hosts, users, updated_at: Timestamp::now().as_millisecond() };
+            SecretRow { name, sealed_value, hosts, users, updated_at: crate::clock::now().as_millisecond() };
         self.save(&row).await.map(|()| row)
     }
 

@@ -33,7 +33,7 @@ impl Access {
     ) -> Result<(String, Timestamp), Error> {
         caller
             .audited(Action::OpenConsole, AuditTarget::named(&caller.name), async {
-                let (secret, expires_at) = (new_secret()?, Timestamp::now() + LINK_LIFETIME);
+                let (secret, expires_at) = (new_secret()?, crate::clock::now() + LINK_LIFETIME);
                 self.add_sign_in_link(&digest(&secret), &caller.key.sha256, &page.await?, expires_at).await?;
                 Ok((secret, expires_at))
             })
@@ -48,7 +48,10 @@ impl Access {
     /// Uses the link up, and returns the secret of the new session. `None` if somebody else was first.
     pub(crate) async fn sign_in(&self, link: &str) -> StoreResult<Option<String>> {
         let secret = new_secret()?;
-        match self.start_session(&digest(link), &digest(&secret), Timestamp::now() + SESSION_LIFETIME).await {
+        match self
+            .start_session(&digest(link), &digest(&secret), crate::clock::now() + SESSION_LIFETIME)
+            .await
+        {
             Err(StoreError::Conflict(_)) => Ok(None),
             started => started.map(|()| Some(secret)),
         }
@@ -74,7 +77,7 @@ impl Access {
         expires_at: Timestamp,
     ) -> StoreResult<()> {
         let sweep = sql("DELETE FROM console_sessions WHERE expires_at <= $1")
-            .integer(Timestamp::now().as_millisecond());
+            .integer(crate::clock::now().as_millisecond());
         let insert =
             sql("INSERT INTO console_sessions (secret_sha256, key_sha256, page, expires_at) VALUES ($1, $2, $3, $4)")
                 .text(secret_sha256)
@@ -89,7 +92,7 @@ impl Access {
         let query =
             sql("SELECT key_sha256, page FROM console_sessions JOIN public_keys ON sha256 = key_sha256
              WHERE secret_sha256 = $1 AND expires_at > $2");
-        let query = query.text(secret_sha256).integer(Timestamp::now().as_millisecond());
+        let query = query.text(secret_sha256).integer(crate::clock::now().as_millisecond());
         self.db.one(query, |row| Ok((row.get(0)?, row.get(1)?))).await
     }
 

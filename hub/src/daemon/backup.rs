@@ -76,7 +76,7 @@ impl Backup {
 
         // A blob is stored before the row that names it, so with none removed, each row in the copy finds its blob.
         let blobs = Folder::at(&hub.join(BLOBS));
-        let (_held, made_at) = (blobs.pin()?, Timestamp::now());
+        let (_held, made_at) = (blobs.pin()?, crate::clock::now());
         let (jobs, unfinished_jobs) = sqlite_copy::take(&hub.join(DATABASE), &copy.join(DATABASE))?;
         files::make_private_and_sync(&copy.join(DATABASE))?;
         blobs.copy_to(&copy.join(BLOBS))?;

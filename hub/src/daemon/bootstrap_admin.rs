@@ -3,7 +3,6 @@
 use crate::access::authority::Authority;
 use crate::access::people::People;
 use anyhow::Result;
-use jiff::Timestamp;
 use muster_common::base::files::StateFile;
 use muster_common::base::home::{self, Home};
 use muster_common::base::ids::Name;
@@ -42,7 +41,7 @@ async fn new_login(people: &People, authority: &Authority, hub: &connect::Hub) -
     }
     let key = PrivateKey::generate()?;
     let issued = authority.issue(&key.signing_request()?, &name, Role::Admin)?;
-    people.enrol(None, &name, Role::Admin, &issued.key_sha256, Timestamp::now()).await?;
+    people.enrol(None, &name, Role::Admin, &issued.key_sha256, crate::clock::now()).await?;
     Ok(Credentials {
         name,
         role: Role::Admin,

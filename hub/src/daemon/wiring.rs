@@ -154,7 +154,7 @@ fn start_background(hub: &Arc<Hub>, Storage { db, events, .. }: Storage) -> Back
     let pause = keep_events.min(keep_audit).clamp(Duration::from_secs(1), MAX_PAUSE_IN_PRUNING);
     background.repeat("freeing old events and audit entries", pause, pause, move || {
         let (events, access) = (events.clone(), access.clone());
-        let before = |age: Duration| Timestamp::now().checked_sub(age).unwrap_or(Timestamp::MIN);
+        let before = |age: Duration| crate::clock::now().checked_sub(age).unwrap_or(Timestamp::MIN);
         async move {
             tokio::try_join!(events.free(before(keep_events)), access.audit.free(before(keep_audit)))?;
             Ok(())

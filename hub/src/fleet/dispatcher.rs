@@ -77,7 +77,7 @@ impl Dispatcher {
         blobs: Blobs,
         settings: Arc<Settings>,
     ) -> anyhow::Result<Self> {
-        let fleet = Fleet::restore(store.load_fleet().await?, settings, Timestamp::now());
+        let fleet = Fleet::restore(store.load_fleet().await?, settings, crate::clock::now());
         let (watchers, assigned) = (Watchers::default(), AssignedJobs::default());
         let (events, queue) = mpsc::channel(QUEUE);
         let owner = FleetTask {
@@ -195,9 +195,9 @@ impl FleetTask {
     async fn run(mut self, mut queue: mpsc::Receiver<Event>) {
         let mut events = Vec::new();
         let mut backoff = Backoff::default();
-        let mut before = (Timestamp::now(), Instant::now());
+        let mut before = (crate::clock::now(), Instant::now());
         loop {
-            let (now, instant) = (Timestamp::now(), Instant::now());
+            let (now, instant) = (crate::clock::now(), Instant::now());
             if before.0.duration_until(now).unsigned_abs().abs_diff(instant - before.1) > CLOCK_JUMP {
                 self.fleet.restart_leases(now);
             }
@@ -211,7 +211,7 @@ impl FleetTask {
                 Err(error) => self.recover(error, &mut backoff).await,
             }
             let until_deadline =
-                self.fleet.next_deadline().map(|deadline| Timestamp::now().duration_until(deadline));
+                self.fleet.next_deadline().map(|deadline| crate::clock::now().duration_until(deadline));
             let pause = until_deadline.map_or(Duration::MAX, |until| until.try_into().unwrap_or_default());
             if tokio::time::timeout(pause, queue.recv_many(&mut events, QUEUE)).await == Ok(0) {
                 return;
@@ -252,7 +252,7 @@ impl FleetTask {
             backoff.pause().await;
             match self.store.load_fleet().await {
                 Ok(saved) => {
-                    self.fleet = Fleet::restore(saved, self.fleet.settings.clone(), Timestamp::now());
+                    self.fleet = Fleet::restore(saved, self.fleet.settings.clone(), crate::clock::now());
                     return self.fleet.forget_news_of_nodes();
                 }
                 Err(next) => error = next,

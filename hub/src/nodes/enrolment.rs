@@ -65,7 +65,7 @@ fn unusable(error: anyhow::Error) -> Error {
 
 impl Membership {
     async fn redeem(&self, origin: &RequestInfo, request: EnrolRequest) -> Result<EnrolResponse, Error> {
-        let now = Timestamp::now();
+        let now = crate::clock::now();
         let token = self.people.token(&keys::sha256_hex(&request.secret)).await?;
         let token = check_token(token, request.as_node, now).map_err(Error::unauthenticated)?;
         let register = async |name: Name| {

@@ -17,7 +17,7 @@ use crate::fleet::Dispatcher;
 use crate::nodes::Arc;
 use crate::storage::db::StoreError;
 use crate::storage::hub_addresses::HubAddresses;
-use jiff::{SignedDuration, Timestamp};
+use jiff::SignedDuration;
 use muster_common::Error;
 use muster_common::base::ids::{Name, random_id};
 use muster_common::base::text::quoted;
@@ -132,7 +132,7 @@ impl Membership {
                         self.check_name_is_free(name).await?;
                     }
                     let secret = keys::random_secret().map_err(StoreError::failed)?;
-                    let expires_at = Timestamp::now() + SignedDuration::from_millis(request.ttl_ms as i64);
+                    let expires_at = crate::clock::now() + SignedDuration::from_millis(request.ttl_ms as i64);
                     let row = TokenRow {
                         id: random_id(),
                         role,
@@ -157,14 +157,14 @@ impl Membership {
 
     pub(crate) async fn list_tokens(&self, caller: &Actor) -> Result<Vec<proto::Token>, Error> {
         authorize(caller, Action::ReadAdministration, Resource::Hub)?;
-        Ok(self.people.usable_tokens(Timestamp::now()).await?.into_iter().map(Into::into).collect())
+        Ok(self.people.usable_tokens(crate::clock::now()).await?.into_iter().map(Into::into).collect())
     }
 
     pub(crate) async fn revoke_token(&self, caller: &Actor, id: &str) -> Result<(), Error> {
         let target = AuditTarget::named(valid_id(id).unwrap_or_default());
         caller
             .audited(Action::RevokeToken, target, async move {
-                let mut tokens = self.people.usable_tokens(Timestamp::now()).await?;
+                let mut tokens = self.people.usable_tokens(crate::clock::now()).await?;
                 tokens.retain(|token| !id.is_empty() && token.id.starts_with(id));
                 let [token] = &tokens[..] else {
                     let (found, id) = (tokens.len(), quoted(id));

@@ -43,7 +43,7 @@ impl PublishedBranch {
         Self {
             of,
             remote,
-            created_at: Timestamp::now(),
+            created_at: crate::clock::now(),
             pushes: Vec::new(),
             foreign: None,
             pull: None,

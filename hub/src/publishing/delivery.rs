@@ -13,7 +13,7 @@ use crate::repos::forge::RetryAt;
 use crate::repos::forge::http_status;
 use crate::repos::forge::{NewPull, Pull, PullState};
 use crate::repos::paths::Paths;
-use jiff::{SignedDuration, Timestamp};
+use jiff::SignedDuration;
 use muster_common::Error;
 use muster_common::base::ids::{BranchName, CommitId};
 use muster_common::base::{keys, wire};
@@ -75,7 +75,7 @@ pub(super) async fn deliver(
     // Side branches are not published, so a job that has any is collected only by a pull.
     let job = &lineage.newest.job;
     if state == PublicationState::Published && job.work.side_branches.is_empty() {
-        publisher.store.mark_collected(&job.id, &job.work, jiff::Timestamp::now()).await?;
+        publisher.store.mark_collected(&job.id, &job.work, crate::clock::now()).await?;
     }
     Ok(state)
 }
@@ -242,7 +242,7 @@ impl Delivery<'_> {
     }
 
     async fn open_pull(&mut self, target: &BranchName) -> Result<(), Error> {
-        let now = Timestamp::now();
+        let now = crate::clock::now();
         // Not every forge refuses a second pull request while it is still making the first.
         if let Some(visible_at) =
             self.branch.opening_since.map(|since| since + FORGE_LAG).filter(|visible_at| *visible_at > now)
@@ -270,7 +270,7 @@ impl Delivery<'_> {
         }
         let is_unanswered =
             opened.as_ref().is_err_and(|fault| fault.is_transient() && fault.cause::<RetryAt>().is_none());
-        self.branch.opening_since = is_unanswered.then(Timestamp::now);
+        self.branch.opening_since = is_unanswered.then(crate::clock::now);
         self.save().await?;
         opened.map(drop)
     }

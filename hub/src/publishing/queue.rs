@@ -39,7 +39,7 @@ impl Task for Queue {
     async fn run_once(&mut self) -> Result<Duration, Error> {
         let mut pause = LOOK_AGAIN;
         for (job, due) in self.publisher.next_publications(16 * MAX_AT_ONCE).await? {
-            if let Ok(left @ 1..) = u64::try_from(due - Timestamp::now().as_millisecond()) {
+            if let Ok(left @ 1..) = u64::try_from(due - crate::clock::now().as_millisecond()) {
                 pause = pause.min(Duration::from_millis(left));
             } else if self.tries.busy().len() < MAX_AT_ONCE {
                 let repository =
@@ -76,7 +76,7 @@ async fn advance(publisher: &Publisher, job: &JobId) -> StoreResult<()> {
     (row.publication.reason, row.publication.retry_at) = (None, None);
     match delivery::deliver(publisher, record, &mut row.publication).await {
         Ok(state) => (row.publication.state, row.failures) = (state, 0),
-        Err(fault) => note_failure(&mut row, &fault, Timestamp::now()),
+        Err(fault) => note_failure(&mut row, &fault, crate::clock::now()),
     }
     tracing::info!(%job, state = %row.publication.state, reason = ?row.publication.reason, "publishing");
     publisher.save_publication(&row).await

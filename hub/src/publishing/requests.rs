@@ -11,7 +11,6 @@ use crate::publishing::rows::PublicationRow;
 use crate::repos::JobObjects;
 use crate::repos::rows::RepositoryRow;
 use crate::storage::db::StoreResult;
-use jiff::Timestamp;
 use muster_common::Error;
 use muster_common::base::ids::{BranchName, CommitId, Name};
 use muster_common::base::text::quoted;
@@ -237,7 +236,7 @@ impl Publisher {
             );
         }
         publication.approval =
-            Some(Approval { by: by.clone(), at: Timestamp::now(), commit: commit.clone() });
+            Some(Approval { by: by.clone(), at: crate::clock::now(), commit: commit.clone() });
         (publication.state, publication.requested_by) = (PublicationState::Pending, by.clone());
         self.queue(row).await?;
         tracing::info!(job = %id, %commit, %by, "approved");

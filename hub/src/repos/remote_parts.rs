@@ -61,7 +61,8 @@ impl Repositories {
             let declared = declared.as_deref().context(".gitmodules gives no URL for it")?;
             url::of_submodule(&outer, declared).context("its relative URL leads to no repository")
         })?;
-        let canonical = url::check_fetchable(&url)?;
+        // The URL is the repository's, so a bad one is not a mistake in the request.
+        let canonical = url::check_fetchable(&url).map_err(|fault| anyhow!("{fault}"))?;
         let is_trusted = self.is_open_to_all(source, &canonical).await?;
         let mut clone = self
             .scratch_clone(source.id, &url, if is_trusted { Login::Own } else { Login::Anonymous })

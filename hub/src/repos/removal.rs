@@ -5,7 +5,6 @@ use crate::storage::blobs::Key;
 use crate::storage::db::StoreResult;
 use crate::storage::db::engine::sql;
 use crate::storage::freed::{discard_blob, note_freed};
-use jiff::Timestamp;
 use muster_common::base::ids::{PackId, RepositoryId};
 
 fn repository_named(id: &RepositoryId) -> String {
@@ -17,7 +16,7 @@ impl Repositories {
     pub(crate) async fn erase(&self, id: &RepositoryId) -> StoreResult<()> {
         let packs = "SELECT id FROM shared_packs WHERE repository = $1 UNION ALL SELECT id FROM private_packs WHERE repository = $1";
         let packs: Vec<PackId> = self.db.all(sql(packs).text(id), |row| row.parsed(0)).await?;
-        let now = Timestamp::now();
+        let now = crate::clock::now();
         let mut statements: Vec<_> =
             packs.iter().flat_map(|pack| discard_blob(&Key::pack(pack), now)).collect();
         statements.push(sql("INSERT INTO discarded_blobs (blob) SELECT blob FROM lfs_objects WHERE repository = $1 ON CONFLICT DO NOTHING").text(id));

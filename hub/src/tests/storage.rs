@@ -125,17 +125,17 @@ async fn a_hub_that_was_replaced_can_write_nothing() {
     for database in Database::both().await {
         let (old, new) = (database.rows().await, database.rows().await);
         let refusal =
-            old.people.enrol(None, &name("ops"), Role::Admin, "key", Timestamp::now()).await.unwrap_err();
+            old.people.enrol(None, &name("ops"), Role::Admin, "key", crate::clock::now()).await.unwrap_err();
         assert!(refusal.to_string().contains("another hub"), "{refusal}");
         assert!(new.people.person(&name("ops")).await.unwrap().is_none());
-        new.people.enrol(None, &name("ops"), Role::Admin, "key", Timestamp::now()).await.unwrap();
+        new.people.enrol(None, &name("ops"), Role::Admin, "key", crate::clock::now()).await.unwrap();
     }
 }
 
 #[tokio::test]
 async fn a_conflict_undoes_its_own_write_and_no_other_in_the_batch() {
     on_both!(store, {
-        let (one, other, now) = (name("one"), name("other"), Timestamp::now());
+        let (one, other, now) = (name("one"), name("other"), crate::clock::now());
         let (first, second, absent, group, third) = tokio::join!(
             store.people.enrol(None, &one, Role::Viewer, "a", now),
             store.people.enrol(None, &other, Role::Viewer, "a", now),
@@ -187,7 +187,7 @@ async fn names_are_sorted_by_their_bytes_and_the_last_admin_stays() {
         let names = ["a-b", "a.a", "a1", "a_c", "aa"].map(name);
         for person in names.iter().rev() {
             let role = if *person == names[0] { Role::Admin } else { Role::Viewer };
-            store.people.enrol(None, person, role, person.as_str(), Timestamp::now()).await.unwrap();
+            store.people.enrol(None, person, role, person.as_str(), crate::clock::now()).await.unwrap();
         }
         assert_eq!(
             store.people.people().await.unwrap().into_iter().map(|person| person.name).collect::<Vec<_>>(),
@@ -221,8 +221,8 @@ async fn the_end_of_a_log_adds_only_what_is_missing_and_a_freed_log_gives_up_its
         assert_eq!(store.logs.log_chunk_start(&attempt, u64::MAX).await.unwrap(), 4);
         assert_eq!(store.jobs.receipt(&attempt).await.unwrap(), Some(Err("no".into())));
 
-        store.logs.free_logs(std::slice::from_ref(&attempt.job), Timestamp::now()).await.unwrap();
-        store.freed.free_blobs(&[Key("packs/two".into())], Timestamp::now()).await.unwrap();
+        store.logs.free_logs(std::slice::from_ref(&attempt.job), crate::clock::now()).await.unwrap();
+        store.freed.free_blobs(&[Key("packs/two".into())], crate::clock::now()).await.unwrap();
         assert!(store.logs.log_freed_at(&attempt.job).await.unwrap().is_some());
         let discarded = store.freed.discarded_blobs().await.unwrap();
         assert_eq!(discarded.len(), 2);

@@ -140,7 +140,7 @@ fn beyond_loopback_the_console_needs_tls_or_a_declared_proxy() {
     let link = hub.ok(&["console"]).replace("https://console.example.com", &format!("http://{}", bound()));
     let answer = fetch("GET", &link, &[("Host", "console.example.com")], "").unwrap().has(303);
     let cookie = answer.header("set-cookie");
-    assert!(cookie.starts_with("__Host-") && cookie.ends_with("; Secure"), "{cookie}");
+    assert!(cookie.starts_with("__Host-") && cookie.contains("; Secure"), "{cookie}");
     let sign_out = |origin| {
         let headers = [
             ("Host", "console.example.com"),

@@ -61,7 +61,9 @@ impl Gitea {
         // Gitea does not run as root, and the build folder may be closed to another user.
         let machine: Machine = lab.machine_of("gitea", ordinary_user());
         let (socket, copy) = (machine.user_home.join("socket"), machine.user_home.join("gitea"));
-        output_of("install", &[program, copy.to_str().unwrap()]).unwrap();
+        if std::fs::hard_link(program, &copy).is_err() {
+            output_of("install", &[program, copy.to_str().unwrap()]).unwrap();
+        }
         let behind = socket.clone();
         let front = Front::new(std::sync::Arc::new(move |request| {
             forward(&behind, request).unwrap_or_else(|_| response(502, &[], &Value::Null))
@@ -70,10 +72,17 @@ impl Gitea {
             "mkdir -p custom/conf; echo '{}' > custom/conf/app.ini",
             settings(&socket, &front.url)
         ));
-        machine.shell(&format!(
-            "./gitea migrate; for name in owner bot writer reader; do ./gitea admin user create --username $name \
-             --password {PASSWORD} --email $name@example.com --must-change-password=false; done"
-        ));
+        // Making the database takes longer than most tests, so the first one keeps it for the others.
+        static DATABASE: std::sync::OnceLock<String> = std::sync::OnceLock::new();
+        let database = DATABASE.get_or_init(|| {
+            machine.shell(&format!(
+                "{{ ./gitea migrate; for name in owner bot writer reader; do ./gitea admin user create --username $name \
+                 --password {PASSWORD} --email $name@example.com --must-change-password=false; done; }} >&2
+                 tar -cz data | base64"
+            ))
+        });
+        std::fs::write(machine.user_home.join("data.txt"), database).unwrap();
+        machine.shell("base64 -d data.txt | tar -xz");
         let process =
             machine.program(&copy, &["web"]).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
         let mut gitea = Self { front, socket, process };

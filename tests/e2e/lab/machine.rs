@@ -174,6 +174,8 @@ impl Machine {
         command.args(arguments).current_dir(&self.folder).stdin(Stdio::null()).env_clear();
         command.envs(std::env::vars().filter(|(name, _)| ["PATH", "DOCKER_HOST"].contains(&name.as_str())));
         command.env("HOME", &self.user_home).env("MUSTER_HOME", &self.state).env("GIT_CONFIG_NOSYSTEM", "1");
+        // Each fetch would otherwise read all of the system's authorities, of which the lab's servers use none.
+        command.env("GIT_SSL_CAPATH", "/var/empty");
         command.env("GIT_CEILING_DIRECTORIES", "/tmp").envs(self.env.clone());
         let (uid, filter) = (self.uid, self.blocked.map(filter));
         let docker_group = fs::metadata("/var/run/docker.sock").map_or(65_534, |socket| socket.gid());
@@ -314,7 +316,26 @@ impl Machine {
     }
 
     pub(crate) fn start_node(&self, flags: &[&str]) {
+        let runtimes = self.state.join("node/runtimes");
+        if let Some(shared) = self
+            .shared_runtimes()
+            .filter(|shared| shared.exists() && !runtimes.exists() && self.state.join("node").exists())
+        {
+            link_folder(&shared, &runtimes);
+        }
         self.start_daemon(Daemon::Node, flags);
+    }
+
+    /// A node copies its program for its sandboxes, which takes longer than the rest of its start. So nodes get links
+    /// to the copy that an earlier one made.
+    fn shared_runtimes(&self) -> Option<PathBuf> {
+        let built =
+            self.binary.metadata().ok().filter(|_| self.binary == Path::new(env!("CARGO_BIN_EXE_muster")))?;
+        Some(Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!(
+            "runtimes/{}-{}",
+            built.ino(),
+            built.mtime()
+        )))
     }
 
     /// As `kill -9` does.
@@ -393,10 +414,22 @@ impl Machine {
     pub(super) fn tear_down(&self) {
         self.kill(Daemon::Node);
         self.kill(Daemon::Hub);
+        let runtimes = self.state.join("node/runtimes");
+        if let Some(shared) =
+            self.shared_runtimes().filter(|shared| !shared.exists() && entries(&runtimes).len() == 1)
+        {
+            entries(shared.parent().unwrap())
+                .iter()
+                .filter(|old| **old != shared)
+                .for_each(|old| drop(fs::remove_dir_all(old)));
+            link_folder(&runtimes, &shared);
+        }
         // Jobs outlive their daemon, so each is told to stop as the daemon would tell it.
         for attempt in entries(&self.state.join("node/attempts")) {
             if let Ok(mut supervisor) = std::os::unix::net::UnixStream::connect(attempt.join("control")) {
-                let _ = supervisor.write_all(b"S").and_then(|()| supervisor.read_to_end(&mut Vec::new()));
+                let stop = br#"{"Stop":"Cancelled"}"#;
+                let frame = [&(stop.len() as u32).to_be_bytes()[..], stop].concat();
+                let _ = supervisor.write_all(&frame).and_then(|()| supervisor.read_to_end(&mut Vec::new()));
             }
         }
         self.all_containers()
@@ -429,4 +462,10 @@ fn filter(blocked: Blocked) -> BpfProgram {
     let (denial, arch) =
         (SeccompAction::Errno(libc::EPERM as u32), std::env::consts::ARCH.try_into().unwrap());
     SeccompFilter::new([rule].into(), SeccompAction::Allow, denial, arch).unwrap().try_into().unwrap()
+}
+
+/// It makes nothing, or the whole folder. It makes nothing on another file system.
+fn link_folder(from: &Path, to: &Path) {
+    let script = r#"mkdir -p "${2%/*}"; trap 'rm -rf "$2.$$"' EXIT; cp -al "$1" "$2.$$"; mv -T "$2.$$" "$2""#;
+    let _ = output_of("sh", &["-ec", script, "sh", from.to_str().unwrap(), to.to_str().unwrap()]);
 }

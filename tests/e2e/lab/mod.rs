@@ -177,11 +177,14 @@ impl Drop for Lab {
 pub(crate) fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
     let began = Instant::now();
     loop {
+        let asked = Instant::now();
         if let Some(found) = probe() {
             return found;
         }
         assert!(began.elapsed() < TIMEOUT, "gave up waiting until {what}");
-        std::thread::sleep(Duration::from_millis(25));
+        // Most probes start a program, which takes the processor from the work that they wait for.
+        let pause = (asked.elapsed() * 4).min(began.elapsed() / 2);
+        std::thread::sleep(pause.clamp(Duration::from_millis(10), Duration::from_millis(500)));
     }
 }
 

@@ -16,9 +16,12 @@ pub(crate) fn copy_to(folder: PathBuf) -> Result<PathBuf, String> {
     output_of("dpkg-shlibdeps", &["--version"])?;
     let made = MADE.get_or_init(|| {
         let work = concat!(env!("CARGO_TARGET_TMPDIR"), "/release");
-        let script = r#"rm -rf "$3"; mkdir -p "$3"; strip -o "$3/muster" "$2"
-            "$1/deploy/release" --binary "$3/muster" --out "$3/dist" --maintainer 'Test <test@example.com>'"#;
-        output_of("sh", &["-ec", script, "sh", PROJECT, env!("CARGO_BIN_EXE_muster"), work]).unwrap();
+        // Under nextest each test is a process of its own.
+        let script = r#"[ ! "$3/made" -nt "$2" ] || [ -n "$(find "$1/deploy" "$1/docs" -newer "$3/made")" ] || exit 0
+            rm -rf "$3"; mkdir -p "$3"; strip -o "$3/muster" "$2"
+            "$1/deploy/release" --binary "$3/muster" --out "$3/dist" --maintainer 'Test <test@example.com>'
+            touch "$3/made""#;
+        output_of("flock", &[&format!("{work}.lock"), "sh", "-ec", script, "sh", PROJECT, env!("CARGO_BIN_EXE_muster"), work]).unwrap();
         format!("{work}/dist")
     });
     output_of("cp", &["-a", made, folder.to_str().unwrap()]).unwrap();

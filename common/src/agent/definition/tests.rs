@@ -81,7 +81,7 @@ fn a_mistake_in_a_definition_is_named_with_its_key() {
     for (toml, expected) in [
         (
             "claude.host-argumnets = []",
-            "`claude`: `host-argumnets` is not a key of an agent; did you mean `host_arguments`?",
+            "`claude`: `host-argumnets` is not a known key of an agent; did you mean `host_arguments`?",
         ),
         ("mine.arguments = []", "`program` is missing"),
         ("claude.arguments = '-p'", "arguments: invalid type: string \"-p\", expected a list"),

@@ -13,7 +13,6 @@ use super::{Action, Actor, Resource, authorize};
 use crate::background::Task;
 use crate::storage::db::engine::sql;
 use crate::storage::db::{Db, StoreResult};
-use jiff::Timestamp;
 use muster_common::base::text::shorten;
 use muster_common::base::wire;
 use muster_common::fleet::audit::Outcome;
@@ -133,7 +132,7 @@ impl Actor {
         let (log, throttles) = (&self.access.audit, &self.access.throttles);
         let mut row = AuditRow {
             id: log.next_id(),
-            at: Timestamp::now().as_millisecond(),
+            at: crate::clock::now().as_millisecond(),
             actor: self.name.clone(),
             role: self.role,
             through: self.request.via,

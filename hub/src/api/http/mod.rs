@@ -30,7 +30,7 @@ pub(super) fn request_info(extensions: &Extensions, via: Via) -> Result<RequestI
     Ok(RequestInfo { id: observe::request_id(extensions), via, address: origin.address })
 }
 
-pub(super) async fn serve_connection(
+pub(crate) async fn serve_connection(
     router: Router,
     stream: impl AsyncRead + AsyncWrite + Unpin,
     origin: Origin,

@@ -4,7 +4,7 @@ use super::call::Call;
 use super::fields::Nothing;
 use super::reply::{self, Reply};
 use super::route::{Media, Route};
-use jiff::{Timestamp, ToSpan};
+use jiff::ToSpan;
 use muster_common::agent::usage::Dimension;
 use muster_common::base::wire;
 use muster_common::fleet::role::Role::{Admin, Submitter, Viewer};
@@ -165,7 +165,7 @@ struct UsageFilter {
 }
 
 async fn usage(call: Call, UsageFilter { by, since }: UsageFilter) -> Result<Reply<json::Usage>> {
-    let month_ago = || crate::fleet::day_of(Timestamp::now()).saturating_sub(30.days()).to_string();
+    let month_ago = || crate::fleet::day_of(crate::clock::now()).saturating_sub(30.days()).to_string();
     let by = by.map_or_else(|| wire::strings(Dimension::VARIANTS), wire::strings);
     let request = proto::GetUsageRequest { by, since: Some(since.unwrap_or_else(month_ago)) };
     reply::json(json::Usage::of(&request, &call.hub.jobs.usage(&call.caller, request.clone()).await?))

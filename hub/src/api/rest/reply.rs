@@ -4,7 +4,6 @@ use crate::access::Actor;
 use axum::body::Body;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use jiff::Timestamp;
 use muster_common::{Error, Kind, Result};
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -155,7 +154,7 @@ pub(super) fn lines<T: Serialize + 'static>(
     let text = async_stream::stream! {
         loop {
             match tokio::time::timeout(HEARTBEAT, batches.next()).await {
-                _ if token_expires <= Timestamp::now() => {
+                _ if token_expires <= crate::clock::now() => {
                     yield describe(&Error::unauthenticated("the token has expired")).1;
                     break;
                 }

@@ -49,7 +49,7 @@ impl Schedules {
         fleet: Dispatcher,
         submitter: Arc<Submitter>,
     ) -> Self {
-        let (began_at, changed, submitting) = (Timestamp::now(), Notify::new(), KeyedLock::default());
+        let (began_at, changed, submitting) = (crate::clock::now(), Notify::new(), KeyedLock::default());
         Self {
             db,
             access,

@@ -127,7 +127,7 @@ impl Schedules {
                         .check_job(self.submitter.prepare_job(caller, id, spec, plan.queue, None).await?)
                         .await?;
                 }
-                let (first, owner) = (timetable.first_after(Timestamp::now())?, caller.name.clone());
+                let (first, owner) = (timetable.first_after(crate::clock::now())?, caller.name.clone());
                 let row = ScheduleRow {
                     id: ids::random_id(),
                     name,

@@ -45,7 +45,7 @@ impl Runner {
 impl Task for Runner {
     async fn run_once(&mut self) -> Result<Duration, Error> {
         let times = self.schedules.schedule_times().await?;
-        let (now, mut pause) = (Timestamp::now(), MAX_PAUSE);
+        let (now, mut pause) = (crate::clock::now(), MAX_PAUSE);
         for (name, due) in times {
             if due > now {
                 pause = pause.min(now.duration_until(due).unsigned_abs());
@@ -53,7 +53,7 @@ impl Task for Runner {
             }
             let schedules = self.schedules.clone();
             self.firings.start(name.clone(), tracing::info_span!("firing", schedule = %name), async move {
-                match schedules.fire(&name).await {
+                match Box::pin(schedules.fire(&name)).await {
                     // The schedule was removed or stopped meanwhile.
                     Err(StoreError::Conflict(_)) => Ok(()),
                     fired => Ok(fired?),
@@ -74,7 +74,7 @@ impl Task for Runner {
 impl Schedules {
     async fn fire(&self, name: &Name) -> StoreResult<()> {
         let Some(mut row) = self.schedule(name).await? else { return Ok(()) };
-        let now = Timestamp::now();
+        let now = crate::clock::now();
         let Some(due) = row.next_at.filter(|due| *due <= now) else { return Ok(()) };
         let timetable = match Timetable::new(&row.plan.cron, &row.plan.time_zone) {
             Ok(timetable) => timetable,
@@ -100,7 +100,8 @@ impl Schedules {
         } else {
             row.history.is_firing = true;
             self.advance_schedule(&mut row, time).await?;
-            self.run_firing(&mut row, time, timetable.next_after(time).unwrap_or(Timestamp::MAX)).await?;
+            Box::pin(self.run_firing(&mut row, time, timetable.next_after(time).unwrap_or(Timestamp::MAX)))
+                .await?;
             row.history.is_firing = false;
         }
         self.advance_schedule(&mut row, timetable.next_after(time).unwrap_or(Timestamp::MAX)).await
@@ -119,12 +120,12 @@ impl Schedules {
     async fn run_firing(&self, row: &mut ScheduleRow, time: Timestamp, next: Timestamp) -> StoreResult<()> {
         let id = |variant| JobId::for_request(&row.owner, &format!("schedule {} {time} {variant}", row.id));
         let ids: Vec<_> = (0..row.plan.specs.len()).map(id).collect();
-        let refusal = match self.submit_missing(row, &ids).await {
+        let refusal = match Box::pin(self.submit_missing(row, &ids)).await {
             Err(status) if status.kind() == muster_common::Kind::Unavailable => {
                 return Err(StoreError::failed(&status.to_string()));
             }
             // The run is owed until the next one is due.
-            Err(status) if status.is_transient() && Timestamp::now() < next => {
+            Err(status) if status.is_transient() && crate::clock::now() < next => {
                 row.history.last_error =
                     Some(format!("at {time}: {}; the hub keeps trying", shorten(&status.to_string(), 4000)));
                 self.advance_schedule(row, time).await?;
@@ -162,7 +163,7 @@ impl Schedules {
         owner.role = row.plan.role.map_or(owner.role, |role| role.min(owner.role));
         authorize(&owner, Action::SubmitJob, Resource::Hub)?;
         let owner = &self.access.act_as(owner, RequestInfo::internal(Via::Schedule));
-        let specs = self.fresh_specs(owner, &row.plan).await?;
+        let specs = Box::pin(self.fresh_specs(owner, &row.plan)).await?;
         let group = ids.first().filter(|_| ids.len() > 1).map(|first| first.as_str().parse()).transpose()?;
         let mut variants = Vec::new();
         for (id, spec) in ids.iter().zip(specs) {
@@ -208,7 +209,7 @@ impl Schedules {
             let repository = self.repositories.usable_repository(owner, source.repository.as_str()).await?;
             let destination = self.repositories.destination(&repository).await?;
             let (_, Fetched { commit, refs, .. }) =
-                destination.fetch_start(&self.repositories, base, &source.omit, owner).await?;
+                Box::pin(destination.fetch_start(&self.repositories, base, &source.omit, owner)).await?;
             (source.commit, source.refs, source.snapshot) = (commit, refs, None);
         }
         let Some(remote) = &plan.remote else { return Ok(specs) };

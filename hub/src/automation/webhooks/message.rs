@@ -1,7 +1,6 @@
 //! What a webhook is sent.
 
 use crate::automation::webhooks::rows::WebhookRow;
-use jiff::Timestamp;
 use muster_common::base::ids::{Name, random_id};
 use muster_common::base::text::{one_line, shorten};
 use muster_common::json::events::{self, WebhookFormat};
@@ -29,7 +28,7 @@ impl Message {
 
     pub(crate) fn test(row: &WebhookRow, by: &Name) -> Self {
         let data = json!({"webhook": row.name, "by": by});
-        let event = json!({"id": 0, "at": Timestamp::now(), "topic": "test", "data": data});
+        let event = json!({"id": 0, "at": crate::clock::now(), "topic": "test", "data": data});
         Self::new(
             row,
             format!("{}_{}", row.id, random_id()),

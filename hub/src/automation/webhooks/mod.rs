@@ -15,7 +15,6 @@ use crate::storage::db::{StoreError, StoreResult};
 use crate::storage::events::EventLog;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use jiff::Timestamp;
 use muster_common::Error;
 use muster_common::base::keys;
 use muster_common::base::sealing::SealingKey;
@@ -102,7 +101,7 @@ pub(crate) async fn send(
     let (key, url) = (webhooks.unseal(row))
         .ok_or_else(|| format!("webhook {name} cannot be decrypted; remove it, and add it again"))?;
     let client = webhooks.forges.http_client().await.map_err(|error| error.to_string())?;
-    let now = Timestamp::now().as_second();
+    let now = crate::clock::now().as_second();
     let request = (client.post(url).timeout(DEADLINE).header(CONTENT_TYPE, "application/json"))
         .header("webhook-id", id)
         .header("webhook-timestamp", now)

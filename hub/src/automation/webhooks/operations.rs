@@ -98,7 +98,7 @@ impl Webhooks {
                 let (sealed, secret) = self.seal(&id, &url)?;
                 let (topics, added_by) = (topics.into_iter().collect(), caller.name.clone());
                 let plan =
-                    WebhookPlan { origin, format, topics, states, added_by, added_at: Timestamp::now() };
+                    WebhookPlan { origin, format, topics, states, added_by, added_at: crate::clock::now() };
                 let progress = WebhookProgress { cursor: self.events.newest().await?, ..Default::default() };
                 let (this, row) = (self.clone(), WebhookRow { id, name, plan, sealed, progress });
                 to_completion(async move {

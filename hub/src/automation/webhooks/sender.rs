@@ -6,7 +6,6 @@ use crate::automation::webhooks::rows::WebhookRow;
 use crate::background::{Task, Workers};
 use crate::storage::db::StoreResult;
 use crate::storage::events::{Read, Subscription};
-use jiff::Timestamp;
 use muster_common::Error;
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -89,7 +88,7 @@ impl Sender {
         for event in &page.events {
             let Some(message) = Message::of(&self.row, event) else { continue };
             if let Some(at) = self.row.progress.retry_at {
-                let left = Duration::try_from(Timestamp::now().duration_until(at)).unwrap_or_default();
+                let left = Duration::try_from(crate::clock::now().duration_until(at)).unwrap_or_default();
                 sleep(left.min(MAX_PAUSE)).await;
             }
             self.webhooks.db.check_leading()?;
@@ -103,7 +102,7 @@ impl Sender {
                     tracing::warn!(webhook = %self.row.name, event = event.id, "{}; trying again", failure.why);
                     let pause = Duration::from_secs(1 << progress.failures.min(10));
                     let pause = pause.max(failure.asked_pause.unwrap_or_default()).min(MAX_PAUSE);
-                    (progress.cursor, progress.retry_at) = (event.id - 1, Some(Timestamp::now() + pause));
+                    (progress.cursor, progress.retry_at) = (event.id - 1, Some(crate::clock::now() + pause));
                     progress.failures += 1;
                     return self.save().await;
                 }

@@ -10,7 +10,6 @@ use muster_common::base::ids::PackId;
 
 use crate::storage::db::StoreResult;
 use crate::storage::db::engine::{Row, Value, sql};
-use jiff::Timestamp;
 use muster_common::base::ids::{JobId, Name};
 use muster_common::job::JobState;
 use std::collections::BTreeMap;
@@ -46,7 +45,7 @@ impl JobStore {
     pub(crate) async fn load_fleet(&self) -> StoreResult<Saved> {
         let nodes =
             "SELECT name, revoked, record FROM principals LEFT JOIN nodes USING (name) WHERE kind = 'node'";
-        let spending = self.all().spending_since(day_of(Timestamp::now())).await?;
+        let spending = self.all().spending_since(day_of(crate::clock::now())).await?;
         Ok(Saved {
             nodes: self.db.all(sql(nodes), node).await?,
             jobs: self.db.all(sql("SELECT record FROM jobs WHERE active"), |row| row.json(0)).await?,

@@ -7,7 +7,6 @@ use crate::access::Items;
 use crate::access::audit::AuditTarget;
 use crate::background::to_completion;
 use crate::jobs::Arc;
-use jiff::Timestamp;
 use muster_common::Error;
 use muster_common::base::ids::{Name, random_id};
 use muster_common::base::wire;
@@ -78,7 +77,7 @@ impl Retention {
                 let job = self.store.job_for(caller, Action::PullJob, id).await?.job;
                 let has_all = wire::strings(job.work.tips()).iter().all(|tip| commits.contains(tip));
                 if has_all && caller.may(Action::ReleaseResult, &job) {
-                    self.store.mark_collected(&job.id, &job.work, Timestamp::now()).await?;
+                    self.store.mark_collected(&job.id, &job.work, crate::clock::now()).await?;
                 }
                 Ok(())
             })

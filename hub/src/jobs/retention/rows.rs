@@ -7,7 +7,6 @@ use crate::storage::blobs::Key;
 use crate::storage::db::StoreResult;
 use crate::storage::db::engine::sql;
 use crate::storage::freed::discard_blob;
-use jiff::Timestamp;
 use muster_common::base::ids::JobId;
 use muster_proto::v1::{JobRemoved, event::Status};
 
@@ -20,7 +19,7 @@ impl Retention {
         let since = jobs.iter().map(|(_, ownership)| ownership.since).min().unwrap_or(i64::MAX);
         let blanked =
             self.storage.events.blank(jobs.iter().map(|(id, _)| id.as_str()).collect(), since).await?;
-        let (mut statements, mut news, now) = (blanked, Vec::new(), Timestamp::now());
+        let (mut statements, mut news, now) = (blanked, Vec::new(), crate::clock::now());
         for (id, Ownership { owner, repository, since }) in jobs {
             statements.extend([
                 sql("DELETE FROM job_summaries WHERE sequence = (SELECT sequence FROM jobs WHERE id = $1)").text(id),

@@ -58,7 +58,7 @@ impl Retention {
 
 pub(super) async fn sweep(retention: &Retention, request: SweepRequest) -> Sweep {
     let _one_at_a_time = retention.sweeping.lock().await;
-    let now = Timestamp::now();
+    let now = crate::clock::now();
     let before = |setting| {
         now.checked_sub(request.older_than_ms.map_or(setting, Duration::from_millis))
             .unwrap_or(Timestamp::MIN)

@@ -29,7 +29,7 @@ pub(crate) fn progress(request: proto::ReportProgressRequest) -> Result<Progress
     let mut progress = wire::required(request.progress, "progress")?;
     // A node whose clock is off must not be parked for longer, or for less.
     if let (Some(until), Some(sent_at)) = (&mut progress.parked_until, request.sent_at) {
-        let skew = jiff::Timestamp::now().as_millisecond().saturating_sub(sent_at);
+        let skew = crate::clock::now().as_millisecond().saturating_sub(sent_at);
         *until = until.saturating_add(if skew.unsigned_abs() > 5000 { skew } else { 0 });
     }
     progress.try_into()

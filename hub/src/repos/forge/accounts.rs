@@ -130,7 +130,7 @@ impl Forges {
         // Another token has other limits.
         let api = Api { limited_until: Arc::default(), ..self.api(&url, token).await? };
         let account = forge_of(kind, api).account().await?;
-        let added_at = Timestamp::now().as_millisecond();
+        let added_at = crate::clock::now().as_millisecond();
         let row =
             ForgeRow { url, kind, account: account.login, sealed_token, added_by: by.clone(), added_at };
         self.save(&row).await?;

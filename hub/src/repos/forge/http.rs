@@ -182,7 +182,7 @@ impl Api {
             HeaderValue::from_str(authorization).map_err(|_| Error::refused("the token is malformed"))?;
         authorization.set_sensitive(true);
         for _ in 0..3 {
-            let left = Timestamp::now().duration_until(self.limit());
+            let left = crate::clock::now().duration_until(self.limit());
             if left > SHORT_WAIT {
                 break;
             } else if left.is_positive() {
@@ -219,7 +219,7 @@ impl Api {
     }
 
     pub(super) fn note_limit(&self, headers: &HeaderMap) {
-        *self.limited_until.lock() = end_of_limit(headers, Timestamp::now());
+        *self.limited_until.lock() = end_of_limit(headers, crate::clock::now());
     }
 
     pub(super) fn rate_limited(&self) -> Error {

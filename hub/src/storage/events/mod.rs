@@ -21,7 +21,7 @@ pub(crate) fn insert(news: Vec<Status>) -> Option<Statement> {
         "INSERT INTO events (last_id, at, page) VALUES ((SELECT COALESCE(MAX(last_id), 0) FROM events) + $1, $2, $3)",
     );
     let page = EventPage { events, cursor: 0 }.encode_to_vec();
-    Some(insert.integer(count).integer(Timestamp::now().as_millisecond()).value(Value::Bytes(Some(page))))
+    Some(insert.integer(count).integer(crate::clock::now().as_millisecond()).value(Value::Bytes(Some(page))))
 }
 
 pub(crate) fn decode<T: Message + Default>(bytes: &[u8]) -> StoreResult<T> {

@@ -12,7 +12,7 @@ use super::view::layout::{Frame, heading};
 use super::view::{self, number};
 use super::{jobs, live, nodes};
 use crate::fleet::rows::summaries::Ended;
-use jiff::{SignedDuration, Timestamp};
+use jiff::SignedDuration;
 use maud::html;
 use muster_common::base::text::count;
 
@@ -23,7 +23,7 @@ const PERIODS: [(&str, SignedDuration); 3] = [
 ];
 
 pub(super) async fn show(session: Session, query: Form) -> Page {
-    let (store, now) = (&session.jobs()?, Timestamp::now());
+    let (store, now) = (&session.jobs()?, crate::clock::now());
     let (nodes, first) = (nodes::all(&session).await?, store.first_submission().await?);
     let is_new = first.is_none_or(|first| now - PERIODS[0].1 < first);
     let asked = PERIODS.into_iter().find(|(name, _)| *name == query.raw("period"));

@@ -37,7 +37,7 @@ pub(super) fn sentence(text: &str) -> Markup {
 
 /// "3m ago" or "in 2h". The script keeps it up to date.
 pub(super) fn when(at: Timestamp) -> Markup {
-    let seconds = Timestamp::now().duration_since(at).as_secs();
+    let seconds = crate::clock::now().duration_since(at).as_secs();
     let length = match seconds.abs() {
         span @ 0..60 => format!("{span}s"),
         span @ 60..3600 => format!("{}m", span / 60),

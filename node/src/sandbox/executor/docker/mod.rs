@@ -20,6 +20,7 @@ use bollard::query_parameters::{
     CreateContainerOptions, ListContainersOptions, LogsOptions, RemoveContainerOptions,
 };
 use engine::{DEADLINE, call};
+use muster_common::base::keyed_lock::KeyedLock;
 use muster_common::config::settings::Settings;
 use muster_common::fleet::attestation::LimitedBy;
 use parking_lot::Mutex;
@@ -41,6 +42,8 @@ pub(super) struct DockerExecutor {
     builder: build::Builder,
     engine: Mutex<Option<Arc<Engine>>>,
     runtime: Arc<Runtime>,
+    /// Locked by a container's name while the engine makes it.
+    creating: KeyedLock<String>,
     /// In the order in which a sandbox passes through them.
     sandboxes: [PathBuf; 2],
     /// Tells this node's containers from those of other nodes on the same engine.
@@ -64,6 +67,7 @@ impl DockerExecutor {
             default_image,
             builder: build::Builder::new(settings, folders, node_label.clone()),
             engine: Mutex::default(),
+            creating: KeyedLock::default(),
             runtime,
             sandboxes: [folders.spares.clone(), folders.sandboxes.clone()],
             node_label,
@@ -226,10 +230,14 @@ impl Executor for DockerExecutor {
             .try_for_each(|file| folders::set_mode(&socket_folder.join(file), 0o666))?;
 
         let options = CreateContainerOptions { name: Some(name.clone()), ..Default::default() };
-        let create = engine
-            .docker
-            .create_container(Some(options), self.container(&engine, &launch, socket_folder.clone()));
-        call("create the container", create).await?.context("the image was removed a moment ago")?;
+        let body = self.container(&engine, &launch, socket_folder.clone());
+        // The engine goes on making a container whose caller has gone, so `destroy` must be able to wait for it.
+        let (creating, creator) = (self.creating.lock(&name).await, engine.clone());
+        let create = tokio::spawn(async move {
+            let _creating = creating;
+            call("create the container", creator.docker.create_container(Some(options), body)).await
+        });
+        create.await??.context("the image was removed a moment ago")?;
         call("start the container", engine.docker.start_container(&name, None)).await?;
         let socket = tokio::select! {
             accepted = listener.accept() => accepted?.0,
@@ -241,6 +249,7 @@ impl Executor for DockerExecutor {
 
     async fn destroy(&self, sandbox: &SandboxDir) -> bool {
         let name = container_name(sandbox);
+        let _made = self.creating.lock(&name).await;
         let destroyed = async {
             let engine = self.engine().await?;
             let container =
