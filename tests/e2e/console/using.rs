@@ -1,7 +1,7 @@
 //! The console as people use it, in real Chromium.
 
 use super::browser::Browser;
-use crate::lab::web::{Server, Web};
+use crate::fakes::web::{Server, Web};
 use crate::lab::{Kind, Lab, Repo, assert_has, text};
 use serde_json::json;
 

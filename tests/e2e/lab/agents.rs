@@ -1,6 +1,6 @@
 //! The real `claude` and `codex`, which `tests/agents` installs.
 
-use super::components::{self, output_of};
+use crate::lab::components::{self, output_of};
 use std::path::Path;
 use std::sync::OnceLock;
 

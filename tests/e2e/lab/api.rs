@@ -1,6 +1,6 @@
 //! A program that uses the JSON API, by way of curl. Its answers are held against the hub's OpenAPI document.
 
-use super::{Machine, Running, components, text};
+use crate::lab::{Machine, Running, components, text};
 use serde_json::{Value, json};
 use std::cell::RefCell;
 
@@ -27,7 +27,7 @@ impl Answer {
 
     #[track_caller]
     pub(crate) fn refuses(&self, status: u16, why: &str) {
-        super::assert_has(text(&self.json(status)["error"]["message"]), why);
+        crate::lab::assert_has(text(&self.json(status)["error"]["message"]), why);
     }
 }
 

@@ -1,8 +1,8 @@
 //! A Debian machine with systemd, booted in a container from what `tests/bare-machine` makes. It has no network, none
 //! of this machine's devices, and cannot write to the kernel's settings but for those of its own network.
 
-use super::components::output_of;
-use super::{Ran, until};
+use crate::lab::components::output_of;
+use crate::lab::{Ran, until};
 use std::path::Path;
 use std::process::Command;
 

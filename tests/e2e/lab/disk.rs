@@ -1,7 +1,7 @@
 //! A small disk for one machine's `MUSTER_HOME`.
 
-use super::Machine;
-use super::components::{output_of, root};
+use crate::lab::Machine;
+use crate::lab::components::{output_of, root};
 use std::fs::{self, File};
 use std::io::Write;
 

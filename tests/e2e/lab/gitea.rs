@@ -1,9 +1,9 @@
 //! A real Gitea. It listens on a socket in the lab's folder, behind a [`Front`], and asks no other host for anything.
 
-use super::components::{ordinary_user, output_of};
-use super::forge::{Front, Team, response};
-use super::http::Request;
-use super::{Kind, Lab, Machine, text, until};
+use crate::fakes::forge::{Front, Team, response};
+use crate::fakes::http::Request;
+use crate::lab::components::{ordinary_user, output_of};
+use crate::lab::{Kind, Lab, Machine, text, until};
 use base64::Engine;
 use serde_json::{Value, json};
 use std::io::{Read, Write};

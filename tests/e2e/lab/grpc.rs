@@ -1,6 +1,6 @@
 //! Speaking to the hub directly, with a machine's own credentials.
 
-use super::Machine;
+use crate::lab::Machine;
 use muster_common::base::files::StateFile;
 use muster_common::client::connect;
 use muster_common::client::credentials::Credentials;
@@ -8,8 +8,9 @@ use tonic::transport::Channel;
 
 pub(crate) fn block_on<T>(work: impl Future<Output = T>) -> T {
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
-    runtime
-        .block_on(async { tokio::time::timeout(super::TIMEOUT, work).await.expect("the hub did not answer") })
+    runtime.block_on(async {
+        tokio::time::timeout(crate::lab::TIMEOUT, work).await.expect("the hub did not answer")
+    })
 }
 
 pub(crate) fn login(machine: &Machine) -> Credentials {

@@ -1,7 +1,7 @@
 //! One user on one machine: a home, a `MUSTER_HOME`, and the programs that run from them.
 
-use super::components::output_of;
-use super::{TIMEOUT, assert_has, entries, eventually, text, until};
+use crate::lab::components::output_of;
+use crate::lab::{TIMEOUT, assert_has, entries, eventually, text, until};
 use muster_common::base::home::{Daemon, Home};
 use muster_common::base::keys::{PrivateKey, sha256_hex};
 use rustix::process::{Pid, Signal, kill_process};
@@ -119,7 +119,7 @@ impl Running {
 }
 
 impl Machine {
-    pub(super) fn new(root: &Path, uid: Option<u32>) -> Self {
+    pub(crate) fn new(root: &Path, uid: Option<u32>) -> Self {
         let (user_home, mut binary) = (root.join("home"), PathBuf::from(env!("CARGO_BIN_EXE_muster")));
         fs::create_dir_all(&user_home).unwrap();
         if uid.is_some() {
@@ -411,7 +411,7 @@ impl Machine {
         });
     }
 
-    pub(super) fn tear_down(&self) {
+    pub(crate) fn tear_down(&self) {
         self.kill(Daemon::Node);
         self.kill(Daemon::Hub);
         let runtimes = self.state.join("node/runtimes");

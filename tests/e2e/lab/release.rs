@@ -1,6 +1,6 @@
 //! A release of the binary under test, as `deploy/release` makes it.
 
-use super::components::output_of;
+use crate::lab::components::output_of;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
@@ -25,6 +25,6 @@ pub(crate) fn copy_to(folder: PathBuf) -> Result<PathBuf, String> {
         format!("{work}/dist")
     });
     output_of("cp", &["-a", made, folder.to_str().unwrap()]).unwrap();
-    super::set_mode(&folder, 0o755);
+    crate::lab::set_mode(&folder, 0o755);
     Ok(folder)
 }

@@ -1,6 +1,6 @@
 //! A git repository on a machine. Commands on it run inside it.
 
-use super::{Machine, text};
+use crate::lab::{Machine, text};
 use serde_json::Value;
 
 pub(crate) struct Repo(Machine);
@@ -13,7 +13,7 @@ impl std::ops::Deref for Repo {
     }
 }
 
-impl super::Lab {
+impl crate::lab::Lab {
     /// A submitter whom an admin's repository lists, in a clone of it.
     pub(crate) fn teammate(&self, repo: &Repo, name: &str) -> Repo {
         let person = self.person(repo, name, "submitter");

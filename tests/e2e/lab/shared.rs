@@ -1,8 +1,8 @@
 //! A database and a bucket prefix on the servers of `tests/servers`, for hubs to share.
 
-use super::components::output_of;
-use super::relay::Relay;
-use super::{Lab, Machine, until};
+use crate::fakes::relay::Relay;
+use crate::lab::components::output_of;
+use crate::lab::{Lab, Machine, until};
 use muster_common::base::home::Daemon;
 use muster_common::base::ids::random_id;
 

@@ -1,6 +1,6 @@
 //! A real pseudoterminal, with a command running in it as it would for a person.
 
-use super::until;
+use crate::lab::until;
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{Pid, Signal, kill_process};
 use rustix::pty::{self, OpenptFlags};

@@ -1,0 +1,9 @@
+//! Who may do what, and what is kept of it.
+
+pub(crate) mod audit;
+pub(crate) mod keys;
+pub(crate) mod membership;
+pub(crate) mod policy;
+pub(crate) mod rights;
+pub(crate) mod roles;
+pub(crate) mod secrets;
