@@ -160,7 +160,7 @@ fn a_workbench_is_reported_in_the_name_of_whoever_reports_it() {
 fn daemons_log_json_with_the_job_and_its_request_and_rotate_their_logs() {
     let (kind, lab) = (need!(Kind::host()), Lab::new());
     let hub = lab.machine("hub");
-    hub.configure("log_format = 'json'\nmax_daemon_log_size = '1MB'");
+    hub.configure("log_level = 'debug'\nlog_format = 'json'\nmax_daemon_log_size = '1MB'");
     std::fs::write(hub.home().log_file(Daemon::Hub), "old\n".repeat(300_000)).unwrap();
     hub.start_hub();
     let node = lab.joined(&hub, "worker").with_env("MUSTER_LOG_FORMAT", "json");

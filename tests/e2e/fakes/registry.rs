@@ -1,7 +1,7 @@
 //! A real image registry on loopback, which wants a password.
 
+use crate::lab::Running;
 use crate::lab::components::output_of;
-use crate::lab::machine::Running;
 use crate::lab::{Lab, Machine, eventually};
 use std::process::Child;
 

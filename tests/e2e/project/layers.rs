@@ -63,7 +63,14 @@ fn no_folder_imports_from_a_later_one() {
 #[test]
 fn no_command_imports_another() {
     let mut importers = sources("cli/commands");
-    importers.retain(|(_, code)| code.contains("crate::commands::"));
+    // A group's own file has what its commands share.
+    let is_command = |name: &&str| name.starts_with(char::is_lowercase);
+    let imports_one = |code: &str| {
+        ["jobs", "repos", "fleet", "admin"]
+            .iter()
+            .any(|group| imported(code, &format!("commands::{group}::")).iter().any(is_command))
+    };
+    importers.retain(|(_, code)| imports_one(code));
     assert_eq!(Vec::from_iter(importers.into_iter().map(|(file, _)| file)), [""; 0]);
 }
 

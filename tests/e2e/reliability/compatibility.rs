@@ -231,7 +231,8 @@ fn jobs_that_run_during_an_upgrade_from_the_release_deliver_and_can_be_cancelled
     hub.await_node("worker", "ready");
     let repo = Repo::made_by(&hub, "repo", "true");
     let on_the_old_node = repo.job(&[], "touch new");
-    repo.ok(&["verify", text(&on_the_old_node["id"])]);
+    let verify = |id: &str| repo.muster_with_input(&["verify", "-"], &repo.ok(&["receipt", id])).exits(0);
+    verify(text(&on_the_old_node["id"]));
     repo.muster(&["shell", &delivered, "--", "true"]).exits(125).says("too old to confine a shell");
     hub.muster_with_input(&["secret", "set", "ANTHROPIC_API_KEY"], SECRET).exits(0);
     let with_a_key = repo.detach(&["--queue", "--secret", "ANTHROPIC_API_KEY"], "true");
@@ -243,6 +244,6 @@ fn jobs_that_run_during_an_upgrade_from_the_release_deliver_and_can_be_cancelled
     assert_eq!(repo.json(&["cancel", &cancelled])["state"], "cancelled");
     node.let_go(&delivered);
     assert_eq!(repo.file(&repo.ended(&delivered, "succeeded"), "note"), "kept");
-    repo.ok(&["verify", &delivered]);
+    verify(&delivered);
     node.await_clean();
 }

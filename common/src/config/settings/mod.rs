@@ -343,7 +343,11 @@ mod tests {
             ("slots = ", &[], "line 1"),
             ("cpus = 1\r\nslots =\u{a0}1", &[], "Line 2 holds U+00A0"),
             ("cpus = 1\rslots = 1\r", &[], "lone carriage return"),
-            ("[agents.claude]\nprogam = 'x'", &[], "muster.toml: agents: `claude`: `progam` is not a key"),
+            (
+                "[agents.claude]\nprogam = 'x'",
+                &[],
+                "muster.toml: agents: `claude`: `progam` is not a known key",
+            ),
             ("[prices.'gpt-5.5']\ninput = 'x'", &[], "muster.toml: prices: `gpt-5.5`: input: give the"),
             ("", &[("MUSTER_EXECUTER", "host")], "did you mean MUSTER_EXECUTOR?"),
             ("", &[("MUSTER_EXECUTOR", "podman")], "MUSTER_EXECUTOR: Podman"),

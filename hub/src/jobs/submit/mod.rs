@@ -129,7 +129,7 @@ impl Submitter {
             let _submitting = submitting;
             let mut prepared = submitter.prepare_job(&caller, id, spec, queue, retry).await?;
             prepared.submission.request_sha256 = Some(request_sha256);
-            submitter.store_job(prepared).await
+            submitter.store_job(prepared).await.inspect(|_| tracing::debug!("submitted"))
         }))
         .await
     }
