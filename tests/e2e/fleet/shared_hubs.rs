@@ -138,6 +138,7 @@ fn a_leader_that_is_frozen_and_thawed_changes_nothing_and_stands_by() {
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn jobs_go_on_while_the_database_or_the_bucket_is_away() {
     let (kind, shared, lab) = (need!(Kind::host()), need!(Shared::new()), Lab::new());
     let (hub, to_database, to_bucket) = shared.relayed(&brisk(&shared.machine(&lab, "hub")));

@@ -24,6 +24,7 @@ fn runs_a_job(program: &Path, kinds: [Kind; 2]) {
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn the_tarball_and_the_deb_each_hold_a_working_program_with_its_manual() {
     let (kinds, lab) = (need!(both_executors()), Lab::new());
     let (dist, machine) = (need!(release::copy_to(lab.path("dist"))), lab.machine("user"));

@@ -99,6 +99,7 @@ fn the_whole_cycle_with_the_compose_plugin() {
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn the_whole_cycle_with_standalone_compose() {
     the_whole_cycle(&need!(Bench::new(Compose::Standalone)));
 }

@@ -101,7 +101,7 @@ fn mistakes_in_asking_for_a_job_are_found_before_any_daemon_starts() {
         (&["--agent", "claude", "Fix", "it"], "in quotes"),
         (&["--agent", "claude", "--", "Fix it"], "takes no `--`"),
         (&["--agent", "claude", "--max-tokens", "lots", "x"], "500k or 2M"),
-        (&["--agent", "claude", "--variants", "0", "x"], "1 to 32 variants"),
+        (&["--agent", "claude", "--variants", "0", "x"], "from 1 to 32"),
         (&["--model", "m", "--", "true"], "--model is for an agent"),
         (&["--after", "7f3k", "--dirty", "--", "true"], "--after cannot be used with --dirty"),
         (&["-f", "-", "-"], "not both"),

@@ -58,7 +58,8 @@ fn a_job_gives_what_git_gives(kind: Kind) {
     let base = repo.commit("mkdir src; echo three > src/d.txt");
     repo.commit("echo later > a.txt; echo later > docs/c.txt");
     let first = if kind == Kind::Host { 0 } else { 1_000_000 };
-    for seed in first..first + std::env::var("GIT_SEEDS").map_or(25, |count| count.parse().unwrap()) {
+    let usual = if std::env::var_os("FULL_TESTS").is_some() { 25 } else { 6 };
+    for seed in first..first + std::env::var("GIT_SEEDS").map_or(usual, |count| count.parse().unwrap()) {
         let script = random_script(seed);
         let id = repo.detach(&["--ref", &base], &script);
         let desk = Repo::made_by(

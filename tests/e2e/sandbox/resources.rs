@@ -64,6 +64,7 @@ fn an_agent_job_has_a_cap_and_a_timeout_unless_it_or_the_hub_says_otherwise() {
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn one_person_has_a_share_of_the_streams_and_of_the_queue() {
     let lab = Lab::new();
     let hub = lab.hub();
