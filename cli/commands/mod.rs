@@ -46,7 +46,9 @@ pub(crate) enum Command {
     Logs(jobs::logs::Args),
     Diff(jobs::diff::Args),
     Pull(jobs::pull::Args),
+    Artifacts(jobs::artifacts::Args),
     Shell(jobs::shell::Args),
+    Forward(jobs::forward::Args),
     Compare(jobs::compare::Args),
     Wait(jobs::wait::Args),
     Cancel(jobs::cancel::Args),
@@ -115,6 +117,7 @@ impl Command {
                 | Self::Why(_)
                 | Self::Diff(_)
                 | Self::Pull(_)
+                | Self::Artifacts(_)
                 | Self::Logout(_)
                 | Self::User(_)
                 | Self::Token(_)
@@ -140,7 +143,9 @@ impl Command {
             Self::Logs(args) => args.run(context).await,
             Self::Diff(args) => args.run(context).await,
             Self::Pull(args) => args.run(context).await,
+            Self::Artifacts(args) => args.run(context).await,
             Self::Shell(args) => args.run(context).await,
+            Self::Forward(args) => args.run(context).await,
             Self::Compare(args) => args.run(context).await,
             Self::Wait(args) => args.run(context).await,
             Self::Cancel(args) => args.run(context).await,

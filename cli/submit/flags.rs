@@ -4,7 +4,9 @@ use clap::{Arg, ArgAction, ArgMatches, Command};
 use muster_common::Error;
 use muster_common::base::text::quoted;
 use muster_common::base::wording::flag;
+use muster_common::config::job_file::Changes;
 use muster_common::config::job_file::{KEYS, Key, Options, Shape};
+use serde_json::{Map, Value};
 
 pub(crate) struct Flags(pub Options);
 
@@ -37,6 +39,59 @@ impl clap::FromArgMatches for Flags {
                 .map_err(|fault| clap::Error::raw(clap::error::ErrorKind::ValueValidation, fault))?;
         }
         Ok(Self(options))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|flags| *self = flags)
+    }
+}
+
+/// Those of the flags that `continue` and `retry` take.
+pub(crate) struct ChangeFlags(pub Changes);
+
+fn changeable() -> impl Iterator<Item = &'static Key> {
+    KEYS.iter().filter(|key| key.has_flag() && key.can_change())
+}
+
+impl clap::Args for ChangeFlags {
+    fn augment_args(command: Command) -> Command {
+        // What is not given stays as it was, so the defaults of a new job do not apply.
+        let without_default = |key: &'static Key| {
+            let about = key.about();
+            let help = Some(about.split("[default:").next().unwrap_or_default().trim())
+                .filter(|help| !help.is_empty());
+            argument(key).help(help.unwrap_or("Use this model").to_owned())
+        };
+        command.args(changeable().map(without_default))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl clap::FromArgMatches for ChangeFlags {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let given = |key: &Key| {
+            let mut texts = (key.shape != Shape::Switch)
+                .then(|| matches.get_many::<String>(key.name))
+                .flatten()
+                .into_iter()
+                .flatten();
+            Some(match key.shape {
+                Shape::Switch => matches.get_flag(key.name).then_some(Value::Bool(true))?,
+                _ if !matches.contains_id(key.name) => return None,
+                Shape::Table => Map::from_iter(
+                    texts
+                        .filter_map(|text| text.split_once('='))
+                        .map(|(name, value)| (name.to_owned(), value.into())),
+                )
+                .into(),
+                Shape::List | Shape::Commands => texts.cloned().collect(),
+                _ => texts.next_back()?.as_str().into(),
+            })
+        };
+        Ok(Self(Changes(changeable().filter_map(|key| Some((key.name.to_owned(), given(key)?))).collect())))
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {

@@ -35,8 +35,13 @@ pub(crate) fn job_file(path: &Path) -> Result<Options, Error> {
     let bytes = bytes.map_err(|error| Error::invalid(format!("cannot read the job file {name}: {error}")))?;
     let mut options = Options::read(&name, &bytes)?;
     // So that the file means the same wherever it is run from.
-    if let (Some(repo), Some(folder)) = (options.repo.as_mut().filter(|repo| is_path(repo)), path.parent()) {
-        *repo = folder.join(&repo).display().to_string();
+    for repo in options
+        .repo
+        .iter_mut()
+        .chain(options.with.iter_mut().map(|other| &mut other.repo))
+        .filter(|repo| is_path(repo))
+    {
+        *repo = path.parent().unwrap_or(Path::new("")).join(&repo).display().to_string();
     }
     Ok(options)
 }

@@ -75,6 +75,7 @@ mod tests {
         let now = Timestamp::now();
         let id = JobId::for_request(&"dev".parse().unwrap(), "key");
         let job = Job {
+            artifacts: Vec::new(),
             branch_of: id.clone(),
             id,
             inherited: None,

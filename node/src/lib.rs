@@ -34,6 +34,11 @@ pub fn run_helper(arguments: &[String]) -> Result<()> {
         ["use-up-memory"] => machine::attestation::helpers::use_up_memory(),
         ["git", "stage"] => workspace::worktree::job_git::print_staging(),
         ["git", "convert"] => workspace::worktree::job_git::convert_files(),
+        ["artifacts"] => workspace::artifacts::serve(),
+        ["await-ports", ref ports @ ..] => supervisor::await_ports(ports),
+        ["wait"] => loop {
+            std::thread::park()
+        },
         ["conversation"] => agent::conversation::serve(),
         ["proxy"] => network::proxy::serve(),
         ["shell"] => supervisor::shell::serve(),

@@ -17,6 +17,7 @@ use muster_common::git::export::{self, Missing, Receiver};
 use muster_common::git::program::Git;
 use muster_common::git::refs::SourceRefs;
 use muster_common::git::{transfer, url};
+use muster_common::job::companion::{Companion, MAX_COMPANIONS, WantedCompanion};
 use muster_common::job::spec::{Snapshot, Source};
 use muster_common::require;
 use muster_proto::v1::{
@@ -115,8 +116,10 @@ pub(crate) async fn locate(options: &Options) -> Result<(ResolvedSource, Warning
     let commit = checkout.resolve(options.r#ref.as_deref()).await?;
     let warning =
         (options.r#ref.is_none() && !options.dirty).then(|| tokio::spawn(warn_of_changes(checkout.clone())));
-    if checkout.is_subfolder {
-        output::say("the job starts at the top of the repository, not in this subfolder");
+    if checkout.is_subfolder && options.workdir.is_none() {
+        output::say(
+            "the job starts at the top of the repository, not in this subfolder; --workdir names another",
+        );
     }
     if is_from_target {
         let identity = checkout.identity(&commit).await?;
@@ -157,6 +160,7 @@ impl ResolvedSource {
                     repository: fetched.repository.parse()?,
                     commit: fetched.commit.parse()?,
                     refs: SourceRefs::from_wire(fetched.refs)?,
+                    companions: Vec::new(),
                     snapshot: None,
                     author,
                     omit,
@@ -170,6 +174,40 @@ impl ResolvedSource {
             }
         }
     }
+}
+
+/// Gets the hub the other repositories that a job is to read, and adds them to its source.
+pub(crate) async fn add_companions(
+    client: &Client,
+    source: Option<&mut Source>,
+    wanted: &[WantedCompanion],
+) -> Result<()> {
+    require!(wanted.len() <= MAX_COMPANIONS, "--with takes at most {MAX_COMPANIONS} repositories");
+    let Some(source) = source else { return Ok(()) };
+    for one in wanted {
+        let companion = send_companion(client, one).await;
+        source.companions.push(companion.map_err(|error| {
+            error.context(format!("--with {}", muster_common::base::text::one_line(&one.repo)))
+        })?);
+    }
+    Ok(())
+}
+
+async fn send_companion(client: &Client, wanted: &WantedCompanion) -> Result<Companion> {
+    let (located, warning) = locate(&Options {
+        repo: Some(wanted.repo.clone()),
+        r#ref: wanted.reference.clone(),
+        ..Options::default()
+    })
+    .await?;
+    warning.0.iter().for_each(JoinHandle::abort);
+    let place = match &located {
+        ResolvedSource::Local { checkout, .. } => checkout.git.ask(&["rev-parse", "--show-toplevel"]).await?,
+        _ => None,
+    };
+    let source = client.patiently(|| located.clone().send(client, Vec::new())).await?;
+    let source = source.ok_or_else(|| anyhow::anyhow!("it is no repository"))?;
+    Ok(wanted.at(place.as_deref().unwrap_or(&wanted.repo), source.repository, source.commit))
 }
 
 async fn fetch_target(
@@ -206,6 +244,7 @@ async fn fetch_target(
         author,
         omit,
         refs: SourceRefs::from_wire(target.refs)?,
+        companions: Vec::new(),
     })
 }
 
@@ -250,7 +289,15 @@ async fn send_checkout(
         }
         layers = taken.layers;
     }
-    let source = Source { repository: sender.repository.parse()?, commit, snapshot, author, omit, refs };
+    let source = Source {
+        repository: sender.repository.parse()?,
+        commit,
+        snapshot,
+        author,
+        omit,
+        refs,
+        companions: Vec::new(),
+    };
     sender.send_parts(checkout, &source, &layers).await?;
     Ok(source)
 }

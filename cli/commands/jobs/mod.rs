@@ -1,11 +1,13 @@
 //! Commands that start, follow and act on jobs.
 
 pub(crate) mod approve;
+pub(crate) mod artifacts;
 pub(crate) mod cancel;
 pub(crate) mod compare;
 pub(crate) mod continue_job;
 pub(crate) mod diff;
 pub(crate) mod egress;
+pub(crate) mod forward;
 pub(crate) mod list;
 pub(crate) mod logs;
 pub(crate) mod publish;

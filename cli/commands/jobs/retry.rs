@@ -10,11 +10,12 @@ use muster_proto::v1::RetryRequest;
 
 /// Run a job that has ended again, as a new job on the same commit
 ///
-/// A job that was lost goes on from its last checkpoint.
+/// A job that was lost goes on from its last checkpoint. The options of `muster run` change the job: --setup and --check
+/// take the place of its own, and other lists add to its.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   muster retry 7f3k
-  muster retry 7f3k --detach")]
+  muster retry 7f3k --detach --allow api.example.com --timeout 2h")]
 pub(crate) struct Args {
     #[command(flatten)]
     job: JobArg,
@@ -26,6 +27,8 @@ pub(crate) struct Args {
     /// Start a lost job from the beginning
     #[arg(long)]
     afresh: bool,
+    #[command(flatten)]
+    changes: crate::submit::flags::ChangeFlags,
 }
 
 impl Args {
@@ -36,6 +39,7 @@ impl Args {
             request_key: ids::random_id(),
             queue: self.queue,
             afresh: self.afresh,
+            changes: self.changes.0.to_json(),
         };
         let job = client
             .patiently(|| async { Ok(client.jobs().retry(request.clone()).await?) })

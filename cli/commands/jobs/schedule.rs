@@ -93,7 +93,8 @@ impl Add {
         require!(options.after.is_none(), "a schedule cannot follow a job; take `after` out of the file");
         require!(!options.dirty, "a schedule cannot see your checkout; take `dirty` out of the file");
         let client = Client::connect(&context.home)?;
-        let (source, refresh) = resolve_source(&client, &options).await?;
+        let (mut source, refresh) = resolve_source(&client, &options).await?;
+        crate::checkout::source::add_companions(&client, source.as_mut(), &options.with).await?;
         let (remote_url, remote_ref) = match &refresh {
             Refresh::Remote { url, reference } => (Some(url.clone()), reference.clone()),
             Refresh::Never | Refresh::Target => (None, None),

@@ -30,7 +30,8 @@ const UNTRUSTED: &str = "warning: the tree is untrusted. The job may have plante
 
 /// Open a shell in a running job's worktree
 ///
-/// The shell is confined as the job is, in a sandbox of its own that has the job's tree, home and /tmp, and no network.
+/// The shell is confined as the job is, in a sandbox of its own that has the job's tree, home, /tmp and services,
+/// and no way out.
 /// The job's receipt records it, and what you change in the tree becomes part of the job's result. Exits with the
 /// command's code, or with 125 if Muster refuses or ends the shell.
 #[derive(clap::Args)]
@@ -92,6 +93,7 @@ impl Args {
             command: self.command,
             terminal,
             on_host: self.host,
+            port: None,
         }))
         .chain(ReceiverStream::new(queue))
         .map(|message| ShellInput { message: Some(message) });
@@ -150,7 +152,7 @@ fn warn(ShellStarted { job, node, user, tree, job_place, is_confined }: &ShellSt
     Ok(())
 }
 
-async fn next(incoming: &mut Streaming<ShellOutput>) -> Result<Output> {
+pub(super) async fn next(incoming: &mut Streaming<ShellOutput>) -> Result<Output> {
     loop {
         // An empty one is from a newer node.
         if let Some(message) = incoming.message().await?.context("the hub closed the shell")?.message {

@@ -44,6 +44,13 @@ impl Args {
             ("checkpoint", job.checkpoint.as_ref().map(|checkpoint| output::moment(checkpoint.taken_at))),
             ("paused until", job.paused_until().map(|until| format!("{until:.0}"))),
             ("checks", summary::checks(&job)),
+            ("tests", job.tests().filter(|_| job.checks().next().is_none()).map(|tests| tests.to_string())),
+            (
+                "artifacts",
+                Some(job.files().count())
+                    .filter(|files| *files > 0)
+                    .map(|files| format!("{files}; muster artifacts {}", job.id)),
+            ),
             ("tokens", summary::tokens_in_and_out(&job)),
             ("cost", summary::cost(&job)),
             ("submitter", Some(job.submitter.to_string())),
@@ -58,6 +65,27 @@ impl Args {
             ("posture", job.posture.map(|posture| format!("{posture}{}", unconfined(posture.is_confined())))),
             ("isolation", Some(spec.isolation.to_string())),
             ("image", spec.image.clone()),
+            (
+                "services",
+                list(
+                    spec.services
+                        .iter()
+                        .map(|service| format!("{} ({})", service.name, service.what()))
+                        .collect(),
+                ),
+            ),
+            (
+                "with",
+                list(
+                    source
+                        .iter()
+                        .flat_map(|source| &source.companions)
+                        .map(|other| format!("../{} at {}", other.name, other.commit.short()))
+                        .collect(),
+                ),
+            ),
+            ("workdir", summary::main_step(&job).and_then(|step| step.workdir.clone())),
+            ("tools", list(spec.tools.clone())),
             ("labels", list(spec.labels.iter().map(|(key, value)| format!("{key}={value}")).collect())),
             ("variables", list(spec.env.keys().cloned().collect())),
             ("allow", Some(output::list_or(&spec.allow, ""))),

@@ -137,7 +137,8 @@ fn summarise(receipt: &Receipt, verdict: &str) -> Result<()> {
         (
             "shell",
             Some(format!(
-                "{}confined, by {} at {:.0}",
+                "{}{}confined, by {} at {:.0}",
+                shell.port.map(|port| format!("to port {port}, ")).unwrap_or_default(),
                 if shell.confined { "" } else { "un" },
                 shell.by,
                 shell.opened_at
@@ -153,6 +154,19 @@ fn summarise(receipt: &Receipt, verdict: &str) -> Result<()> {
         ("result", receipt.result_commit.as_ref().map(ToString::to_string)),
         ("held", receipt.secret_found.clone()),
         ("secrets", Some(output::list_or(&receipt.secrets, ""))),
+        (
+            "services",
+            Some(output::list_or(&Vec::from_iter(receipt.services.iter().map(|service| &service.name)), "")),
+        ),
+        (
+            "with",
+            Some(output::list_or(
+                &Vec::from_iter(
+                    receipt.companions.iter().map(|other| format!("{} at {}", other.name, other.commit)),
+                ),
+                "",
+            )),
+        ),
         (
             "reached",
             Some(egress.map_or("not seen: the job was unconfined".to_owned(), |seen| hosts(&seen.reached))),

@@ -20,6 +20,11 @@ pub enum WarningKind {
     WorkLeftBehind,
     ConflictOpen,
     ChecksEdited,
+    ServiceDied,
+    SetupFailed,
+    ArtifactLeftOut,
+    TestsSkipped,
+    TestsFailed,
     /// A kind from a newer release, which is passed on as it came.
     #[serde(untagged)]
     #[strum(default)]

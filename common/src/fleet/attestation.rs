@@ -37,6 +37,10 @@ crate::string_enum! {
         ExceedCpu,
         ExceedMemory,
         ExceedProcesses,
+        /// Reach a host that a rule allows, by DNS and TCP alone. This should work.
+        AllowedHost,
+        /// Reach a host that no rule allows, in the same way.
+        OtherHost,
     }
 }
 

@@ -14,6 +14,12 @@ string_enum! {
         ConfinedShells,
         /// It erases what it keeps of a removed job or repository.
         Removal,
+        Services,
+        Artifacts,
+        Workdir,
+        Companions,
+        DevContainers,
+        Forwarding,
     }
 }
 
@@ -36,6 +42,12 @@ impl Feature {
             Self::BoundAgentKeys => "keep an agent's key from the job's other steps",
             Self::DefaultLimits => "apply the hub's default limits to an agent",
             Self::ConfinedShells => "confine a shell",
+            Self::Services => "run services",
+            Self::Artifacts => "bring back artifacts",
+            Self::Workdir => "start a step in a subfolder",
+            Self::Companions => "put another repository beside the tree",
+            Self::DevContainers => "read a devcontainer.json",
+            Self::Forwarding => "forward a port",
             Self::Removal => "erase what it keeps of removed work",
         }
     }

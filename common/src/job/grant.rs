@@ -5,6 +5,7 @@ use crate::agent::Agent;
 use crate::agent::events::Format;
 use crate::base::ids::{Name, SecretName};
 use crate::base::wire::{self};
+use crate::job::spec::SourceManifest;
 use crate::network::Rule;
 use crate::require;
 use muster_proto::v1 as proto;
@@ -15,7 +16,7 @@ pub const MAX_SECRET: usize = 64 * 1024;
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grant {
     pub rules: Vec<Rule>,
-    /// These hold only until the setup steps are over.
+    /// Setup steps have these whole. Agents and checks may only download from their hosts.
     pub setup_rules: Vec<Rule>,
     pub secrets: Vec<GrantedSecret>,
     /// For the job's log: what it did not get, such as one of its repository's defaults.
@@ -24,6 +25,9 @@ pub struct Grant {
     pub agents: Vec<GrantedAgent>,
     /// For a job that holds connections: outside these rules it has nothing to ask.
     pub ceiling: Option<Vec<Rule>>,
+    /// One for each of the source's companions.
+    #[serde(default)]
+    pub companions: Vec<SourceManifest>,
 }
 
 /// What one agent step gets beyond what every step does.
@@ -176,6 +180,7 @@ impl From<Grant> for proto::Grant {
             ceiling: grant.ceiling.map(|rules| proto::Words { words: wire::strings(rules) }),
             secrets: grant.secrets.into_iter().map(secret).collect(),
             agents: grant.agents.into_iter().map(agent).collect(),
+            companions: grant.companions.into_iter().map(Into::into).collect(),
             warnings: grant.warnings,
         }
     }
@@ -203,6 +208,7 @@ impl TryFrom<proto::Grant> for Grant {
             ceiling: grant.ceiling.map(|rules| wire::parse_all(&rules.words)).transpose()?,
             secrets: grant.secrets.into_iter().map(secret).collect::<Result<_, Error>>()?,
             agents: grant.agents.into_iter().map(agent).collect::<Result<_, Error>>()?,
+            companions: wire::convert_all(grant.companions)?,
             warnings: grant.warnings,
         })
     }

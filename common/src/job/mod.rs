@@ -1,7 +1,9 @@
 //! A job as people and their programs see it.
 
+pub mod artifact;
 pub mod cache;
 pub mod checkpoint;
+pub mod companion;
 pub mod grant;
 
 pub mod log;
@@ -10,10 +12,12 @@ pub mod publish;
 pub mod receipt;
 pub mod report;
 pub mod self_check;
+pub mod service;
 pub mod spec;
 pub mod step;
 pub(crate) mod steps;
 pub mod summary;
+pub mod tools;
 mod unknown_words;
 mod warnings;
 
@@ -73,6 +77,9 @@ pub struct Job {
     /// The latest, unless the job ran to its end and its work came back.
     #[serde(default)]
     pub checkpoint: Option<Checkpoint>,
+    /// With the logs of its services.
+    #[serde(default)]
+    pub artifacts: Vec<artifact::Artifact>,
     /// Of the latest attempt.
     pub progress: Progress,
     /// These two are of all attempts.
@@ -240,6 +247,7 @@ impl From<Job> for proto::Job {
     fn from(mut job: Job) -> Self {
         // Teammates can read a job, and people do put keys in --env.
         job.spec.env.values_mut().for_each(String::clear);
+        job.spec.services.iter_mut().flat_map(|service| service.env.values_mut()).for_each(String::clear);
         let warnings = Warning::into_wire(job.warnings());
         let (result_commit, side_branches, held) = job.work.into_wire();
         Self {
@@ -267,6 +275,7 @@ impl From<Job> for proto::Job {
             usage: Some((&job.usage).into()),
             cost: job.cost.map(|cost| cost.0),
             checkpoint: job.checkpoint.map(Into::into),
+            artifacts: job.artifacts.into_iter().map(Into::into).collect(),
             publication: job.publication.map(Into::into),
         }
     }
@@ -287,6 +296,8 @@ impl TryFrom<proto::Job> for Job {
             usage: job.usage.unwrap_or_default().into(),
             cost: job.cost.map(Money),
             checkpoint: job.checkpoint.map(Checkpoint::try_from).transpose()?,
+            // One of a kind that this version does not know is left out.
+            artifacts: job.artifacts.into_iter().filter_map(|artifact| artifact.try_into().ok()).collect(),
             publication: job.publication.map(Publication::try_from).transpose()?,
             state: wire::word(&job.state, "job state")?,
             reason: job.reason,

@@ -7,6 +7,7 @@ use crate::base::ids::CommitId;
 use crate::base::text::shorten;
 use crate::base::wire::{self};
 use crate::job::Warning;
+use crate::job::artifact::TestCounts;
 use crate::job::step::Place;
 use crate::require;
 use jiff::Timestamp;
@@ -47,6 +48,9 @@ pub struct Run {
     /// Only if it exited by itself.
     pub exit_code: Option<i32>,
     pub usage: Usage,
+    /// From the JUnit reports that it wrote, among the job's artifacts.
+    #[serde(default)]
+    pub tests: Option<TestCounts>,
 }
 
 /// The content of a log frame that says that a run begins.
@@ -76,6 +80,7 @@ impl From<Progress> for proto::Progress {
             finished_at: run.finished_at.map(Timestamp::as_millisecond),
             exit_code: run.exit_code,
             usage: Some((&run.usage).into()),
+            tests: run.tests.map(Into::into),
         };
         let parked_until = parked_until.map(Timestamp::as_millisecond);
         let warnings = Warning::into_wire(warnings);
@@ -100,6 +105,7 @@ impl TryFrom<proto::Progress> for Progress {
                 finished_at: run.finished_at.map(wire::timestamp).transpose()?,
                 exit_code: run.exit_code,
                 usage: run.usage.unwrap_or_default().into(),
+                tests: run.tests.map(Into::into),
             })
         };
         Ok(Self {

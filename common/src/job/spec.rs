@@ -8,7 +8,10 @@ use crate::base::wire::{self};
 use crate::fleet::posture::Isolation;
 use crate::git::refs::SourceRefs;
 use crate::job::cache::{self, CachePath};
+use crate::job::companion::{self, Companion};
 use crate::job::publish::{Publish, Revision};
+use crate::job::service::{self, Service};
+use crate::job::{artifact, tools};
 use crate::network::Selector;
 use crate::require;
 use crate::wording;
@@ -23,9 +26,9 @@ const MAX_SPEC: usize = 1024 * 1024;
 pub const MAX_RETRIES: u32 = 100;
 const MAX_STEPS: usize = 64;
 pub const MAX_FIXES: u32 = 20;
-const MIN_MILLICPUS: u64 = 10;
+pub(crate) const MIN_MILLICPUS: u64 = 10;
 /// Room for the supervisor and a small program.
-const MIN_MEMORY: u64 = 16 * 1000 * 1000;
+pub(crate) const MIN_MEMORY: u64 = 16 * 1000 * 1000;
 pub const MAX_TIMEOUT_MS: u64 = 366 * 24 * 3600 * 1000;
 const MAX_ASK_TIMEOUT_MS: u64 = 3600 * 1000;
 
@@ -66,6 +69,14 @@ pub struct JobSpec {
     pub ask_timeout_ms: Option<u64>,
     pub publish: Option<Publish>,
     pub revision: Option<Revision>,
+    #[serde(default)]
+    pub services: Vec<Service>,
+    /// Patterns of the files to bring back from each step.
+    #[serde(default)]
+    pub artifacts: Vec<String>,
+    /// The programs that its node must have.
+    #[serde(default)]
+    pub tools: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -79,6 +90,8 @@ pub struct Source {
     pub omit: Vec<String>,
     #[serde(default)]
     pub refs: SourceRefs,
+    #[serde(default)]
+    pub companions: Vec<Companion>,
 }
 
 /// A commit in a pack that other jobs do not share: uncommitted changes, or an earlier job's result.
@@ -107,9 +120,29 @@ impl Source {
         self.snapshot.as_ref().map_or(&self.commit, |snapshot| &snapshot.commit)
     }
 
+    /// Each of its companions as a source by itself.
+    pub fn of_companions(&self) -> Vec<Self> {
+        let whole = |Companion { repository, commit, .. }: Companion| Self {
+            repository,
+            commit,
+            snapshot: None,
+            author: self.author.clone(),
+            omit: Vec::new(),
+            refs: SourceRefs::default(),
+            companions: Vec::new(),
+        };
+        self.companions.iter().cloned().map(whole).collect()
+    }
+
     /// Whether the two give a job the same files.
     pub fn is_same_tree(&self, other: &Self) -> bool {
-        *self == Self { author: self.author.clone(), refs: self.refs.clone(), ..other.clone() }
+        *self
+            == Self {
+                author: self.author.clone(),
+                refs: self.refs.clone(),
+                companions: self.companions.clone(),
+                ..other.clone()
+            }
     }
 }
 
@@ -131,9 +164,17 @@ impl JobSpec {
         self.steps.iter().any(|step| step.kind == kind)
     }
 
-    /// The Dockerfile's path from the top of the repository, if `image` names one.
+    /// The path of the Dockerfile or the devcontainer.json from the top of the repository, if `image` names one.
     pub fn dockerfile(&self) -> Option<&str> {
         dockerfile_in(self.image.as_deref()?)
+    }
+
+    pub fn devcontainer(&self) -> Option<&str> {
+        self.dockerfile().filter(|path| is_devcontainer(path))
+    }
+
+    pub fn needs_container(&self) -> bool {
+        self.image.is_some() || self.services.iter().any(|service| service.image.is_some())
     }
 
     /// Each agent step's index and task.
@@ -177,16 +218,22 @@ impl JobSpec {
         );
         self.steps.iter().try_for_each(Step::check)?;
         self.check_agent_options()?;
-        for (name, value) in &self.env {
-            let fits = !name.is_empty() && !name.contains(['=', '\0']) && !value.contains('\0');
-            if !fits {
-                return Err(Error::invalid(format!("{} cannot be an environment variable", quoted(name)))
-                    .in_field("env"));
-            }
+        check_variables(&self.env)?;
+        service::check_all(&self.services).map_err(|fault| fault.in_field("services"))?;
+        require!(
+            self.artifacts.len() <= artifact::MAX_PATTERNS,
+            [artifacts],
+            "{artifacts} takes at most {} patterns",
+            artifact::MAX_PATTERNS
+        );
+        let is_limited = |service: &&Service| {
+            service.image.is_some() || service.millicpus.or(service.memory_bytes).is_some()
+        };
+        if let Some(Service { name, .. }) = self.services.iter().find(is_limited) {
             require!(
-                name.len() + value.len() + 1 < crate::job::step::MAX_ARGUMENT_BYTES,
-                "the variable {} is longer than 128 KiB, which no program can be started with; put it in a file",
-                quoted(name)
+                self.isolation != Isolation::Host,
+                [isolation],
+                "{isolation} host runs without a sandbox, so the service {name} cannot have `image`, `cpus` or `memory`"
             );
         }
         for name in &self.secrets {
@@ -258,6 +305,23 @@ impl GitIdentity {
     }
 }
 
+pub(crate) fn check_variables(env: &BTreeMap<String, String>) -> Result<(), Error> {
+    for (name, value) in env {
+        let fits = !name.is_empty() && !name.contains(['=', '\0']) && !value.contains('\0');
+        if !fits {
+            return Err(
+                Error::invalid(format!("{} cannot be an environment variable", quoted(name))).in_field("env")
+            );
+        }
+        require!(
+            name.len() + value.len() + 1 < crate::job::step::MAX_ARGUMENT_BYTES,
+            "the variable {} is longer than 128 KiB, which no program can be started with; put it in a file",
+            quoted(name)
+        );
+    }
+    Ok(())
+}
+
 pub fn check_labels(labels: &Labels) -> Result<(), Error> {
     require!(labels.len() <= 64, "there are more than 64 labels");
     for (key, value) in labels {
@@ -286,6 +350,10 @@ pub fn omitted_path(text: &str) -> Result<String, Error> {
 pub fn omitted_paths(paths: &[String]) -> Result<Vec<String>, Error> {
     require!(paths.len() <= 256, [omit], "{omit} takes at most 256 paths; name their folders");
     paths.iter().map(|path| omitted_path(path)).collect()
+}
+
+pub fn is_devcontainer(path: &str) -> bool {
+    path.ends_with(".json")
 }
 
 pub fn dockerfile_in(image: &str) -> Option<&str> {
@@ -339,6 +407,7 @@ impl From<JobSpec> for proto::JobSpec {
                 author: Some(proto::GitIdentity { name: source.author.name, email: source.author.email }),
                 omit: source.omit,
                 refs: source.refs.into_wire(),
+                companions: source.companions.into_iter().map(Into::into).collect(),
             }),
             isolation: spec.isolation.to_string(),
             image: spec.image,
@@ -364,6 +433,9 @@ impl From<JobSpec> for proto::JobSpec {
             hold_ms: spec.ask_timeout_ms,
             publish: spec.publish.map(Into::into),
             revision: spec.revision.map(Into::into),
+            services: spec.services.into_iter().map(Into::into).collect(),
+            artifacts: spec.artifacts,
+            tools: spec.tools,
         }
     }
 }
@@ -405,6 +477,9 @@ impl TryFrom<proto::JobSpec> for JobSpec {
             ask_timeout_ms: spec.hold_ms,
             publish: spec.publish.map(Publish::try_from).transpose()?,
             revision: spec.revision.map(Revision::try_from).transpose()?,
+            services: spec.services.into_iter().map(Into::into).collect(),
+            artifacts: spec.artifacts.iter().map(|text| artifact::pattern(text)).collect::<Result<_, _>>()?,
+            tools: spec.tools.iter().map(|text| tools::tool(text)).collect::<Result<_, _>>()?,
         };
         spec.check()?;
         Ok(spec)
@@ -414,7 +489,10 @@ impl TryFrom<proto::JobSpec> for JobSpec {
 impl TryFrom<proto::Source> for Source {
     type Error = Error;
     fn try_from(source: proto::Source) -> Result<Self, Error> {
+        let companions = wire::convert_all(source.companions)?;
+        companion::check_all(&companions)?;
         Ok(Self {
+            companions,
             repository: source.repository.try_into()?,
             commit: source.commit.try_into()?,
             snapshot: source.snapshot.map(Snapshot::try_from).transpose()?,

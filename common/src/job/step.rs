@@ -20,6 +20,9 @@ pub struct Step {
     pub agent: Option<AgentTask>,
     /// Unconfined, whatever the job's isolation.
     pub on_host: bool,
+    /// The folder that it starts in, from the top of the tree.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub workdir: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -67,7 +70,7 @@ pub(crate) const MAX_ARGUMENT_BYTES: usize = 128 * 1024;
 
 impl Step {
     pub fn command(kind: StepKind, command: Vec<String>) -> Self {
-        Self { kind, command, agent: None, on_host: false }
+        Self { kind, command, agent: None, on_host: false, workdir: None }
     }
 
     pub fn shell(kind: StepKind, line: String) -> Self {
@@ -75,7 +78,7 @@ impl Step {
     }
 
     pub fn agent(task: AgentTask) -> Self {
-        Self { kind: StepKind::Agent, command: Vec::new(), agent: Some(task), on_host: false }
+        Self { kind: StepKind::Agent, command: Vec::new(), agent: Some(task), on_host: false, workdir: None }
     }
 
     /// How it runs in a job that has this posture.
@@ -108,6 +111,7 @@ else exec sh -e -c -- "$1"; fi"#;
 
     pub(crate) fn check(&self) -> Result<(), Error> {
         let Self { kind, command, agent, .. } = self;
+        self.workdir.as_deref().map(workdir).transpose()?;
         require!(agent.is_some() == (*kind == StepKind::Agent), "agent steps, and no others, name an agent");
         if let Some(task) = agent {
             require!(command.is_empty(), "an agent step has no command");
@@ -124,21 +128,33 @@ else exec sh -e -c -- "$1"; fi"#;
     }
 }
 
+/// A folder to start in, in its plain spelling. `.` is the top.
+pub fn workdir(text: &str) -> Result<String, Error> {
+    let path = text.trim().trim_end_matches('/');
+    let path = path.strip_prefix("./").unwrap_or(path);
+    require!(
+        path == "." || (crate::job::artifact::is_safe_path(path) && !path.starts_with('~')),
+        "{} is not a folder of the tree; name it from the top, with `/`, as in `services/api`",
+        crate::base::text::quoted(text)
+    );
+    Ok(path.to_owned())
+}
+
 impl From<Step> for proto::Step {
-    fn from(Step { kind, command, agent, on_host }: Step) -> Self {
+    fn from(Step { kind, command, agent, on_host, workdir }: Step) -> Self {
         let task =
             |AgentTask { name, prompt, model, endpoint }| proto::AgentTask { name, prompt, model, endpoint };
-        Self { command, kind: kind.to_string(), agent: agent.map(task), on_host }
+        Self { command, kind: kind.to_string(), agent: agent.map(task), on_host, workdir }
     }
 }
 
 impl TryFrom<proto::Step> for Step {
     type Error = Error;
 
-    fn try_from(proto::Step { command, kind, agent, on_host }: proto::Step) -> Result<Self, Error> {
+    fn try_from(proto::Step { command, kind, agent, on_host, workdir }: proto::Step) -> Result<Self, Error> {
         let task =
             |proto::AgentTask { name, prompt, model, endpoint }| AgentTask { name, prompt, model, endpoint };
         let kind = if kind.is_empty() { StepKind::Command } else { wire::word(&kind, "kind of step")? };
-        Ok(Self { kind, command, agent: agent.map(task), on_host })
+        Ok(Self { kind, command, agent: agent.map(task), on_host, workdir })
     }
 }

@@ -54,6 +54,7 @@ pub fn checks(job: &Job) -> Option<String> {
         _ if verdicts.iter().all(Option::is_none) => "no verdict".to_owned(),
         all => format!("{passed} of {all} passed"),
     };
+    let text = job.tests().iter().fold(text, |text, tests| format!("{text} (tests: {tests})"));
     Some(match job.round() {
         0 => text,
         1 => format!("{text} after 1 fix"),

@@ -2,6 +2,7 @@
 
 use super::Job;
 use crate::base::warning::{Warning, WarningKind};
+use crate::job::JobState;
 use crate::job::step::StepKind;
 
 impl Job {
@@ -11,12 +12,31 @@ impl Job {
         if self.is_meant_to_change_files() && self.changed_nothing() {
             all.push(Warning::new(WarningKind::ChangedNothing, "the job changed nothing"));
         }
-        for warning in self.progress.warnings.iter().chain(&self.work.warnings) {
+        for warning in
+            self.progress.warnings.iter().chain(&self.work.warnings).chain(&self.warnings_about_tests())
+        {
             if !all.contains(warning) {
                 all.push(warning.clone());
             }
         }
         all
+    }
+
+    /// A green step can hide what its test report says.
+    fn warnings_about_tests(&self) -> Vec<Warning> {
+        let Some(tests) = self.tests().filter(|_| self.state == JobState::Succeeded) else {
+            return Vec::new();
+        };
+        let found = [
+            (tests.skipped > tests.passed, WarningKind::TestsSkipped, "most of its tests were skipped"),
+            (
+                tests.failed > 0,
+                WarningKind::TestsFailed,
+                "its steps succeeded, but its test report has failures",
+            ),
+        ];
+        let found = found.into_iter().filter(|(is_so, ..)| *is_so);
+        found.map(|(_, kind, what)| Warning::new(kind, format!("{what}: {tests}"))).collect()
     }
 
     /// A command that is not published may only run tests, so it is normal for it to change nothing.

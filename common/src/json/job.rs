@@ -5,6 +5,7 @@ use super::{json_struct, text};
 use crate::agent::usage::Money;
 use crate::base::wire::strings;
 use crate::fleet::posture::{Isolation, Posture};
+use crate::job::artifact::TestCounts;
 use crate::job::publish::{self, PublicationState, PublishMode};
 use crate::job::spec::{self, StepKind};
 use crate::job::step::Place;
@@ -43,6 +44,10 @@ json_struct! {
         steps: Vec<Step> = job.spec.steps.iter().map(|step| Step::of(step, job)).collect(),
         runs: Vec<Run> = job.progress.runs.iter().map(|run| Run::of(run, job)).collect(),
         checks: Vec<Check> = job.checks().map(Check::of).collect(),
+        tests: Option<TestCounts> = job.tests(),
+        artifacts: Vec<Artifact> = job.files().map(Artifact::of).collect(),
+        services: Vec<Service> = job.spec.services.iter().map(Service::of).collect(),
+        with: Vec<Companion> = job.spec.source.iter().flat_map(|source| &source.companions).map(Companion::of).collect(),
         summary: Option<String> = job.progress.summary.clone(),
         limits: Limits = Limits::of(&job.spec),
         isolation: Isolation = job.spec.isolation,
@@ -115,6 +120,7 @@ json_struct! {
         prompt: Option<String> = step.agent.as_ref().map(|task| task.prompt.clone()),
         model: Option<String> = step.agent.as_ref().and_then(|task| task.model.clone()),
         endpoint: Option<String> = step.agent.as_ref().and_then(|task| task.endpoint.clone()),
+        workdir: Option<String>,
         runs_in: Option<Place> = job.place_of(step),
     }
 }
@@ -141,6 +147,7 @@ json_struct! {
         exit_code: Option<i32> = check.run.and_then(|run| run.exit_code),
         commit: Option<String> = check.run.and_then(|run| text(&run.checked_commit)),
         runs_in: Option<Place> = check.run.map(|run| run.place),
+        tests: Option<TestCounts> = check.run.and_then(|run| run.tests),
     }
 }
 
@@ -214,4 +221,28 @@ json_struct! {
 /// gRPC carries no finer times, and the API and the command line must print the same.
 fn to_the_millisecond(time: Timestamp) -> Timestamp {
     super::at(time.as_millisecond())
+}
+
+json_struct! {
+    Artifact(artifact: &job::artifact::Artifact) {
+        path: String,
+        size: u64,
+        sha256: String,
+    }
+}
+
+json_struct! {
+    Service(service: &job::service::Service) {
+        name: String,
+        image: Option<String>,
+        command: Vec<String>,
+    }
+}
+
+json_struct! {
+    Companion(companion: &job::companion::Companion) {
+        name: String,
+        repository: String = companion.repository.to_string(),
+        commit: String = companion.commit.to_string(),
+    }
 }

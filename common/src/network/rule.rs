@@ -92,6 +92,27 @@ impl Rule {
         matches!(self.hosts, Hosts::One(_)) && self.port.is_some() && !self.looks_at_requests()
     }
 
+    /// What is left of it with only GET and HEAD.
+    pub fn read_only(&self) -> Option<Self> {
+        let reads = ["GET", "HEAD"].map(str::to_owned).into_iter();
+        let methods: BTreeSet<_> =
+            reads.filter(|read| self.methods.as_ref().is_none_or(|own| own.contains(read))).collect();
+        (!methods.is_empty()).then(|| Self { methods: Some(methods), ..self.clone() })
+    }
+
+    /// Itself, or if it is for `*`, one rule like it for each of these destinations that it reaches.
+    pub fn without_any_host(&self, used: &[Destination]) -> Vec<Self> {
+        if self.hosts != Hosts::Any {
+            return vec![self.clone()];
+        }
+        let only = |to: &Destination| Self {
+            hosts: Hosts::One(to.host.clone()),
+            port: Some(to.port),
+            ..self.clone()
+        };
+        used.iter().filter(|to| self.reaches(to)).map(only).collect()
+    }
+
     pub fn names_private_address(&self) -> bool {
         matches!(&self.hosts, Hosts::One(host) if host.is_private_address())
     }

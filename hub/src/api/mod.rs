@@ -33,6 +33,7 @@ pub(crate) struct Hub {
     pub folder: std::path::PathBuf,
     pub forges: Arc<Forges>,
     pub jobs: Arc<Jobs>,
+    pub artifacts: crate::jobs::Artifacts,
     pub links: Arc<NodeLinks>,
     pub membership: Arc<Membership>,
     pub nodes: Arc<Nodes>,

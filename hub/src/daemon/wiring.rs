@@ -82,7 +82,8 @@ pub(crate) async fn wire(parts: Parts) -> anyhow::Result<Wired> {
 
     let requests = Arc::new(Requests::default());
     let logs = Arc::new(Logs::new(db.clone(), blobs.clone(), fleet.watchers.clone()));
-    let jobs = Arc::new(Jobs::new(
+    let artifacts = crate::jobs::Artifacts { store: store.clone(), blobs: storage.blobs.clone(), freed: storage.freed.clone() };
+let jobs = Arc::new(Jobs::new(
         store.clone(), fleet.clone(), logs.clone(), policy.clone(), repositories.clone(), settings.clone(),
     ));
     let retention = Arc::new(Retention::new(
@@ -117,7 +118,7 @@ pub(crate) async fn wire(parts: Parts) -> anyhow::Result<Wired> {
     }
 
     let hub = Arc::new(Hub {
-        access, addresses, authority, console, events, folder, forges, jobs, links, membership, nodes, policy, publisher,
+        access, addresses, artifacts, authority, console, events, folder, forges, jobs, links, membership, nodes, policy, publisher,
         repositories, retention, schedules, secrets, settings, shells, submitter, webhooks,
     });
     Ok(Wired { background: start_background(&hub, storage), hub, fleet })

@@ -111,6 +111,10 @@ fn capabilities(evidence: &Evidence) -> Result<Capabilities, String> {
     if !escapes.is_empty() {
         return Err(format!("the sandbox does not hold: the canary could {}", escapes.join(", and ")));
     }
+    // An older node has no such path, and does not try it.
+    if evidence.probes.get(&Probe::OtherHost) == Some(&Outcome::Allowed) {
+        return Err("the sandbox does not hold: the canary could reach a host that no rule allows".to_owned());
+    }
     if evidence.landlock_abi.is_none_or(|abi| abi < MIN_LANDLOCK_ABI) || evidence.policy_digest.is_none() {
         return Err(format!("it shows no Landlock policy of ABI {MIN_LANDLOCK_ABI} or later"));
     }

@@ -34,6 +34,7 @@ pub(crate) struct Checkpoints {
 pub(crate) enum Blob {
     Pack(PackId),
     Conversation(String),
+    Artifact(String),
 }
 
 /// A checkpoint whose blobs are on disk.
@@ -73,7 +74,15 @@ impl JobRecord {
         let results = self.result_packs.iter().cloned().map(Blob::Pack);
         let needed: Vec<_> = self.passing_blobs().chain(results).collect();
         let is_dropped = |blob: &Blob| !needed.contains(blob) && !self.checkpoints.shared.contains(blob);
-        before.passing_blobs().filter(is_dropped).collect()
+        let replaced = before
+            .artifact_blobs
+            .iter()
+            .filter(|(digest, key)| self.artifact_blobs.get(*digest) != Some(key));
+        before
+            .passing_blobs()
+            .filter(is_dropped)
+            .chain(replaced.map(|(_, key)| Blob::Artifact(key.clone())))
+            .collect()
     }
 
     /// For a retry of a lost job, which has its limits anew.

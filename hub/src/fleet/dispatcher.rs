@@ -265,7 +265,7 @@ async fn delete(store: JobStore, blobs: Blobs, garbage: Vec<Blob>) {
     let deleted = async {
         let key = |blob: &Blob| match blob {
             Blob::Pack(pack) => Key::pack(pack),
-            Blob::Conversation(key) => Key(key.clone()),
+            Blob::Conversation(key) | Blob::Artifact(key) => Key(key.clone()),
         };
         let (keys, mut backoff) = (garbage.iter().map(key).collect::<Vec<_>>(), Backoff::default());
         // A backup that is under way may have the rows that name them.
@@ -275,7 +275,7 @@ async fn delete(store: JobStore, blobs: Blobs, garbage: Vec<Blob>) {
         store
             .forget_packs(garbage.iter().filter_map(|blob| match blob {
                 Blob::Pack(pack) => Some(pack),
-                Blob::Conversation(_) => None,
+                Blob::Conversation(_) | Blob::Artifact(_) => None,
             }))
             .await
     };

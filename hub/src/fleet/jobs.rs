@@ -4,6 +4,7 @@ use super::{AssignmentState, Fleet, JobRecord};
 use crate::fleet::DefaultLimits;
 use crate::fleet::scheduler::{AgentNeeds, Placement, SecretNeeds, Waiting};
 use muster_common::Error;
+use muster_common::job::artifact::Artifact;
 
 use jiff::Timestamp;
 use muster_common::base::ids::{AttemptId, JobId, Name, PackId};
@@ -14,6 +15,7 @@ use muster_common::job::{
     EXIT_CANCELLED, EXIT_MUSTER_FAILED, EXIT_OVER_BUDGET, EXIT_TIMED_OUT, Job, JobState,
 };
 use muster_common::network::Rule;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 #[derive(Clone)]
@@ -105,6 +107,7 @@ impl Fleet {
             posture: None,
             work: Work::default(),
             checkpoint: None,
+            artifacts: Vec::new(),
             submitted_at: now,
             started_at: None,
             finished_at: None,
@@ -122,6 +125,7 @@ impl Fleet {
             declined_rules: Vec::new(),
             assignment: AssignmentState::Nobody,
             is_restored: false,
+            artifact_blobs: BTreeMap::new(),
             retries_used: 0,
             cancelled_by: None,
             result_packs: Vec::new(),
@@ -499,4 +503,27 @@ pub(super) fn conclude(record: &mut JobRecord, exit: Exit, now: Timestamp) {
     };
     let job = &mut record.job;
     (job.state, job.exit_code, job.reason, job.finished_at) = (state, Some(code), reason, Some(now));
+}
+
+impl Fleet {
+    /// `blobs` has those that the job lacks. Returns false unless the attempt is that node's, and each artifact has a blob.
+    pub(crate) fn set_artifacts(
+        &mut self,
+        node: &Name,
+        attempt: &AttemptId,
+        artifacts: Vec<Artifact>,
+        mut blobs: BTreeMap<String, String>,
+    ) -> bool {
+        let Some(mut record) = self.assigned(node, attempt).map(|assigned| (*assigned).clone()) else {
+            return false;
+        };
+        record.artifact_blobs.append(&mut blobs);
+        record.artifact_blobs.retain(|digest, _| artifacts.iter().any(|artifact| artifact.sha256 == *digest));
+        let is_whole = artifacts.iter().all(|artifact| record.artifact_blobs.contains_key(&artifact.sha256));
+        if is_whole {
+            record.job.artifacts = artifacts;
+            self.save_job(record);
+        }
+        is_whole
+    }
 }

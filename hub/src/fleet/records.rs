@@ -6,6 +6,8 @@ use super::spending::Spending;
 use crate::fleet::attestation::Attested;
 use crate::fleet::scheduler::{AgentNeeds, Needs, SecretNeeds};
 use crate::storage::blobs::Key;
+use muster_common::Error;
+use muster_common::base::ids::RepositoryId;
 use muster_common::fleet::feature::{Feature, Features};
 
 use jiff::Timestamp;
@@ -17,6 +19,7 @@ use muster_common::job::spec::{Labels, SourceManifest, StepKind};
 use muster_common::job::{Job, JobState};
 use muster_common::network::Rule;
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 use std::collections::BTreeSet;
 
 /// Where a job's latest attempt is.
@@ -84,6 +87,9 @@ pub(crate) struct JobRecord {
     /// The id of the request that submitted it, by which the logs of hub and node can be searched.
     #[serde(default)]
     pub request_id: Option<String>,
+    /// The blob of each of `job.artifacts`, by its digest.
+    #[serde(default)]
+    pub artifact_blobs: BTreeMap<String, String>,
 }
 
 /// Which of a job's limits the hub has set. A job that retries or continues it gets those of its own day.
@@ -138,7 +144,21 @@ impl JobRecord {
         (results.map(|pack| (Key::pack(pack), "results")))
             .chain(snapshot.map(|snapshot| (Key::pack(&snapshot.pack), "snapshots")))
             .chain(conversations.map(|key| (Key(key.clone()), "conversations")))
+            .chain(self.artifact_blobs.values().map(|key| (Key(key.clone()), "artifacts")))
             .collect()
+    }
+
+    /// The job's own repository, or the one of its companions that has that id.
+    pub(crate) fn source_of(&self, id: Option<&str>) -> Result<(&RepositoryId, &SourceManifest), Error> {
+        let source = self.job.spec.source.iter();
+        let companions =
+            source.clone().flat_map(|source| &source.companions).map(|companion| &companion.repository);
+        let mut all = source
+            .map(|source| &source.repository)
+            .zip(&self.manifest)
+            .chain(companions.zip(&self.grant.companions));
+        all.find(|(repository, _)| id.is_none_or(|id| repository.as_str() == id))
+            .ok_or_else(|| Error::refused("the job has no such repository"))
     }
 
     pub(crate) fn awaited(&self) -> Option<&JobId> {
@@ -154,10 +174,16 @@ impl JobRecord {
 
     /// What a node must know to run the job as it was asked for.
     fn features(&self) -> Features {
+        let spec = &self.job.spec;
         let uses = |feature: &Feature| match feature {
             Feature::BoundAgentKeys => self.grant.secrets.iter().any(|secret| !secret.maker_hosts.is_empty()),
             Feature::DefaultLimits => self.default_limits.spending,
-            Feature::ConfinedShells | Feature::Removal => false,
+            Feature::Services => !spec.services.is_empty(),
+            Feature::Artifacts => !spec.artifacts.is_empty(),
+            Feature::Workdir => spec.steps.iter().any(|step| step.workdir.is_some()),
+            Feature::Companions => !self.grant.companions.is_empty(),
+            Feature::DevContainers => spec.devcontainer().is_some(),
+            Feature::ConfinedShells | Feature::Removal | Feature::Forwarding => false,
         };
         Feature::all().into_iter().filter(uses).collect()
     }

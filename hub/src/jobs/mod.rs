@@ -1,5 +1,6 @@
 //! Submitting jobs, reading and steering them, and freeing what they leave behind.
 
+mod artifacts;
 mod egress;
 pub(crate) mod logs;
 mod queries;
@@ -9,6 +10,7 @@ mod submit;
 pub(crate) mod submodules_and_lfs;
 mod usage;
 
+pub(crate) use artifacts::Artifacts;
 pub(crate) use logs::{AttemptLog, Logs};
 pub(crate) use retention::Retention;
 pub(crate) use submit::{Start, Submitter, Task};

@@ -59,7 +59,7 @@ impl Shells {
         else {
             return Err(Error::invalid("the first message must say which shell to open"));
         };
-        let target = self.store.audit_target(caller, &open.job).await;
+        let target = self.store.audit_target(caller, &open.job).await.with("port", open.port);
         caller.audited(Action::OpenShell, target, self.connect_shell(caller.clone(), open, incoming)).await
     }
 
@@ -100,6 +100,10 @@ impl Shells {
         } else {
             let name = name.clone();
             self.fleet.apply(move |fleet, _| fleet.check_feature(&name, Feature::ConfinedShells)).await??;
+        }
+        if open.port.is_some() {
+            let name = name.clone();
+            self.fleet.apply(move |fleet, _| fleet.check_feature(&name, Feature::Forwarding)).await??;
         }
         open.job = job.id.to_string();
         let request = ShellRequest {

@@ -94,6 +94,12 @@ impl StateFolder {
         Some(if has_endpoint && has_own_login { folder.without_login(sandbox) } else { folder })
     }
 
+    /// An agent files a conversation under the folder that it started in.
+    pub(crate) fn started_in(mut self, workdir: Option<&str>) -> Self {
+        self.working_path.extend(workdir.filter(|folder| *folder != "."));
+        self
+    }
+
     /// A folder in the place of the user's own, whose login the agent would send to the endpoint.
     fn without_login(mut self, sandbox: &SandboxDir) -> Self {
         for (file, keys) in &self.agent.kept_settings {

@@ -13,8 +13,10 @@ use tokio::task::JoinSet;
 pub(crate) async fn abandon_all(folders: &Folders) -> Result<()> {
     let (attempts, mut stopping) = (folders::entries(&folders.attempts)?, JoinSet::new());
     for folder in &attempts {
-        if let Some(running) = Running::reattach(&Spool::in_folder(folder))? {
-            stopping.spawn(running.wait(async { Stop::Cancelled }, || ()));
+        for spool in super::services::spools_in(folder).into_iter().chain([Spool::in_folder(folder)]) {
+            if let Some(running) = Running::reattach(&spool)? {
+                stopping.spawn(running.wait(async { Stop::Cancelled }, || ()));
+            }
         }
     }
     stopping.join_all().await;

@@ -29,7 +29,7 @@ impl JobCaches<'_> {
     fn cache_key(&self, source: &Source, platform: &ResolvedImage, kinds: &[StepKind]) -> CacheKey {
         let record = &self.folder.record;
         let steps: Vec<_> = record.spec.steps.iter().filter(|step| kinds.contains(&step.kind)).collect();
-        let kind = json!([
+        let mut kind = json!([
             Place::of(record.posture),
             platform.image_digest,
             record.user,
@@ -38,6 +38,18 @@ impl JobCaches<'_> {
             source.omit,
             steps
         ]);
+        // What setup made may hold their files, which not everyone on this repository may read.
+        if !source.companions.is_empty() {
+            kind = json!([
+                kind,
+                Vec::from_iter(
+                    source.companions.iter().map(|companion| (&companion.name, &companion.repository))
+                )
+            ]);
+        }
+        if !record.spec.services.is_empty() {
+            kind = json!([kind, record.spec.services]);
+        }
         CacheKey { repository: source.repository.clone(), kind: sha256_hex(kind.to_string().as_bytes()) }
     }
 

@@ -25,7 +25,7 @@ pub(super) const GIT_TIMEOUT: Duration = Duration::from_secs(600);
 const MAX_SUBJECT_CHARACTERS: usize = 72;
 const MAX_BODY_CHARACTERS: usize = 4000;
 /// A file's time comes from a clock that lags by up to this much.
-const CLOCK_TICK: SignedDuration = SignedDuration::from_millis(10);
+pub(super) const CLOCK_TICK: SignedDuration = SignedDuration::from_millis(10);
 
 pub(super) struct Collector<'a> {
     pub folder: &'a AttemptFolder,

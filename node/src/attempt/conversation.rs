@@ -54,7 +54,10 @@ impl Collector<'_> {
             .is_some_and(|task| task.endpoint.is_some());
         let folder = StateFolder::of(agent, &place, &self.folder.record.spec.env, has_endpoint);
         let Some(folder) = folder.filter(|_| agent.can_move_conversation()) else { return Ok(None) };
-        folder.pack(&place, thread, Patterns::for_log(self.folder.secrets()?), is_live).await?;
+        folder
+            .started_in(self.folder.record.spec.steps[mark.step].workdir.as_deref())
+            .pack(&place, thread, Patterns::for_log(self.folder.secrets()?), is_live)
+            .await?;
         Ok(Some((mark.step, place.packed_conversation(is_live))))
     }
 

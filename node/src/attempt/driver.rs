@@ -3,8 +3,10 @@
 //! All that has happened is on disk, so a later daemon takes the same path, and passes over what is done.
 
 use super::Handles;
+use super::artifacts::ArtifactSender;
 use super::deliver::{self, Refusal};
 use super::sequence::{self, Action, Failure, History};
+use super::services::Services;
 use crate::attempt::caches::JobCaches;
 use crate::attempt::collector::Collector;
 use crate::attempt::control::Control;
@@ -22,6 +24,7 @@ use crate::attempt::uploader::Uploader;
 use crate::base::sandbox_dir::SandboxDir;
 use crate::sandbox::spares::Started;
 use jiff::Timestamp;
+use muster_common::fleet::posture::Posture;
 use muster_common::job::log::LogStream;
 use muster_common::job::report::{Ending, Exit};
 use muster_common::job::step::StepKind;
@@ -60,7 +63,8 @@ pub(super) async fn run(handles: &Handles, folder: &AttemptFolder, desired: watc
     let job_caches = &JobCaches { folder, control, caches, mirrors };
     let inputs = Inputs { folder, launcher, hub, attester, sandboxes, mirrors, settings, folders };
     let trees = Trees { folder, control, hub, mirrors, spare_trees: trees, sandboxes, job_caches };
-    let runner = Runner { folder, control, disk_guard, lease, launcher, inputs, trees, sandboxes, attester, settings, roots, folders };
+    let services = &Services { folder, control, sandboxes, live: Default::default() };
+let runner = Runner { folder, services, control, disk_guard, lease, launcher, inputs, trees, sandboxes, attester, settings, roots, folders };
     let collector = Collector { folder, control, disk_guard, hub, sandboxes, folders };
     let _renewing = lease.keep_lease();
     Attempt { handles, folder, launcher, job_caches, runner, collector }.run_to_completion(uploader, is_recovered).await;
@@ -69,6 +73,8 @@ pub(super) async fn run(handles: &Handles, folder: &AttemptFolder, desired: watc
 impl Attempt<'_> {
     async fn run_to_completion(&self, mut uploader: Uploader<'_>, is_recovered: bool) {
         let (is_complete, completion) = watch::channel(false);
+        let artifacts =
+            ArtifactSender { folder: self.folder, hub: &self.handles.hub, sent: Default::default() };
         let outcome = async {
             let steps = async {
                 if is_recovered {
@@ -79,10 +85,13 @@ impl Attempt<'_> {
             let steps = tokio::select! {
                 steps = steps => steps,
                 never = self.collector.keep_checkpointing(self.handles.settings.checkpoint_every) => match never {},
+                never = artifacts.keep_sending() => match never {},
                 never = self.runner.disk_guard.watch_disk() => match never {},
             };
             self.runner.end_shells().await;
-            let outcome = self.collector.conclude(steps).await;
+            self.runner.services.stop_all().await;
+            let mut outcome = self.collector.conclude(steps).await;
+            outcome.work.warnings.extend(artifacts.send_last().await);
             is_complete.send_replace(true);
             outcome
         };
@@ -101,6 +110,7 @@ impl Attempt<'_> {
                     // In a replay that is past this run, the tree has later work, which must not be cached.
                     let is_replay = self.folder.spool.has_started(plan.run);
                     let ran = self.runner.run_once(&plan).await;
+                    self.folder.collect_artifacts(plan.run).await;
                     if plan.saves_caches && !is_replay && ran.exit.is_success() {
                         let kinds = match plan.mark.checked_commit {
                             Some(_) => &[StepKind::Setup, StepKind::Check][..],
@@ -111,6 +121,9 @@ impl Attempt<'_> {
                     history.runs.push(ran);
                 }
                 Action::Collect { run, worked_until } => {
+                    if !self.folder.spool.has_started(run) {
+                        self.runner.services.set_aside(true).await;
+                    }
                     match self.collector.commit_to_check(run, worked_until).await {
                         Ok(commit) => history.commits_to_check.push(commit),
                         Err(exit) => history.obstacle = Some(exit),
@@ -141,14 +154,33 @@ impl Attempt<'_> {
                 .spool
                 .tail(mark.log_offset, &[LogStream::Stderr], MAX_LAST_WORDS)
                 .unwrap_or_default();
-            crate::machine::doctor::explain(
-                &self.handles.settings,
-                self.folder.place_of(mark).posture,
-                &failure.exit,
-                &last_words,
-            )
+            let posture = self.folder.place_of(mark).posture;
+            let agent = self
+                .folder
+                .record
+                .granted(mark.step)
+                .ok()
+                .filter(|_| posture == Posture::LinuxDockerLandlock);
+            match agent.filter(|_| [126, 127].contains(&failure.exit.code) || last_words.contains("GLIBC_")) {
+                Some(agent) => {
+                    Some(self.handles.sandboxes.agents.why_not_in_image(&agent.definition.program))
+                }
+                None => crate::machine::doctor::explain(
+                    &self.handles.settings,
+                    posture,
+                    &failure.exit,
+                    &last_words,
+                ),
+            }
         });
-        failure.into_exit(cause)
+        let has_run = failure.run.is_some();
+        let mut exit = failure.into_exit(cause);
+        self.folder
+            .dead_services()
+            .iter()
+            .filter(|_| has_run)
+            .for_each(|death| exit.add_reason(&death.message));
+        exit
     }
 
     /// Returns whether the tree must be kept.

@@ -17,6 +17,7 @@ use crate::sandbox::spares::Kind;
 use crate::shell::ShellSessions;
 use crate::supervisor::RunPosition;
 use crate::supervisor::Spool;
+use crate::supervisor::Start;
 use crate::workspace::worktree::Mirrors;
 use crate::workspace::worktree::Origin;
 use crate::workspace::worktree::Worktree;
@@ -28,6 +29,7 @@ use muster_common::job::grant::Secret;
 use muster_common::job::log::LogStream;
 use muster_common::job::progress::Progress;
 use muster_common::job::step::Step;
+use muster_common::network::{Destination, Host, Verdict};
 use parking_lot::Mutex;
 use std::path::PathBuf;
 use std::sync::OnceLock;
@@ -113,6 +115,31 @@ impl AttemptFolder {
         Some(Worktree::new(origin, sandbox, &self.mirrors))
     }
 
+    /// The trees of the other repositories that the job reads, beside that one.
+    pub(super) fn companions_in(&self, sandbox: &SandboxDir) -> Vec<Worktree> {
+        let manifests = &self.record.grant.companions;
+        self.worktree_in(sandbox).map(|tree| tree.companions(manifests, &self.mirrors)).unwrap_or_default()
+    }
+
+    /// As the job sees them.
+    fn companion_paths(&self, sandbox: &SandboxDir) -> Vec<PathBuf> {
+        let companions = self.record.spec.source.iter().flat_map(|source| &source.companions);
+        companions.map(|companion| sandbox.view().job.join(&companion.name)).collect()
+    }
+
+    pub(super) fn show_companions(&self, sandbox: &SandboxDir, start: &mut Start) {
+        start.policy.iter_mut().for_each(|policy| policy.read.extend(self.companion_paths(sandbox)));
+    }
+
+    /// The hosts that the attempt has reached so far.
+    pub(super) fn reached(&self) -> Result<Vec<Destination>> {
+        let allowed =
+            self.state_files.contacts()?.into_iter().filter(|contact| contact.verdict == Verdict::Allowed);
+        Ok(allowed
+            .filter_map(|contact| Some(Destination { host: Host::parse(&contact.host)?, port: contact.port }))
+            .collect())
+    }
+
     pub(super) fn note(&self, line: &str) {
         self.write_log(LogStream::Note, &self.masked(line));
     }
@@ -165,7 +192,15 @@ impl AttemptFolder {
         let mut platform = platform.clone();
         platform.env.insert("MUSTER_JOB_ID".to_owned(), self.record.attempt.job.to_string());
         let objects = repository.map(|repository| self.mirrors.objects(&repository));
-        SiblingSandbox { of: of.clone(), platform, limits, objects, env: self.record.spec.env.clone() }
+        SiblingSandbox {
+            of: of.clone(),
+            platform,
+            limits,
+            objects,
+            env: self.record.spec.env.clone(),
+            companions: self.companion_paths(of),
+            network: None,
+        }
     }
 
     /// A filter may need a secret that the job has in the clear.

@@ -20,6 +20,7 @@ use muster_common::git::transfer::Incoming;
 use muster_common::job::grant::NodeSecret;
 use muster_common::job::grant::Secret;
 use muster_common::job::log::LogStream;
+use muster_common::job::spec::StepKind;
 use muster_proto::v1 as proto;
 use muster_proto::v1::FetchSourceRequest;
 use std::sync::Arc;
@@ -48,6 +49,21 @@ impl Inputs<'_> {
         let evidence = self.attester.current().await.map_err(anyhow::Error::msg)?;
         self.check_attestation(&evidence)?;
         self.launcher.create(&self.folder.sandbox)?;
+        if self.folder.record.posture.is_confined() && !self.folder.record.grant.agents.is_empty() {
+            // An agent may have been upgraded since the node attested.
+            self.sandboxes
+                .agents
+                .refresh(
+                    self.folder
+                        .record
+                        .grant
+                        .agents
+                        .iter()
+                        .map(|agent| agent.definition.program.clone())
+                        .collect(),
+                )
+                .await;
+        }
         let progress = |line: &str| self.folder.write_log(LogStream::Progress, line);
         let fetched =
             async { tokio::try_join!(self.fetch_source(), self.fetch_secrets(), self.fetch_conversation()) };
@@ -70,16 +86,31 @@ impl Inputs<'_> {
 
     /// From the source's base, which for a follow-up is the first job's: never from what a job wrote.
     async fn build_image(&self, dockerfile: &str) -> Result<ResolvedImage> {
-        ensure!(
-            self.settings.egress_ceiling.is_none(),
-            "this node has an `egress_ceiling`, to which it cannot hold a build; name a ready image, or another node"
-        );
         let source = self.folder.record.spec.source.as_ref().zip(self.folder.worktree());
         let (source, worktree) = source.context("the job has no repository to build its image from")?;
+        let fetch_lfs = |objects: Vec<_>| {
+            Box::pin(async move {
+                let fetch = || async {
+                    self.mirrors
+                        .fetch_lfs(
+                            &self.hub.link(),
+                            &self.folder.record.attempt,
+                            &source.repository,
+                            &objects,
+                        )
+                        .await
+                };
+                retry_while_unavailable(fetch).await
+            }) as _
+        };
         let request = ImageBuildRequest {
+            may_build: self.settings.egress_ceiling.is_none(),
+            omit: &source.omit,
+            fetch_lfs: &fetch_lfs,
+            lfs_objects: self.mirrors.lfs_objects(&source.repository),
             repository: &source.repository,
             commit: source.base(),
-            dockerfile,
+            file: dockerfile,
             objects: self.mirrors.objects(&source.repository),
             snapshot_pack: source.snapshot.as_ref().map(|_| worktree.snapshot_pack()),
             attempt_folder: &self.folder.path,
@@ -107,7 +138,12 @@ impl Inputs<'_> {
         let network = match &record.grant.setup_rules[..] {
             [] => network,
             rules => {
-                format!("{network} (its setup may reach {})", shorten(&wire::strings(rules).join(", "), 200))
+                let others = [StepKind::Agent, StepKind::Check].into_iter().any(|kind| record.spec.has(kind));
+                let downloads = if others { ", from which its agents and checks may download" } else { "" };
+                format!(
+                    "{network} (its setup may reach {}{downloads})",
+                    shorten(&wire::strings(rules).join(", "), 200)
+                )
             }
         };
         let confinement = match record.posture {
@@ -187,6 +223,9 @@ impl Inputs<'_> {
             mirrors
                 .fetch_lfs(&self.hub.link(), attempt, &source.repository, source.refs.tags.as_slice())
                 .await?;
+            for (companion, manifest) in source.companions.iter().zip(&self.folder.record.grant.companions) {
+                mirrors.update(&self.hub.link(), attempt, &companion.repository, &manifest.pack).await?;
+            }
             if source.snapshot.is_some() {
                 let request = FetchSourceRequest { snapshot: true, ..request.clone() };
                 mirrors.fetch_private(&self.hub.link(), request, &worktree.snapshot_pack()).await?;

@@ -5,6 +5,7 @@ use crate::attempt::folder::AttemptFolder;
 use crate::base::sandbox_dir::SandboxDir;
 use crate::machine::attestation::{self, ProbeTargets};
 use crate::sandbox::Sandboxes;
+use crate::sandbox::executor::SharedNetwork;
 use crate::sandbox::executor::{Launch, ResolvedImage};
 use crate::sandbox::spares::{SandboxProcesses, Started};
 use crate::supervisor::{FinishedSupervisor, RunPosition, Start};
@@ -70,6 +71,7 @@ impl Launcher<'_> {
         mark: &RunPosition,
         platform: &ResolvedImage,
         evidence: &Evidence,
+        network: Option<&SharedNetwork>,
     ) -> Result<Ready> {
         // The next container may have the same name.
         let removal = self.slots().removal.take().map(|(_, removal)| removal);
@@ -80,7 +82,14 @@ impl Launcher<'_> {
         let kind = self.folder.kind.clone();
         let platform = if sandbox.posture.is_confined() { platform } else { &ResolvedImage::default() };
         let objects = kind.repository.map(|repository| self.mirrors.objects(&repository));
-        let launch = Launch { sandbox, platform, limits: kind.limits, objects: objects.as_deref() };
+        let launch = Launch {
+            sandbox,
+            platform,
+            limits: kind.limits,
+            objects: objects.as_deref(),
+            network: network.filter(|_| sandbox.posture.is_confined()),
+            service_user: None,
+        };
 
         let spare = self.slots().spare.take_if(|_| self.is_own(sandbox));
         if let Some(spare) = spare {
@@ -122,8 +131,11 @@ impl Launcher<'_> {
 
     /// Has one more sandbox started for a job like this one, whose first run is in that place.
     pub(super) fn order_spare(&self, mark: &RunPosition, platform: ResolvedImage) {
-        // A container would keep a built image from being removed.
-        if self.is_own(&self.folder.place_of(mark)) && platform.image_build.is_none() {
+        // A container would keep a built image from being removed, and one that is running cannot join another network.
+        if self.is_own(&self.folder.place_of(mark))
+            && platform.image_build.is_none()
+            && self.folder.record.spec.services.is_empty()
+        {
             let (sandboxes, kind) = (self.sandboxes.clone(), self.folder.kind.clone());
             let mut while_running = self.while_running.subscribe();
             let is_over = async move { _ = while_running.changed().await };

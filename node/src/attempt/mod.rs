@@ -1,6 +1,7 @@
 //! The attempts that are assigned to this node, each run by a task of its own from acceptance to the hub's receipt of it.
 
 mod abandon;
+mod artifacts;
 mod caches;
 mod checkpoints;
 mod collector;
@@ -22,6 +23,7 @@ mod resume_point;
 mod runner;
 mod secrets;
 mod sequence;
+mod services;
 mod shells;
 mod step_config;
 #[cfg(test)]

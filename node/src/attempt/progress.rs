@@ -5,8 +5,10 @@ use crate::attempt::folder::AttemptFolder;
 use crate::supervisor::Journal;
 use muster_common::agent::events::Format;
 use muster_common::agent::usage::Usage;
+use muster_common::base::text::quoted;
 use muster_common::job::progress::{Progress, Run};
 use muster_common::job::report::Ending;
+use muster_common::job::spec::StepKind;
 use muster_common::job::step::Place;
 use muster_common::job::{Warning, WarningKind};
 use muster_common::network::Verdict;
@@ -17,7 +19,14 @@ impl AttemptFolder {
         while self.spool.has_started(finished.runs.len() + 1) && self.add_next_run(&mut finished) {}
         let mut progress = finished.clone();
         self.add_next_run(&mut progress);
-        progress.warnings.extend(self.denied_hosts());
+        let artifacts = self.artifact_index();
+        progress
+            .runs
+            .iter_mut()
+            .enumerate()
+            .for_each(|(number, run)| run.tests = artifacts.tests.get(&number).copied());
+        let others = [self.denied_hosts(), self.setup_without_rights(&progress), artifacts.warning()];
+        progress.warnings.extend(others.into_iter().flatten().chain(self.dead_services()));
         progress
     }
 
@@ -34,10 +43,29 @@ impl AttemptFolder {
             finished_at: journal.end.as_ref().map(|(_, at)| *at),
             exit_code: exit.map(|exit| exit.code),
             usage: self.usage_of(progress.runs.len(), &journal),
+            tests: None,
         });
         progress.summary = journal.agent.last_message.or(progress.summary.take());
         progress.warnings.extend(journal.agent.warnings);
         true
+    }
+
+    /// For a round whose checks ran although setup had failed on the result.
+    fn setup_without_rights(&self, Progress { runs, .. }: &Progress) -> Option<Warning> {
+        let is_of =
+            |run: &Run, kind| self.record.spec.steps.get(run.step).is_some_and(|step| step.kind == kind);
+        let round = runs.last().filter(|last| is_of(last, StepKind::Check))?.round;
+        let of_round = (0..runs.len())
+            .filter(|number| runs[*number].round == round && is_of(&runs[*number], StepKind::Setup));
+        let last = of_round.rev().find(
+            |number| matches!(self.spool.journal(*number), Ok(Some(journal)) if journal.mark.is_on_result),
+        )?;
+        let name = quoted(&self.record.spec.steps[runs[last].step].name());
+        let message = format!(
+            "the setup step {name} failed on the result, where it has no secrets and may only download, so the checks ran with what the base installs"
+        );
+        (runs[last].exit_code != Some(0))
+            .then(|| Warning::new(WarningKind::SetupFailed, self.masked(&message)))
     }
 
     /// Those that the job has not reached since.

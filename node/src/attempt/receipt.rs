@@ -67,6 +67,9 @@ impl AttemptFolder {
             shells: self.sessions.shells()?,
             egress: record.posture.is_confined().then(|| self.egress()).transpose()?,
             secrets: record.grant.secrets.iter().map(|secret| secret.name.clone()).collect(),
+            services: self.service_runs(),
+            artifacts: self.artifacts().into_iter().map(|(artifact, _)| artifact).collect(),
+            companions: source.iter().flat_map(|source| source.companions.clone()).collect(),
             log: self.digest().await?,
             finished_at: *ended_at,
         })
@@ -96,6 +99,13 @@ impl AttemptFolder {
         Ok(Egress {
             rules: [grant.rules.clone(), self.state_files.added_rules()].concat(),
             setup_rules: grant.setup_rules.clone(),
+            download_rules: self
+                .record
+                .download_rules(&self.reached()?)
+                .iter()
+                .filter(|_| self.record.sets_up_results)
+                .filter_map(|rule| rule.read_only())
+                .collect(),
             agent_rules: grant.agents.iter().flat_map(|agent| agent.rules.clone()).collect(),
             reached: those(Verdict::Allowed),
             denied: those(Verdict::Denied),

@@ -20,7 +20,9 @@ use muster_common::job::checkpoint::Resumption;
 use muster_common::job::grant::Grant;
 use muster_common::job::grant::GrantedAgent;
 use muster_common::job::receipt::RunEnvironment;
+use muster_common::job::spec::StepKind;
 use muster_common::job::spec::{JobSpec, SourceManifest};
+use muster_common::network::{Destination, Rule};
 use muster_proto::v1 as proto;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
@@ -62,6 +64,10 @@ pub(super) struct Record {
     /// Of the request that submitted the job, for the daemon's log.
     #[serde(default)]
     pub request_id: Option<String>,
+    /// Whether its agents and checks may download from setup's hosts, and setup runs again on its result. An attempt that
+    /// began without this must keep its order of runs.
+    #[serde(default)]
+    pub sets_up_results: bool,
 }
 
 impl StateFile for Record {
@@ -109,6 +115,22 @@ impl Record {
         Ok(Some(record))
     }
 
+    /// The rules of which an agent and a check get the part that reads. A rule for `*` would let them send the code to any
+    /// host in a URL, so of that one they get only the hosts that have been reached.
+    pub(super) fn download_rules(&self, reached: &[Destination]) -> Vec<Rule> {
+        self.grant.setup_rules.iter().flat_map(|rule| rule.without_any_host(reached)).collect()
+    }
+
+    /// Whether its setup has something that no step may have in a tree with an agent's work.
+    pub(super) fn setup_needs_the_base(&self) -> bool {
+        self.grant.secrets.iter().any(|secret| secret.setup_only)
+            || self
+                .spec
+                .steps
+                .iter()
+                .any(|step| step.kind == StepKind::Setup && step.on_host && self.posture.is_confined())
+    }
+
     /// The commit that the job's work starts from.
     pub(super) fn base(&self) -> Option<&CommitId> {
         self.inherited.as_ref().or(self.spec.source.as_ref().map(|source| source.base()))
@@ -152,6 +174,7 @@ impl Record {
             sealed_env: None,
             free_disk_at_start: None,
             request_id: assignment.request_id,
+            sets_up_results: true,
             max_log_size: assignment.max_log_size,
             inherited: wire::parse_optional(assignment.inherited.map(|inherited| inherited.commit))?,
             secret_found: assignment.held,

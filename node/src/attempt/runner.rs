@@ -3,6 +3,7 @@
 
 use super::record::{PREPARED, Prepared};
 use super::sequence::Resume;
+use super::services::{NotReady, Services};
 use super::step_config::{self, Conversation, StepInputs};
 use super::{DesiredState, USED_MARK};
 use crate::agent::conversation::StateFolder;
@@ -30,7 +31,6 @@ use anyhow::{Context, Result};
 use jiff::Timestamp;
 use muster_common::base::backoff::Backoff;
 use muster_common::config::settings::Settings;
-use muster_common::config::settings::When;
 use muster_common::describe;
 
 use muster_common::base::files::StateFile;
@@ -60,6 +60,7 @@ pub(super) struct Runner<'a> {
     pub launcher: &'a Launcher<'a>,
     pub inputs: Inputs<'a>,
     pub trees: Trees<'a>,
+    pub services: &'a Services<'a>,
     pub sandboxes: &'a Arc<Sandboxes>,
     pub attester: &'a Attester,
     pub settings: &'a Settings,
@@ -134,6 +135,8 @@ impl Runner<'_> {
         RunResult {
             limited_until: metered.limited_until.or(by_events).filter(|_| exit.ending == Ending::Exited),
             was_answered: metered.was_answered || journal.agent.has_been_answered(),
+            wanted_more_than_downloads: mark.is_on_result
+                && self.folder.state_files.wanted_more_than_downloads(plan.run),
             agent: journal.agent,
             has_started,
             mark,
@@ -149,6 +152,9 @@ impl Runner<'_> {
         if let Some(exit) = self.disk_guard.decline_if_low().filter(|_| run == 0) {
             return exit;
         }
+        if error.is::<NotReady>() {
+            return Exit { code: 1, ..Exit::because(Ending::Exited, error.to_string()) };
+        }
         if run == 0
             && let Some(Err(why)) = self.control.unless_stopped(self.attester.attest_again()).await
         {
@@ -160,6 +166,13 @@ impl Runner<'_> {
 
     /// Sees out the run that an earlier daemon left, and whatever it had begun for the next.
     pub(super) async fn catch_up(&self, running: Option<Running>) {
+        for sandbox in [&self.folder.sandbox, &self.folder.check_sandbox]
+            .into_iter()
+            .filter(|sandbox| sandbox.folder.exists())
+        {
+            let _ = sandbox.complete();
+        }
+        self.services.recover().await;
         if let Some((_, mark)) = self.folder.latest_mark() {
             self.sandboxes.container_jobs.add(&self.folder.place_of(&mark), &self.folder.record.attempt.job);
             self.admit_shells(&mark).await;
@@ -246,13 +259,31 @@ impl Runner<'_> {
         } else {
             self.folder.prepared().map(|Prepared { platform, setting, .. }| (setting.evidence, platform))?
         };
+        self.services.clear_for(plan).await;
         if plan.is_first_in_tree && plan.mark.checked_commit.is_some() {
             self.folders.discard(&self.folder.check_sandbox.folder);
             self.launcher.create(&self.folder.check_sandbox)?;
         }
+        // A service runs in the tree, and the step joins its network, so a job that has any does one thing after the other.
+        let (has_services, mut network) = (!self.folder.record.spec.services.is_empty(), None);
+        if has_services {
+            self.trees.arrange_tree(plan, &platform).await?;
+            let Some(provided) = self.control.unless_stopped(self.services.provide(plan, &platform)).await
+            else {
+                return Ok(None);
+            };
+            network = provided?;
+        }
+        let arrange =
+            async { if has_services { Ok(()) } else { self.trees.arrange_tree(plan, &platform).await } };
         // An engine that hangs must not hold up a cancel. The sandbox is destroyed afterwards in any case.
-        let launched = self.control.unless_stopped(self.launcher.launch(&plan.mark, &platform, &evidence));
-        let (ready, arranged) = tokio::join!(launched, self.trees.arrange_tree(plan, &platform));
+        let launched = self.control.unless_stopped(self.launcher.launch(
+            &plan.mark,
+            &platform,
+            &evidence,
+            network.as_ref(),
+        ));
+        let (ready, arranged) = tokio::join!(launched, arrange);
         let Some(ready) = ready.filter(|_| !self.control.desired.borrow().stop) else { return Ok(None) };
         arranged?;
         let ready = ready?;
@@ -281,7 +312,7 @@ impl Runner<'_> {
         Ready { processes: SandboxProcesses { mut supervisor, proxy }, mut start, .. }: Ready,
     ) -> Result<Option<Running>> {
         let place = self.folder.place_of(&plan.mark);
-        let mut handles = self.folder.spool.handles(plan.run)?;
+        let mut handles = self.folder.spool.handles(plan.run, place.posture.is_confined())?;
         let configured = async {
             let conversation = self.open_conversation(plan, &place).await?;
             let step = StepInputs {
@@ -290,16 +321,29 @@ impl Runner<'_> {
                 place: &place,
                 secrets: self.folder.secrets()?,
                 conversation,
+                reached: &self.folder.reached()?,
             };
             let proxy_launch = step.configure(&mut start)?;
-            start.pauses_unwatched = self.settings.when == When::Idle;
+            start.pauses_unwatched = self.sandboxes.pauses_unwatched();
+            self.folder.show_companions(&place, &mut start);
+            if let Some(program) =
+                start.command.first_mut().filter(|_| plan.turn.is_some() && !place.posture.is_confined())
+                && let Some(installed) =
+                    crate::sandbox::agents::find(program).filter(|_| !start.env.contains_key("PATH"))
+            {
+                *program = installed.display().to_string();
+            }
             if let Some(proxy) = proxy {
-                let listener =
-                    supervisor.proxy_listener.take().context("the sandbox gave its proxy no socket")?;
                 self.folder.state_files.add_rules(&self.control.desired.borrow().added_rules)?;
                 handles.proxy = Some(
                     proxy_launch
-                        .open(self.settings, self.roots, &self.folder.state_files, &place, proxy, listener)
+                        .open(
+                            Some((self.settings, self.roots)),
+                            &self.folder.state_files,
+                            &place,
+                            proxy,
+                            &mut supervisor,
+                        )
                         .await?,
                 );
             }
@@ -334,6 +378,7 @@ impl Runner<'_> {
         if self.folder.spool.has_started(next_run) {
             return Ok(());
         }
+        self.services.set_aside(false).await;
         if self.folder.latest_park().is_none_or(|latest| latest.number < number) {
             let file = self.folder.path.join("park.json");
             let saved = crate::base::blocking(move || park.save(&file)).await;
@@ -362,6 +407,8 @@ impl Runner<'_> {
         };
         let agent = &self.folder.record.granted(plan.mark.step)?.definition;
         let state = StateFolder::of(agent, place, &self.folder.record.spec.env, task.endpoint.is_some());
+        let state = state
+            .map(|state| state.started_in(self.folder.record.spec.steps[plan.mark.step].workdir.as_deref()));
         if let Some(state) = &state {
             state.create(place).await?;
         }

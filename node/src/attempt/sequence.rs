@@ -62,6 +62,8 @@ pub(super) struct RunPlan {
     pub time_spent: Duration,
     /// Whether the tree's caches are fit for other jobs once this run has succeeded.
     pub saves_caches: bool,
+    /// Whether the services of its tree start afresh before it.
+    pub starts_services: bool,
 }
 
 /// What one run of an agent is asked.
@@ -101,6 +103,8 @@ pub(super) struct RunResult {
     pub limited_until: Option<Timestamp>,
     /// Whether a model answered its agent.
     pub was_answered: bool,
+    /// Whether it was denied something that only setup's own rights allow.
+    pub wanted_more_than_downloads: bool,
 }
 
 #[derive(Default)]
@@ -139,7 +143,7 @@ impl Failure {
     }
 
     fn of_run(ran: &RunResult, opening: &str) -> Self {
-        if ran.exit.ending != Ending::Exited {
+        if ran.exit.ending != Ending::Exited || !ran.has_started {
             return Self::plain(ran.exit.clone());
         }
         let agent_error = ran.agent.last_error.as_ref().map(|error| shorten(error, 600));
@@ -191,6 +195,23 @@ pub(super) fn next(record: &Record, history: &History) -> Action {
     Action::End(Box::new(End { failure, ..replay.end }))
 }
 
+impl RunResult {
+    fn has_failed_by_itself(&self) -> bool {
+        self.has_started && self.exit.ending == Ending::Exited && self.exit.code != 0
+    }
+}
+
+type Failed<'a> = (&'a Step, &'a RunResult);
+
+/// How the setup for a round of checks went.
+enum Setup<'a> {
+    Done,
+    /// It failed on the result, perhaps for want of its rights. The checks decide.
+    OnlyOnTheBase(Failed<'a>),
+    /// This counts as a failed check.
+    BrokenByTheWork(Failed<'a>),
+}
+
 /// Why a replay goes no further.
 enum Break {
     ToDo(Action),
@@ -240,11 +261,11 @@ impl<'a> Replay<'a> {
                     0 => String::new(),
                     round => format!(" after {} to fix it", count(round as usize, "attempt")),
                 };
-                return Err(Failure::of_run(
-                    first,
-                    &format!("the check {} failed{fixes}: ", quoted(&step.name())),
-                )
-                .into());
+                let opening = match step.kind {
+                    StepKind::Setup => format!("its setup failed on its result{fixes}: "),
+                    _ => format!("the check {} failed{fixes}: ", quoted(&step.name())),
+                };
+                return Err(Failure::of_run(first, &opening).into());
             };
             self.round += 1;
             let failed_checks = Vec::from_iter(failures.iter().map(|(step, ran)| FailedCheck {
@@ -372,6 +393,7 @@ impl<'a> Replay<'a> {
             plan.move_to = self.record.starting_point().cloned();
         }
         plan.is_first_in_tree = !std::mem::replace(&mut self.has_own_tree, true);
+        plan.starts_services = plan.is_first_in_tree;
         let ran = self.run(plan)?;
         if ran.has_started {
             self.is_at_starting_point |= !is_setup;
@@ -382,7 +404,7 @@ impl<'a> Replay<'a> {
     }
 
     /// One round, in a tree that has nothing of the work but its commit. Returns the checks that failed.
-    fn check(&mut self) -> Result<Vec<(&'a Step, &'a RunResult)>, Break> {
+    fn check(&mut self) -> Result<Vec<Failed<'a>>, Break> {
         let (first_run, mut failures) = (self.next_run, Vec::new());
         let Some(commit) = self.history.commits_to_check.get(self.rounds_checked) else {
             return Err(Break::ToDo(Action::Collect { run: first_run, worked_until: self.end.worked_until }));
@@ -391,27 +413,95 @@ impl<'a> Replay<'a> {
         self.end.checked_commit = Some(commit.clone());
         let is_of_the_source =
             first_run == 0 && self.record.spec.after.is_none() && self.record.resumption.is_none();
-        let steps = self.steps(&[StepKind::Setup, StepKind::Check]);
-        for (number, (index, step)) in steps.iter().enumerate() {
-            let is_check = step.kind == StepKind::Check;
+        let failed_setup = match self.set_up_for_checks(commit)? {
+            Setup::Done => None,
+            Setup::OnlyOnTheBase(failed) => Some(failed),
+            Setup::BrokenByTheWork(failed) => return Ok(vec![failed]),
+        };
+        let checks = self.steps(&[StepKind::Check]);
+        for (number, (index, step)) in checks.iter().enumerate() {
+            let is_first_in_tree = self.next_run == first_run;
             let ran = self.run(RunPlan {
-                is_first_in_tree: number == 0,
+                is_first_in_tree,
+                starts_services: is_first_in_tree,
                 // The tree is reset before each check, since the one before may have been a formatter.
-                move_to: is_check.then(|| commit.clone()),
-                saves_caches: is_of_the_source && failures.is_empty() && number + 1 == steps.len(),
+                move_to: Some(commit.clone()),
+                saves_caches: is_of_the_source && failures.is_empty() && number + 1 == checks.len(),
                 ..self.plan(*index, Some(commit.clone()))
             })?;
-            if is_check && ran.exit.ending == Ending::Exited && ran.exit.code != 0 {
+            if ran.has_failed_by_itself() {
                 failures.push((*step, ran));
             } else if !ran.exit.is_success() {
-                return Err(Failure::of_run(ran, "the setup for its checks failed: ").into());
+                return Err(Failure::plain(ran.exit.clone()).into());
             }
         }
+        failures.extend(failed_setup.filter(|_| !failures.is_empty()));
         Ok(failures)
     }
 
+    /// Setup runs on the result with only the rights of a check, so that it installs what the result declares. Where it
+    /// needs more than those, it runs on the base first, and its failure on the result proves nothing about the work.
+    fn set_up_for_checks(&mut self, commit: &CommitId) -> Result<Setup<'a>, Break> {
+        let is_base = self.record.spec.source.as_ref().is_none_or(|source| source.base() == commit);
+        if is_base || !self.record.sets_up_results {
+            return self.set_up_the_base(commit).map(|()| Setup::Done);
+        }
+        if !self.record.setup_needs_the_base() {
+            match self.set_up_the_result(commit, true)? {
+                None => return Ok(Setup::Done),
+                Some(failed @ (_, ran)) if !ran.wanted_more_than_downloads => {
+                    return Ok(Setup::BrokenByTheWork(failed));
+                }
+                Some(_) => {}
+            }
+        }
+        self.set_up_the_base(commit)?;
+        let Some(failed) = self.set_up_the_result(commit, false)? else { return Ok(Setup::Done) };
+        // It may have removed what was installed before it failed.
+        self.set_up_the_base(commit).map(|()| Setup::OnlyOnTheBase(failed))
+    }
+
+    /// In a new tree.
+    fn set_up_the_base(&mut self, commit: &CommitId) -> Result<(), Break> {
+        for (number, (index, _)) in self.steps(&[StepKind::Setup]).into_iter().enumerate() {
+            let plan = self.plan(index, Some(commit.clone()));
+            let ran =
+                self.run(RunPlan { is_first_in_tree: number == 0, starts_services: number == 0, ..plan })?;
+            if !ran.exit.is_success() {
+                return Err(Failure::of_run(ran, "the setup for its checks failed: ").into());
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the step that failed. No step runs on the host with the work in its tree.
+    fn set_up_the_result(
+        &mut self,
+        commit: &CommitId,
+        is_new_tree: bool,
+    ) -> Result<Option<Failed<'a>>, Break> {
+        let mut steps = self.steps(&[StepKind::Setup]);
+        steps.retain(|(_, step)| !step.on_host || !self.record.posture.is_confined());
+        for (number, (index, step)) in steps.into_iter().enumerate() {
+            let mut plan = self.plan(index, Some(commit.clone()));
+            plan.mark.is_on_result = true;
+            if number == 0 {
+                (plan.is_first_in_tree, plan.starts_services, plan.move_to) =
+                    (is_new_tree, true, Some(commit.clone()));
+            }
+            let ran = self.run(plan)?;
+            if ran.has_failed_by_itself() {
+                return Ok(Some((step, ran)));
+            } else if !ran.exit.is_success() {
+                return Err(Failure::plain(ran.exit.clone()).into());
+            }
+        }
+        Ok(None)
+    }
+
     fn plan(&self, step: usize, checked_commit: Option<CommitId>) -> RunPlan {
-        let mark = RunPosition { step, round: self.round, checked_commit, log_offset: 0 };
+        let mark =
+            RunPosition { step, round: self.round, checked_commit, is_on_result: false, log_offset: 0 };
         RunPlan { run: self.next_run, mark, time_spent: self.time_spent, ..RunPlan::default() }
     }
 

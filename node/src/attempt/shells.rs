@@ -29,6 +29,7 @@ impl Runner<'_> {
                     sibling.env.retain(|name, value| {
                         !muster_common::base::sensitive::is_credential_variable(name, value)
                     });
+                    sibling.network = self.services.own_network().await;
                     self.folder.sessions.open(sibling);
                 }
                 Err(error) => self.folder.sessions.close(describe(&error)).await,
@@ -47,7 +48,10 @@ impl Runner<'_> {
             Ok(shells) => shells.iter().for_each(|shell| {
                 let (person, at) = (&shell.by, shell.opened_at);
                 let kind = if shell.confined { "a confined" } else { "an unconfined" };
-                self.folder.note(&format!("{person} had {kind} shell in this job's tree, from {at:.0}"));
+                self.folder.note(&match shell.port {
+                    Some(port) => format!("{person} forwarded this job's port {port}, from {at:.0}"),
+                    None => format!("{person} had {kind} shell in this job's tree, from {at:.0}"),
+                });
             }),
             Err(error) => tracing::warn!("cannot list its shells: {error:#}"),
         }

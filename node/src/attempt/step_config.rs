@@ -6,6 +6,7 @@ use crate::agent::budget::Budget;
 use crate::agent::conversation::Thread;
 use crate::base::mask::Patterns;
 use crate::base::sandbox_dir::SandboxDir;
+use crate::network::proxy::Downloads;
 use crate::network::proxy::{Asking, Metering};
 use crate::network::{self, ProxyLaunch};
 use crate::supervisor::{RunPosition, Start, Timeout, Watch};
@@ -15,6 +16,7 @@ use muster_common::agent::events::Format;
 use muster_common::job::grant::{GrantedAgent, GrantedSecret, Secret};
 use muster_common::job::spec::JobSpec;
 use muster_common::job::step::{AgentTask, Step, StepKind};
+use muster_common::network::Destination;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -28,6 +30,8 @@ pub(super) struct StepInputs<'a> {
     /// All that the attempt has. The step gets only some of them.
     pub secrets: &'a [Secret],
     pub conversation: Option<Conversation>,
+    /// The hosts that the attempt has reached so far.
+    pub reached: &'a [Destination],
 }
 
 pub(super) struct Conversation {
@@ -47,10 +51,32 @@ impl StepInputs<'_> {
         self.place.posture.is_confined()
     }
 
+    /// Whether it is a setup step in a tree that holds nobody's work.
+    fn has_setups_rights(&self) -> bool {
+        self.step().kind == StepKind::Setup && !self.plan.mark.is_on_result
+    }
+
+    fn may_download(&self) -> bool {
+        let is_of_kind =
+            matches!(self.step().kind, StepKind::Agent | StepKind::Check) || self.plan.mark.is_on_result;
+        is_of_kind
+            && self.is_confined()
+            && self.record.sets_up_results
+            && !self.record.grant.setup_rules.is_empty()
+    }
+
+    /// A secret of setup's that is bound to a host stays with the proxy, which uses it only to read.
+    fn is_for_downloads(&self, secret: &Secret) -> bool {
+        let is_of_setup = |granted: &GrantedSecret| {
+            granted.name == secret.name && granted.setup_only && granted.maker_hosts.is_empty()
+        };
+        self.may_download() && !secret.hosts.is_empty() && self.record.grant.secrets.iter().any(is_of_setup)
+    }
+
     /// Fills in the step's environment, secrets and limits. Returns the proxy's configuration, which only confined steps use.
     pub(super) fn configure(&self, start: &mut Start) -> Result<ProxyLaunch> {
         let Record { spec, grant, attempt, .. } = self.record;
-        let is_setup = self.step().kind == StepKind::Setup;
+        let is_setup = self.has_setups_rights();
         let agent =
             self.step().agent.as_ref().map(|_| self.record.granted(self.plan.mark.step)).transpose()?;
 
@@ -61,7 +87,8 @@ impl StepInputs<'_> {
         secrets.retain(|secret| {
             let mut granted = grant.secrets.iter().filter(|granted| granted.name == secret.name);
             // Only a proxy can stand between a step and a secret that is bound to a host.
-            granted.any(|granted| self.may_have(granted, agent, &start.unset))
+            (self.is_for_downloads(secret)
+                || granted.any(|granted| self.may_have(granted, agent, &start.unset)))
                 && (self.is_confined() || secret.hosts.is_empty())
         });
         self.set_variables(start, &secrets);
@@ -89,7 +116,33 @@ impl StepInputs<'_> {
             metering =
                 self.configure_agent(granted, task, conversation, key.map(|key| key.as_str()), start)?;
         }
-        Ok(ProxyLaunch { job: attempt.job.clone(), rules, secrets, values, metering, asking })
+        let downloads = self.may_download().then(|| Downloads {
+            run: self.plan.run,
+            rules: self.record.download_rules(self.reached),
+            setup_rules: grant.setup_rules.clone(),
+            secrets: secrets
+                .iter()
+                .filter(|secret| self.is_for_downloads(secret))
+                .map(|secret| secret.name.clone())
+                .collect(),
+        });
+        let services = spec.services.iter().map(|service| service.name.clone()).collect();
+        let launch = ProxyLaunch {
+            job: attempt.job.clone(),
+            rules,
+            secrets,
+            values,
+            metering,
+            asking,
+            downloads,
+            services,
+        };
+        if self.is_confined() && launch.has_network() {
+            network::make_java_trust(&mut start.env, self.place);
+        }
+        start.tree.extend(self.step().workdir.as_ref().filter(|folder| *folder != "."));
+        start.env.insert("PWD".to_owned(), start.tree.display().to_string());
+        Ok(launch)
     }
 
     /// In a sandbox, an agent's key is bound to its maker's hosts, or to those of the agent that uses it.
@@ -131,8 +184,7 @@ impl StepInputs<'_> {
         }
         let is_for_an_agent_alone = !self.is_confined() && !granted.maker_hosts.is_empty();
         let is_stray = is_for_an_agent_alone || stray_keys.iter().any(|name| name == granted.name.as_str());
-        let is_setup = self.step().kind == StepKind::Setup;
-        !granted.agent_only && (is_its_key || !is_stray) && (is_setup || !granted.setup_only)
+        !granted.agent_only && (is_its_key || !is_stray) && (self.has_setups_rights() || !granted.setup_only)
     }
 
     fn set_variables(&self, Start { env, .. }: &mut Start, secrets: &[Secret]) {
@@ -174,6 +226,13 @@ impl StepInputs<'_> {
         })?;
         (start.command, start.stdin) = (invocation.command, invocation.stdin);
         start.env.extend(invocation.env);
+        // The job may have set a PATH of its own.
+        start
+            .env
+            .get_mut("PATH")
+            .filter(|_| is_confined)
+            .into_iter()
+            .for_each(crate::sandbox::agents::add_to_path);
         start.stall = start.stall.or((agent.events != Format::Text).then_some(DEFAULT_STALL));
 
         let spent = self.plan.turn.as_ref().map(|turn| turn.spent.clone()).unwrap_or_default();
@@ -205,6 +264,9 @@ impl StepInputs<'_> {
 pub(super) fn title(spec: &JobSpec, mark: &RunPosition) -> String {
     let step = &spec.steps[mark.step];
     match step.kind {
+        StepKind::Setup if mark.is_on_result => {
+            format!("setup for the checks, on the result: {}", step.name())
+        }
         StepKind::Setup if mark.checked_commit.is_some() => {
             format!("setup for the checks: {}", step.name())
         }

@@ -105,6 +105,7 @@ fn result(plan: &RunPlan, word: &str) -> RunResult {
         mark: RunPosition { log_offset: plan.run as u64, ..plan.mark.clone() },
         exit,
         ended_at: Timestamp::UNIX_EPOCH,
+        wanted_more_than_downloads: false,
         agent: AgentState { session: "session".parse().ok(), ..AgentState::default() },
         usage: Default::default(),
         time_spent: Duration::from_secs(10),
@@ -207,8 +208,14 @@ fn each_step_gets_only_its_own_secrets_and_hosts() {
         let conversation =
             Some(Conversation { prompt: "the task".to_owned(), thread: None, state_folder: None });
         let mut start = Start::default();
-        let inputs =
-            StepInputs { record: &record, plan: &plan, place: &place, secrets: &secrets, conversation };
+        let inputs = StepInputs {
+            record: &record,
+            plan: &plan,
+            place: &place,
+            secrets: &secrets,
+            conversation,
+            reached: &[],
+        };
         let proxy = inputs.configure(&mut start).unwrap();
         let seen = secrets.iter().filter_map(|Secret { name, value, .. }| {
             Some(if start.env.get(name.as_str())? == value { name.to_string() } else { format!("({name})") })

@@ -50,6 +50,11 @@ impl Trees<'_> {
             self.convert_files(self.folder.tree_of(&plan.mark), platform).await;
         }
         if plan.is_first_in_tree {
+            for companion in self.folder.companions_in(self.folder.tree_of(&plan.mark)) {
+                companion.create()?;
+                self.check_out(&companion, &companion, companion.source().base(), None, false).await?;
+                companion.remove_git()?;
+            }
             self.job_caches.restore_caches(self.folder.tree_of(&plan.mark), platform).await?;
         }
         Ok(())
@@ -64,7 +69,7 @@ impl Trees<'_> {
         spare: Option<CommitId>,
         is_first: bool,
     ) -> Result<CheckedOut> {
-        let source = self.folder.record.spec.source.as_ref().context("the job has no repository")?;
+        let source = tree.source();
         let mut done = tree.check_out(from, commit, spare).await?;
         if !done.lacking_lfs.is_empty() {
             let objects: BTreeSet<_> = done.lacking_lfs.into_iter().map(|(_, object)| object).collect();

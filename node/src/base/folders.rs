@@ -30,6 +30,8 @@ pub(crate) struct Folders {
     pub caches: PathBuf,
     /// Copies of this program, for sandboxes to mount.
     pub runtimes: PathBuf,
+    /// Copies of the agents that are installed here, for sandboxes to mount.
+    pub agents: PathBuf,
     /// Work that could not be delivered. Only `muster rm` deletes it.
     pub kept: PathBuf,
     /// Emptied at each start.
@@ -61,6 +63,7 @@ impl Folders {
             images: folder("images")?,
             caches: folder("caches")?,
             runtimes: folder("runtimes")?,
+            agents: folder("agents")?,
             kept: folder("kept")?,
             scratch: folder("scratch")?,
             root: root.clone(),

@@ -13,13 +13,20 @@ pub(crate) const JOB: &str = "/job";
 /// Muster's own mounts.
 pub(crate) const MUSTER: &str = "/.muster";
 pub(crate) const RUNTIME: &str = "/.muster/bin";
+pub(crate) const AGENTS: &str = "/.muster/agents";
 pub(crate) const NVM_SHIMS: &str = "/.muster/nvm";
 pub(crate) const OBJECTS: &str = "/.muster/objects";
 /// From the tree's `.git/objects`, this leads to them in the sandbox and, by a link, on the host.
 pub(crate) const OBJECTS_FROM_GIT: &str = "../../../../.muster/objects";
 pub(crate) const TRUST: &str = "/.muster/trust";
 /// A sandbox has its own of these.
-pub(crate) const ETC_FILES: [&str; 3] = ["passwd", "group", "hosts"];
+pub(crate) const ETC_FILES: [&str; 4] = ["passwd", "group", "hosts", "resolv.conf"];
+/// The empty folders that a job can write in: their names on the host, and their places in the sandbox.
+pub(crate) const SCRATCH_FOLDERS: [(&str, &str); 3] =
+    [("tmp", "/tmp"), ("var-tmp", "/var/tmp"), ("run", "/run")];
+/// Where a step's proxy answers lookups.
+pub(crate) const NAME_SERVER: &str = "127.0.0.53";
+pub(crate) const HOST_NAME: &str = "muster";
 pub(crate) const HOME: &str = "/job/home";
 pub(crate) const USER_NAME: &str = "job";
 pub(crate) const STANDARD_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -77,16 +84,35 @@ impl SandboxDir {
     pub(crate) fn create(&self) -> Result<()> {
         files::create_private_folder(&self.folder)?;
         folders::create_open(&self.job_folder())?;
-        let mut owned = vec![self.tree(), self.git_folder()];
-        if self.posture.is_confined() {
-            owned.extend([self.home().0, self.folder.join("tmp")]);
-            folders::create_open(&self.folder.join("trust"))?;
-            for (name, content) in ETC_FILES.into_iter().zip(self.etc_files()) {
-                fs::write(self.folder.join(name), content)?;
-                folders::set_mode(&self.folder.join(name), 0o644)?;
-            }
+        [self.tree(), self.git_folder()]
+            .iter()
+            .try_for_each(|folder| folders::create_for(folder, self.user))?;
+        self.complete()
+    }
+
+    /// Makes what a sandbox mounts and the folder lacks, as one does that an earlier version made.
+    pub(crate) fn complete(&self) -> Result<()> {
+        if !self.posture.is_confined() {
+            return Ok(());
         }
-        owned.iter().try_for_each(|folder| folders::create_for(folder, self.user))
+        folders::create_open(&self.folder.join("trust"))?;
+        let files = ETC_FILES.map(|name| self.folder.join(name)).into_iter().zip(self.etc_files());
+        for (file, content) in files.filter(|(file, _)| !file.exists()) {
+            fs::write(&file, content)?;
+            folders::set_mode(&file, 0o644)?;
+        }
+        let owned =
+            SCRATCH_FOLDERS.map(|(name, _)| self.folder.join(name)).into_iter().chain([self.home().0]);
+        owned.filter(|folder| !folder.exists()).try_for_each(|folder| folders::create_for(&folder, self.user))
+    }
+
+    /// Makes these names mean the sandbox's own loopback. A sandbox that is running sees the change.
+    pub(crate) fn name_hosts<'a>(&self, names: impl Iterator<Item = &'a str>) -> Result<()> {
+        let [_, _, hosts, _] = self.etc_files();
+        Ok(fs::write(
+            self.folder.join("hosts"),
+            names.fold(hosts, |hosts, name| format!("{hosts}127.0.0.1 {name}\n")),
+        )?)
     }
 
     fn etc_files(&self) -> [String; ETC_FILES.len()] {
@@ -95,18 +121,24 @@ impl SandboxDir {
             "root:x:0:0:root:/root:/bin/sh\n{USER_NAME}:x:{uid}:{gid}::{HOME}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n"
         );
         let group = format!("root:x:0:\n{USER_NAME}:x:{gid}:\nnogroup:x:65534:\n");
-        [passwd, group, "127.0.0.1 localhost muster\n::1 localhost\n".to_owned()]
+        [
+            passwd,
+            group,
+            format!("127.0.0.1 localhost {HOST_NAME}\n::1 localhost\n"),
+            format!("nameserver {NAME_SERVER}\n"),
+        ]
     }
 
-    pub(crate) fn mounts(&self, runtime: &Path, objects: Option<&Path>) -> Vec<Mount> {
+    pub(crate) fn mounts(&self, runtime: &Path, agents: &Path, objects: Option<&Path>) -> Vec<Mount> {
         let mount =
             |source: PathBuf, target: &str, writable| Mount { source, target: target.into(), writable };
         let mut mounts = vec![
             mount(self.job_folder(), JOB, true),
-            mount(self.folder.join("tmp"), "/tmp", true),
             mount(runtime.to_owned(), RUNTIME, false),
+            mount(agents.to_owned(), AGENTS, false),
             mount(self.folder.join("trust"), TRUST, false),
         ];
+        mounts.extend(SCRATCH_FOLDERS.map(|(name, target)| mount(self.folder.join(name), target, true)));
         mounts.extend(ETC_FILES.map(|name| mount(self.folder.join(name), &format!("/etc/{name}"), false)));
         mounts.extend(objects.map(|objects| mount(objects.to_owned(), OBJECTS, false)));
         mounts

@@ -13,6 +13,7 @@ pub(crate) use trust::Roots;
 use crate::base::sandbox_dir::SandboxDir;
 use crate::base::{folders, ipc};
 use crate::supervisor::PROXY_ADDRESS;
+use crate::supervisor::{IdleSupervisor, ProxyEnds};
 use anyhow::{Context, Result};
 use muster_common::base::ids::JobId;
 use muster_common::base::keys;
@@ -23,6 +24,7 @@ use muster_common::network::Rule;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
 
 const PROXY_VARIABLES: [&str; 4] = ["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"];
 const TRUST_VARIABLES: [&str; 8] = [
@@ -58,6 +60,17 @@ pub(crate) fn direct_to_proxy(env: &mut BTreeMap<String, String>, sandbox: &Sand
     set(&TRUST_VARIABLES, &sandbox.trust_bundle().1.display().to_string());
 }
 
+/// Has every JVM trust what the step's other programs do. It prints a line about that as it starts.
+pub(crate) fn make_java_trust(env: &mut BTreeMap<String, String>, sandbox: &SandboxDir) {
+    let store = sandbox.trust_bundle().1.with_extension("jks");
+    // The last of two such options counts, so the job's own come after.
+    let own = env.get("JAVA_TOOL_OPTIONS").map(|own| format!(" {own}")).unwrap_or_default();
+    env.insert(
+        "JAVA_TOOL_OPTIONS".to_owned(),
+        format!("-Djavax.net.ssl.trustStore={}{own}", store.display()),
+    );
+}
+
 /// A proxy's process that knows no job yet. It exits if this is dropped.
 pub(crate) struct IdleProxy(tokio::net::UnixStream);
 
@@ -86,27 +99,42 @@ pub(crate) struct ProxyLaunch {
     pub values: Vec<String>,
     pub metering: Option<proxy::Metering>,
     pub asking: Option<proxy::Asking>,
+    pub downloads: Option<proxy::Downloads>,
+    /// The names of the job's services.
+    pub services: Vec<String>,
 }
 
 impl ProxyLaunch {
-    /// Gives the proxy its job, and returns its socket for the supervisor to hold.
+    /// Whether it could reach anything from the start.
+    pub(crate) fn has_network(&self) -> bool {
+        !self.rules.is_empty() || self.asking.is_some() || self.downloads.is_some()
+    }
+
+    /// Gives the proxy its job, and returns its sockets for the supervisor to hold. The canary has no `node`, since it
+    /// goes only to a listener of the node's own.
     pub(crate) async fn open(
         self,
-        settings: &Settings,
-        roots: &Roots,
+        node: Option<(&Settings, &Roots)>,
         state_files: &ProxyStateFiles,
         sandbox: &SandboxDir,
         IdleProxy(mut ours): IdleProxy,
-        listener: OwnedFd,
-    ) -> Result<OwnedFd> {
+        supervisor: &mut IdleSupervisor,
+    ) -> Result<ProxyEnds> {
+        let (settings, roots) = node.unzip();
+        let listeners = supervisor.listen(self.services.is_empty()).await?;
         let (authority, bundle) = (trust::Authority::generate(&self.job)?, sandbox.trust_bundle().0);
-        std::fs::write(&bundle, [&authority.certificate_pem, roots.pem()].concat())?;
-        folders::set_mode(&bundle, 0o644)?;
+        let write = |file: &Path, content: &[u8]| {
+            folders::set_mode(file, std::fs::write(file, content).map(|()| 0o644)?)
+        };
+        write(&bundle, [&*authority.certificate_pem, roots.map_or("", Roots::pem)].concat().as_bytes())?;
+        if self.has_network() {
+            write(&bundle.with_extension("jks"), &trust::java_store(&bundle)?)?;
+        }
         let config = proxy::Config {
             job: self.job,
             rules: self.rules,
-            ceiling: settings.egress_ceiling.clone(),
-            upstream_proxy: settings.upstream_proxy.clone(),
+            ceiling: settings.and_then(|settings| settings.egress_ceiling.clone()),
+            upstream_proxy: settings.and_then(|settings| settings.upstream_proxy.clone()),
             secrets: self.secrets,
             values: self.values,
             authority,
@@ -114,13 +142,18 @@ impl ProxyLaunch {
             state_files: state_files.clone(),
             metering: self.metering,
             asking: self.asking,
+            downloads: self.downloads,
+            services: self.services,
         };
-        let (supervisor_socket, proxys_end) = supervisor_socket()?;
+        let ((notes, its_notes), (calls, its_calls)) =
+            (supervisor_socket()?, std::os::unix::net::UnixStream::pair()?);
         let lock = state_files.lock()?;
-        ipc::send_async(&mut ours, &config, &[listener.as_fd(), proxys_end.as_fd(), lock.as_fd()]).await?;
+        let descriptors =
+            [its_notes.as_fd(), its_calls.as_fd(), lock.as_fd()].into_iter().chain(listeners.descriptors());
+        ipc::send_async(&mut ours, &config, &Vec::from_iter(descriptors)).await?;
         let answer = ipc::receive_async::<Result<(), String>>(&mut ours).await?;
         answer.context("the egress proxy died as it started")?.0.map_err(anyhow::Error::msg)?;
-        Ok(supervisor_socket)
+        Ok(ProxyEnds { notes, calls: calls.into() })
     }
 }
 

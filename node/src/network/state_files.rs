@@ -81,6 +81,20 @@ impl ProxyStateFiles {
         self.replace(CONTACTS, &contacts)
     }
 
+    /// Whether that run was denied something at a host from which it could only download.
+    pub(crate) fn wanted_more_than_downloads(&self, run: usize) -> bool {
+        self.folder.join(format!("beyond-downloads-{run}")).exists()
+    }
+
+    pub(super) fn note_more_than_downloads(&self, run: usize) -> Result<()> {
+        self.replace(&format!("beyond-downloads-{run}"), &())
+    }
+
+    /// The step's supervisor has its socket in the same folder.
+    pub(super) fn spool(&self) -> crate::supervisor::Spool {
+        crate::supervisor::Spool::in_folder(&self.folder)
+    }
+
     /// The default if nothing was counted in that run.
     pub(crate) fn metered_usage(&self, run: usize) -> MeteredUsage {
         self.read(&tally_file(run)).unwrap_or_default()

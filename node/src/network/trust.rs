@@ -35,6 +35,30 @@ impl Roots {
     }
 }
 
+/// The certificates of a bundle as a Java key store. Java checks a store's digest only if it is given a password.
+pub(super) fn java_store(bundle: &Path) -> Result<Vec<u8>> {
+    const MAGIC: u32 = 0xfeed_feed;
+    const VERSION: u32 = 2;
+    const TRUSTED_CERTIFICATE: u32 = 2;
+    let text = |text: &str| [&(text.len() as u16).to_be_bytes(), text.as_bytes()].concat();
+    let certificates = keys::read_certificates(bundle)?;
+    let mut store = [MAGIC, VERSION, certificates.len() as u32].map(u32::to_be_bytes).concat();
+    for (number, certificate) in certificates.iter().enumerate() {
+        let (kind, length) = (TRUSTED_CERTIFICATE.to_be_bytes(), (certificate.len() as u32).to_be_bytes());
+        store.extend(
+            [&kind[..], &text(&format!("muster-{number}")), &[0; 8], &text("X.509"), &length, certificate]
+                .concat(),
+        );
+    }
+    // This is the password of every JDK's own store, which some programs give by habit.
+    let password: Vec<u8> = "changeit".encode_utf16().flat_map(u16::to_be_bytes).collect();
+    let digest = ring::digest::digest(
+        &ring::digest::SHA1_FOR_LEGACY_USE_ONLY,
+        &[&password[..], b"Mighty Aphrodite", &store].concat(),
+    );
+    Ok([&store, digest.as_ref()].concat())
+}
+
 /// TLS towards the world, from a job's bundle less its first certificate, which is the job's own authority.
 pub(super) fn client_config(bundle: &Path) -> Result<rustls::ClientConfig> {
     keys::client_config(keys::read_certificates(bundle)?.into_iter().skip(1))

@@ -4,10 +4,13 @@ use crate::base::confine::Policy;
 use crate::base::helper::INTERNAL;
 use crate::base::resources::Limits;
 use crate::base::sandbox_dir::SandboxDir;
+use crate::network::{IdleProxy, ProxyLaunch, ProxyStateFiles};
 use crate::sandbox::Sandboxes;
+use crate::sandbox::executor::SharedNetwork;
 use crate::sandbox::executor::{Launch, ResolvedImage};
 use crate::supervisor::{Spool, Timeout};
 use anyhow::{Context, Result, bail};
+use muster_common::base::ids::JobId;
 use muster_common::base::ids::SandboxId;
 use muster_common::fleet::posture::Posture;
 use muster_common::job::log::LogStream;
@@ -19,6 +22,8 @@ use std::time::Duration;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_OUTPUT: usize = 1 << 20;
+/// It is set for a helper that has a proxy.
+pub(crate) const HAS_PROXY: &str = "MUSTER_HAS_PROXY";
 
 /// A sandbox's folder, which goes when this does.
 pub(crate) struct HelperJob<'a> {
@@ -28,6 +33,8 @@ pub(crate) struct HelperJob<'a> {
     pub limits: Limits,
     /// Known once the sandbox has started.
     pub policy: Option<Policy>,
+    /// If this is set, a confined helper has a proxy that lets it reach this port of the node's loopback.
+    pub allowed_port: Option<u16>,
 }
 
 /// Returns the helper's standard output. An unconfined posture runs it as a plain child of the daemon.
@@ -57,21 +64,29 @@ impl<'a> HelperJob<'a> {
                 processes: sandboxes.settings.max_processes,
             },
             policy: None,
+            allowed_port: None,
         };
         helper_job.sandbox.create().map(|()| helper_job)
     }
 
     /// Must not be dropped half way, or a container may stay until the next attestation.
     pub(crate) async fn run(&mut self, helper: &[&str]) -> Result<String> {
-        let launch =
-            Launch { sandbox: &self.sandbox, platform: &self.platform, limits: self.limits, objects: None };
-        let (output, policy) = run_helper(self.sandboxes, launch, helper, &BTreeMap::new(), TIMEOUT).await;
+        let launch = Launch {
+            sandbox: &self.sandbox,
+            platform: &self.platform,
+            limits: self.limits,
+            objects: None,
+            network: None,
+            service_user: None,
+        };
+        let (output, policy) =
+            run_helper(self.sandboxes, launch, helper, &BTreeMap::new(), TIMEOUT, self.allowed_port).await;
         self.policy = policy;
         output
     }
 }
 
-/// What it takes to start another sandbox on a job's files, with the job's confinement and no network.
+/// What it takes to start another sandbox on a job's files, with the job's confinement and no way out.
 #[derive(Clone, PartialEq)]
 pub(crate) struct SiblingSandbox {
     pub of: SandboxDir,
@@ -79,11 +94,22 @@ pub(crate) struct SiblingSandbox {
     pub limits: Limits,
     pub objects: Option<PathBuf>,
     pub env: BTreeMap<String, String>,
+    /// The other repositories that the job may read, as it sees them.
+    pub companions: Vec<PathBuf>,
+    /// That of the job's services.
+    pub network: Option<SharedNetwork>,
 }
 
 impl SiblingSandbox {
     pub(crate) fn launch<'a>(&'a self, sandbox: &'a SandboxDir) -> Launch<'a> {
-        Launch { sandbox, platform: &self.platform, limits: self.limits, objects: self.objects.as_deref() }
+        Launch {
+            sandbox,
+            platform: &self.platform,
+            limits: self.limits,
+            objects: self.objects.as_deref(),
+            network: self.network.as_ref(),
+            service_user: None,
+        }
     }
 
     /// Returns the helper's standard output. The helper runs to its end even if this is dropped.
@@ -94,7 +120,7 @@ impl SiblingSandbox {
         timeout: Duration,
     ) -> Result<String> {
         tokio::spawn(async move {
-            run_helper(&sandboxes, self.launch(&self.of.beside()), helper, &self.env, timeout).await.0
+            run_helper(&sandboxes, self.launch(&self.of.beside()), helper, &self.env, timeout, None).await.0
         })
         .await?
     }
@@ -106,6 +132,7 @@ async fn run_helper(
     helper: &[&str],
     env: &BTreeMap<String, String>,
     timeout: Duration,
+    allowed_port: Option<u16>,
 ) -> (Result<String>, Option<Policy>) {
     let (sandbox, name, mut policy) = (launch.sandbox, helper.first().unwrap_or(&"helper"), None);
     let executor = sandboxes.executors.of(sandbox.posture);
@@ -118,11 +145,30 @@ async fn run_helper(
             let program = crate::base::helper::own_program()?.display().to_string();
             [&program, INTERNAL].iter().chain(helper).map(|word| (*word).to_owned()).collect()
         };
-        let supervisor = executor.launch(launch).await?;
+        let mut supervisor = executor.launch(launch).await?;
         let mut start = sandboxes.plan(sandbox, &supervisor, launch.platform, command)?;
         start.env.extend(env.clone());
         (start.timeout, policy) = (Some(Timeout { left: timeout, total: timeout }), start.policy.clone());
-        let running = supervisor.start(start, spool.handles(0)?).await?;
+        let mut handles = spool.handles(0, sandbox.posture.is_confined())?;
+        if let Some(port) = allowed_port
+            && let Some(proxy) = IdleProxy::start_for(sandbox.posture)?
+        {
+            let to_the_node = ProxyLaunch {
+                job: JobId::for_request(&"canary".parse()?, sandbox.id.as_str()),
+                rules: vec![format!("127.0.0.1:{port}").parse()?],
+                secrets: Vec::new(),
+                values: Vec::new(),
+                metering: None,
+                asking: None,
+                downloads: None,
+                services: Vec::new(),
+            };
+            let state_files = ProxyStateFiles::in_folder(folder.path());
+            handles.proxy =
+                Some(to_the_node.open(None, &state_files, sandbox, proxy, &mut supervisor).await?);
+            start.env.insert(HAS_PROXY.to_owned(), String::new());
+        }
+        let running = supervisor.start(start, handles).await?;
         tokio::time::timeout(timeout + TIMEOUT, running.wait(std::future::pending(), || ()))
             .await
             .context("the supervisor never ended")?;

@@ -1,5 +1,6 @@
 //! Where a step runs: in a container, in the host sandbox or unconfined.
 
+pub(crate) mod agents;
 pub(crate) mod containers;
 pub(crate) mod executor;
 pub(crate) mod helper_job;
@@ -8,6 +9,7 @@ pub(crate) mod spares;
 use crate::base::confine::Policy;
 use crate::base::disk::Disk;
 use crate::base::folders::Folders;
+use crate::base::sandbox_dir::{AGENTS, SCRATCH_FOLDERS};
 use crate::base::sandbox_dir::{
     HOME, JOB, MUSTER, NVM_SHIMS, OBJECTS, RUNTIME, STANDARD_PATH, SandboxDir, TRUST, USER_NAME,
 };
@@ -22,6 +24,7 @@ use std::sync::Arc;
 /// Starts and removes the node's sandboxes, and keeps some started ahead.
 pub(crate) struct Sandboxes {
     pub executors: Executors,
+    pub agents: agents::NodeAgents,
     pub container_jobs: containers::ContainerJobs,
     spares: spares::Spares,
     folders: Folders,
@@ -39,7 +42,21 @@ impl Sandboxes {
         disk: Arc<Disk>,
     ) -> Self {
         let spares = spares::Spares::new(&settings);
-        Self { executors, container_jobs: Default::default(), spares, folders, settings, mirrors, disk }
+        Self {
+            agents: agents::NodeAgents::new(&folders, &settings),
+            executors,
+            container_jobs: Default::default(),
+            spares,
+            folders,
+            settings,
+            mirrors,
+            disk,
+        }
+    }
+
+    /// Whether a step must pause when the daemon goes, since nothing then watches for the machine's owner.
+    pub(crate) fn pauses_unwatched(&self) -> bool {
+        self.settings.when == muster_common::config::settings::When::Idle
     }
 
     /// How to start this command here. Fails if the sandbox should have Landlock and cannot.
@@ -63,13 +80,20 @@ impl Sandboxes {
         if sandbox.posture.is_confined() {
             let own = [("HOME", HOME), ("USER", USER_NAME), ("LOGNAME", USER_NAME), ("TMPDIR", "/tmp")];
             start.env.extend(own.map(|(name, value)| (name.to_owned(), value.to_owned())));
-            start.env.entry("PATH".to_owned()).or_insert_with(|| STANDARD_PATH.to_owned());
+            agents::add_to_path(
+                start.env.entry("PATH".to_owned()).or_insert_with(|| STANDARD_PATH.to_owned()),
+            );
             let abi = supervisor.landlock_abi.clone().map_err(anyhow::Error::msg)?;
             start.policy = Some(Policy {
                 abi: abi.min(self.settings.max_landlock_abi.unwrap_or(abi)),
                 read_root_except: Some(vec![JOB.into(), MUSTER.into()]),
-                read: vec![RUNTIME.into(), OBJECTS.into(), TRUST.into(), NVM_SHIMS.into()],
-                write: vec![start.tree.clone(), HOME.into(), "/tmp".into(), "/dev/shm".into()],
+                read: [RUNTIME, AGENTS, OBJECTS, TRUST, NVM_SHIMS].map(Into::into).into(),
+                write: [HOME, "/dev/shm"]
+                    .into_iter()
+                    .chain(SCRATCH_FOLDERS.map(|(_, place)| place))
+                    .map(Into::into)
+                    .chain([start.tree.clone()])
+                    .collect(),
                 write_existing: vec!["/dev".into(), "/proc".into()],
             });
         }

@@ -3,6 +3,7 @@
 //! The [`ShellSessions`] says when the tree may be entered. A `helper` process owns all that a shell starts, and ends it
 //! even if the daemon dies. The rest moves bytes between the shell and a stream to the hub.
 
+mod forward;
 mod process;
 mod pump;
 mod sessions;
@@ -67,8 +68,9 @@ async fn serve(shells: &Shells, request: ShellRequest, person: &Person) -> Resul
         () = person.gone() => return Ok(ShellEnded::default()),
     };
     let is_confined = !open.on_host && session.sandbox().posture.is_confined();
+    let port = open.port.map(u16::try_from).transpose()?;
     session
-        .record(&name, is_confined)
+        .record(&name, is_confined, port)
         .await
         .context("the shell cannot be recorded for the receipt, so it was not started")?;
     tracing::info!(%attempt, by = %name, "a shell begins");
@@ -81,6 +83,9 @@ async fn serve(shells: &Shells, request: ShellRequest, person: &Person) -> Resul
         job_place: Place::of(sandbox.posture).to_string(),
         is_confined,
     };
+    if let Some(port) = port {
+        return forward::connect(port, started, session, person).await;
+    }
     person.send(Message::Started(started)).await;
     let own = is_confined.then(|| sandbox.beside());
     own.iter().for_each(|own| shells.sandboxes.container_jobs.add(own, &attempt.job));

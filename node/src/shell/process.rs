@@ -56,6 +56,9 @@ impl Process {
                     .context("cannot start the shell's sandbox")?;
                 let mut step = shells.sandboxes.plan(sandbox, &supervisor, launch.platform, Vec::new())?;
                 step.env.extend(plan.env);
+                step.policy
+                    .iter_mut()
+                    .for_each(|policy| policy.read.extend(session.sibling.companions.clone()));
                 supervisor
                     .keep_shell(
                         ShellPlan { tree: step.tree, env: step.env, policy: step.policy, ..plan },

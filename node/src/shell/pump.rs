@@ -107,6 +107,8 @@ impl Person {
             {
                 self.send(Message::Taken(ShellDataTaken {})).await;
             }
+            // A socket is its own output, so dropping this would not close it.
+            let _ = rustix::net::shutdown(input.get_ref(), rustix::net::Shutdown::Write);
         }
         std::future::pending().await
     }

@@ -168,13 +168,24 @@ impl SessionGuard {
         &self.sessions.sandbox
     }
 
+    /// It leads to the supervisor of the step that is running.
+    pub(super) fn spool(&self) -> crate::supervisor::Spool {
+        crate::supervisor::Spool::in_folder(&self.sessions.folder)
+    }
+
     pub(super) fn lock(&self) -> BorrowedFd<'_> {
         self.lock.as_fd()
     }
 
     /// Returns once it is on disk.
-    pub(super) async fn record(&self, person: &Name, confined: bool) -> Result<()> {
-        let shell = ShellUse { by: person.clone(), opened_at: Timestamp::now(), confined };
+    pub(super) async fn record(&self, person: &Name, confined: bool, port: Option<u16>) -> Result<()> {
+        // A browser makes many connections to one port.
+        if port.is_some()
+            && self.sessions.shells()?.iter().any(|earlier| (&earlier.by, earlier.port) == (person, port))
+        {
+            return Ok(());
+        }
+        let shell = ShellUse { by: person.clone(), opened_at: Timestamp::now(), confined, port };
         self.sessions.amend(|book| book.shells.push(shell)).await
     }
 

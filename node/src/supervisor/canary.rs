@@ -27,12 +27,14 @@ pub(crate) struct Targets {
     /// The same folder, by its path on the host.
     pub probe_targets_on_host: PathBuf,
     pub listener_port: u16,
+    /// Of another listener of the node's, which the canary's proxy has a rule for.
+    pub allowed_port: u16,
     pub limits: Limits,
 }
 
 impl Targets {
     pub(crate) fn probe(&self) -> Result<Probes> {
-        let Self { own_file, probe_targets, probe_targets_on_host, listener_port, limits } = self;
+        let Self { own_file, probe_targets, probe_targets_on_host, listener_port, limits, .. } = self;
         let (file, listener) =
             (probe_targets.join(TARGET_FILE), (Ipv4Addr::LOCALHOST, *listener_port).into());
         let tried = [

@@ -23,8 +23,6 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 pub(crate) struct IdleSupervisor {
     socket: UnixStream,
     pub landlock_abi: Result<u32, String>,
-    /// Listens inside the sandbox, if it is one.
-    pub proxy_listener: Option<OwnedFd>,
 }
 
 /// A supervisor that has its step. It carries on if this is dropped.
@@ -52,7 +50,7 @@ async fn answer<T: DeserializeOwned>(socket: &mut UnixStream) -> Result<(T, Vec<
 
 impl IdleSupervisor {
     pub(crate) async fn greet(mut socket: UnixStream) -> Result<Self> {
-        let (greeting, mut descriptors): (Greeting, _) = answer(&mut socket).await?;
+        let (greeting, _): (Greeting, _) = answer(&mut socket).await?;
         ensure!(
             greeting.version == protocol::VERSION,
             "the supervisor is of another version; restart the node"
@@ -60,12 +58,20 @@ impl IdleSupervisor {
         if let Some(failure) = greeting.failure {
             bail!(failure);
         }
-        Ok(Self { socket, landlock_abi: greeting.landlock_abi, proxy_listener: descriptors.pop() })
+        Ok(Self { socket, landlock_abi: greeting.landlock_abi })
     }
 
     pub(crate) async fn probe(&mut self, policy: Policy, targets: Targets) -> Result<Probes> {
         ipc::send_async(&mut self.socket, &Request::Probe(policy, targets), &[]).await?;
         answer::<Result<Probes, String>>(&mut self.socket).await?.0.map_err(anyhow::Error::msg)
+    }
+
+    /// Has it bind the sockets that its proxy serves.
+    pub(crate) async fn listen(&mut self, at_proxy_address: bool) -> Result<super::Listeners> {
+        ipc::send_async(&mut self.socket, &Request::Listen { at_proxy_address }, &[]).await?;
+        let (bound, descriptors) = answer::<Result<(), String>>(&mut self.socket).await?;
+        bound.map_err(anyhow::Error::msg)?;
+        Ok(super::Listeners::from_descriptors(descriptors, at_proxy_address))
     }
 
     /// Returns the socket, at which the supervisor then acts as the shell's helper.

@@ -22,9 +22,14 @@ impl ForkServer {
     }
 
     /// With a plan, the supervisor is PID 1 of namespaces of its own.
-    pub(crate) async fn supervisor(&self, plan: Option<NamespacePlan>) -> Result<IdleSupervisor> {
+    pub(crate) async fn supervisor(
+        &self,
+        plan: Option<NamespacePlan>,
+        neighbour: Option<OwnedFd>,
+    ) -> Result<IdleSupervisor> {
         let (ours, theirs) = ipc::pair()?;
-        let (mut slot, descriptors) = (self.socket.lock().await, [theirs.as_fd()]);
+        let (mut slot, descriptors) =
+            (self.socket.lock().await, Vec::from_iter(neighbour.iter().chain([&theirs]).map(AsFd::as_fd)));
         if let Some(mut socket) = slot.take() {
             *slot = ipc::send_async(&mut socket, &plan, &descriptors).await.ok().map(|()| socket);
         }
@@ -36,6 +41,7 @@ impl ForkServer {
             *slot = Some(socket);
         }
         // The supervisor's end would keep the socket open after its death.
+        drop(descriptors);
         drop((slot, theirs));
         IdleSupervisor::greet(ours).await
     }
@@ -53,7 +59,7 @@ pub(crate) fn serve() -> Result<()> {
             on_child_exit(libc::SIG_DFL);
             rustix::stdio::dup2_stdin(&socket)?;
             drop((daemon, socket));
-            return super::serve_standard_input(plan.as_ref());
+            return super::serve_standard_input(plan.as_ref(), descriptors.pop());
         }
     }
     Ok(())

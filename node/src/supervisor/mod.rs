@@ -5,6 +5,8 @@
 
 pub(crate) mod canary;
 mod client;
+#[cfg(target_os = "linux")]
+mod connects;
 pub(crate) mod fork_server;
 mod memory;
 mod output;
@@ -12,8 +14,10 @@ mod overflow;
 mod pause;
 mod processes;
 mod protocol;
+mod readiness;
 mod run;
 pub(crate) mod shell;
+mod sockets;
 mod spool;
 pub(crate) mod terminal;
 mod watch;
@@ -21,7 +25,9 @@ mod watch;
 pub(crate) use client::{FinishedSupervisor, IdleSupervisor, Running};
 pub(crate) use memory::{MemoryWatch, OUT_OF_MEMORY};
 pub(crate) use processes::ProcessTree;
-pub(crate) use protocol::{OVER_BUDGET, RunPosition, Start, Stop, Timeout};
+pub(crate) use protocol::{ConnectCall, OVER_BUDGET, ProxyEnds, RunPosition, Start, Stop, Timeout};
+pub(crate) use readiness::await_ports;
+pub(crate) use sockets::Listeners;
 pub(crate) use spool::{Journal, Spool, bind_socket};
 pub(crate) use watch::{AgentState, Watch};
 
@@ -31,23 +37,34 @@ use crate::supervisor::canary::Targets;
 use anyhow::{Context, Result, anyhow};
 use muster_common::fleet::attestation::Probes;
 use protocol::{Greeting, Handles, Request};
-use std::net::{Shutdown, TcpListener};
+use std::net::Shutdown;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::AsFd;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 /// Inside every sandbox. The port is below those that the kernel hands out.
-pub(crate) const PROXY_ADDRESS: &str = "127.0.0.1:23128";
+pub(crate) const PROXY_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 23128);
+
+/// Whether it is in 127.64.0.0/10, where the proxy's name server gives each name an address.
+pub(crate) fn stands_for_a_name(address: IpAddr) -> bool {
+    matches!(address, IpAddr::V4(address) if matches!(address.octets(), [127, 64..128, ..]))
+}
+
+/// Whether a connection to it stays inside the sandbox.
+pub(crate) fn is_own_address(address: IpAddr) -> bool {
+    (address.is_loopback() || address.is_unspecified()) && !stands_for_a_name(address)
+}
 
 /// For the host executor, whose supervisors have the daemon's socket as standard input.
-fn serve_standard_input(namespace_plan: Option<&NamespacePlan>) -> Result<()> {
+fn serve_standard_input(namespace_plan: Option<&NamespacePlan>, neighbour: Option<OwnedFd>) -> Result<()> {
     rustix::process::setsid()?;
     let enter = |plan| {
         rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
-        confine::enter_namespaces(plan)?;
-        listen_for_proxy()
+        confine::enter_namespaces(plan, neighbour)
     };
-    let set_up = namespace_plan.map(enter).transpose();
+    let set_up = namespace_plan.map_or(Ok(()), enter);
     let memory = namespace_plan
         .filter(|plan| plan.cgroups.is_empty())
         .map(|plan| MemoryWatch::new(plan.limits.memory_bytes));
@@ -56,25 +73,17 @@ fn serve_standard_input(namespace_plan: Option<&NamespacePlan>) -> Result<()> {
 
 /// For a container, where the daemon waits at a socket that it removes as soon as this has connected.
 pub(crate) fn serve_socket(socket: &Path) -> Result<()> {
-    serve(UnixStream::connect(socket)?, listen_for_proxy().map(Some), None)
+    serve(UnixStream::connect(socket)?, Ok(()), None)
 }
 
-/// A socket stays in the network namespace that it was made in, whoever holds it.
-fn listen_for_proxy() -> Result<TcpListener> {
-    TcpListener::bind(PROXY_ADDRESS).context("the sandbox has no loopback interface of its own")
-}
-
-fn serve(daemon: UnixStream, set_up: Result<Option<TcpListener>>, memory: Option<MemoryWatch>) -> Result<()> {
-    let set_up = set_up.and_then(|listener| confine::become_supervisor().map(|()| listener));
+fn serve(daemon: UnixStream, set_up: Result<()>, memory: Option<MemoryWatch>) -> Result<()> {
+    let set_up = set_up.and_then(|()| confine::become_supervisor());
     let greeting = Greeting {
         version: protocol::VERSION,
         failure: set_up.as_ref().err().map(|error| format!("{error:#}")),
         landlock_abi: confine::landlock_abi().map_err(|error| error.to_string()),
     };
-    let listener = set_up.ok().flatten();
-    ipc::send(&daemon, &greeting, listener.as_ref().map(AsFd::as_fd).as_slice())?;
-    // Were it kept open here, a job whose proxy has died would hang, and not be refused.
-    drop(listener);
+    ipc::send(&daemon, &greeting, &[])?;
     while greeting.failure.is_none()
         && let Some((request, descriptors)) = ipc::receive(&daemon)?
     {
@@ -82,6 +91,7 @@ fn serve(daemon: UnixStream, set_up: Result<Option<TcpListener>>, memory: Option
             Request::Probe(policy, targets) => {
                 ipc::send(&daemon, &probe(&policy, &targets).map_err(|error| format!("{error:#}")), &[])?
             }
+            Request::Listen { at_proxy_address } => sockets::send_listeners(&daemon, at_proxy_address)?,
             Request::Shell(plan) => return crate::supervisor::shell::keep(&plan, &daemon, memory),
             Request::Start(start) => {
                 let daemon =

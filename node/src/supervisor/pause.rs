@@ -17,6 +17,10 @@ pub(crate) struct Pauses {
 }
 
 impl Pauses {
+    pub(crate) fn is_under_way(&self) -> bool {
+        self.since.is_some()
+    }
+
     /// How much of the time from a run's start until then it was not paused.
     pub(crate) fn time_outside(&self, started_at: Timestamp, until: Timestamp) -> Duration {
         Duration::try_from(until.duration_since(started_at))

@@ -26,41 +26,48 @@ pub(crate) struct ProcessTree {
     pub is_extinct: bool,
     /// Only if the step has input.
     pub stdin: Option<OwnedFd>,
+    /// A service's `ready` command while it runs, and then how it ended.
+    side: Option<Pid>,
+    pub(super) side_status: Option<WaitStatus>,
 }
 
 impl ProcessTree {
     /// Returns the process tree with its standard output and error, or how the job ends because it could not start.
-    pub(super) fn spawn(start: &Start, ruleset: Option<Ruleset>) -> Result<(Self, Vec<OwnedFd>), Exit> {
-        let (program, arguments) = start
-            .command
-            .split_first()
-            .ok_or_else(|| Exit::because(Ending::NotRun, "the command is empty"))?;
-        let mut command = Command::new(program);
-        if ruleset.is_some() {
-            command.env_clear();
-        }
-        start.unset.iter().for_each(|name| _ = command.env_remove(name));
-        command.args(arguments).envs(&start.env).current_dir(&start.tree);
+    pub(super) fn spawn(start: &Start) -> Result<(Self, Vec<OwnedFd>), Exit> {
         let stdin = if start.stdin.is_some() { Stdio::piped() } else { Stdio::null() };
-        command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
-        let confine = move || {
-            confine::reset_signals();
-            confine::prepare_step();
-            ruleset.as_ref().map_or(Ok(()), |ruleset| ruleset.enforce().map_err(|_| NOT_CONFINED.into()))
-        };
-        // SAFETY: the closure only makes system calls, and the supervisor has one thread.
-        let mut child = unsafe { command.pre_exec(confine) }
-            .spawn()
-            .map_err(|error| cannot_start(start, program, &error))?;
+        let mut child = spawn_confined(start, &start.command, [stdin, Stdio::piped(), Stdio::piped()])?;
         let pipes =
             child.stdout.take().map(OwnedFd::from).into_iter().chain(child.stderr.take().map(OwnedFd::from));
         let stdin = child.stdin.take().map(OwnedFd::from);
         Ok((Self { stdin, ..Self::led_by(&child) }, pipes.collect()))
     }
 
+    /// Whether any process is left after the main one. On a Mac, only the process group shows that.
+    pub(super) fn has_more(&self) -> bool {
+        !self.is_extinct || !cfg!(target_os = "linux") && process::test_kill_process_group(self.main).is_ok()
+    }
+
+    pub(super) fn spawn_side(&mut self, start: &Start, command: &[String]) -> Result<(), Exit> {
+        self.is_extinct = false;
+        self.side = Some(Pid::from_child(&spawn_confined(start, command, [(); 3].map(|()| Stdio::null()))?));
+        Ok(())
+    }
+
+    /// Returns whether there was one.
+    pub(super) fn kill_side(&self) -> bool {
+        self.side.inspect(|side| _ = process::kill_process_group(*side, Signal::KILL)).is_some()
+    }
+
     /// `main` must lead a process group, and be this process's only child.
     pub(crate) fn led_by(main: &Child) -> Self {
-        Self { main: Pid::from_child(main), status: None, is_extinct: false, stdin: None }
+        Self {
+            main: Pid::from_child(main),
+            status: None,
+            is_extinct: false,
+            stdin: None,
+            side: None,
+            side_status: None,
+        }
     }
 
     /// Reaps whatever has exited, orphans too.
@@ -68,6 +75,9 @@ impl ProcessTree {
         loop {
             match process::wait(WaitOptions::NOHANG) {
                 Ok(Some((pid, status))) if pid == self.main => self.status = Some(status),
+                Ok(Some((pid, status))) if Some(pid) == self.side => {
+                    (self.side, self.side_status) = (None, Some(status))
+                }
                 Ok(Some(_)) | Err(Errno::INTR) => {}
                 Ok(None) => return,
                 Err(_) => return self.is_extinct = true,
@@ -127,6 +137,32 @@ impl ProcessTree {
     }
 }
 
+fn spawn_confined(
+    start: &Start,
+    words: &[String],
+    [stdin, stdout, stderr]: [Stdio; 3],
+) -> Result<Child, Exit> {
+    let ruleset = start.policy.as_ref().map(Ruleset::new).transpose();
+    let ruleset = ruleset
+        .map_err(|error| Exit::because(Ending::NotRun, format!("the job cannot be confined: {error:#}")))?;
+    let (program, arguments) =
+        words.split_first().ok_or_else(|| Exit::because(Ending::NotRun, "the command is empty"))?;
+    let mut command = Command::new(program);
+    if ruleset.is_some() {
+        command.env_clear();
+    }
+    start.unset.iter().for_each(|name| _ = command.env_remove(name));
+    command.args(arguments).envs(&start.env).current_dir(&start.tree);
+    command.stdin(stdin).stdout(stdout).stderr(stderr).process_group(0);
+    let confine = move || {
+        confine::reset_signals();
+        confine::prepare_step();
+        ruleset.as_ref().map_or(Ok(()), |ruleset| ruleset.enforce().map_err(|_| NOT_CONFINED.into()))
+    };
+    // SAFETY: the closure only makes system calls.
+    unsafe { command.pre_exec(confine) }.spawn().map_err(|error| cannot_start(start, program, &error))
+}
+
 fn descendants() -> Vec<Pid> {
     let mut system = sysinfo::System::new();
     let nothing = sysinfo::ProcessRefreshKind::nothing().without_tasks();
@@ -154,6 +190,13 @@ fn cannot_start(start: &Start, program: &str, error: &io::Error) -> Exit {
     };
     let name = quoted(program);
     let (code, reason) = match error.kind() {
+        _ if !start.tree.is_dir() => (
+            126,
+            format!(
+                "it has no folder {} to start in; check its `workdir`",
+                quoted(&start.tree.to_string_lossy())
+            ),
+        ),
         _ if !exists && program.contains(' ') => {
             (127, format!("{name}: command not found; for a shell line, write: muster run -- sh -c '…'"))
         }

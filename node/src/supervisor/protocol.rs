@@ -26,7 +26,6 @@ pub(super) const VERSION: u32 = 2;
 /// A packet from the proxy that starts with this is not a note, but the reason to stop the step as over budget.
 pub(crate) const OVER_BUDGET: u8 = 0;
 
-/// From a sandbox, the first one comes with a socket that listens on the sandbox's loopback, for the egress proxy.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Greeting {
     pub version: u32,
@@ -76,6 +75,8 @@ pub(crate) enum Stop {
 pub(super) enum Request {
     /// Try the canary's probes under this policy. The answer is a `Result<Probes, String>`.
     Probe(Policy, Targets),
+    /// The answer is a `Result<(), String>`, with the [`super::Listeners`].
+    Listen { at_proxy_address: bool },
     /// Comes with the [`Handles`].
     Start(Box<Start>),
     /// Keep a person's shell instead, as `supervisor::shell` describes.
@@ -104,6 +105,8 @@ pub(crate) struct Start {
     pub lease: Option<Lease>,
     /// Whether to pause when the daemon goes, since nothing then watches for the machine's owner.
     pub pauses_unwatched: bool,
+    /// Set for a service: the command that says when it is ready, which may be empty. Its `timeout` ends then.
+    pub ready: Option<Vec<String>>,
 }
 
 /// Which run of the job this is. The supervisor only copies it to the journal.
@@ -112,6 +115,9 @@ pub(crate) struct RunPosition {
     pub step: usize,
     pub round: u32,
     pub checked_commit: Option<CommitId>,
+    /// Whether it is a setup step that runs on that commit, with only the rights of a check.
+    #[serde(default)]
+    pub is_on_result: bool,
     /// Where its output begins.
     pub log_offset: u64,
 }
@@ -129,14 +135,33 @@ pub(crate) struct Handles {
     pub listener: UnixListener,
     pub log: File,
     pub journal: File,
-    /// Each packet from the egress proxy is a note for the log. The proxy exits when this closes.
-    pub proxy: Option<OwnedFd>,
+    /// In a sandbox: where others ask for a socket in its network.
+    pub sockets: Option<UnixListener>,
+    pub proxy: Option<ProxyEnds>,
+}
+
+/// The supervisor's ends of its two connections to the egress proxy.
+pub(crate) struct ProxyEnds {
+    /// Each packet from the proxy is a note for the log. The proxy exits when this closes.
+    pub notes: OwnedFd,
+    /// For [`ConnectCall`]s.
+    pub calls: OwnedFd,
+}
+
+/// What a supervisor tells the proxy when a program of its step connects to an address outside the sandbox.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum ConnectCall {
+    /// The answer is a `bool`.
+    MayConnect(std::net::SocketAddr),
+    /// It comes with the other end of the program's connection.
+    Connected(std::net::SocketAddr),
 }
 
 impl Handles {
     pub(super) fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
         let always = [self.listener.as_fd(), self.log.as_fd(), self.journal.as_fd()];
-        always.into_iter().chain(self.proxy.as_ref().map(AsFd::as_fd)).collect()
+        let of_proxy = self.proxy.iter().flat_map(|proxy| [proxy.notes.as_fd(), proxy.calls.as_fd()]);
+        always.into_iter().chain(self.sockets.as_ref().map(AsFd::as_fd)).chain(of_proxy).collect()
     }
 
     pub(super) fn from_descriptors(descriptors: Vec<OwnedFd>) -> Result<Self> {
@@ -148,7 +173,8 @@ impl Handles {
             listener: next()?.into(),
             log: next()?.into(),
             journal: next()?.into(),
-            proxy: next().ok(),
+            sockets: next().ok().map(Into::into),
+            proxy: next().ok().zip(next().ok()).map(|(notes, calls)| ProxyEnds { notes, calls }),
         })
     }
 }
@@ -166,6 +192,8 @@ pub(super) enum JournalEntry {
     Agent(Box<AgentState>),
     /// Likewise.
     Pauses(super::pause::Pauses),
+    /// Of a service.
+    Ready,
     Ended {
         exit: Exit,
         at: Timestamp,

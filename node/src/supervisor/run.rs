@@ -7,9 +7,9 @@ use super::pause::{Change, Pause};
 use super::processes::{self, ProcessTree};
 use super::protocol::{Control, Stop};
 use super::protocol::{Greeting, Handles, JournalEntry, Start};
+use super::readiness::Readiness;
 use super::watch::Watcher;
 use crate::base::clock::uptime;
-use crate::base::confine::Ruleset;
 use crate::base::ipc;
 use crate::base::mask::Masker;
 use anyhow::Result;
@@ -21,9 +21,11 @@ use muster_common::job::report::{Ending, Exit};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::process::Signal;
+use rustix::process::WaitStatus;
 use signal_hook::consts::{SIGCHLD, SIGTERM};
 use std::io::{Read, Write};
 use std::os::fd::AsFd;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -55,6 +57,8 @@ struct Supervisor<'a> {
     has_grace: bool,
     memory: Option<MemoryWatch>,
     sources: Vec<Source>,
+    /// Of a service, until it is ready.
+    readiness: Option<Readiness<'a>>,
     buffer: Vec<u8>,
 }
 
@@ -108,8 +112,11 @@ pub(super) fn step(
     let mut journal = Appender::new(handles.journal);
     journal.add_entry(&JournalEntry::Started { mark: start.mark.clone(), at: Timestamp::now() })?;
     journal.commit()?;
+    let (notes, calls) = handles.proxy.map(|proxy| (proxy.notes, proxy.calls)).unzip();
+    let network = serve_network(handles.sockets, calls);
     let mut supervisor = Supervisor {
         start,
+        readiness: start.ready.as_deref().map(Readiness::new),
         record: Record {
             log: Appender::new(handles.log),
             overflow: Overflow::new(start.max_log_size, start.mark.log_offset),
@@ -131,26 +138,36 @@ pub(super) fn step(
         has_grace: true,
         memory,
         sources: Vec::from_iter(
-            handles.proxy.map(|notes| Source::new(notes, LogStream::Note, Masker::new(Arc::default()))),
+            notes.map(|notes| Source::new(notes, LogStream::Note, Masker::new(Arc::default()))),
         ),
         buffer: vec![0; log::MAX_FRAME],
     };
+    if let Err(error) = network {
+        let note = format!(
+            "warning: only programs that follow HTTP_PROXY can reach a host from this step: {error:#}"
+        );
+        supervisor.record.keep(LogStream::Note, note.as_bytes());
+    }
     let exit = supervisor.run();
     supervisor.record.close(exit).map(|()| supervisor.daemon)
 }
 
+#[cfg(target_os = "linux")]
+fn serve_network(sockets: Option<UnixListener>, calls: Option<OwnedFd>) -> Result<()> {
+    sockets.map_or(Ok(()), |sockets| super::connects::serve(sockets, calls))
+}
+
+#[cfg(not(target_os = "linux"))]
+fn serve_network(_: Option<UnixListener>, _: Option<OwnedFd>) -> Result<()> {
+    Ok(())
+}
+
 impl Supervisor<'_> {
     fn run(&mut self) -> Exit {
-        let ruleset = match self.start.policy.as_ref().map(Ruleset::new).transpose() {
-            Ok(ruleset) => ruleset,
-            Err(error) => {
-                return Exit::because(Ending::NotRun, format!("the job cannot be confined: {error:#}"));
-            }
-        };
         if let Some(exit) = self.end_of_lease() {
             return exit;
         }
-        let (mut processes, pipes) = match ProcessTree::spawn(self.start, ruleset) {
+        let (mut processes, pipes) = match ProcessTree::spawn(self.start) {
             Ok(spawned) => spawned,
             Err(exit) => return exit,
         };
@@ -164,15 +181,21 @@ impl Supervisor<'_> {
             self.sources.push(Source::new(pipe, stream, Masker::new(masks.clone())));
         }
 
-        while processes.status.is_none() && self.stopping.is_none() {
-            let limit = self.deadline.into_iter().chain(self.stall_deadline()).chain(self.exit_due()).min();
+        while self.is_running(&processes) && self.stopping.is_none() {
+            self.try_readiness(&mut processes);
+            if !self.is_running(&processes) {
+                break;
+            }
+            let next_try = self.readiness.as_ref().map(|readiness| readiness.due);
+            let limit =
+                [self.deadline, self.stall_deadline(), self.exit_due(), next_try].into_iter().flatten().min();
             self.poll_once(&mut processes, self.pause.next_repeat().or(limit));
         }
         // A step that has ended by itself keeps its own exit code, even if a stop came at the same moment.
         let stopped = self
             .stopping
             .clone()
-            .filter(|_| processes.status.is_none())
+            .filter(|_| self.is_running(&processes))
             .map(|exit| self.stop(&mut processes, exit));
         processes.kill_all();
         for _ in (0..LAST_READS).take_while(|_| self.read_output()) {}
@@ -187,6 +210,27 @@ impl Supervisor<'_> {
                 stop.ending == Ending::OverBudget && exit.ending == Ending::Exited && exit.code != 0
             })
             .unwrap_or(exit)
+    }
+
+    /// A service may put itself in the background.
+    fn is_running(&self, processes: &ProcessTree) -> bool {
+        let has_detached = |status: WaitStatus| self.start.ready.is_some() && status.exit_status() == Some(0);
+        processes
+            .status
+            .is_none_or(|status| has_detached(status) && (processes.has_more() || self.readiness.is_some()))
+    }
+
+    fn try_readiness(&mut self, processes: &mut ProcessTree) {
+        let Some(readiness) = self.readiness.as_mut().filter(|_| !self.pause.is_under_way()) else { return };
+        match readiness.advance(self.start, processes) {
+            Ok(false) => {}
+            Ok(true) => {
+                (self.readiness, self.deadline) = (None, None);
+                let _ = self.record.journal.add_entry(&JournalEntry::Ready);
+                self.record.journal.write_some();
+            }
+            Err(exit) => (self.stopping, self.deadline) = (Some(exit), Some(Instant::now())),
+        }
     }
 
     fn stall_deadline(&self) -> Option<Instant> {
@@ -260,7 +304,10 @@ impl Supervisor<'_> {
                 "its node is idle, so it goes on"
             }
         };
-        self.record.keep(LogStream::Note, note.as_bytes());
+        // A service is paused between the job's steps too, which is no news.
+        if self.start.ready.is_none() {
+            self.record.keep(LogStream::Note, note.as_bytes());
+        }
         let _ = self.record.journal.add_entry(&JournalEntry::Pauses(self.pause.so_far));
         self.record.journal.write_some();
     }

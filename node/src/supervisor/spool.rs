@@ -15,8 +15,9 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
 const CONTROL: &str = "control";
+const SOCKETS: &str = "sockets";
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Spool {
     folder: PathBuf,
 }
@@ -28,6 +29,8 @@ pub(crate) struct Journal {
     pub started_at: Timestamp,
     pub agent: AgentState,
     pub pauses: super::pause::Pauses,
+    /// Of a service.
+    pub was_ready: bool,
     /// `None` while the supervisor runs the step, or if it died doing so.
     pub end: Option<(Exit, Timestamp)>,
 }
@@ -46,19 +49,26 @@ impl Spool {
     }
 
     /// The files are there for good only once the folder has been synced.
-    pub(crate) fn handles(&self, run: usize) -> Result<Handles> {
+    pub(crate) fn handles(&self, run: usize, is_confined: bool) -> Result<Handles> {
+        let _ = fs::remove_file(self.folder.join(SOCKETS));
+        let sockets = is_confined.then(|| bind_socket(&self.folder, SOCKETS)).transpose()?;
         let _ = fs::remove_file(self.folder.join(CONTROL));
         let listener = bind_socket(&self.folder, CONTROL)?;
         Ok(Handles {
             listener,
             log: self.append_to("log")?,
             journal: self.append_to(&journal(run))?,
+            sockets,
             proxy: None,
         })
     }
 
     pub(super) fn connect(&self) -> io::Result<UnixStream> {
         with_short_path(&self.folder, CONTROL, UnixStream::connect)
+    }
+
+    pub(super) fn connect_for_sockets(&self) -> io::Result<UnixStream> {
+        with_short_path(&self.folder, SOCKETS, UnixStream::connect)
     }
 
     /// `None` if that run has not started.
@@ -79,6 +89,7 @@ impl Spool {
             match entry {
                 JournalEntry::Ended { exit, at } => journal.end = Some((exit, at)),
                 JournalEntry::Agent(state) => return Ok(Some(Journal { agent: *state, ..journal })),
+                JournalEntry::Ready => journal.was_ready = true,
                 JournalEntry::Started { .. } | JournalEntry::Pauses(_) => {}
             }
         }

@@ -1,5 +1,6 @@
 //! A job's files: its worktree, its caches, and trees that are checked out ahead.
 
+pub(crate) mod artifacts;
 pub(crate) mod caches;
 pub(crate) mod pool;
 pub(crate) mod spare_trees;

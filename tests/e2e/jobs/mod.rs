@@ -1,7 +1,10 @@
 //! A job from its submit to its result.
 
+pub(crate) mod artifacts;
 pub(crate) mod caches;
 pub(crate) mod checkpoints;
+pub(crate) mod dependencies;
+pub(crate) mod folders;
 pub(crate) mod init;
 pub(crate) mod job_files;
 pub(crate) mod main_job;

@@ -1,7 +1,7 @@
 //! Headless Chromium, driven through chromedriver. It can look up no name, so it reaches only loopback addresses.
 //! The console's benchmark uses it too.
 
-use crate::lab::fetch::fetch;
+use super::fetch::fetch;
 use serde_json::{Value, json};
 use std::io::{BufRead, BufReader};
 use std::os::unix::process::CommandExt;

@@ -101,3 +101,24 @@ pub(crate) fn faketime() -> Result<String, String> {
 pub(crate) fn is_full_run() -> bool {
     std::env::var_os("FULL_TESTS").is_some()
 }
+
+/// The folder of PostgreSQL's server programs.
+pub(crate) fn postgres_programs() -> Result<String, String> {
+    let versions =
+        crate::lab::entries("/usr/lib/postgresql".as_ref()).into_iter().map(|version| version.join("bin"));
+    let newest = versions.filter(|folder| folder.join("initdb").exists()).max();
+    newest.map(|folder| folder.display().to_string()).ok_or("PostgreSQL is not installed".to_owned())
+}
+
+pub(crate) fn python_with_asyncssh() -> Result<String, String> {
+    python_with("ssh", "asyncssh")
+}
+
+/// An image with what a developer's Debian machine has.
+pub(crate) fn debian_image() -> Result<&'static str, String> {
+    static IMAGE: OnceLock<Result<String, String>> = OnceLock::new();
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/debian-image");
+    image()?;
+    let made = IMAGE.get_or_init(|| output_of("flock", &[script, "bash", script]));
+    made.as_deref().map_err(|why| format!("no Debian image: {why}"))
+}

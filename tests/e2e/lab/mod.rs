@@ -39,6 +39,21 @@ macro_rules! need {
 
 /// Makes one test for each confined executor out of a function that takes a [`Kind`].
 macro_rules! on_both_executors {
+    (slow: $($scenario:ident),+ $(,)?) => {$(
+        mod $scenario {
+            #[test]
+            #[ignore = "slow; tests/run --full runs it"]
+            fn docker() {
+                super::$scenario($crate::lab::Kind::Docker(need!($crate::lab::components::debian_image())));
+            }
+
+            #[test]
+            #[ignore = "slow; tests/run --full runs it"]
+            fn host() {
+                super::$scenario(need!($crate::lab::Kind::host()));
+            }
+        }
+    )+};
     ($($scenario:ident),+ $(,)?) => {$(
         mod $scenario {
             #[test]

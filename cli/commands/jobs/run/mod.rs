@@ -86,7 +86,8 @@ async fn resolve_source(
     }
     let (located, warning) = source::locate(options).await?;
     let client = local::fleet::unless_configured(context, options.image.clone()).await?;
-    let source = client.patiently(|| located.clone().send(&client, options.omit.clone())).await?;
+    let mut source = client.patiently(|| located.clone().send(&client, options.omit.clone())).await?;
+    source::add_companions(&client, source.as_mut(), &options.with).await?;
     specs.iter_mut().for_each(|spec| spec.source.clone_from(&source));
     Ok((client, warning))
 }

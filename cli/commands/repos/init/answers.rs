@@ -5,6 +5,7 @@ use crate::ui::output;
 use anyhow::{Context, Result};
 use muster_common::base::text::one_line;
 use muster_common::base::wire;
+use muster_common::job::receipt::ImageBuild;
 use muster_common::network::{Question, Rule, Selector};
 use muster_proto::v1::GetPolicyRequest;
 use std::io::{IsTerminal, Write};
@@ -67,6 +68,18 @@ impl Answers {
             }
             None => format!("{who} wants to reach {rule}"),
         };
+        self.ask(&wish, "--allow RULE").await
+    }
+
+    pub(super) async fn may_build(&mut self, image: &str) -> bool {
+        self.says_yes
+            || self
+                .ask(&format!("the node would build {} {}", one_line(image), ImageBuild::CAVEAT), "--yes")
+                .await
+    }
+
+    /// `flag` is the one that answers beforehand.
+    async fn ask(&mut self, wish: &str, flag: &str) -> bool {
         let is_terminal = std::io::stdin().is_terminal();
         if is_terminal {
             // What was typed before the question is not an answer to it.
@@ -79,7 +92,7 @@ impl Answers {
             let _ = writeln!(std::io::stderr());
         }
         if line.is_none() {
-            output::say("there is no answer, which means no; --allow RULE answers beforehand");
+            output::say(&format!("there is no answer, which means no; {flag} answers beforehand"));
         }
         line.is_some_and(|line| ["y", "yes"].contains(&line.trim().to_lowercase().as_str()))
     }

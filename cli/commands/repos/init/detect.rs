@@ -30,8 +30,25 @@ pub(super) enum Toolchain {
     Node,
     Python,
     Go,
+    Maven,
+    Gradle,
+    CMake,
     Make,
 }
+
+/// The manifests of toolchains that have no recipe here, by how their names end.
+const UNKNOWN: [&str; 10] = [
+    "Gemfile",
+    "composer.json",
+    "mix.exs",
+    "Package.swift",
+    "build.sbt",
+    "deno.json",
+    "meson.build",
+    "MODULE.bazel",
+    ".sln",
+    ".csproj",
+];
 
 pub(super) struct Project {
     pub toolchain: Toolchain,
@@ -47,6 +64,9 @@ impl Toolchain {
             Self::Node => "node",
             Self::Python => "python",
             Self::Go => "go",
+            Self::Maven => "maven",
+            Self::Gradle => "gradle",
+            Self::CMake => "cmake",
             Self::Make => "make",
         }
     }
@@ -58,7 +78,9 @@ impl Toolchain {
             Self::Node => Some("node:lts"),
             Self::Python => Some("python:3"),
             Self::Go => Some("golang:1"),
-            Self::Make => None,
+            Self::Maven => Some("maven:3"),
+            Self::Gradle => Some("gradle:8"),
+            Self::CMake | Self::Make => None,
         }
     }
 
@@ -68,6 +90,9 @@ impl Toolchain {
             Self::Node => &["package.json"],
             Self::Python => &["pyproject.toml", "setup.py", "requirements.txt"],
             Self::Go => &["go.mod"],
+            Self::Maven => &["pom.xml"],
+            Self::Gradle => &["settings.gradle", "settings.gradle.kts", "build.gradle", "build.gradle.kts"],
+            Self::CMake => &["CMakeLists.txt"],
             Self::Make => &recipes::MAKEFILES,
         }
     }
@@ -79,7 +104,8 @@ impl Toolchain {
             Self::Node => &recipes::NODE_LOCKFILES,
             Self::Python => &["uv.lock", "poetry.lock"],
             Self::Go => &["go.mod"],
-            Self::Make => &[],
+            Self::Gradle => &["settings.gradle", "settings.gradle.kts"],
+            Self::Maven | Self::CMake | Self::Make => &[],
         }
     }
 
@@ -87,7 +113,10 @@ impl Toolchain {
         match self {
             Self::Rust => Some(recipes::rust(folder).await),
             Self::Node => recipes::node(folder).await,
-            Self::Python => recipes::python(folder).await,
+            Self::Python => super::python::recipe(folder).await,
+            Self::Maven => Some(recipes::maven(folder).await),
+            Self::Gradle => Some(recipes::gradle(folder).await),
+            Self::CMake => Some(recipes::cmake(folder).await),
             Self::Go => Some(recipes::go()),
             Self::Make => recipes::make(folder).await,
         }
@@ -104,7 +133,8 @@ impl Project {
     }
 }
 
-pub(super) async fn projects(tree: &Tree<'_>) -> Vec<Project> {
+/// With a sentence for each thing that was guessed, or found and left out.
+pub(super) async fn projects(tree: &Tree<'_>) -> (Vec<Project>, Vec<String>) {
     let may_contain_one = |path: &&str| {
         path.split('/').count() <= DEEPEST
             && path.split('/').all(|name| !name.starts_with('.') && !NOT_PROJECTS.contains(&name))
@@ -112,26 +142,56 @@ pub(super) async fn projects(tree: &Tree<'_>) -> Vec<Project> {
     // A folder sorts before those in it.
     let below = tree.files.iter().filter_map(|file| Some(file.rsplit_once('/')?.0)).filter(may_contain_one);
     let paths: BTreeSet<&str> = below.chain([""]).collect();
-    let mut found: Vec<Project> = Vec::new();
+    let (mut found, mut notes) = (Vec::<Project>::new(), Vec::new());
     for folder in paths.into_iter().map(|path| Folder { tree, path }) {
-        for toolchain in [Toolchain::Rust, Toolchain::Node, Toolchain::Python, Toolchain::Go, Toolchain::Make]
-        {
+        use Toolchain::{CMake, Go, Gradle, Make, Maven, Node, Python, Rust};
+        let unknown =
+            folder.files().find(|file| !file.contains('/') && UNKNOWN.iter().any(|end| file.ends_with(end)));
+        notes.extend(
+            unknown.map(|file| {
+                format!("Muster has no recipe for {}; add its setup and checks", folder.join(file))
+            }),
+        );
+        for toolchain in [Rust, Node, Python, Go, Maven, Gradle, CMake, Make] {
             let above = || found.iter().filter(|other| Path::new(folder.path).starts_with(&other.folder));
             let is_covered = match toolchain {
                 // Beside another toolchain, a Makefile mostly runs the same tests again.
-                Toolchain::Make => above().next().is_some(),
+                Make | CMake => above().next().is_some(),
+                Gradle if above().any(|other| other.toolchain == Maven && other.folder == folder.path) => {
+                    notes.extend(folder.has_any(Gradle.manifests()).then(|| {
+                        format!("{} is beside a Gradle build, and Maven is a guess", folder.join("pom.xml"))
+                    }));
+                    true
+                }
                 _ => {
                     above().any(|other| other.toolchain == toolchain)
                         && !folder.has_any(toolchain.marks_of_its_own())
                 }
             };
-            if !is_covered
-                && folder.has_any(toolchain.manifests())
-                && let Some(recipe) = toolchain.recipe(folder).await
-            {
-                found.push(Project { toolchain, folder: folder.path.to_owned(), recipe });
+            let Some(manifest) = toolchain.manifests().iter().find(|name| !is_covered && folder.has(name))
+            else {
+                continue;
+            };
+            match toolchain.recipe(folder).await {
+                Some(recipe) => found.push(Project { toolchain, folder: folder.path.to_owned(), recipe }),
+                None => notes.push(format!(
+                    "{} is left out, since it shows nothing to install or to run",
+                    folder.join(manifest)
+                )),
             }
         }
     }
-    found
+    for project in &found {
+        let has_no_check =
+            project.recipe.checks.is_empty().then(|| "no test was found, so nothing checks it".to_owned());
+        notes.extend(
+            project
+                .recipe
+                .guesses
+                .iter()
+                .chain(&has_no_check)
+                .map(|guess| format!("{}: {guess}", project.describe())),
+        );
+    }
+    (found, notes)
 }

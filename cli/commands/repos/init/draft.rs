@@ -2,6 +2,8 @@
 
 use super::detect::{Project, Toolchain};
 use muster_common::job::cache::CachePath;
+use muster_common::job::service::Service;
+use muster_common::job::tools::TOOLS;
 use std::collections::BTreeSet;
 
 /// Their steps and caches are within what one job may have.
@@ -14,7 +16,8 @@ pub(super) enum Image {
     Unusable,
 }
 
-pub(super) fn write(projects: &[Project], image: Image) -> String {
+pub(super) fn write(projects: &[Project], image: Image, services: &[Service], notes: &[String]) -> String {
+    let runs_containers = !matches!(image, Image::Unusable);
     let (projects, left_out) = projects.split_at(projects.len().min(MAX_PROJECTS));
     let found = |projects: &[Project]| projects.iter().map(Project::describe).collect::<Vec<_>>().join(", ");
     let mut text =
@@ -26,6 +29,7 @@ pub(super) fn write(projects: &[Project], image: Image) -> String {
     if !left_out.is_empty() {
         text += &format!("# Left out, to keep within a job's number of steps: {}.\n", found(left_out));
     }
+    text.extend(notes.iter().map(|note| format!("# Note: {}.\n", muster_common::base::text::one_line(note))));
     text += &image_lines(projects, image);
 
     text += "\n# Prepares each job's tree. Caches are saved after these steps, so they should build too.\n";
@@ -40,13 +44,59 @@ pub(super) fn write(projects: &[Project], image: Image) -> String {
     let caches = projects.iter().flat_map(|project| &project.recipe.caches);
     let caches: BTreeSet<_> = caches.filter(|cache| cache.parse::<CachePath>().is_ok()).cloned().collect();
     text += &list("caches", Vec::from_iter(caches), "build");
-    text + "\n# How often failed checks go back to the agent, and the most that a job may cost, in dollars.\n# fix = 2\n# max_cost = 5\n"
+    text += "\n# These files come back from each step, and the JUnit reports among them are counted.\n";
+    let reports = projects.iter().flat_map(|project| project.recipe.artifacts.clone());
+    text += &list(
+        "artifacts",
+        reports.filter(|pattern| muster_common::job::artifact::pattern(pattern).is_ok()).collect(),
+        "test-results/**",
+    );
+    text += "\n# How often failed checks go back to the agent, and the most that a job may cost, in dollars.\n# fix = 2\n# max_cost = 5\n";
+    if !services.is_empty() {
+        text +=
+            "\n# These run beside each job, on its localhost. An image needs a node that runs containers.";
+        let lines = services.iter().map(service_lines).collect::<String>();
+        text += &if runs_containers { lines } else { lines.trim_end().replace('\n', "\n# ") + "\n" };
+    }
+    text
+}
+
+fn service_lines(Service { name, image, command, entrypoint, env, ready, after, .. }: &Service) -> String {
+    let is_bare = name.chars().all(|character| character.is_ascii_alphanumeric() || "_-".contains(character));
+    let mut text = format!(
+        "\n[services.{}]\nimage = {}\n",
+        if is_bare { name.clone() } else { string(name) },
+        string(image.as_deref().unwrap_or_default())
+    );
+    for (key, words) in [("entrypoint", entrypoint), ("command", command), ("ready", ready), ("after", after)]
+    {
+        text += &match &words[..] {
+            [] => continue,
+            [shell, flag, line] if shell == "sh" && flag == "-c" && key != "entrypoint" => {
+                format!("{key} = {}\n", string(line))
+            }
+            words => {
+                format!("{key} = [{}]\n", Vec::from_iter(words.iter().map(|word| string(word))).join(", "))
+            }
+        };
+    }
+    let variables: Vec<_> =
+        env.iter().map(|(name, value)| format!("{} = {}", string(name), string(value))).collect();
+    text + &if env.is_empty() { String::new() } else { format!("env = {{ {} }}\n", variables.join(", ")) }
 }
 
 fn image_lines(projects: &[Project], image: Image) -> String {
-    let images: BTreeSet<_> = projects.iter().map(|project| project.toolchain.image()).collect();
+    let images: BTreeSet<_> = projects
+        .iter()
+        .map(
+            |project| {
+                if project.recipe.tool == "bun" { Some("oven/bun:1") } else { project.toolchain.image() }
+            },
+        )
+        .collect();
     // The makers' images have none of these.
-    let lacks_tool = projects.iter().any(|project| ["uv", "pnpm", "yarn"].contains(&project.recipe.tool));
+    let lacks_tool =
+        projects.iter().any(|project| ["uv", "poetry", "pnpm", "yarn"].contains(&project.recipe.tool));
     let fitting = images.first().copied().flatten().filter(|_| images.len() == 1 && !lacks_tool);
     let example = fitting.unwrap_or("example.com/team/tools:1");
     let (why, name, mark) = match (&image, fitting) {
@@ -63,6 +113,7 @@ fn image_lines(projects: &[Project], image: Image) -> String {
     let moved = [
         (Toolchain::Rust, "CARGO_HOME = \"/job/home/.cargo\""),
         (Toolchain::Go, "GOPATH = \"/job/home/go\""),
+        (Toolchain::Maven, "MAVEN_CONFIG = \"\""),
     ];
     let is_used =
         |(toolchain, _): &(Toolchain, &str)| projects.iter().any(|project| project.toolchain == *toolchain);
@@ -71,6 +122,15 @@ fn image_lines(projects: &[Project], image: Image) -> String {
         text += &format!(
             "# An image keeps downloads where a job cannot write.\n{mark}env = {{ {} }}\n",
             moved.join(", ")
+        );
+    }
+    let tools =
+        projects.iter().flat_map(|project| project.recipe.other_tools.iter().chain([&project.recipe.tool]));
+    let tools: BTreeSet<_> = tools.filter(|tool| TOOLS.contains(tool)).map(|tool| string(tool)).collect();
+    if !tools.is_empty() && !mark.is_empty() {
+        text += &format!(
+            "# Jobs go only to nodes that have these.\ntools = [{}]\n",
+            Vec::from_iter(tools).join(", ")
         );
     }
     text
@@ -115,7 +175,7 @@ mod tests {
             folder: (*folder).to_owned(),
             recipe: recipes::go(),
         };
-        let text = write(&folders.iter().map(project).collect::<Vec<_>>(), image);
+        let text = write(&folders.iter().map(project).collect::<Vec<_>>(), image, &[], &[]);
         RepositoryDefaults::read(text.as_bytes(), &Default::default()).unwrap().trial(&[])
     }
 
@@ -131,7 +191,7 @@ mod tests {
         let mut recipe = recipes::go();
         recipe.tool = "yarn";
         let with_yarn = [Project { toolchain: Toolchain::Node, folder: String::new(), recipe }];
-        assert!(!write(&with_yarn, Image::Usable).contains("node:lts"));
+        assert!(!write(&with_yarn, Image::Usable, &[], &[]).contains("node:lts"));
     }
 
     #[test]

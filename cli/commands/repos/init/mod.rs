@@ -3,7 +3,9 @@
 mod answers;
 mod detect;
 mod draft;
+mod environment;
 mod hosts;
+mod python;
 mod recipes;
 mod report;
 mod tree;
@@ -21,7 +23,7 @@ use answers::Answers;
 use anyhow::{Context as _, Result, ensure};
 use draft::Image;
 use muster_common::Error;
-use muster_common::base::ids::{CommitId, SecretName};
+use muster_common::base::ids::SecretName;
 use muster_common::base::wire;
 use muster_common::config::job_file::{DEFAULTS_FILE, Options, RepositoryDefaults};
 use muster_common::config::settings::{ExecutorChoice, values};
@@ -39,7 +41,8 @@ use trial::Trial;
 
 /// Set up this repository: write .muster.toml, try it as a job, and settle which hosts its jobs may reach
 ///
-/// Finds the toolchains in HEAD, and writes their setup, checks and caches into .muster.toml, unless there is one. Then
+/// Finds the toolchains, the devcontainer and the Compose services in HEAD, and writes their setup, checks and caches into
+/// .muster.toml, unless there is one. It says what it had to guess. Then
 /// it runs that file's setup and checks once. An admin is asked about each host that they want while the connection
 /// waits, and the approved ones are added to the repository's defaults. Exits with the job's exit code. With no hub
 /// configured, it starts one as `muster up` does.
@@ -52,13 +55,13 @@ pub(crate) struct Args {
     /// Approve the hosts that this covers without asking. It becomes a default if the job uses it
     #[arg(long, value_name = "RULE|@GROUP", conflicts_with = "no_run")]
     allow: Vec<Selector>,
-    /// Approve every public host without asking. A private address still takes an answer or --allow
+    /// Approve every public host, and the build of the file's image, without asking. A private address still takes an answer or --allow
     #[arg(short, long, conflicts_with = "no_run")]
     yes: bool,
     /// How long a connection waits for an answer
     #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = hold)]
     hold: Duration,
-    /// Write this image into the new file [default: the toolchain's own, if a node runs containers]
+    /// Write this image into the new file [default: the devcontainer or the toolchain's own, if a node runs containers]
     #[arg(long, value_parser = values::job_image)]
     image: Option<String>,
     /// Replace a .muster.toml that is there
@@ -83,9 +86,10 @@ impl Args {
         let commit = checkout.resolve(None).await.ok();
         let commit = commit.context("this repository has no commit for a job to start from; make one")?;
         let mut report = Report { file: Path::new(&top).join(DEFAULTS_FILE), ..Report::default() };
+        let tree = tree::Tree::of(&checkout.git, &commit).await?;
         if self.force || report.file.symlink_metadata().is_err() {
-            report.projects = detect::projects(&tree::Tree::of(&checkout.git, &commit).await?).await;
-            self.write(&context, &report).await?;
+            (report.projects, report.notes) = detect::projects(&tree).await;
+            self.write(&context, environment::find(&tree, self.image.is_none()).await, &mut report).await?;
             report.is_written = true;
         } else {
             require!(
@@ -115,29 +119,73 @@ impl Args {
                     "warning: the job runs on HEAD, and will not see the checkout's uncommitted changes",
                 );
             }
-            self.try_out(&context, checkout, commit, &defaults, &mut report).await?;
+            let trial = defaults.trial(&[]);
+            let (needs_build, node_image) = match trial.devcontainer() {
+                Some(path) => {
+                    let container = environment::read_devcontainer(&tree, path).await?;
+                    (container.needs_build(), environment::base_image(&tree, &container).await)
+                }
+                None => (trial.dockerfile().is_some(), trial.image.clone()),
+            };
+            let client = local::fleet::unless_configured(&context, node_image).await?;
+            let source = ResolvedSource::Local {
+                checkout: checkout.clone(),
+                commit: commit.clone(),
+                base: None,
+                dirty: None,
+            };
+            self.try_out(
+                &context,
+                (client, source),
+                &defaults,
+                trial.image.filter(|_| needs_build),
+                &mut report,
+            )
+            .await?;
         }
         report.print(context.json)
     }
 
-    async fn write(&self, context: &Context, Report { file, projects, .. }: &Report) -> Result<()> {
-        let image = match &self.image {
-            Some(image) => Image::Given(image.clone()),
-            None if runs_containers(context).await => Image::Usable,
-            None => Image::Unusable,
+    async fn write(
+        &self,
+        context: &Context,
+        found: environment::Environment,
+        Report { file, projects, notes, .. }: &mut Report,
+    ) -> Result<()> {
+        let (file, projects) = (&*file, &*projects);
+        notes.extend(found.notes);
+        let image = match (&self.image, found.devcontainer) {
+            (Some(image), _) => Image::Given(image.clone()),
+            (None, devcontainer) if runs_containers(context, found.base_image).await => {
+                devcontainer.map_or(Image::Usable, Image::Given)
+            }
+            (None, devcontainer) => {
+                let unused = devcontainer
+                    .into_iter()
+                    .chain(found.services.iter().map(|service| format!("the service {}", service.name)));
+                notes.extend(unused.map(|what| format!("{what} is left out, since no node runs containers")));
+                Image::Unusable
+            }
         };
         // Renamed into place, so that a link at that name leads the text nowhere else.
         let save = || {
             let mode = std::os::unix::fs::PermissionsExt::from_mode(0o666);
             let mut new =
                 tempfile::Builder::new().permissions(mode).tempfile_in(file.parent().unwrap_or(file))?;
-            std::io::Write::write_all(&mut new, draft::write(projects, image).as_bytes())?;
+            std::io::Write::write_all(
+                &mut new,
+                draft::write(projects, image, &found.services, notes).as_bytes(),
+            )?;
             anyhow::Ok(if self.force { new.persist(file) } else { new.persist_noclobber(file) }?)
         };
         save().with_context(|| format!("cannot write {}", file.display()))?;
         let found: Vec<_> = projects.iter().map(detect::Project::describe).collect();
-        let found = output::list_or(&found, "no Rust, Node, Python, Go or make project in HEAD");
+        let found = output::list_or(
+            &found,
+            "no Rust, Node, Python, Go, Maven, Gradle, CMake or make project in HEAD",
+        );
         output::say(&format!("found {found}; wrote {DEFAULTS_FILE}"));
+        notes.iter().for_each(|note| output::say(&muster_common::base::text::one_line(note)));
         for folder in projects.iter().flat_map(|project| &project.recipe.unignored) {
             output::say(&format!(
                 "warning: git does not ignore {folder}/, so it would be in every job's result"
@@ -150,30 +198,38 @@ impl Args {
     async fn try_out(
         &self,
         context: &Context,
-        checkout: Checkout,
-        commit: CommitId,
+        (client, source): (Client, ResolvedSource),
         defaults: &RepositoryDefaults,
+        image_to_build: Option<String>,
         report: &mut Report,
     ) -> Result<()> {
-        let client = local::fleet::unless_configured(context, defaults.trial(&[]).image).await?;
         ensure!(
             client.login.role.includes(Role::Submitter),
             "a viewer runs no job; commit {DEFAULTS_FILE}, and ask an admin to run `muster init` in a checkout"
         );
         let is_admin = client.login.role == Role::Admin;
-        let answers = match is_admin {
+        let mut answers = match is_admin {
             true => Some(Answers::new(&client, &self.allow, self.yes, self.hold).await?),
             false => None,
         };
         if self.yes && !is_admin {
             output::say("only an admin can approve hosts, so --yes does nothing; --allow gives this job one");
         }
-        let source = ResolvedSource::Local { checkout, commit, base: None, dirty: None }
-            .send(&client, Vec::new())
-            .await?;
+        let source = source.send(&client, Vec::new()).await?;
         let id = source.as_ref().context("the job has no source")?.repository.to_string();
         let known =
             if is_admin { hosts::save(&client, &id, &[]).await? } else { repository(&client, &id).await? };
+        if let (Some(image), Some(answers)) = (image_to_build.filter(|_| !known.allow_build), &mut answers)
+            && answers.may_build(&image).await
+        {
+            let request = muster_proto::v1::SetRepositoryRequest {
+                id: id.clone(),
+                allow_build: Some(true),
+                ..Default::default()
+            };
+            client.policy().set_repository(request).await?;
+            output::say("allowed nodes to build this repository's images");
+        }
         let secrets: Vec<SecretName> = wire::parse_all(&[&known.secrets[..], &known.setup_secrets].concat())?;
         let spec = JobSpec {
             source,
@@ -209,10 +265,12 @@ async fn repository(client: &Client, id: &str) -> Result<Repository> {
     found.with_context(|| format!("you may no longer use the repository {id}; ask an admin"))
 }
 
-/// With no hub yet, whether the node that `muster up` would start does.
-async fn runs_containers(context: &Context) -> bool {
+/// With no hub yet, whether the node that would be started does, if need be with that image.
+async fn runs_containers(context: &Context, image: Option<String>) -> bool {
     if !context.home.login_file().exists() {
-        let choice = muster_node::choose_executor(&context.settings).await;
+        let mut settings = context.settings.clone();
+        settings.image = settings.image.or(image);
+        let choice = muster_node::choose_executor(&settings).await;
         return choice.is_ok_and(|choice| choice.executor == ExecutorChoice::Docker);
     }
     let ask = async {

@@ -2,13 +2,10 @@
 
 use super::tree::Folder;
 use serde_json::Value;
-use toml_edit::{DocumentMut, Item};
 
 pub(super) const MAKEFILES: [&str; 3] = ["GNUmakefile", "makefile", "Makefile"];
-pub(super) const NODE_LOCKFILES: [&str; 4] =
-    ["pnpm-lock.yaml", "yarn.lock", "package-lock.json", "npm-shrinkwrap.json"];
-const REQUIREMENTS: [&str; 4] =
-    ["requirements.txt", "requirements-dev.txt", "requirements-test.txt", "dev-requirements.txt"];
+pub(super) const NODE_LOCKFILES: [&str; 6] =
+    ["bun.lock", "bun.lockb", "pnpm-lock.yaml", "yarn.lock", "package-lock.json", "npm-shrinkwrap.json"];
 
 /// Its commands run in the project's folder.
 #[derive(Default)]
@@ -19,10 +16,16 @@ pub(super) struct Recipe {
     pub caches: Vec<String>,
     /// Build folders that git does not ignore, so that they cannot be cached.
     pub unignored: Vec<String>,
+    /// Its test reports, from the top of the tree.
+    pub artifacts: Vec<String>,
+    /// The programs that it needs beside `tool`.
+    pub other_tools: &'static [&'static str],
+    /// Each is a clause about a choice that the files left open.
+    pub guesses: Vec<String>,
 }
 
 impl Recipe {
-    fn new(tool: &'static str, caches_in_home: &[&str]) -> Self {
+    pub(super) fn new(tool: &'static str, caches_in_home: &[&str]) -> Self {
         Self {
             tool,
             caches: caches_in_home.iter().map(|cache| format!("~/{cache}")).collect(),
@@ -57,7 +60,10 @@ pub(super) async fn node(folder: Folder<'_>) -> Option<Recipe> {
         package["packageManager"].as_str().and_then(|text| text.split_once('@')).unwrap_or_default();
     let uses = |tool: &str, lockfile: &str| named == tool || (named.is_empty() && folder.has(lockfile));
     let if_locked = |lockfile: &str, flag: &'static str| if folder.has(lockfile) { flag } else { "" };
-    let (mut recipe, install) = if uses("pnpm", "pnpm-lock.yaml") {
+    let (mut recipe, install) = if uses("bun", "bun.lock") || uses("bun", "bun.lockb") {
+        let flag = if folder.has_any(&["bun.lock", "bun.lockb"]) { " --frozen-lockfile" } else { "" };
+        (Recipe::new("bun", &[".bun/install/cache"]), format!("bun install{flag}"))
+    } else if uses("pnpm", "pnpm-lock.yaml") {
         let flag = if_locked("pnpm-lock.yaml", " --frozen-lockfile");
         (Recipe::new("pnpm", &[".local/share/pnpm", ".cache/node"]), format!("pnpm install{flag}"))
     } else if uses("yarn", "yarn.lock") {
@@ -77,6 +83,15 @@ pub(super) async fn node(folder: Folder<'_>) -> Option<Recipe> {
         )
     };
     recipe.cache(folder, "node_modules").await;
+    let lockfiles: Vec<_> = NODE_LOCKFILES.into_iter().filter(|name| folder.has(name)).collect();
+    match &lockfiles[..] {
+        _ if !named.is_empty() => {}
+        [] => recipe.guesses.push("it has no lockfile and no `packageManager`, so npm is a guess".to_owned()),
+        [_] => {}
+        several => {
+            recipe.guesses.push(format!("it has {}, so {} is a guess", several.join(" and "), recipe.tool))
+        }
+    }
     if install.starts_with("npm ci") {
         // It begins by deleting that folder.
         recipe.caches.retain(|cache| !cache.ends_with("node_modules"));
@@ -90,72 +105,67 @@ pub(super) async fn node(folder: Folder<'_>) -> Option<Recipe> {
             recipe.checks.push(format!("{once}{} run {name}", recipe.tool));
         }
     }
+    let has_tests = || folder.files().any(|file| [".test.", ".spec."].iter().any(|mark| file.contains(mark)));
+    if recipe.tool == "bun" && package["scripts"]["test"].is_null() && has_tests() {
+        recipe.checks.push("bun test".to_owned());
+    }
     Some(recipe)
 }
 
-pub(super) async fn python(folder: Folder<'_>) -> Option<Recipe> {
-    let mut mentions = folder.read("pyproject.toml").await;
-    let project: DocumentMut = mentions.parse().unwrap_or_default();
-    let requirements: Vec<_> = REQUIREMENTS.into_iter().filter(|file| folder.has(file)).collect();
-    for file in requirements.iter().chain(&["setup.py", "setup.cfg"]) {
-        mentions += &folder.read(file).await;
+/// The build tool's wrapper, if the project has one, which needs only Java.
+fn for_java(folder: Folder<'_>, tool: &'static str, wrapper: &str, cache: &str) -> (Recipe, String) {
+    match folder.has(wrapper) {
+        // Git may have it without its mode.
+        true => (
+            Recipe {
+                other_tools: &["java"],
+                ..Recipe::new(if tool == "mvn" { "mvnw" } else { "gradlew" }, &[cache])
+            },
+            format!("sh {wrapper}"),
+        ),
+        false => (Recipe::new(tool, &[cache]), tool.to_owned()),
     }
-    let is_package =
-        project.contains_key("project") || project.contains_key("build-system") || folder.has("setup.py");
-    if !is_package && requirements.is_empty() {
-        return None;
-    }
-    let is_test = |file: &str| {
-        let name = file.rsplit('/').next().unwrap_or(file);
-        (name.starts_with("test_") && name.ends_with(".py")) || name.ends_with("_test.py")
-    };
-    // pytest runs the tests of unittest too.
-    let checks =
-        [("ruff", " check .", mentions.contains("ruff")), ("pytest", "", folder.files().any(is_test))];
-    let checks: Vec<_> = checks.into_iter().filter(|(.., is_used)| *is_used).collect();
-    let extras = project.get("project").and_then(|project| project.get("optional-dependencies"));
-    let has_extra =
-        |name: &&str| extras.and_then(Item::as_table_like).is_some_and(|table| table.contains_key(name));
-    let extras: Vec<_> = ["dev", "test", "tests"].into_iter().filter(has_extra).collect();
+}
 
-    let mut recipe;
-    let programs = if folder.has("uv.lock") {
-        recipe = Recipe::new("uv", &[".cache/uv", ".local/share/uv"]);
-        let extras: String = extras.iter().map(|extra| format!(" --extra {extra}")).collect();
-        recipe.setup.push(format!("uv sync --locked{extras}"));
-        let unlisted = checks.iter().filter(|(tool, ..)| !mentions.contains(tool));
-        recipe.setup.extend(unlisted.map(|(tool, ..)| format!("uv pip install {tool}")));
-        // uv has git ignore it in any case.
-        recipe.caches.extend(folder.ignores(".venv").await.then(|| folder.join(".venv")));
-        "uv run --no-sync ".to_owned()
-    } else {
-        recipe = Recipe::new("pip", &[".cache/pip"]);
-        let venv = if folder.ignores(".venv").await {
-            recipe.caches.push(folder.join(".venv"));
-            ".venv".to_owned()
-        } else {
-            recipe.caches.push("~/.venvs".to_owned());
-            let name = folder.join("venv").replace(|c: char| !c.is_ascii_alphanumeric(), "-");
-            format!("~/.venvs/{name}")
-        };
-        let mut wanted: Vec<_> = requirements.iter().map(|file| format!("-r {file}")).collect();
-        if is_package {
-            wanted.push(if extras.is_empty() {
-                "-e .".to_owned()
-            } else {
-                format!("-e '.[{}]'", extras.join(","))
-            });
-        }
-        wanted.extend(checks.iter().map(|(tool, ..)| (*tool).to_owned()));
-        recipe.setup = vec![
-            format!("python3 -m venv {venv}"),
-            format!("{venv}/bin/pip install --disable-pip-version-check {}", wanted.join(" ")),
-        ];
-        format!("{venv}/bin/python -m ")
+pub(super) async fn maven(folder: Folder<'_>) -> Recipe {
+    let (mut recipe, maven) = for_java(folder, "mvn", "mvnw", ".m2");
+    recipe.setup.push(format!("{maven} -B -ntp test-compile"));
+    recipe.checks.push(format!("{maven} -B -ntp test"));
+    recipe.artifacts.push(folder.join("**/target/surefire-reports/TEST-*.xml"));
+    recipe.unignored.extend((!folder.ignores("target").await).then(|| folder.join("target")));
+    recipe
+}
+
+pub(super) async fn gradle(folder: Folder<'_>) -> Recipe {
+    let (mut recipe, gradle) = for_java(folder, "gradle", "gradlew", ".gradle");
+    recipe.setup.push(format!("{gradle} --no-daemon testClasses"));
+    recipe.checks.push(format!("{gradle} --no-daemon test"));
+    recipe.artifacts.push(folder.join("**/build/test-results/**/TEST-*.xml"));
+    for name in ["build", ".gradle"] {
+        recipe.unignored.extend((!folder.ignores(name).await).then(|| folder.join(name)));
+    }
+    recipe
+}
+
+pub(super) async fn cmake(folder: Folder<'_>) -> Recipe {
+    let mut recipe = Recipe::new("cmake", &[]);
+    // A folder that git does not ignore would be in every result.
+    let build = match folder.ignores("build").await {
+        true => "build".to_owned(),
+        false => format!(
+            "~/.builds/{}",
+            folder.join("build").replace(|character: char| !character.is_ascii_alphanumeric(), "-")
+        ),
     };
-    recipe.checks =
-        checks.iter().map(|(tool, arguments, _)| format!("{programs}{tool}{arguments}")).collect();
-    Some(recipe)
+    recipe.caches.push(if build == "build" { folder.join("build") } else { "~/.builds".to_owned() });
+    recipe.setup = vec![format!("cmake -S . -B {build}"), format!("cmake --build {build}")];
+    recipe.checks.push(format!("cmake --build {build}"));
+    let lists = folder.read("CMakeLists.txt").await.to_lowercase();
+    match ["enable_testing", "ctest"].iter().any(|word| lists.contains(word)) {
+        true => recipe.checks.push(format!("ctest --test-dir {build} --output-on-failure --no-tests=error")),
+        false => recipe.guesses.push("it enables no tests, so its check only builds".to_owned()),
+    }
+    recipe
 }
 
 pub(super) fn go() -> Recipe {

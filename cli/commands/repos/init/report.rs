@@ -18,6 +18,8 @@ pub(super) struct Report {
     pub is_committed: bool,
     pub has_steps: bool,
     pub projects: Vec<Project>,
+    /// What was guessed, or found and left out.
+    pub notes: Vec<String>,
     pub repository: Option<Repository>,
     pub job: Option<Job>,
     pub declined: Vec<Rule>,
@@ -83,6 +85,7 @@ impl Report {
             "projects": self.projects.iter().map(project).collect::<Vec<_>>(),
             "repository": self.repository.as_ref().map(muster_common::json::Repository::value),
             "job": self.job.as_ref().map(Job::to_json),
+            "notes": self.notes,
             "declined": self.declined,
             "next": self.next_steps().into_iter().map(|(_, command)| command).collect::<Vec<_>>(),
         })

@@ -32,6 +32,14 @@ impl<'a> Tree<'a> {
     }
 }
 
+impl Tree<'_> {
+    /// For the readers of files that name each other.
+    pub(super) async fn file(&self, path: String) -> muster_common::Result<Option<Vec<u8>>> {
+        let top = Folder { tree: self, path: "" };
+        Ok(if top.has(&path) { Some(top.read(&path).await.into_bytes()) } else { None })
+    }
+}
+
 impl Folder<'_> {
     pub(super) fn join(&self, name: &str) -> String {
         if self.path.is_empty() { name.to_owned() } else { format!("{}/{name}", self.path) }

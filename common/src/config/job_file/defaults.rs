@@ -19,6 +19,7 @@ pub const DEFAULTS_FILE: &str = ".muster.toml";
 const DEFAULT_KEYS: &[&str] = &[
     "steps", "setup", "checks", "model", "fix", "max_cost", "max_tokens", "stall", "timeout", "env", "isolation",
     "image", "labels", "cpus", "memory", "caches",
+    "workdir", "services", "artifacts", "tools",
 ];
 
 const PROXY_VARIABLES: &[&str] = &["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"];
@@ -56,6 +57,9 @@ impl RepositoryDefaults {
                 ));
             }
         }
+        for step in options.setup.iter_mut().chain(&mut options.checks) {
+            step.workdir.clone_from(&options.workdir);
+        }
         Ok(Self(options))
     }
 
@@ -67,6 +71,9 @@ impl RepositoryDefaults {
     pub fn trial(&self, secrets: &[SecretName]) -> JobSpec {
         let mut spec = JobSpec { steps: self.0.checks.clone(), no_defaults: true, ..JobSpec::default() };
         self.fill(&mut spec, secrets);
+        if spec.steps.is_empty() && (spec.devcontainer().is_some() || !spec.services.is_empty()) {
+            spec.steps.push(crate::job::spec::Step::shell(StepKind::Command, "true".to_owned()));
+        }
         spec
     }
 
@@ -86,6 +93,16 @@ impl RepositoryDefaults {
         note("labels", add_missing(&mut spec.labels, defaults.labels.iter()));
         note("timeout", fill(&mut spec.timeout_ms, defaults.timeout.map(milliseconds)));
         note("caches", put_first(&mut spec.caches, 0, &defaults.caches));
+        note("artifacts", put_first(&mut spec.artifacts, 0, &defaults.artifacts));
+        note("tools", put_first(&mut spec.tools, 0, &defaults.tools));
+        let mut is_moved = false;
+        for step in
+            spec.steps.iter_mut().filter(|step| matches!(step.kind, StepKind::Agent | StepKind::Command))
+        {
+            is_moved |= fill(&mut step.workdir, defaults.workdir.clone());
+        }
+        note("workdir", is_moved);
+        note("services", spec.add_services(&defaults.services));
         note("setup", put_first(&mut spec.steps, 0, &defaults.setup));
         if spec.has(StepKind::Agent) || spec.has(StepKind::Check) || spec.publish.is_some() {
             let first_check = spec.steps.partition_point(|step| step.kind != StepKind::Check);
@@ -131,7 +148,7 @@ fn fill<T>(field: &mut Option<T>, default: Option<T>) -> bool {
 }
 
 /// Inserts at `place` the defaults that the list lacks.
-fn put_first<T: Clone + PartialEq>(list: &mut Vec<T>, place: usize, defaults: &[T]) -> bool {
+pub(crate) fn put_first<T: Clone + PartialEq>(list: &mut Vec<T>, place: usize, defaults: &[T]) -> bool {
     let missing: Vec<_> = defaults.iter().filter(|default| !list.contains(default)).cloned().collect();
     let is_used = !missing.is_empty();
     list.splice(place..place, missing);

@@ -3,6 +3,7 @@
 
 use super::entry::Entry;
 use super::read::{self, some_text};
+use super::services;
 use super::{MAX_VARIANTS, Model, steps};
 use crate::Result;
 use crate::agent::usage::Money;
@@ -11,8 +12,11 @@ use crate::base::wire;
 use crate::config::settings::values::{self, any_text, whole_number};
 use crate::fleet::posture::Isolation;
 use crate::job::cache::CachePath;
+use crate::job::companion::WantedCompanion;
 use crate::job::publish::PublishMode;
+use crate::job::service::Service;
 use crate::job::spec::{self, Labels, MAX_FIXES, MAX_RETRIES, Step};
+use crate::job::{artifact, step, tools};
 use crate::network::Selector;
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -43,6 +47,7 @@ pub enum Shape {
     Command,
     Commands,
     Steps,
+    Services,
     /// One value, or one for each agent.
     OneOrTable,
 }
@@ -121,6 +126,12 @@ keys! {
         setup: Vec<Step> = Commands(steps::setup), "COMMAND";
         /// Run this line with `sh -c` on the result, in a fresh tree. If it fails, so does the job
         checks: Vec<Step> = Commands(steps::checks), "COMMAND";
+        /// Start the job's own steps in this folder of the tree
+        workdir: Option<String> = One(step::workdir), "DIR";
+        /// Programs that run beside the job, on its localhost
+        services: Vec<Service> = Services(services::read);
+        /// Bring back the files that match this, from each step, as in 'test-results/**'. JUnit reports are counted
+        artifacts: Vec<String> = List(artifact::pattern), "GLOB";
         /// Let the job reach this: [METHOD,... ]HOST[:PORT][/PATH], or a host group. HOST may start with `*.`, PATH may
         /// end in `*`, and PORT is 443 unless given
         allow: Vec<Selector> = List(str::parse), "RULE|@GROUP";
@@ -157,12 +168,14 @@ keys! {
         /// sandbox: confined; container: only in a container; host: unconfined; any: the strongest that its node has
         /// [default: sandbox]
         isolation: Option<Isolation> = One(read::isolation), "ISOLATION";
-        /// Run in a container of this image, or of one built from a Dockerfile in the repository [default: the node's]
+        /// Run in a container of this image, or of a Dockerfile or devcontainer.json in the repository [default: the node's]
         image: Option<String> = One(values::job_image), "REF|./DOCKERFILE";
         /// Run only on this node
         node: Option<Name> = One(str::parse), "NAME";
         /// Run only on a node with this label
         labels: Labels = Table(any_text), "K=V";
+        /// Run only on a node that has this program of a toolchain, as in cargo or mvn
+        tools: Vec<String> = List(tools::tool), "NAME";
         /// Reserve this many CPUs, and hold the job to them
         cpus: Option<u64> = One(values::millicpus), "N";
         /// Reserve this much memory, and hold the job to it, as in 512MiB or 4GiB
@@ -183,6 +196,8 @@ keys! {
         include: Vec<String> = List(some_text), "PATH";
         /// Leave submodules empty and Git LFS files as pointers, at and beneath this path; `.` for all of them
         omit: Vec<String> = List(spec::omitted_path), "PATH";
+        /// Put this repository beside the tree, as ../NAME, for the job to read
+        with: Vec<WantedCompanion> = List(str::parse), "[NAME=]REPO[#REF]";
         /// Start in an empty folder, and bring back nothing but the log
         no_repo: bool = Switch;
         /// Start from this job's result, once it has one
@@ -206,6 +221,12 @@ impl Key {
 
     pub fn about(&self) -> String {
         self.about.concat().trim().to_owned()
+    }
+
+    /// Whether `continue` and `retry` take it. They keep the earlier job's work and its source.
+    pub fn can_change(&self) -> bool {
+        self.heading != Some("Source")
+            && !["steps", "command", "prompt", "variants", "no_defaults", "queue"].contains(&self.name)
     }
 
     pub fn has_flag(&self) -> bool {

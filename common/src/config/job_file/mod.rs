@@ -1,19 +1,23 @@
 //! What a person writes to ask for jobs: the options of `muster run`, a job file, and a repository's `.muster.toml`.
 
+mod changes;
 mod defaults;
 mod document;
 mod entry;
 mod keys;
 mod read;
 mod schema;
+mod services;
 mod specs;
 mod steps;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use defaults::put_first;
 pub use defaults::{AppliedDefaults, DEFAULTS_FILE, RepositoryDefaults};
 pub use document::MAX_FILE;
 pub use keys::{KEYS, Key, Options, Shape};
+pub use schema::Changes;
 pub use specs::MAX_VARIANTS;
 
 use crate::Error;
@@ -55,7 +59,7 @@ impl Options {
         unset(!self.agent.is_empty() || self.prompt.is_some(), &["command"]);
         unset(
             self.no_repo || self.after.is_some(),
-            &["repo", "ref", "dirty", "include", "omit", "no_repo", "after"],
+            &["repo", "ref", "dirty", "include", "omit", "with", "no_repo", "after"],
         );
         unset(self.repo.is_some() || self.r#ref.is_some() || self.dirty, &["no_repo", "after"]);
         unset(self.r#ref.is_some() || self.dirty, &["ref", "dirty"]);

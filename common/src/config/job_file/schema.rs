@@ -10,20 +10,45 @@ impl JsonSchema for Options {
     }
 
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
-        let mut properties = Map::new();
-        for key in KEYS {
-            let mut schema = of_shape(key.shape);
-            schema["description"] = key.about().into();
-            properties.insert(key.name.to_owned(), schema);
-        }
         json_schema!({
             "type": "object",
             "description": "A job of Muster. In a request, `repo` is a URL or a repository's id.",
-            "properties": properties,
+            "properties": properties(|_| true),
             "additionalProperties": false,
             "examples": [{"repo": "https://example.com/team/app.git", "command": ["make", "test"]}],
         })
     }
+}
+
+/// The keys that `continue` and `retry` take, as a request has them.
+#[derive(Default, serde::Deserialize)]
+#[serde(transparent)]
+pub struct Changes(pub Map<String, Value>);
+
+impl Changes {
+    /// As a request to the hub carries them.
+    pub fn to_json(&self) -> Option<String> {
+        (!self.0.is_empty()).then(|| Value::from(self.0.clone()).to_string())
+    }
+}
+
+impl JsonSchema for Changes {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "Changes".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({"type": "object", "properties": properties(super::Key::can_change)})
+    }
+}
+
+fn properties(is_wanted: fn(&super::Key) -> bool) -> Map<String, Value> {
+    let property = |key: &super::Key| {
+        let mut schema = of_shape(key.shape);
+        schema["description"] = key.about().into();
+        (key.name.to_owned(), schema)
+    };
+    KEYS.iter().filter(|key| is_wanted(key)).map(property).collect()
 }
 
 fn of_shape(shape: Shape) -> Value {
@@ -39,6 +64,14 @@ fn of_shape(shape: Shape) -> Value {
         Shape::Table => table,
         Shape::Commands => list_of(&command),
         Shape::OneOrTable => json!({"anyOf": [one, table]}),
+        Shape::Services => json!({"type": "object", "additionalProperties": {
+            "type": "object",
+            "properties": {
+                "command": command, "image": one, "entrypoint": command, "env": table, "ready": command, "ready_timeout": one,
+                "after": command, "cpus": one, "memory": one,
+            },
+            "additionalProperties": false,
+        }}),
         Shape::Steps => json!({"type": "array", "items": {
             "type": "object",
             "properties": {

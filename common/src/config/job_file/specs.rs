@@ -41,14 +41,21 @@ impl Options {
         #[rustfmt::skip]
         let Self {
             setup, checks, isolation, image, node, labels, cpus, memory, timeout, priority, retries, env, allow, secrets,
-            caches, fix, max_cost, max_tokens, stall, no_defaults, publish, base, allow_unpushed,
+            caches, fix, max_cost, max_tokens, stall, no_defaults, publish, base, allow_unpushed, workdir, services, artifacts, tools,
             // These make the work, and the number of jobs.
             steps: _, command: _, agent: _, prompt: _, model: _, endpoint: _, variants: _,
             // These are for whoever submits the job.
-            queue: _, repo: _, r#ref: _, dirty: _, include: _, omit: _, no_repo: _, after: _, written_at: _, agents_at: _,
+            queue: _, repo: _, r#ref: _, dirty: _, include: _, omit: _, with: _, no_repo: _, after: _, written_at: _, agents_at: _,
         } = self.clone();
         JobSpec {
-            steps: [setup, work, checks].concat(),
+            steps: [setup, work, checks]
+                .into_iter()
+                .flatten()
+                .map(|step| Step { workdir: workdir.clone(), ..step })
+                .collect(),
+            services,
+            artifacts,
+            tools,
             isolation: isolation.unwrap_or_default(),
             image,
             node,
@@ -182,6 +189,7 @@ impl Options {
             ("dirty", self.dirty),
             ("repo", self.repo.is_some() && (self.no_repo || self.after.is_some())),
             ("omit", !self.omit.is_empty() && (self.no_repo || self.after.is_some())),
+            ("with", !self.with.is_empty() && (self.no_repo || self.after.is_some())),
         ];
         let mut given = sources.iter().filter(|(_, is_given)| *is_given).map(|(key, _)| *key);
         if let (Some(one), Some(other)) = (given.next(), given.next()) {

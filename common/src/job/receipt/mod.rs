@@ -12,7 +12,9 @@ use crate::Error;
 use crate::base::ids::{CommitId, JobId, Name, RepositoryId, SecretName};
 use crate::fleet::attestation::{Evidence, Probes};
 use crate::fleet::posture::Posture;
+use crate::job::artifact::Artifact;
 use crate::job::checkpoint::EarlierAttempt;
+use crate::job::companion::Companion;
 use crate::job::report::{Ending, SideBranch};
 use crate::job::step::{Place, StepKind};
 use crate::network::{Contact, Rule};
@@ -80,6 +82,13 @@ pub struct Receipt {
     /// `None` for an unconfined job, whose traffic nobody saw.
     pub egress: Option<Egress>,
     pub secrets: Vec<SecretName>,
+    #[serde(default)]
+    pub services: Vec<ServiceRun>,
+    #[serde(default)]
+    pub artifacts: Vec<Artifact>,
+    /// The other repositories that it could read.
+    #[serde(default)]
+    pub companions: Vec<Companion>,
     pub log: LogDigest,
     pub finished_at: Timestamp,
 }
@@ -130,6 +139,17 @@ pub struct ShellUse {
     pub opened_at: Timestamp,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub confined: bool,
+    /// Set if it was a connection to this port of the job's, through `muster forward`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub port: Option<u16>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ServiceRun {
+    pub name: String,
+    pub command: Vec<String>,
+    pub image: Option<String>,
+    pub image_digest: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -137,6 +157,9 @@ pub struct Egress {
     /// With those that were added while the job ran.
     pub rules: Vec<Rule>,
     pub setup_rules: Vec<Rule>,
+    /// What its agents and checks could download from.
+    #[serde(default)]
+    pub download_rules: Vec<Rule>,
     /// What its agent steps could reach besides.
     pub agent_rules: Vec<Rule>,
     pub reached: Vec<Contact>,

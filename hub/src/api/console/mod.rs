@@ -33,6 +33,7 @@ pub(super) fn routes(hub: &Arc<Hub>) -> Router<Arc<Hub>> {
         .route("/jobs/{id}/log.txt", get(log::download))
         .route("/jobs/{id}/change.patch", get(changes::download))
         .route("/jobs/{id}/receipt.json", get(job::download_receipt))
+        .route("/jobs/{id}/artifacts/{digest}", get(job::download_artifact))
         .route("/compare", get(compare::show))
         .route("/nodes", get(nodes::list))
         .route("/nodes/{name}", get(nodes::show))

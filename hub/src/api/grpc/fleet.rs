@@ -49,6 +49,8 @@ service!(node_link_server::NodeLink, |hub, node| {
         done(hub.links.report_progress(node, report).await?);
     fn put_conversation(chunks: Streaming<ConversationChunk>) -> PutConversationResponse =
         done(hub.links.put_conversation(node, incoming(chunks)).await?);
+    fn put_artifacts(messages: Streaming<PutArtifactsRequest>) -> PutArtifactsResponse =
+        done(hub.links.put_artifacts(node, incoming(messages)).await?);
     fn fetch_conversation(attempt: Attempt) -> Outgoing<ConversationChunk> =
         outgoing(hub.links.fetch_conversation(node, attempt).await?);
     fn renew_lease(attempt: Attempt) -> RenewLeaseResponse = done(hub.links.renew_lease(node, attempt).await?);

@@ -16,6 +16,7 @@ service!(jobs_server::Jobs, |hub, caller| {
     type ReadResultStream = PackChunk;
     type ListResultPartsStream = Part;
     type ReadResultLfsStream = LfsChunk;
+    type ReadArtifactStream = ArtifactChunk;
     fn submit(request: SubmitRequest) -> Job = hub.submitter.submit(caller, request).await?.into();
     fn submit_variants(messages: Streaming<SubmitRequest>) -> Outgoing<Job> = {
         let requests = incoming(messages).take(MAX_VARIANTS as usize + 1).collect::<Result<_, _>>().await?;
@@ -36,6 +37,10 @@ service!(jobs_server::Jobs, |hub, caller| {
     fn list_result_parts(job: JobRequest) -> Outgoing<Part> = outgoing(hub.jobs.list_parts(caller, &job.id).await?);
     fn read_result_lfs(request: ReadResultLfsRequest) -> Outgoing<LfsChunk> =
         outgoing(hub.jobs.read_lfs(caller, &request.id, &request.objects).await?);
+    fn read_artifact(request: ReadArtifactRequest) -> Outgoing<ArtifactChunk> = {
+        let (_, pieces) = hub.artifacts.read(caller, &request.id, |artifact| artifact.sha256 == request.sha256, 0..u64::MAX).await?;
+        outgoing(pieces.map(|data| data.map(|data| ArtifactChunk { data })))
+    };
     fn get_egress(job: JobRequest) -> Egress = hub.jobs.egress(caller, &job.id).await?;
     fn allow_egress(request: AllowEgressRequest) -> Egress = hub.jobs.allow_egress(caller, request).await?;
     fn get_receipt(job: JobRequest) -> Receipt = Receipt { json: hub.jobs.receipt(caller, &job.id).await? };

@@ -10,15 +10,6 @@ use serde_json::{Map, Value, json};
 #[derive(Deserialize, JsonSchema)]
 pub(super) struct Nothing {}
 
-/// An amount as a number, or as the command line takes it.
-#[derive(Deserialize, JsonSchema)]
-#[serde(untagged)]
-#[schemars(inline)]
-pub(super) enum Amount {
-    Number(serde_json::Number),
-    Text(String),
-}
-
 /// Reads a field as the command line reads its flag.
 pub(super) fn parsed<T>(
     name: &str,
@@ -26,15 +17,6 @@ pub(super) fn parsed<T>(
     parse: impl Fn(&str) -> Result<T>,
 ) -> Result<Option<T>> {
     given.map(|given| parse(&given.to_string())).transpose().map_err(|fault| fault.about(name).in_field(name))
-}
-
-impl std::fmt::Display for Amount {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Number(number) => number.fmt(out),
-            Self::Text(text) => text.fmt(out),
-        }
-    }
 }
 
 pub(super) fn properties(schema: &Value) -> impl Iterator<Item = (&String, &Value)> {
@@ -76,7 +58,12 @@ pub(super) fn check(schema: &Value, given: &Map<String, Value>) -> Result<()> {
     for (name, kind) in properties(schema) {
         let is_required = schema["required"].as_array().is_some_and(|names| names.contains(&json!(name)));
         let fault = match given.get(name) {
-            Some(value) if !admits(kind, value) => "must be",
+            Some(value)
+                if !admits(kind, value)
+                    && !(value.is_null() && kind["default"].is_null() && !is_required) =>
+            {
+                "must be"
+            }
             None if is_required => "is missing; it must be",
             _ => continue,
         };

@@ -1,14 +1,14 @@
 //! The routes that read a job or act on one.
 
 use super::call::Call;
-use super::fields::{Amount, Nothing, parsed};
+use super::fields::Nothing;
 use super::reply::{self, Reply};
 use super::route::{Media, Route};
 use crate::access::Items;
-use muster_common::base::ids::Name;
 use muster_common::base::wire;
-use muster_common::config::settings::values;
+use muster_common::config::job_file::Changes;
 use muster_common::fleet::role::Role::{Submitter, Viewer};
+use muster_common::job::artifact::{Artifact, ArtifactKind};
 use muster_common::job::publish::PublishMode;
 use muster_common::job::{Job, JobState, receipt};
 use muster_common::{Result, json};
@@ -39,6 +39,16 @@ pub(super) fn routes() -> Vec<Route> {
         ),
         Route::new("GET /jobs/{id}/patch", "get_patch", Viewer, "Read its change as a patch", patch)
             .media(Media::Text),
+        Route::new("GET /jobs/{id}/artifact", "get_artifact", Viewer, "Read one of its artifacts", artifact)
+            .media(Media::Bytes),
+        Route::new(
+            "GET /jobs/{id}/service-log",
+            "get_service_log",
+            Viewer,
+            "Read a service's output",
+            service_log,
+        )
+        .media(Media::Text),
         Route::new(
             "GET /jobs/{id}/why",
             "explain_job",
@@ -181,6 +191,39 @@ async fn patch(call: Call, _: Nothing) -> Result<Reply<String>> {
     reply::pieces(reply::TEXT, diff(call, DiffFormat::Unspecified).await?.map(|chunk| Ok(chunk?.text))).await
 }
 
+#[derive(Deserialize, JsonSchema)]
+struct ArtifactPath {
+    /// As in the job's `artifacts`.
+    path: String,
+}
+
+async fn artifact(call: Call, ArtifactPath { path }: ArtifactPath) -> Result<Reply<String>> {
+    let is_wanted = |artifact: &Artifact| artifact.kind == ArtifactKind::File && artifact.path == path;
+    reply::pieces(
+        reply::BYTES,
+        call.hub.artifacts.read(&call.caller, &call.id, is_wanted, 0..u64::MAX).await?.1,
+    )
+    .await
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct ServiceName {
+    name: String,
+    /// Read that of the service which ran for the latest round of checks.
+    #[serde(default)]
+    checks: bool,
+}
+
+async fn service_log(call: Call, ServiceName { name, checks }: ServiceName) -> Result<Reply<String>> {
+    let kind = if checks { ArtifactKind::ServiceLogOfChecks } else { ArtifactKind::ServiceLog };
+    let is_wanted = |artifact: &Artifact| artifact.kind == kind && artifact.path == name;
+    reply::pieces(
+        reply::TEXT,
+        call.hub.artifacts.read(&call.caller, &call.id, is_wanted, 0..u64::MAX).await?.1,
+    )
+    .await
+}
+
 async fn receipt(call: Call, _: Nothing) -> Result<Reply<receipt::Envelope>> {
     Reply::from(reply::json_text(receipt::printed(&call.hub.jobs.receipt(&call.caller, &call.id).await?)?))
 }
@@ -208,13 +251,18 @@ struct Retry {
     /// Do not go on from a lost job's checkpoint
     #[serde(default)]
     afresh: bool,
+    #[serde(flatten)]
+    changes: Changes,
 }
 
 async fn retry(
     Call { hub, caller, id, request_key }: Call,
-    Retry { queue, afresh }: Retry,
+    Retry { queue, afresh, changes }: Retry,
 ) -> Result<Reply<json::Job>> {
-    job(hub.submitter.retry(&caller, proto::RetryRequest { id, request_key, queue, afresh }).await?)
+    job(hub
+        .submitter
+        .retry(&caller, proto::RetryRequest { id, request_key, queue, afresh, changes: changes.to_json() })
+        .await?)
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -226,16 +274,10 @@ struct FollowUp {
     from_pr: bool,
     /// Merge the target branch, and hand the agent the conflicts
     update: bool,
-    model: Option<String>,
-    fix: Option<u32>,
-    /// In dollars
-    max_cost: Option<Amount>,
-    max_tokens: Option<Amount>,
-    /// As in 90s or 2h
-    timeout: Option<String>,
-    node: Option<String>,
-    /// Wait even if no enrolled node could take the job
+    /// Wait even if no enrolled node could take the job.
     queue: bool,
+    #[serde(flatten)]
+    changes: Changes,
 }
 
 async fn follow_up(call: Call, asked: FollowUp) -> Result<Reply<json::Job>> {
@@ -244,15 +286,10 @@ async fn follow_up(call: Call, asked: FollowUp) -> Result<Reply<json::Job>> {
         prompt: asked.prompt.unwrap_or_default(),
         request_key: call.request_key,
         queue: asked.queue,
-        model: asked.model,
-        fix: asked.fix,
-        max_cost: parsed("max_cost", asked.max_cost, values::cost)?.map(|cost| cost.0),
-        max_tokens: parsed("max_tokens", asked.max_tokens, values::tokens)?,
-        timeout_ms: parsed("timeout", asked.timeout, values::duration)?
-            .map(|timeout| timeout.as_millis() as u64),
-        node: parsed("node", asked.node, str::parse::<Name>)?.map(String::from),
         from_pr: asked.from_pr,
         update: asked.update,
+        changes: asked.changes.to_json(),
+        ..Default::default()
     };
     job(call.hub.submitter.continue_job(&call.caller, request).await?)
 }

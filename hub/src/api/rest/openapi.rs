@@ -56,6 +56,7 @@ fn operation(route: &Route, schemas: &mut SchemaGenerator) -> Value {
         Media::Json => json!({JSON: {"schema": answer}}),
         Media::Feed => json!({JSON: {"schema": answer}, LINES: {"schema": answer["items"]}}),
         Media::Text => json!({TEXT: {"schema": answer}}),
+        Media::Bytes => json!({super::reply::BYTES: {}}),
     };
     let mut responses = json!({"200": {"description": "Done", "content": content}});
     for (_, status, _) in STATUSES {

@@ -16,6 +16,7 @@ pub(super) const JSON: &str = "application/json";
 pub(super) const LINES: &str = "application/x-ndjson";
 pub(super) const TEXT: &str = "text/plain";
 /// A quiet stream gets an empty line this often, so that no proxy closes it and a reader who has gone is noticed.
+pub(super) const BYTES: &str = "application/octet-stream";
 const HEARTBEAT: Duration = Duration::from_secs(15);
 
 /// The last stands for every other kind.

@@ -27,6 +27,7 @@ pub(super) enum Media {
     /// An array or, with `follow`, one item on each line.
     Feed,
     Text,
+    Bytes,
 }
 
 pub(super) struct Route {

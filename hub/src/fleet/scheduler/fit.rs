@@ -28,6 +28,7 @@ pub(crate) struct Needs {
     pub has_agent: bool,
     pub has_own_image: bool,
     pub agents: AgentNeeds,
+    pub tools: BTreeSet<String>,
     pub features: Features,
 }
 
@@ -82,11 +83,14 @@ impl Needs {
         secrets: &SecretNeeds,
         agents: &AgentNeeds,
     ) -> Self {
+        let cpus = || spec.services.iter().filter_map(|service| service.millicpus).chain(spec.millicpus);
+        let memory =
+            || spec.services.iter().filter_map(|service| service.memory_bytes).chain(spec.memory_bytes);
         let wanted = [
-            (spec.image.is_some() || spec.isolation == Isolation::Container, Capability::Container),
+            (spec.needs_container() || spec.isolation == Isolation::Container, Capability::Container),
             (!spec.allow.is_empty() || secrets.need_proxy, Capability::NetworkIsolation),
-            (spec.millicpus.is_some(), Capability::CpuLimit),
-            (spec.memory_bytes.is_some(), Capability::MemoryLimit),
+            (cpus().next().is_some(), Capability::CpuLimit),
+            (memory().next().is_some(), Capability::MemoryLimit),
         ];
         Self {
             priority: spec.priority,
@@ -104,11 +108,13 @@ impl Needs {
             has_agent: spec.has(StepKind::Agent),
             has_own_image: spec.image.is_some(),
             agents: agents.clone(),
+            // No node can look into a job's own image beforehand.
+            tools: if spec.image.is_some() { BTreeSet::new() } else { spec.needed_tools() },
             features: Features::new(),
             demand: Resources {
                 slots: 1,
-                millicpus: spec.millicpus.unwrap_or(0),
-                memory_bytes: spec.memory_bytes.unwrap_or(0),
+                millicpus: cpus().fold(0, u64::saturating_add),
+                memory_bytes: memory().fold(0, u64::saturating_add),
             },
         }
     }
@@ -147,6 +153,7 @@ pub(crate) enum Obstacle {
     LacksLabel(String, String),
     LacksSecret(SecretName),
     LacksAgent(Program, Place),
+    LacksTool(String, Place),
     WouldExposeSecrets(String),
     TooFewCpus {
         has: u64,
@@ -224,23 +231,25 @@ impl fmt::Display for Obstacle {
                 write!(out, "runs a version of Muster that is too old to {}; upgrade it", feature.purpose())
             }
             Self::LacksSecret(name) => write!(out, "does not keep the secret {name}"),
-            Self::LacksAgent(Program { agent, name, .. }, place) => match place {
-                Place::Container => write!(
+            Self::LacksAgent(Program { agent, name, .. }, place) => {
+                let (whose, how) = match place {
+                    Place::Container => ("in its image or on its host", format!(", or give {image}")),
+                    Place::HostSandbox => ("in its sandbox", String::new()),
+                    Place::Unconfined => ("on its host", String::new()),
+                };
+                write!(
                     out,
-                    "has no {agent} in its image; put `{name}` in that and restart the node, or give {image}"
-                ),
-                Place::HostSandbox => write!(
-                    out,
-                    "has no {agent} in its sandbox; install `{name}` on its PATH, name its folder in `toolchains` \
-                     if that lies in a home, and restart the node"
-                ),
-                Place::Unconfined => {
-                    write!(
-                        out,
-                        "has no {agent} on its host; install `{name}` on its PATH and restart the node"
-                    )
-                }
-            },
+                    "has no {agent} {whose}; install `{name}` on its PATH or in ~/.local/bin, and restart the node{how}"
+                )
+            }
+            Self::LacksTool(name, Place::Container) => {
+                write!(out, "has no `{name}` in its image; put it there, or give {image}")
+            }
+            Self::LacksTool(name, place) => write!(
+                out,
+                "has no `{name}` {}; install it and restart the node, or see `muster doctor`",
+                if *place == Place::Unconfined { "on its host" } else { "in its sandbox" }
+            ),
             Self::WouldExposeSecrets(person) => {
                 write!(out, "lets {person} run unconfined, who may not use this job's secrets")
             }
@@ -275,6 +284,8 @@ pub(super) fn mismatches(needs: &Needs, offer: &Offer) -> Vec<Obstacle> {
         found.push(Obstacle::NoSandbox(offer.no_sandbox.clone()));
     } else {
         found.extend(missing_agents(needs, offer));
+        let (place, programs) = programs_of(offer, is_confined);
+        found.extend(needs.tools.difference(programs).map(|tool| Obstacle::LacksTool(tool.clone(), place)));
     }
     if (!is_confined || needs.has_host_step) && !offer.allow_host.allows(&needs.submitter, needs.is_admin) {
         found.push(Obstacle::MayNotRunUnconfined(needs.submitter.clone()));
@@ -301,18 +312,22 @@ pub(super) fn mismatches(needs: &Needs, offer: &Offer) -> Vec<Obstacle> {
     found
 }
 
+/// Where a step runs on that node, and the programs that it finds there.
+fn programs_of(offer: &Offer, is_confined: bool) -> (Place, &BTreeSet<String>) {
+    match is_confined {
+        false => (Place::Unconfined, &offer.host_programs),
+        true if offer.capabilities.contains(&Capability::Container) => (Place::Container, &offer.programs),
+        true => (Place::HostSandbox, &offer.programs),
+    }
+}
+
 fn missing_agents<'a>(needs: &'a Needs, offer: &'a Offer) -> impl Iterator<Item = Obstacle> + 'a {
     needs.agents.programs.iter().filter_map(|program| {
-        let (place, found) = if program.on_host || !needs.runs_confined_on(offer) {
-            (Place::Unconfined, &offer.host_programs)
-        } else if needs.has_own_image {
-            return None;
-        } else if offer.capabilities.contains(&Capability::Container) {
-            (Place::Container, &offer.programs)
-        } else {
-            (Place::HostSandbox, &offer.programs)
-        };
-        (!found.contains(&program.name)).then(|| Obstacle::LacksAgent(program.clone(), place))
+        let is_confined = !program.on_host && needs.runs_confined_on(offer);
+        let (place, found) = programs_of(offer, is_confined);
+        // The job's own image may have the agent.
+        let may_be_there = found.contains(&program.name) || (is_confined && needs.has_own_image);
+        (!may_be_there).then(|| Obstacle::LacksAgent(program.clone(), place))
     })
 }
 

@@ -397,6 +397,7 @@ impl World {
             finished_at: None,
             exit_code: None,
             usage: Usage::default(),
+            tests: None,
         });
         run.usage.count(Some("dear"), Tokens { output: tokens, ..Tokens::default() });
         progress.runs.push(Run { finished_at: park.map(|_| self.now), ..run });

@@ -7,6 +7,7 @@ use crate::jobs::Submitter;
 use crate::jobs::submit::Retry;
 use muster_common::Error;
 use muster_common::Wording;
+use muster_common::config::job_file::Options;
 use muster_common::job::spec::JobSpec;
 use muster_common::job::spec::{GitIdentity, Source};
 use muster_common::job::{Job, JobState};
@@ -64,8 +65,16 @@ impl Submitter {
             );
         }
         let spec = JobSpec { ask_timeout_ms: None, publish, ..self.spec_to_reuse(caller, &record)? };
+        let spec = Options::of_changes(request.changes.as_deref())?.change(spec)?;
+        // A checkpoint says where it stands by the numbers of the steps, and holds one agent's conversation.
+        let outline = |spec: &JobSpec| {
+            Vec::from_iter(spec.steps.iter().map(|step| (step.kind, step.name(), step.workdir.clone())))
+        };
         let may_read_work = job.secret_found().is_none() || caller.may(Action::ReadResultWithSecret, job);
-        let from_checkpoint = job.state == JobState::Lost && !request.afresh && may_read_work;
+        let from_checkpoint = job.state == JobState::Lost
+            && !request.afresh
+            && may_read_work
+            && outline(&spec) == outline(&job.spec);
         Ok((spec, Some(Retry { of: record.into(), from_checkpoint })))
     }
 

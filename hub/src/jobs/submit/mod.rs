@@ -32,6 +32,7 @@ use muster_common::config::job_file::AppliedDefaults;
 use muster_common::config::settings::Settings;
 use muster_common::job::Job;
 use muster_common::job::spec::{JobSpec, StepKind};
+use muster_common::job::spec::{Source, SourceManifest};
 use muster_common::require;
 use std::sync::Arc;
 
@@ -153,20 +154,22 @@ impl Submitter {
             let repository = self.repositories.usable_repository(caller, source.repository.as_str()).await?;
             manifest = Some(self.repositories.manifest(source).await?);
             let is_new = retry.is_none() && !spec.stays_on_branch();
-            if let Some(request) = spec.publish.as_mut().filter(|_| is_new) {
+            if let Some(request) = spec.publish.as_mut().filter(|request| is_new || request.base.is_none()) {
                 self.publisher.check_publishing(&repository, source, request).await?;
             }
             defaults = repository.defaults;
             self.repositories.check_whole(source).await?;
         }
-        let filled = self.fill_defaults(caller, &mut spec).await?;
+        let mut filled = self.fill_defaults(caller, &mut spec).await?;
+        let may_build = defaults.as_ref().is_some_and(|defaults| defaults.allow_build);
+        let applied = self.apply_image(&mut spec, may_build, &mut filled).await;
+        applied.map_err(|refusal| explain_refusal(&filled, refusal))?;
         require_source(
             &spec,
             spec.has(StepKind::Check),
             "checks run on the job's result commit, so they need a repository",
         )?;
-        let may_build = defaults.as_ref().is_some_and(|defaults| defaults.allow_build);
-        self.check_build(&spec, may_build).await.map_err(|refusal| explain_refusal(&filled, refusal))?;
+
         require_source(&spec, !spec.caches.is_empty(), "a cache belongs to a repository")?;
         require_source(&spec, spec.publish.is_some(), "a job without a repository has nothing to publish")?;
         let merged = match earlier.as_ref().zip(spec.revision.as_ref()) {
@@ -177,6 +180,7 @@ impl Submitter {
         let (mut grant, secret_needs, agent_needs) =
             granted.map_err(|refusal| explain_refusal(&filled, refusal))?;
         grant.warnings.extend(filled.warnings.clone());
+        grant.companions = self.manifests_of_companions(caller, &spec).await?;
         let origin =
             retry.as_ref().map(|retry| &*retry.of).or(earlier.as_ref().filter(|_| spec.stays_on_branch()));
         if let Some(job) = origin
@@ -208,6 +212,21 @@ impl Submitter {
             queue,
         };
         Ok(Prepared { submission, earlier, filled })
+    }
+
+    /// The caller must be one who may use each of those repositories.
+    async fn manifests_of_companions(
+        &self,
+        caller: &Actor,
+        spec: &JobSpec,
+    ) -> Result<Vec<SourceManifest>, Error> {
+        let mut manifests = Vec::new();
+        for source in spec.source.iter().flat_map(Source::of_companions) {
+            self.repositories.usable_repository(caller, source.repository.as_str()).await?;
+            manifests.push(self.repositories.manifest(&source).await?);
+            self.repositories.check_whole(&source).await?;
+        }
+        Ok(manifests)
     }
 
     /// Refuses what [`Self::store_job`] would, and stores nothing.

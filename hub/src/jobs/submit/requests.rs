@@ -8,6 +8,7 @@ use muster_common::base::ids::SecretName;
 use muster_common::base::text::count;
 use muster_common::base::wire;
 use muster_common::config::job_file::MAX_VARIANTS;
+use muster_common::config::job_file::Options;
 use muster_common::job::Job;
 use muster_common::{Result, require};
 use muster_proto::v1::{ContinueRequest, RetryRequest, SubmitRequest};
@@ -86,7 +87,10 @@ impl Submitter {
     ) -> Result<Job> {
         let (key, queue) = (RequestKey::new(caller, &request.request_key, &request), request.queue);
         let target = AuditTarget::named(&key.id).with("of", valid_id(&request.id));
-        let spec = async { Ok((Box::pin(self.continuation(caller, request)).await?, None)) };
+        let spec = async {
+            let changes = Options::of_changes(request.changes.as_deref())?;
+            Ok((changes.change(Box::pin(self.continuation(caller, request)).await?)?, None))
+        };
         caller.audited(Action::ContinueJob, target, Box::pin(self.accept(caller, key, queue, spec))).await
     }
 }

@@ -7,7 +7,9 @@ use muster_common::base::ids::{self, CommitId, JobId, RepositoryId};
 use muster_common::config::job_file::Options;
 use muster_common::git::url;
 use muster_common::job::Job;
+use muster_common::job::companion::{Companion, MAX_COMPANIONS, WantedCompanion};
 use muster_common::job::spec::{GitIdentity, Source};
+use muster_common::require;
 use muster_common::{Error, Result};
 use muster_proto::v1::open_request::Identity;
 use muster_proto::v1::{self as proto, SubmitRequest};
@@ -52,6 +54,12 @@ impl Task {
         options.specs()?;
         let reference = options.r#ref.clone();
         let start = match options.repo.as_deref().map(|given| (given, given.parse::<RepositoryId>())) {
+            None if !options.with.is_empty() => {
+                return Err(mistake(
+                    "repo",
+                    "`with` needs a repository for the job's own tree; give its URL or id",
+                ));
+            }
             None if reference.is_some() || !options.omit.is_empty() => {
                 return Err(mistake("repo", "`ref` and `omit` need a repository; give its URL or id"));
             }
@@ -146,7 +154,33 @@ impl Submitter {
         };
         let in_repo = |fault: Error| if fault.field().is_none() { fault.in_field("repo") } else { fault };
         let Fetched { repository, commit, refs } = fetched.map_err(in_repo)?;
-        Ok(Some(Source { repository, commit, snapshot: None, author, omit, refs }))
+        let companions =
+            Box::pin(self.companions(caller, &options.with)).await.map_err(|fault| fault.in_field("with"))?;
+        Ok(Some(Source { repository, commit, snapshot: None, author, omit, refs, companions }))
+    }
+
+    async fn companions(&self, caller: &Actor, wanted: &[WantedCompanion]) -> Result<Vec<Companion>> {
+        require!(
+            wanted.len() <= MAX_COMPANIONS,
+            "a job has at most {MAX_COMPANIONS} repositories beside its tree"
+        );
+        let mut companions = Vec::new();
+        for one in wanted {
+            let commit = one.reference.as_ref().and_then(|commit| commit.parse().ok());
+            let (repository, commit) = match one.repo.parse::<RepositoryId>().ok().zip(commit) {
+                Some(known) => known,
+                None => {
+                    let fault =
+                        "give an https or ssh URL, or a repository's id with `#` and a full commit id";
+                    url::check_fetchable(&one.repo).map_err(|_| mistake("with", fault))?;
+                    let fetched =
+                        self.repositories.fetch(caller, &one.repo, one.reference.as_deref(), &[]).await?;
+                    (fetched.repository, fetched.commit)
+                }
+            };
+            companions.push(one.at(&one.repo, repository, commit));
+        }
+        Ok(companions)
     }
 
     /// Where the job that was made with this key started. The branch may have moved since, and a repeat must not.

@@ -92,16 +92,21 @@ impl NodeLinks {
         authorize(caller, Action::RunAttempts, Resource::Hub)?;
         let record =
             self.assigned(&caller.name, &wire::required(request.attempt, "attempt")?.try_into()?).await?;
-        let (Some(source), Some(manifest)) = (&record.job.spec.source, &record.manifest) else {
-            return Err(Error::refused("the job has no repository"));
-        };
+        let (repository, manifest) = record.source_of(request.repository.as_deref())?;
         let packs = if request.inherited {
             record.starting_point().into_iter().map(|start| start.pack).collect()
         } else if request.snapshot {
-            source.snapshot.iter().map(|snapshot| snapshot.pack.clone()).collect()
+            record
+                .job
+                .spec
+                .source
+                .iter()
+                .flat_map(|source| &source.snapshot)
+                .map(|snapshot| snapshot.pack.clone())
+                .collect()
         } else {
             let after = wire::parse_optional(request.after)?;
-            self.repositories.shared_packs_after(&source.repository, after.as_ref(), &manifest.pack).await?
+            self.repositories.shared_packs_after(repository, after.as_ref(), &manifest.pack).await?
         };
         let links = self.clone();
         caller.stream(async_stream::try_stream! {
@@ -120,7 +125,7 @@ impl NodeLinks {
         request: proto::LfsRequest,
     ) -> Result<Items<proto::LfsChunk>, Error> {
         authorize(caller, Action::RunAttempts, Resource::Hub)?;
-        let repository = self.repository_of(&caller.name, request.attempt).await?;
+        let repository = self.repository_of(&caller.name, request.attempt, request.repository).await?;
         caller
             .stream(self.repositories.lfs_chunks(repository, submodules_and_lfs::lfs_ids(&request.objects)?))
     }
@@ -132,7 +137,7 @@ impl NodeLinks {
     ) -> Result<proto::FindLfsResponse, Error> {
         authorize(caller, Action::RunAttempts, Resource::Hub)?;
         let (repository, mut objects) =
-            (self.repository_of(&caller.name, request.attempt).await?, Vec::new());
+            (self.repository_of(&caller.name, request.attempt, request.repository).await?, Vec::new());
         for object in submodules_and_lfs::lfs_ids(&request.objects)? {
             if self.repositories.has_lfs(&repository, &object).await? {
                 objects.push(object.into());
@@ -148,7 +153,7 @@ impl NodeLinks {
     ) -> Result<(), Error> {
         authorize(caller, Action::RunAttempts, Resource::Hub)?;
         let first = messages.try_next().await?.unwrap_or_default();
-        let repository = self.repository_of(&caller.name, first.attempt).await?;
+        let repository = self.repository_of(&caller.name, first.attempt, None).await?;
         let chunks = messages.map(|message| Ok(message?.chunk.unwrap_or_default()));
         self.repositories.receive_lfs(&repository, chunks).await?;
         Ok(())

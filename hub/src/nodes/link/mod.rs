@@ -1,5 +1,6 @@
 //! What nodes say to the links: each one's stream, and its calls about the attempts that it was given.
 
+mod artifacts;
 mod calls;
 mod checkpoints;
 mod conversations;
@@ -125,9 +126,10 @@ impl NodeLinks {
         &self,
         node: &Name,
         attempt: Option<proto::Attempt>,
+        asked: Option<String>,
     ) -> Result<RepositoryId, Error> {
         let (record, _) =
             self.attempt_awaiting_report(node, &wire::required(attempt, "attempt")?.try_into()?).await?;
-        Ok(wire::required(record.job.spec.source.as_ref(), "repository")?.repository.clone())
+        Ok(record.source_of(asked.as_deref())?.0.clone())
     }
 }

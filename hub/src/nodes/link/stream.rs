@@ -172,7 +172,13 @@ impl Link {
         let nonce = hex::encode(keys::random_secret::<16>().map_err(StoreError::failed)?);
         self.nonce = Some(nonce.clone());
         let programs = wire::strings(
-            self.links.settings.agents.all().map(|agent| &agent.program).collect::<BTreeSet<_>>(),
+            self.links
+                .settings
+                .agents
+                .all()
+                .map(|agent| agent.program.as_str())
+                .chain(muster_common::job::tools::TOOLS)
+                .collect::<BTreeSet<_>>(),
         );
         self.send(hub_message::Message::Challenge(proto::Challenge { nonce, programs })).await
     }

@@ -39,6 +39,10 @@ impl Key {
         Self::spread("conversations", &random_id())
     }
 
+    pub(crate) fn new_artifact() -> Self {
+        Self::spread("artifacts", &random_id())
+    }
+
     pub(crate) fn new_lfs_object() -> Self {
         Self::spread("lfs", &random_id())
     }
@@ -61,7 +65,7 @@ pub(crate) struct Blobs {
     bucket: Option<Bucket>,
 }
 
-type Reader = Box<dyn AsyncRead + Send + Unpin>;
+pub(crate) type Reader = Box<dyn AsyncRead + Send + Unpin>;
 
 impl Blobs {
     pub(crate) fn open(folder: &Path, bucket: Option<&str>) -> anyhow::Result<Self> {

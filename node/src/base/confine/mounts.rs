@@ -2,7 +2,9 @@
 
 use super::{Mount, NamespacePlan};
 use anyhow::{Context, Result, ensure};
+use rustix::fs::CWD;
 use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
+use rustix::mount::{MoveMountFlags, OpenTreeFlags};
 use std::ffi::{CStr, CString};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;
@@ -54,6 +56,10 @@ pub(super) fn build_root(plan: &NamespacePlan) -> Result<()> {
             None => {}
         }
     }
+    if plan.root.join("var").is_dir() {
+        // It is there already if the node's owner has shown jobs something beneath it.
+        let _ = symlink("../run", plan.root.join("var/run"));
+    }
     build_devices(&plan.root.join("dev"), plan.limits.memory_bytes.min(MAX_SHARED_MEMORY))?;
     fs::create_dir(plan.root.join("proc"))?;
     mount::mount(
@@ -81,6 +87,19 @@ fn bind(mount: &Mount, target: &Path) -> Result<()> {
     }
     if mount.source.is_dir() {
         fs::create_dir_all(target)?;
+    } else if target.is_symlink() {
+        // As /etc/resolv.conf often is. An ordinary mount would land where the link leads.
+        let copy = mount::open_tree(
+            CWD,
+            &mount.source,
+            OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC,
+        )?;
+        mount::move_mount(copy, "", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+        return Ok(restrict(
+            target,
+            libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV,
+            0,
+        )?);
     } else if !target.exists() {
         target.parent().map_or(Ok(()), fs::create_dir_all)?;
         fs::write(target, "")?;

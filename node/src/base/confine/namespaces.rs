@@ -5,13 +5,17 @@ use anyhow::{Context, Result};
 use rustix::process::{self, DumpableBehavior, Pid, Signal, WaitOptions};
 use rustix::process::{Resource, Rlimit};
 use rustix::thread::{CapabilitySet, UnshareFlags};
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use std::fs;
 use std::io;
 use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 
 /// Returns in a new process, which is PID 1 of the sandbox and has no privilege. The calling process, which must
 /// have one thread, stays outside and exits when that one does.
-pub(crate) fn enter_namespaces(plan: &NamespacePlan) -> Result<()> {
+///
+/// With `neighbour`, a socket of another sandbox, it shares that one's network.
+pub(crate) fn enter_namespaces(plan: &NamespacePlan, neighbour: Option<OwnedFd>) -> Result<()> {
     for file in &plan.cgroups {
         fs::write(file, "0")
             .with_context(|| format!("cannot join the cgroup {}; set `cgroups = false`", file.display()))?;
@@ -19,21 +23,26 @@ pub(crate) fn enter_namespaces(plan: &NamespacePlan) -> Result<()> {
     // An ordinary user needs the user namespace in order to mount. Root mounts first, while it can still reach
     // the node's folders, and then becomes an ordinary user itself.
     let is_root = User::current().is_root();
+    let has_own_network = neighbour.is_none();
+    if let Some(socket) = neighbour {
+        join_network(&socket, is_root).context("cannot join the network of the job's services")?;
+    }
     if !is_root {
         enter_user_namespace(plan.user).map_err(denied)?;
     }
-    let others = UnshareFlags::NEWNS
-        | UnshareFlags::NEWPID
-        | UnshareFlags::NEWNET
-        | UnshareFlags::NEWIPC
-        | UnshareFlags::NEWUTS;
+    let mut others = UnshareFlags::NEWNS | UnshareFlags::NEWPID | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS;
+    others.set(UnshareFlags::NEWNET, has_own_network);
     unshare(others).map_err(denied)?;
     fork_and_wait()?;
 
     mounts::make_private().map_err(denied)?;
     mounts::build_root(plan).context("cannot build the sandbox's file system")?;
-    rustix::system::sethostname(b"muster")?;
-    raise_loopback().context("cannot bring up the sandbox's loopback interface")?;
+    rustix::system::sethostname(crate::base::sandbox_dir::HOST_NAME.as_bytes())?;
+    if has_own_network {
+        raise_loopback().context("cannot bring up the sandbox's loopback interface")?;
+        // The name server needs its port. Where /proc/sys is read-only, the canary shows that there is none.
+        let _ = fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
+    }
     if is_root {
         privileges::switch_user(plan.user)?;
         // A change of user makes /proc/self root's, and the maps are written there.
@@ -47,6 +56,23 @@ pub(crate) fn enter_namespaces(plan: &NamespacePlan) -> Result<()> {
     privileges::keep_capabilities(CapabilitySet::empty())?;
     privileges::deny_shared_kernel_services()?;
     Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?)
+}
+
+fn join_network(socket: &OwnedFd, is_root: bool) -> io::Result<()> {
+    const NAMESPACE_OF_SOCKET: u32 = 0x894c;
+    const OWNER_OF_NAMESPACE: u32 = 0xb701;
+    // SAFETY: both requests take no argument, and return a new descriptor.
+    let ask = |of: &OwnedFd, request: u32| match unsafe { libc::ioctl(of.as_raw_fd(), request as _) } {
+        ..0 => Err(io::Error::last_os_error()),
+        // SAFETY: nothing else owns that descriptor.
+        new => Ok(unsafe { OwnedFd::from_raw_fd(new) }),
+    };
+    let network = ask(socket, NAMESPACE_OF_SOCKET)?;
+    if !is_root {
+        // An ordinary user has rights over that network only inside the user namespace that owns it.
+        move_into_link_name_space(ask(&network, OWNER_OF_NAMESPACE)?.as_fd(), Some(LinkNameSpaceType::User))?;
+    }
+    Ok(move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network))?)
 }
 
 fn unshare(flags: UnshareFlags) -> io::Result<()> {

@@ -22,7 +22,7 @@ pub(crate) fn landlock_abi() -> Result<u32> {
     bail!(NO_SANDBOX)
 }
 
-pub(crate) fn enter_namespaces(_: &NamespacePlan) -> Result<()> {
+pub(crate) fn enter_namespaces(_: &NamespacePlan, _: Option<std::os::fd::OwnedFd>) -> Result<()> {
     bail!(NO_SANDBOX)
 }
 

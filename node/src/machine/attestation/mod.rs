@@ -55,8 +55,11 @@ async fn attest(attester: &Attester, challenge: &Challenge, baseline: Option<&Ev
 
 /// How `found` falls short of `attested`, if it does.
 pub(crate) fn shortfall(attested: &Probes, found: &Probes) -> Option<String> {
+    // The two that need a proxy are tried only by the canary's own step, and the hub judges them.
     let required =
-        attested.iter().filter(|(probe, outcome)| **outcome == Outcome::Denied || **probe == Probe::OwnFiles);
+        attested.iter().filter(|(probe, _)| ![Probe::AllowedHost, Probe::OtherHost].contains(probe));
+    let required =
+        required.filter(|(probe, outcome)| **outcome == Outcome::Denied || **probe == Probe::OwnFiles);
     let lost = wire::strings(
         required.filter(|(probe, outcome)| found.get(probe) != Some(outcome)).map(|(probe, _)| probe),
     );
@@ -85,7 +88,8 @@ async fn collect_evidence(attester: &Attester, posture: Posture, challenge: &Cha
         policy_digest: None,
         limited_by: None,
         programs: Default::default(),
-        host_programs: crate::machine::doctor::on_path(&challenge.programs),
+        host_programs: &crate::machine::doctor::on_path(&challenge.programs)
+            | &attester.sandboxes.agents.installed(&challenge.programs),
     };
     if let Err(error) = run_canary(attester, &challenge.programs, &mut evidence).await {
         let suspects =
@@ -103,9 +107,13 @@ async fn run_canary(attester: &Attester, programs: &[String], evidence: &mut Evi
         // The helper that collects a job's work needs it too, and that runs beside the daemon.
         crate::base::confine::landlock_abi()?;
     }
+    if posture.is_confined() {
+        attester.sandboxes.agents.refresh(programs.to_vec()).await;
+    }
     let mut helper_job = HelperJob::prepare(&attester.sandboxes, posture).await?;
     evidence.image_digest = helper_job.platform.image_digest.clone();
     let probe_targets = ProbeTargets::create(&helper_job.sandbox, helper_job.limits)?;
+    helper_job.allowed_port = Some(probe_targets.targets.allowed_port);
     let report = helper_job
         .run(&["canary", &serde_json::to_string(&probe_targets.targets)?, &serde_json::to_string(programs)?])
         .await;

@@ -14,6 +14,7 @@ use std::os::unix::net::UnixListener;
 pub(crate) struct ProbeTargets {
     pub targets: Targets,
     _listeners: (UnixListener, TcpListener),
+    _allowed: TcpListener,
 }
 
 impl ProbeTargets {
@@ -27,15 +28,16 @@ impl ProbeTargets {
         ["", TARGET_FILE, TARGET_SOCKET]
             .iter()
             .try_for_each(|file| folders::set_mode(&folder.join(file), 0o777))?;
-        let view = sandbox.view();
+        let (view, allowed) = (sandbox.view(), TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?);
         let targets = Targets {
             own_file: if sandbox.posture.is_confined() { "/tmp".into() } else { view.tree }.join(&name),
             probe_targets: view.job.join(name),
             probe_targets_on_host: folder,
             listener_port: listeners.1.local_addr()?.port(),
+            allowed_port: allowed.local_addr()?.port(),
             limits,
         };
-        Ok(Self { targets, _listeners: listeners })
+        Ok(Self { targets, _listeners: listeners, _allowed: allowed })
     }
 }
 

@@ -17,6 +17,7 @@ use compare::Comparison;
 use muster_common::base::text::shorten;
 use muster_common::config::settings::Settings;
 use muster_common::describe;
+use muster_common::fleet::attestation::{Outcome, Probe};
 use muster_common::fleet::doctor::Diagnosis;
 use muster_common::fleet::posture::Posture;
 use survey::Survey;
@@ -35,10 +36,17 @@ pub(crate) async fn diagnose(
     let inside = async { Some(survey(sandboxes, confined?).await) };
     let (host, inside) = tokio::join!(survey(sandboxes, unconfined), inside);
 
+    let needs_variables = attestation
+        .as_ref()
+        .is_ok_and(|evidence| evidence.probes.get(&Probe::AllowedHost) == Some(&Outcome::Denied));
     let no_sandbox = attestation.ok().and_then(|evidence| evidence.no_sandbox.clone());
     let mut problems = Vec::from_iter(no_sandbox.filter(|_| cfg!(target_os = "linux")).map(|why| {
         format!("it has no sandbox, so it takes only jobs with --isolation host: {}", shorten(&why, 1200))
     }));
+    problems.extend(needs_variables.then(|| {
+    "its jobs reach a host only with programs that follow HTTP_PROXY; plain DNS and TCP need `kernel.yama.ptrace_scope` of 0 or 1, \
+     a writable /proc/sys, and no other seccomp listener above the node".to_owned()
+}));
     let mut or_note = |place: &str, survey: Result<Survey>| {
         let note = |error| format!("its {place} could not be surveyed: {}", shorten(&describe(&error), 1200));
         survey.map_err(|error| problems.push(note(error))).ok()

@@ -52,12 +52,17 @@ impl Proxy {
         }
     }
 
+    pub(super) fn would_ask(&self, destination: &Destination) -> bool {
+        self.may_ask(destination) && !any_reaches(&self.config.state_files.declined_rules(), destination)
+    }
+
     fn may_ask(&self, destination: &Destination) -> bool {
         let (config, rule) = (&self.config, Rule::only(destination));
         let is_within = |ceiling: &Vec<Rule>| ceiling.iter().any(|upper| upper.covers(&rule));
         config.asking.as_ref().is_some_and(|asking| asking.ceiling.as_ref().is_none_or(is_within))
             && config.ceiling.as_ref().is_none_or(|ceiling| any_reaches(ceiling, destination))
             && !any_reaches(&config.rules, destination)
+            && !config.downloads.iter().any(|downloads| any_reaches(&downloads.rules, destination))
     }
 
     fn is_answered(&self, destination: &Destination) -> bool {

@@ -22,6 +22,7 @@ pub(super) struct ConnectionLog {
     supervisor_socket: OwnedFd,
     /// A job can put a secret in a path or a host name, and the latter arrives in lower case.
     masks: Patterns,
+    downloads: Option<super::Downloads>,
     entries: Mutex<Entries>,
 }
 
@@ -45,6 +46,7 @@ impl ConnectionLog {
             config.values.iter().flat_map(|value| [value.clone(), value.to_lowercase()]).collect();
         Ok(Self {
             job: config.job.clone(),
+            downloads: config.downloads.clone(),
             state_files: config.state_files.clone(),
             supervisor_socket,
             masks: Patterns::of(values.iter().map(String::as_str)),
@@ -102,6 +104,11 @@ impl ConnectionLog {
         refusal: &Refusal,
     ) -> String {
         let is_denial = refusal.status == StatusCode::FORBIDDEN;
+        if let Some(downloads) =
+            self.downloads.as_ref().filter(|downloads| is_denial && downloads.setup_reaches(destination))
+        {
+            let _ = self.state_files.note_more_than_downloads(downloads.run);
+        }
         let (method, path) =
             request.filter(|_| is_denial).map(|(method, path)| (self.safe(method), self.safe(path))).unzip();
         let verdict = if is_denial { Verdict::Denied } else { Verdict::Failed };

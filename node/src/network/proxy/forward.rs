@@ -87,20 +87,28 @@ impl Target {
         let (proxy, route) = (&self.proxy, &self.route);
         *request.uri_mut() = whole_url(&request, &route.destination, self.is_tls)?;
         let gate = proxy.gate();
-        gate.permit(route, request.method().as_str(), request.uri().path())?;
+        let is_git_fetch = is_git_fetch(&request);
+        let for_fetch = is_git_fetch.then(|| proxy.gate_for_git_fetch());
+        for_fetch.as_ref().unwrap_or(&gate).permit(route, request.method().as_str(), request.uri().path())?;
+        let only_reads = is_git_fetch
+            || ([Method::GET, Method::HEAD].contains(request.method()) && !is_websocket(request.headers()));
+        let is_for_downloads = |secret: &Secret| {
+            proxy.config.downloads.iter().any(|downloads| downloads.secrets.contains(&secret.name))
+        };
+        let secrets =
+            || proxy.secrets_for(&route.destination).filter(|secret| only_reads || !is_for_downloads(secret));
         let upgrade = is_websocket(request.headers()).then(|| hyper::upgrade::on(&mut request));
-        let (usage_meter, method) = (proxy.till_for(&route.destination), request.method().clone());
+        let (usage_meter, method) = (proxy.meter_for(&route.destination), request.method().clone());
         usage_meter.map(|usage_meter| usage_meter.admit(&method, upgrade.is_some())).transpose()?;
         let query = request.uri().query().unwrap_or_default().to_owned();
         let headers = request.headers_mut();
         strip_hop_by_hop(headers, upgrade.is_some());
         headers.remove(HOST);
-        if !gate.is_wide_open(route) {
+        if !gate.is_wide_open(route) || secrets().any(is_for_downloads) {
             OVERRIDES.iter().for_each(|name| drop(headers.remove(*name)));
         }
-        let keys::Swap { has_swapped, echoes } =
-            keys::swap(headers, &query, proxy.secrets_for(&route.destination))?;
-        if has_swapped && !self.is_tls && !may_go_in_the_clear(route, proxy.secrets_for(&route.destination)) {
+        let keys::Swap { has_swapped, echoes } = keys::swap(headers, &query, secrets())?;
+        if has_swapped && !self.is_tls && !may_go_in_the_clear(route, secrets()) {
             return Err(Refusal::denied("a secret would cross the internet without TLS"));
         }
         if !echoes.is_empty() || usage_meter.is_some() {
@@ -163,7 +171,7 @@ pub(super) fn whole_url<B>(
 
 /// Only on a private network, or where whoever stored each secret named port 80.
 fn may_go_in_the_clear<'a>(
-    Route { destination, addresses }: &Route,
+    Route { destination, addresses, .. }: &Route,
     mut secrets: impl Iterator<Item = &'a Secret>,
 ) -> bool {
     let is_private = !addresses.is_empty() && !addresses.iter().copied().any(is_public);
@@ -171,6 +179,15 @@ fn may_go_in_the_clear<'a>(
         || secrets.all(|secret| {
             secret.hosts.iter().any(|host| host.reaches(destination) && host.port() == Some(80))
         })
+}
+
+fn is_git_fetch<B>(request: &Request<B>) -> bool {
+    request.method() == Method::POST
+        && request.uri().path().ends_with("/git-upload-pack")
+        && request
+            .headers()
+            .get(hyper::header::CONTENT_TYPE)
+            .is_some_and(|kind| kind == "application/x-git-upload-pack-request")
 }
 
 fn is_websocket(headers: &HeaderMap) -> bool {
@@ -208,7 +225,7 @@ mod tests {
                 Secret::new("KEY".parse().unwrap(), "value".to_owned(), &[bound_to.to_owned()]).unwrap();
             let destination = Destination { host: Host::parse("example.com").unwrap(), port: 80 };
             let addresses = addresses.iter().map(|address| address.parse().unwrap()).collect();
-            may_go_in_the_clear(&Route { destination, addresses }, [&secret].into_iter())
+            may_go_in_the_clear(&Route { destination, addresses, inside: None }, [&secret].into_iter())
         };
         assert!(may("example.com:*", &["10.0.0.1"]) && may("example.com:80", &["8.8.8.8"]));
         assert!(!may("example.com:*", &["8.8.8.8"]) && !may("example.com:*", &["10.0.0.1", "8.8.8.8"]));

@@ -33,6 +33,8 @@ fn with_no_rules_everything_is_refused(bytes: &[u8]) {
             state_files: ProxyStateFiles::in_folder("/nonexistent".as_ref()),
             metering: None,
             asking: None,
+            downloads: None,
+            services: Vec::new(),
         };
         let connection_log =
             ConnectionLog::open(&config, std::fs::File::create("/dev/null").unwrap().into()).unwrap();
@@ -40,6 +42,7 @@ fn with_no_rules_everything_is_refused(bytes: &[u8]) {
             config,
             connection_log,
             deadlines: Default::default(),
+            names: Default::default(),
             usage_meter: None,
             upstream_tls: OnceLock::new(),
         })

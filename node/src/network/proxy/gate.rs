@@ -1,10 +1,15 @@
 //! Decides what may pass. A name is looked up only once it is allowed, so DNS is not a way out either.
 
 use super::Proxy;
+use crate::supervisor::is_own_address;
 use hyper::StatusCode;
+use muster_common::base::ids::SecretName;
 use muster_common::network::{Destination, Host, LEADS_TO, NO_RULE, Rule, is_public};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use std::net::IpAddr;
 use std::time::Duration;
+use tokio::net::TcpStream;
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(20);
 /// A longer rule would be cut short in the log.
@@ -35,6 +40,26 @@ pub(super) struct Route {
     pub destination: Destination,
     /// Empty only if the operator's proxy is to look the name up.
     pub addresses: Vec<IpAddr>,
+    /// Set if it is a server inside the sandbox, to which no rule applies: the connection that found it, until that is used.
+    pub inside: Option<Mutex<Option<TcpStream>>>,
+}
+
+/// The hosts of a job's setup, for a step that may only download from them.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Downloads {
+    pub run: usize,
+    /// Of each, only what reads is allowed.
+    pub rules: Vec<Rule>,
+    /// As setup itself has them. A rule for `*` is not among those above.
+    pub setup_rules: Vec<Rule>,
+    /// These go only into requests that read.
+    pub secrets: Vec<SecretName>,
+}
+
+impl Downloads {
+    pub(super) fn setup_reaches(&self, destination: &Destination) -> bool {
+        self.setup_rules.iter().any(|rule| rule.reaches(destination))
+    }
 }
 
 impl Route {
@@ -43,7 +68,7 @@ impl Route {
         let private = self.addresses.iter().filter(|address| !is_elsewhere(**address));
         let behind =
             private.map(|address| Destination { host: Host::Address(*address), port: self.destination.port });
-        std::iter::once(self.destination.clone()).chain(behind)
+        self.inside.is_none().then(|| self.destination.clone()).into_iter().chain(behind)
     }
 }
 
@@ -55,9 +80,50 @@ pub(super) struct Gate<'a> {
 
 impl Proxy {
     pub(super) fn gate(&self) -> Gate<'_> {
-        Gate {
-            rules: [self.config.rules.clone(), self.config.state_files.added_rules()].concat(),
-            ceiling: self.config.ceiling.as_deref(),
+        let mut rules = [self.config.rules.clone(), self.config.state_files.added_rules()].concat();
+        rules.extend(
+            self.config.downloads.iter().flat_map(|downloads| &downloads.rules).filter_map(Rule::read_only),
+        );
+        Gate { rules, ceiling: self.config.ceiling.as_deref() }
+    }
+
+    /// The gate for a `git fetch`, which reads with a POST.
+    pub(super) fn gate_for_git_fetch(&self) -> Gate<'_> {
+        let mut gate = self.gate();
+        gate.rules.extend(self.config.downloads.iter().flat_map(|downloads| downloads.rules.clone()));
+        gate
+    }
+
+    /// As much of [`Self::route`] as takes no lookup and no question.
+    pub(super) fn admit(&self, destination: &Destination) -> Result<(), Refusal> {
+        let gate = self.gate();
+        gate.admit(destination)?;
+        match destination.host {
+            Host::Address(address) => gate.vet(destination, vec![address]).map(drop),
+            Host::Name(_) => Ok(()),
+        }
+    }
+
+    /// A program may send its own job's traffic to the proxy. A rule for the node's loopback has the first claim to it.
+    pub(super) async fn route_inside(&self, destination: &Destination) -> Option<Route> {
+        let is_named = self.gate().rules.iter().any(|rule| names(rule, destination));
+        let is_for_the_world = is_named || self.secrets_for(destination).next().is_some();
+        let stream = if is_for_the_world { None } else { self.connect_inside(destination).await }?;
+        Some(Route {
+            destination: destination.clone(),
+            addresses: Vec::new(),
+            inside: Some(Mutex::new(Some(stream))),
+        })
+    }
+
+    pub(super) async fn connect_inside(&self, Destination { host, port }: &Destination) -> Option<TcpStream> {
+        let sandbox = self.config.state_files.spool();
+        match host {
+            Host::Name(name) if self.is_own_name(name) => sandbox.connect_to_localhost(*port).await.ok(),
+            Host::Address(address) if is_own_address(*address) => {
+                sandbox.connect_inside((*address, *port).into()).await.ok()
+            }
+            _ => None,
         }
     }
 
@@ -151,7 +217,7 @@ impl Gate<'_> {
         }
         refusal
             .filter(|_| addresses.is_empty())
-            .map_or(Ok(Route { destination: destination.clone(), addresses }), Err)
+            .map_or(Ok(Route { destination: destination.clone(), addresses, inside: None }), Err)
     }
 
     pub(super) fn permit(&self, route: &Route, method: &str, path: &str) -> Result<(), Refusal> {

@@ -1,25 +1,30 @@
 //! The proxy's own process. It lives until the step's supervisor has gone.
 //!
-//! A connection goes from `front`, through `gate`, to `tunnel` if nothing in it needs reading, and else to `forward`.
+//! A connection goes from `server` or `direct`, through `gate`, to `tunnel` if nothing in it needs reading, and else to `forward`.
 
 mod approval;
 mod connection_log;
+mod direct;
 mod forward;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod gate;
 mod keys;
 mod metering;
+mod names;
 mod server;
 mod tunnel;
 mod upstream;
 
 pub(crate) use approval::Asking;
+pub(crate) use gate::Downloads;
 pub(crate) use metering::{MeteredUsage, Metering};
+pub(crate) use names::ask_name_server;
 
 use super::ProxyStateFiles;
 use super::trust::Authority;
 use crate::base::{confine, ipc};
+use crate::supervisor::Listeners;
 use anyhow::{Context, Result};
 use muster_common::base::ids::JobId;
 use muster_common::config::settings::values;
@@ -54,12 +59,15 @@ pub(super) struct Config {
     pub state_files: ProxyStateFiles,
     pub metering: Option<Metering>,
     pub asking: Option<Asking>,
+    pub downloads: Option<Downloads>,
+    pub services: Vec<String>,
 }
 
 struct Proxy {
     config: Config,
     connection_log: connection_log::ConnectionLog,
     deadlines: approval::Deadlines,
+    names: names::Names,
     usage_meter: Option<Arc<metering::UsageMeter>>,
     /// Most jobs never need it.
     upstream_tls: OnceLock<Result<rustls::ClientConfig, String>>,
@@ -69,14 +77,19 @@ pub(crate) fn serve() -> Result<()> {
     rustix::process::setsid()?;
     confine::hide_memory()?;
     let daemon = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
-    let (config, descriptors): (Config, _) = ipc::receive(&daemon)?.context("the daemon hung up")?;
-    let [listener, supervisor_socket, lock]: [OwnedFd; 3] =
+    let (config, mut descriptors): (Config, _) = ipc::receive(&daemon)?.context("the daemon hung up")?;
+    let listeners = Listeners::from_descriptors(
+        descriptors.split_off(descriptors.len().min(3)),
+        config.services.is_empty(),
+    );
+    let [supervisor_socket, calls, lock]: [OwnedFd; 3] =
         descriptors.try_into().ok().context("the sockets did not arrive")?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let inside = runtime.enter();
     let set_up = || {
-        [&listener, &supervisor_socket]
-            .iter()
+        listeners
+            .descriptors()
+            .chain([supervisor_socket.as_fd(), calls.as_fd()])
             .try_for_each(|socket| rustix::io::ioctl_fionbio(socket, true))?;
         let connection_log = connection_log::ConnectionLog::open(&config, supervisor_socket.try_clone()?)?;
         let (state_files, alarm) = (config.state_files.clone(), supervisor_socket.try_clone()?);
@@ -88,14 +101,20 @@ pub(crate) fn serve() -> Result<()> {
             config,
             connection_log,
             deadlines: Default::default(),
+            names: Default::default(),
             usage_meter,
             upstream_tls: OnceLock::new(),
         });
-        anyhow::Ok((
-            proxy,
-            TcpListener::from_std(listener.into())?,
-            tokio::net::UnixStream::from_std(supervisor_socket.into())?,
-        ))
+        let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        if let Some(listener) = listeners.proxy {
+            runtime.spawn(accept(proxy.clone(), TcpListener::from_std(listener.into())?, room.clone()));
+        }
+        match listeners.name_server {
+    Some(socket) => drop(runtime.spawn(names::serve(proxy.clone(), tokio::net::UdpSocket::from_std(socket.into())?))),
+    None => proxy.connection_log.note("warning: the sandbox's name server could not get its port, so only programs that follow HTTP_PROXY can look up a host"),
+}
+        runtime.spawn(direct::serve(proxy.clone(), tokio::net::UnixStream::from_std(calls.into())?, room));
+        anyhow::Ok((proxy, tokio::net::UnixStream::from_std(supervisor_socket.into())?))
     };
     let ready = set_up();
     ipc::send(
@@ -103,8 +122,7 @@ pub(crate) fn serve() -> Result<()> {
         &ready.as_ref().map(drop).map_err(|error| format!("the egress proxy cannot start: {error:#}")),
         &[],
     )?;
-    let (proxy, listener, mut supervisor_socket) = ready?;
-    runtime.spawn(accept(proxy.clone(), listener));
+    let (proxy, mut supervisor_socket) = ready?;
     runtime.block_on(async {
         while tokio::time::timeout(COUNT_INTERVAL, supervisor_socket.read_u8()).await.is_err() {
             let _ = proxy.connection_log.save();
@@ -119,13 +137,12 @@ pub(crate) fn serve() -> Result<()> {
 }
 
 impl Proxy {
-    fn till_for(&self, destination: &Destination) -> Option<&Arc<metering::UsageMeter>> {
+    fn meter_for(&self, destination: &Destination) -> Option<&Arc<metering::UsageMeter>> {
         self.usage_meter.as_ref().filter(|usage_meter| usage_meter.serves(destination))
     }
 }
 
-async fn accept(proxy: Arc<Proxy>, listener: TcpListener) {
-    let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+async fn accept(proxy: Arc<Proxy>, listener: TcpListener, room: Arc<Semaphore>) {
     while let Ok(place) = room.clone().acquire_owned().await {
         let Ok((stream, _)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(50)).await;

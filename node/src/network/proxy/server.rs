@@ -2,7 +2,7 @@
 
 use super::forward::{self, Body, Target};
 use super::gate::{Refusal, Route};
-use super::upstream::{self, Stream};
+use super::upstream::Stream;
 use super::{Proxy, tunnel};
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
@@ -54,20 +54,19 @@ pub(super) async fn serve(proxy: Arc<Proxy>, stream: impl Stream) {
     if let Some(Connected { upgrade, route, upstream }) = connected
         && let Ok(client) = upgrade.await
     {
-        let client = BufReader::new(TokioIo::new(client));
-        match upstream {
-            Some(upstream) => tunnel::relay(&proxy, &route.destination, client, upstream).await,
-            None => tunnel::inspect(proxy, route, client).await,
-        }
+        tunnel::carry(proxy, route, BufReader::new(TokioIo::new(client)), upstream).await;
     }
 }
 
 pub(super) fn destination(authority: &Authority, default_port: Option<u16>) -> Option<Destination> {
     let has_port = authority.as_str().len() > authority.host().len();
     let port = if has_port { authority.port_u16() } else { default_port };
-    let host =
-        if authority.host().eq_ignore_ascii_case(NODE_LOOPBACK) { "127.0.0.1" } else { authority.host() };
-    Some(Destination { host: Host::parse(host)?, port: port? }).filter(|_| !authority.as_str().contains('@'))
+    Some(Destination { host: host(authority.host())?, port: port? })
+        .filter(|_| !authority.as_str().contains('@'))
+}
+
+pub(super) fn host(name: &str) -> Option<Host> {
+    Host::parse(if name.eq_ignore_ascii_case(NODE_LOOPBACK) { "127.0.0.1" } else { name })
 }
 
 impl Connection {
@@ -89,9 +88,18 @@ impl Connection {
             .last
             .take()
             .filter(|last| !is_connect && last.route.destination == destination && last.is_tls == is_tls);
+        let is_for_the_node =
+            authority.is_some_and(|authority| authority.host().eq_ignore_ascii_case(NODE_LOOPBACK));
+        let route = async {
+            let inside = if is_for_the_node { None } else { proxy.route_inside(&destination).await };
+            match inside {
+                Some(inside) => Ok(inside),
+                None => proxy.route(&destination).await,
+            }
+        };
         let target = match last {
             Some(last) => last,
-            None => match proxy.route(&destination).await {
+            None => match route.await {
                 Ok(route) if is_connect => return self.connect(proxy, route, request).await,
                 Ok(route) => Arc::new(Target::new(proxy.clone(), route, is_tls)),
                 Err(refusal) => return proxy.refuse(&destination, None, &refusal),
@@ -101,15 +109,10 @@ impl Connection {
     }
 
     async fn connect(&mut self, proxy: &Proxy, route: Route, request: Request<Incoming>) -> Response<Body> {
-        let mut upstream = None;
-        let is_read = proxy.secrets_for(&route.destination).next().is_some()
-            || proxy.till_for(&route.destination).is_some();
-        if proxy.gate().is_wide_open(&route) && !is_read {
-            match upstream::tunnel(proxy, &route).await {
-                Ok(stream) => upstream = Some(stream),
-                Err(refusal) => return proxy.refuse(&route.destination, None, &refusal),
-            }
-        }
+        let upstream = match tunnel::open(proxy, &route).await {
+            Ok(upstream) => upstream,
+            Err(refusal) => return proxy.refuse(&route.destination, None, &refusal),
+        };
         self.connected = Some(Connected { upgrade: hyper::upgrade::on(request), route, upstream });
         Response::default()
     }

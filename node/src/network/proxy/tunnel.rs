@@ -1,4 +1,4 @@
-//! What follows a CONNECT: bytes passed on unread, or TLS ended here so that each request can be looked at.
+//! What follows a CONNECT, or a direct connection: bytes passed on unread, or TLS ended here so that each request can be looked at.
 
 use super::Proxy;
 use super::forward::{Target, Upgrades};
@@ -22,7 +22,7 @@ const MAX_STREAMS: u32 = 64;
 
 /// One address often serves many names, so the name in the handshake must be the one that was allowed.
 fn check_server_name(proxy: &Proxy, destination: &Destination, name: Option<&str>) -> io::Result<()> {
-    let Some(name) = name.filter(|name| Host::parse(name).as_ref() != Some(&destination.host)) else {
+    let Some(name) = name.filter(|name| super::server::host(name).as_ref() != Some(&destination.host)) else {
         return Ok(());
     };
     Err(deny(proxy, destination, format!("its TLS handshake asks for another host, {name}")))
@@ -37,12 +37,32 @@ async fn starts_tls(client: &mut (impl AsyncBufRead + Unpin)) -> io::Result<bool
     Ok(client.fill_buf().await?.first() == Some(&TLS_HANDSHAKE))
 }
 
-pub(super) async fn relay(
-    proxy: &Proxy,
-    destination: &Destination,
-    client: impl Stream,
-    upstream: impl Stream,
+/// The connection to the destination, or `None` if the requests to it must be read.
+pub(super) async fn open(proxy: &Proxy, route: &Route) -> Result<Option<Box<dyn Stream>>, Refusal> {
+    let is_read = proxy.secrets_for(&route.destination).next().is_some()
+        || proxy.meter_for(&route.destination).is_some();
+    if is_read || !proxy.gate().is_wide_open(route) {
+        return Ok(None);
+    }
+    super::upstream::tunnel(proxy, route).await.map(Some)
+}
+
+pub(super) async fn carry(
+    proxy: Arc<Proxy>,
+    route: Route,
+    mut client: impl Stream + AsyncBufRead,
+    upstream: Option<Box<dyn Stream>>,
 ) {
+    match upstream {
+        Some(mut upstream) if route.inside.is_some() => {
+            drop(tokio::io::copy_bidirectional(&mut client, &mut upstream).await)
+        }
+        Some(upstream) => relay(&proxy, &route.destination, client, upstream).await,
+        None => inspect(proxy, route, client).await,
+    }
+}
+
+async fn relay(proxy: &Proxy, destination: &Destination, client: impl Stream, upstream: impl Stream) {
     let ((from_client, mut to_client), (from_upstream, mut to_upstream)) =
         (tokio::io::split(client), tokio::io::split(upstream));
     let up = async {
@@ -91,7 +111,7 @@ async fn read_hello(client: &mut (impl AsyncRead + Unpin)) -> io::Result<(Vec<u8
     Err(io::ErrorKind::UnexpectedEof.into())
 }
 
-pub(super) async fn inspect(proxy: Arc<Proxy>, route: Route, mut client: impl Stream + AsyncBufRead) {
+async fn inspect(proxy: Arc<Proxy>, route: Route, mut client: impl Stream + AsyncBufRead) {
     match starts_tls(&mut client).await {
         Ok(true) => {
             if let Ok(client) = end_tls(&proxy, &route.destination, client).await {
@@ -111,7 +131,13 @@ async fn end_tls<S: Stream>(
 ) -> io::Result<impl Stream + use<S>> {
     let handshake = tokio_rustls::LazyConfigAcceptor::new(Acceptor::default(), client).await?;
     check_server_name(proxy, destination, handshake.client_hello().server_name())?;
-    let config = proxy.config.authority.server_config(&destination.host).map_err(io::Error::other)?;
+    // The node's loopback has a name of its own here.
+    let asked_for = handshake.client_hello().server_name().and_then(Host::parse);
+    let config = proxy
+        .config
+        .authority
+        .server_config(asked_for.as_ref().unwrap_or(&destination.host))
+        .map_err(io::Error::other)?;
     handshake.into_stream(Arc::new(config)).await.inspect_err(|error| {
         if let Some(rustls::Error::AlertReceived(alert)) = error.get_ref().and_then(|cause| cause.downcast_ref()) {
             let reason = format!("the program does not trust the job's certificate authority ({alert:?}); point it at $SSL_CERT_FILE");

@@ -32,6 +32,11 @@ async fn in_time<T>(work: impl Future<Output = Result<T>>) -> Result<T, Refusal>
 
 /// A stream of bytes to the destination, which is on record by the time that this returns.
 pub(super) async fn tunnel(proxy: &Proxy, route: &Route) -> Result<Box<dyn Stream>, Refusal> {
+    if let Some(first) = &route.inside {
+        let first = first.lock().take();
+        let stream = if first.is_some() { first } else { proxy.connect_inside(&route.destination).await };
+        return Ok(Box::new(stream.ok_or_else(|| Refusal::failed("nothing listens there in the sandbox"))?));
+    }
     let stream: Box<dyn Stream> = match &proxy.config.upstream_proxy {
         Some(next) => Box::new(in_time(connect_through(next, route)).await?),
         None => Box::new(in_time(dial(route)).await?),
@@ -117,7 +122,7 @@ impl Pool {
     ) -> Result<Response<Incoming>, Refusal> {
         let is_tls = request.uri().scheme_str() == Some("https");
         // Many proxies let CONNECT go only to port 443.
-        let via = proxy.config.upstream_proxy.as_ref().filter(|_| !is_tls);
+        let via = proxy.config.upstream_proxy.as_ref().filter(|_| !is_tls && route.inside.is_none());
         let sender = match self.take_idle() {
             Some(sender) => sender,
             None => self.connect(proxy, route, via, is_tls, request.version() == Version::HTTP_2).await?,

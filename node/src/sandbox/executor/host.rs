@@ -6,6 +6,7 @@ use super::nvm::Nvm;
 use super::runtime::Runtime;
 use super::{Executor, Launch, Progress, ResolvedImage};
 use crate::base::confine::{Mount, NamespacePlan};
+use crate::base::sandbox_dir::SCRATCH_FOLDERS;
 use crate::base::sandbox_dir::{ETC_FILES, JOB, MUSTER, NVM_SHIMS, STANDARD_PATH, SandboxDir};
 use crate::supervisor::IdleSupervisor;
 use crate::supervisor::fork_server::ForkServer;
@@ -131,7 +132,11 @@ impl World {
             nvm.write_shims(&shims).context("cannot write the shims for nvm")?;
             mounts.push(read_only(&shims, Path::new(NVM_SHIMS)));
         }
-        mounts.extend(sandbox.mounts(&self.runtime.folder, objects));
+        mounts.extend(sandbox.mounts(&self.runtime.folder, &self.runtime.agents, objects));
+        // The host's /etc is read-only here, so only a file that it has can be covered.
+        mounts.retain(|mount| {
+            mount.target != Path::new("/etc/resolv.conf") || mount.target.symlink_metadata().is_ok()
+        });
         let groups = self
             .cgroups
             .as_ref()
@@ -235,7 +240,7 @@ fn check_place(named: &Path, real: &Path, state: &Path, hidden: &[PathBuf]) -> R
         "it would show jobs the user's home or Muster's state; list the toolchain's own folder"
     );
     let is_taken = |path: &Path| {
-        path == Path::new("/tmp")
+        SCRATCH_FOLDERS.iter().any(|(_, place)| path == Path::new(place))
             || [JOB, MUSTER, "/dev", "/proc"].iter().any(|taken| path.starts_with(taken))
     };
     ensure!(!is_taken(real) && !is_taken(named), "sandboxes have something else at that path");
@@ -260,8 +265,12 @@ impl Executor for HostExecutor {
         // A mount stays with a folder that has been replaced, and comes off a file that has.
         let covered = ETC_FILES.map(|name| Path::new("/etc").join(name));
         let paths = mounts.iter().map(|mount| &mount.source).chain(&hidden).chain(&covered);
-        let files: Vec<_> =
-            paths.map(|path| path.metadata().ok().map(|file| (file.dev(), file.ino()))).collect();
+        let files: Vec<_> = paths
+            .map(|path| {
+                [path.metadata(), path.symlink_metadata()]
+                    .map(|file| file.ok().map(|file| (file.dev(), file.ino())))
+            })
+            .collect();
         Ok(format!("{:?}", (&mounts, &hidden, files, nvm.map(|nvm| nvm.script()).transpose()?)))
     }
 
@@ -270,7 +279,19 @@ impl Executor for HostExecutor {
     }
 
     async fn launch(&self, launch: Launch<'_>) -> Result<IdleSupervisor> {
-        self.fork_server.supervisor(self.world.as_ref().map(|world| world.plan(launch)).transpose()?).await
+        let neighbour = match launch.network {
+            Some(network) => Some(
+                network
+                    .spool
+                    .sandbox_socket(false)
+                    .await
+                    .context("the network of the job's services is gone")?,
+            ),
+            None => None,
+        };
+        self.fork_server
+            .supervisor(self.world.as_ref().map(|world| world.plan(launch)).transpose()?, neighbour)
+            .await
     }
 
     async fn destroy(&self, sandbox: &SandboxDir) -> bool {

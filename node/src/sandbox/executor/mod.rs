@@ -20,6 +20,7 @@ use crate::supervisor::{IdleSupervisor, Running, Spool};
 use anyhow::{Result, bail};
 use async_trait::async_trait;
 use muster_common::base::home::Home;
+use muster_common::base::ids::LfsId;
 use muster_common::base::ids::{CommitId, RepositoryId};
 use muster_common::base::keys::{self, PrivateKey};
 use muster_common::config::settings::{ExecutorChoice, Settings};
@@ -28,6 +29,7 @@ use muster_common::fleet::posture::Posture;
 use muster_common::job::receipt::ImageBuild;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::pin::Pin;
 use std::sync::Arc;
 
 /// What a job will find around it.
@@ -46,6 +48,28 @@ pub(crate) struct Launch<'a> {
     pub limits: Limits,
     /// The mirror's objects, to be borrowed read-only.
     pub objects: Option<&'a Path>,
+    /// Without one, the sandbox has a network of its own.
+    pub network: Option<&'a SharedNetwork>,
+    /// Set for a service's own image, which gets none of the job's files: the user that it starts as.
+    pub service_user: Option<&'a str>,
+}
+
+/// The network of a sandbox that is running, which a job's steps and services share.
+#[derive(Clone, PartialEq)]
+pub(crate) struct SharedNetwork {
+    pub owner: SandboxDir,
+    pub spool: Spool,
+}
+
+/// What an image says about how to run it.
+pub(crate) struct ServiceImage {
+    pub platform: ResolvedImage,
+    pub user: String,
+    pub working_folder: String,
+    pub entrypoint: Vec<String>,
+    pub command: Vec<String>,
+    pub health_check: Vec<String>,
+    pub tcp_ports: Vec<String>,
 }
 
 pub(crate) type Progress<'a> = &'a (dyn Fn(&str) + Sync);
@@ -54,7 +78,14 @@ pub(crate) type Progress<'a> = &'a (dyn Fn(&str) + Sync);
 pub(crate) struct ImageBuildRequest<'a> {
     pub repository: &'a RepositoryId,
     pub commit: &'a CommitId,
-    pub dockerfile: &'a str,
+    /// A Dockerfile or a devcontainer.json.
+    pub file: &'a str,
+    pub omit: &'a [String],
+    /// A node with an `egress_ceiling` cannot hold a build to it.
+    pub may_build: bool,
+    /// Gets Git LFS objects into `lfs_objects`.
+    pub fetch_lfs: &'a (dyn Fn(Vec<LfsId>) -> Pin<Box<dyn Future<Output = Result<()>> + Send + 'a>> + Sync),
+    pub lfs_objects: PathBuf,
     pub objects: PathBuf,
     /// Holds the commit, if that is a snapshot.
     pub snapshot_pack: Option<PathBuf>,
@@ -91,6 +122,11 @@ pub(crate) trait Executor: Send + Sync {
     /// Takes the place of [`Self::prepare`], and may be dropped at any point too.
     async fn build(&self, _recipe: ImageBuildRequest<'_>) -> Result<ResolvedImage> {
         bail!("this node runs no containers, so it cannot build an image")
+    }
+
+    /// May be dropped at any point too.
+    async fn service_image(&self, _image: &str, _progress: Progress<'_>) -> Result<ServiceImage> {
+        bail!("this node runs no containers, so a service cannot have an image")
     }
 
     /// Starts a sandbox that knows no job yet. Whether or not this works, [`Self::destroy`] must follow.

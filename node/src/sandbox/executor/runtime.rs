@@ -13,6 +13,8 @@ const LOADER: &str = "ld.so";
 
 pub(crate) struct Runtime {
     pub(super) folder: PathBuf,
+    /// It is mounted beside this one.
+    pub(super) agents: PathBuf,
     has_loader: bool,
 }
 
@@ -41,7 +43,11 @@ impl Runtime {
             folders::set_mode(staging.path(), 0o755)?;
             fs::rename(staging.keep(), &folder)?;
         }
-        Ok(Self { folder, has_loader: files.iter().any(|(name, _)| name == LOADER) })
+        Ok(Self {
+            folder,
+            agents: folders.agents.clone(),
+            has_loader: files.iter().any(|(name, _)| name == LOADER),
+        })
     }
 
     /// The copies of other versions, unless there is a job, which such a version may have started.

@@ -63,7 +63,8 @@ impl Conditions {
 impl Started {
     /// `None` unless it is all that a launch would give now.
     pub(crate) fn in_place_of(self, sandboxes: &Sandboxes, launch: Launch<'_>) -> Option<SandboxProcesses> {
-        let is_current = Conditions::now(sandboxes, launch).is_ok_and(|now| now == self.conditions);
+        let is_current = launch.network.is_none()
+            && Conditions::now(sandboxes, launch).is_ok_and(|now| now == self.conditions);
         let SandboxProcesses { supervisor, proxy } = &self.processes;
         (is_current && supervisor.is_waiting() && proxy.iter().all(IdleProxy::is_waiting))
             .then_some(self.processes)
@@ -107,6 +108,8 @@ impl Sandboxes {
             platform: &platform,
             limits: kind.limits,
             objects: objects.as_deref(),
+            network: None,
+            service_user: None,
         };
         let started = async {
             sandbox.create()?;

@@ -26,7 +26,11 @@ impl Mirrors {
         let lacking: Vec<_> =
             objects.iter().filter(|object| !folder.join(object.as_str()).exists()).collect();
         for objects in lacking.chunks(MAX_OBJECTS_IN_A_REQUEST) {
-            let request = LfsRequest { attempt: Some(attempt.into()), objects: wire::strings(objects) };
+            let request = LfsRequest {
+                attempt: Some(attempt.into()),
+                objects: wire::strings(objects),
+                repository: Some(repository.to_string()),
+            };
             let mut arrivals = LfsReceiver::new(hub.clone().fetch_lfs(request).await?.into_inner());
             while let Some((object, file)) = arrivals.next(&self.scratch).await? {
                 folders::set_mode(&file, 0o444)?;
@@ -55,7 +59,10 @@ pub(crate) async fn send_lfs(hub: &HubLink, attempt: &Attempt, pack: &Path) -> R
     let files: Vec<_> = files.into_iter().filter_map(named).collect();
     for files in files.chunks(MAX_OBJECTS_IN_A_REQUEST) {
         let objects = wire::strings(files.iter().map(|(object, _)| object));
-        let found = hub.clone().find_lfs(LfsRequest { attempt: Some(attempt.clone()), objects }).await?;
+        let found = hub
+            .clone()
+            .find_lfs(LfsRequest { attempt: Some(attempt.clone()), objects, repository: None })
+            .await?;
         let found = found.into_inner().objects;
         let lacking = files.iter().filter(|(object, _)| !found.iter().any(|found| found == object.as_str()));
         let chunks = lfs::outgoing(lacking.cloned().collect());

@@ -39,7 +39,7 @@ impl Mirrors {
     }
 
     /// Each under its hash. No job sees this folder, so it may hold those of results and snapshots too.
-    pub(super) fn lfs_objects(&self, repository: &RepositoryId) -> PathBuf {
+    pub(crate) fn lfs_objects(&self, repository: &RepositoryId) -> PathBuf {
         self.folder.join(repository.as_str()).join("lfs")
     }
 
@@ -83,6 +83,7 @@ impl Mirrors {
         let request = FetchSourceRequest {
             attempt: Some(attempt.into()),
             after: packs.last().cloned(),
+            repository: Some(repository.to_string()),
             ..Default::default()
         };
         for (pack, file) in self.download(hub, request).await? {

@@ -34,6 +34,7 @@ pub(crate) use warm::Warm;
 use crate::base::confine::User;
 use crate::base::file_worker::{self, Reach};
 use crate::base::sandbox_dir::SandboxDir;
+
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use muster_common::base::ids::{CommitId, JobId, LfsId, SecretName};
@@ -142,6 +143,35 @@ impl Worktree {
             user: sandbox.user,
             is_confined: sandbox.posture.is_confined(),
         }
+    }
+
+    /// The trees of the source's companions, beside this one. `manifests` has one for each.
+    pub(crate) fn companions(&self, manifests: &[SourceManifest], mirrors: &Mirrors) -> Vec<Self> {
+        let names = self.source.companions.iter().map(|companion| &companion.name);
+        let beside = |((name, source), manifest): ((&String, Source), &SourceManifest)| Self {
+            base: source.commit.clone(),
+            base_is_work: false,
+            manifest: manifest.clone(),
+            tree: self.tree.with_file_name(name),
+            git_folder: self.git_folder.with_file_name(format!("git-of-{name}")),
+            mirror_objects: mirrors.objects(&source.repository),
+            lfs_objects: mirrors.lfs_objects(&source.repository),
+            source,
+            ..self.clone()
+        };
+        names.zip(self.source.of_companions()).zip(manifests).map(beside).collect()
+    }
+
+    /// Makes the folders of a tree from [`Self::companions`].
+    pub(crate) fn create(&self) -> Result<()> {
+        [&self.tree, &self.git_folder]
+            .into_iter()
+            .try_for_each(|folder| crate::base::folders::create_for(folder, self.user))
+    }
+
+    /// For a tree whose history the sandbox does not have. No job may have run in it.
+    pub(crate) fn remove_git(&self) -> Result<()> {
+        Ok(crate::base::remove::untrusted(&self.tree.join(".git"))?)
     }
 
     /// Where the pack of an inherited result or a checkpoint must be before that is checked out.

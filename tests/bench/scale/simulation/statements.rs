@@ -86,6 +86,7 @@ impl Run {
 
     pub(super) fn progress(&self, has_ended: bool) -> proto::ReportProgressRequest {
         let run = progress::Run {
+            tests: None,
             step: 0,
             round: 0,
             place: Place::of(POSTURE),
@@ -112,6 +113,9 @@ impl Run {
     fn receipt(&self, evidence: Evidence, key: &PrivateKey) -> Receipt {
         let log = self.log();
         Receipt {
+            artifacts: Vec::new(),
+            companions: Vec::new(),
+            services: Vec::new(),
             job: self.attempt.job.clone(),
             attempt: self.attempt.number,
             submitter: self.submitter.clone(),
@@ -147,6 +151,7 @@ impl Run {
             shells: Vec::new(),
             earlier_attempts: Vec::new(),
             egress: Some(Egress {
+                download_rules: Vec::new(),
                 rules: Vec::new(),
                 setup_rules: Vec::new(),
                 agent_rules: Vec::new(),

@@ -46,7 +46,10 @@ async fn perform(session: &Session, job: &Job, action: &str, form: &Form) -> Res
         }
         "retry" => {
             hub.submitter
-                .retry(session, proto::RetryRequest { id, request_key, queue, afresh: form.has("afresh") })
+                .retry(
+                    session,
+                    proto::RetryRequest { id, request_key, queue, afresh: form.has("afresh"), changes: None },
+                )
                 .await?
         }
         "continue" => {

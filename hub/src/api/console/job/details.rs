@@ -55,6 +55,17 @@ fn request(job: &Job) -> Markup {
         ("Allow", chips(&spec.allow)),
         ("Secrets", chips(&spec.secrets)),
         ("Caches", chips(&spec.caches)),
+        ("Artifacts", chips(&spec.artifacts)),
+        ("Tools", chips(&spec.tools)),
+        (
+            "Beside the tree",
+            chips(
+                source
+                    .iter()
+                    .flat_map(|source| &source.companions)
+                    .map(|other| format!("{} at {}", other.name, other.commit.short())),
+            ),
+        ),
         ("CPUs", spec.millicpus.map(cpus).map(text)),
         ("Memory", spec.memory_bytes.map(ByteSize).map(text)),
         ("Timeout", spec.timeout_ms.map(duration)),
@@ -108,6 +119,7 @@ fn runs(job: &Job) -> Markup {
                         div.meta {
                             @if let Some(step) = step { span { (step.kind) } }
                             span { (words) }
+                            @if let Some(tests) = run.tests { span { (tests) } }
                             @if run.round > 0 { span { "fix " (run.round) } }
                             @if let Some(commit) = &run.checked_commit { span { "judged " code { (commit.short()) } } }
                         }

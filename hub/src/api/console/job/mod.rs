@@ -1,6 +1,7 @@
 //! One job's page: what it is and what it needs, above tabs for what it did.
 
 mod actions;
+mod artifacts;
 mod aside;
 mod details;
 mod network;
@@ -9,6 +10,7 @@ mod receipt;
 mod transcript;
 
 pub(super) use actions::act;
+pub(super) use artifacts::download as download_artifact;
 pub(super) use network::open_denials;
 pub(super) use receipt::download as download_receipt;
 
@@ -23,10 +25,12 @@ use axum::extract::Path;
 use maud::{Markup, html};
 use muster_common::job::{Job, JobState, summary};
 
-const TABS: [(&str, &str); 6] = [
+const TABS: [(&str, &str); 8] = [
     ("transcript", "Transcript"),
     ("log", "Log"),
     ("changes", "Changes"),
+    ("artifacts", "Artifacts"),
+    ("services", "Services"),
     ("network", "Network"),
     ("receipt", "Receipt"),
     ("details", "Details"),
@@ -41,6 +45,8 @@ fn tabs(job: &Job) -> impl Iterator<Item = (&'static str, &'static str)> {
     TABS.into_iter().filter(|(tab, _)| match *tab {
         "transcript" => rows::has_agent(job),
         "changes" => job.spec.source.is_some(),
+        "artifacts" => !job.spec.artifacts.is_empty(),
+        "services" => !job.spec.services.is_empty(),
         _ => true,
     })
 }
@@ -69,6 +75,8 @@ async fn render(session: &Session, job: &Job, tab: &str, form: &Form, failed_act
         "log" => log::tab(session, job, form).await?,
         "changes" => changes::tab(session, job, form).await?,
         "network" => network::tab(session, job, egress.as_ref(), form),
+        "artifacts" => artifacts::tab(job),
+        "services" => artifacts::services_tab(session, job).await?,
         "receipt" => receipt::tab(session, job).await?,
         _ => details::tab(session, job).await?,
     };

@@ -70,7 +70,7 @@ fn statement(receipt: &Receipt) -> Markup {
         html! { (badges::place(step.ran_in)) " " (step.kind) " " (code(what)) }
     });
     let shells = receipt.shells.iter().map(|shell| {
-        html! { @if !shell.confined { (badges::place(Place::Unconfined)) " " } (shell.by) ", " (view::when(shell.opened_at)) }
+        html! { @if !shell.confined { (badges::place(Place::Unconfined)) " " } (shell.by) ", " (view::when(shell.opened_at)) @if let Some(port) = shell.port { ", to port " (port) } }
     });
     let earlier = receipt.earlier_attempts.iter().map(|earlier| {
         html! {

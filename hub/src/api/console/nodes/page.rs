@@ -50,6 +50,8 @@ const PROTECTIONS: [(Capability, &str, &str); 8] = [
 
 fn attempt(probe: Probe) -> &'static str {
     match probe {
+        Probe::AllowedHost => "Reach an allowed host by DNS and TCP",
+        Probe::OtherHost => "Reach another host in that way",
         Probe::OwnFiles => "Write in its own folder, which must work",
         Probe::Read => "Read a file outside it",
         Probe::Write => "Write a file outside it",
@@ -152,7 +154,7 @@ fn canary(node: &Node, evidence: &Evidence) -> Markup {
             header { h2 { "What its canary tried" } span.muted { (view::when_ms(node.attested_at)) } }
             ul.verdicts {
                 @for (probe, outcome) in &evidence.probes {
-                    @let is_good = (*outcome == Outcome::Allowed) == (*probe == Probe::OwnFiles);
+                    @let is_good = (*outcome == Outcome::Allowed) == [Probe::OwnFiles, Probe::AllowedHost].contains(probe);
                     li.split { span { (attempt(*probe)) } (badges::pill(if is_good { "good" } else { "warn" }, &outcome.to_string())) }
                 }
             }

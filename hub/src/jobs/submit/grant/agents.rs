@@ -107,7 +107,7 @@ impl Granting<'_> {
         };
         let needs_sandbox = self.needs.need_proxy
             || !spec.allow.is_empty()
-            || spec.image.is_some()
+            || spec.needs_container()
             || spec.millicpus.or(spec.memory_bytes).is_some();
         let mut needs =
             AgentNeeds { programs: tasks.iter().filter_map(Task::program).collect(), ..Default::default() };

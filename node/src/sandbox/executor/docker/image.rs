@@ -3,11 +3,13 @@
 use super::build::{BUILT_PREFIX, REPOSITORY_LABEL};
 use super::engine::{DEADLINE, Engine, call, root_cause};
 use super::login::Login;
+use crate::sandbox::executor::ServiceImage;
 use crate::sandbox::executor::{Progress, ResolvedImage};
 use anyhow::{Context, Result, anyhow, ensure};
 use bollard::models::ImageInspect;
 use bollard::query_parameters::CreateImageOptions;
 use bytesize::ByteSize;
+use muster_common::config::compose;
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 use tokio_stream::StreamExt;
@@ -53,6 +55,22 @@ pub(super) fn platform(image: ImageInspect) -> Result<ResolvedImage> {
         image_digest: Some(image.id.context("Docker gave the image no digest")?),
         image_build: None,
         env: env.map(|(name, value)| (name.to_owned(), value.to_owned())).collect(),
+    })
+}
+
+pub(super) fn for_service(image: ImageInspect) -> Result<ServiceImage> {
+    let config = image.config.clone().unwrap_or_default();
+    let ports = config.exposed_ports.unwrap_or_default();
+    Ok(ServiceImage {
+        platform: platform(image)?,
+        user: config.user.unwrap_or_default(),
+        working_folder: config.working_dir.filter(|folder| !folder.is_empty()).unwrap_or("/".to_owned()),
+        entrypoint: config.entrypoint.unwrap_or_default(),
+        command: config.cmd.unwrap_or_default(),
+        health_check: compose::health_command(
+            config.healthcheck.and_then(|check| check.test).unwrap_or_default(),
+        ),
+        tcp_ports: ports.iter().filter_map(|port| Some(port.strip_suffix("/tcp")?.to_owned())).collect(),
     })
 }
 

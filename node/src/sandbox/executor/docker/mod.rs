@@ -12,6 +12,8 @@ use super::{Executor, ImageBuildRequest, Launch, Progress, ResolvedImage};
 use crate::base::confine::Mount;
 use crate::base::folders::{self, Folders};
 use crate::base::sandbox_dir::SandboxDir;
+use crate::base::sandbox_dir::{HOST_NAME, RUNTIME};
+use crate::sandbox::executor::ServiceImage;
 use crate::supervisor::{IdleSupervisor, bind_socket};
 use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
@@ -25,6 +27,7 @@ use muster_common::config::settings::Settings;
 use muster_common::fleet::attestation::LimitedBy;
 use parking_lot::Mutex;
 use std::collections::HashMap;
+use std::path::Path;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -34,6 +37,9 @@ use tokio_stream::StreamExt;
 const NODE_LABEL: &str = "muster.node";
 const SANDBOX_LABEL: &str = "muster.sandbox";
 const SOCKET_FOLDER: &str = "/.muster/socket";
+/// What a stock image needs in order to prepare its files as root, and then to become its own user.
+const SERVICE_CAPABILITIES: [&str; 8] =
+    ["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "NET_BIND_SERVICE", "SETGID", "SETPCAP", "SETUID"];
 const SHARED_MEMORY: i64 = 1 << 30;
 
 pub(super) struct DockerExecutor {
@@ -115,8 +121,13 @@ impl DockerExecutor {
     }
 
     fn container(&self, engine: &Engine, launch: &Launch<'_>, socket_folder: PathBuf) -> ContainerCreateBody {
-        let Launch { sandbox, platform, limits, objects } = launch;
-        let mut mounts = sandbox.mounts(&self.runtime.folder, *objects);
+        let Launch { sandbox, platform, limits, objects, network, service_user } = launch;
+        let mut mounts = sandbox.mounts(&self.runtime.folder, &self.runtime.agents, *objects);
+        if service_user.is_some() {
+            mounts.retain(|mount| {
+                [RUNTIME, "/etc/hosts", "/etc/resolv.conf"].map(Path::new).contains(&&*mount.target)
+            });
+        }
         // The supervisor runs before Landlock does, so nothing of the image may be loaded into it.
         let no_preload = Mount {
             source: socket_folder.join("empty"),
@@ -137,8 +148,11 @@ impl DockerExecutor {
         let memory = i64::try_from(limits.memory_bytes).ok();
         let host_config = HostConfig {
             mounts: Some(mounts.into_iter().map(bind).collect()),
-            network_mode: Some("none".to_owned()),
-            readonly_rootfs: Some(true),
+            network_mode: Some(network.map_or("none".to_owned(), |network| {
+                format!("container:{}", container_name(&network.owner))
+            })),
+            readonly_rootfs: Some(service_user.is_none()),
+            cap_add: service_user.map(|_| SERVICE_CAPABILITIES.map(str::to_owned).into()),
             cap_drop: Some(vec!["ALL".to_owned()]),
             security_opt: Some(vec!["no-new-privileges".to_owned()]),
             ipc_mode: Some("private".to_owned()),
@@ -163,8 +177,12 @@ impl DockerExecutor {
             env: Some(platform.env.keys().cloned().collect()),
             // A health check would be a command of the image's, run outside Landlock.
             healthcheck: Some(HealthConfig { test: Some(vec!["NONE".to_owned()]), ..Default::default() }),
-            user: Some(format!("{}:{}", sandbox.user.uid, sandbox.user.gid)),
-            hostname: Some("muster".to_owned()),
+            user: Some(
+                service_user
+                    .map_or_else(|| format!("{}:{}", sandbox.user.uid, sandbox.user.gid), str::to_owned),
+            ),
+            // A shared network comes with its name.
+            hostname: network.is_none().then(|| HOST_NAME.to_owned()),
             working_dir: Some("/".to_owned()),
             stop_signal: Some("SIGTERM".to_owned()),
             labels: Some(labels.map(|(name, value)| (name.to_owned(), value.to_owned())).into()),
@@ -212,6 +230,10 @@ impl Executor for DockerExecutor {
 
     async fn build(&self, recipe: ImageBuildRequest<'_>) -> Result<ResolvedImage> {
         self.builder.build(&*self.engine().await?, &recipe).await
+    }
+
+    async fn service_image(&self, image: &str, progress: Progress<'_>) -> Result<ServiceImage> {
+        image::for_service(image::resolve(&*self.engine().await?, image, progress).await?)
     }
 
     async fn launch(&self, launch: Launch<'_>) -> Result<IdleSupervisor> {

@@ -46,6 +46,7 @@ impl Bench {
             repository: RepositoryId::random(),
             commit: shell(folder.path(), &script).parse().unwrap(),
             snapshot: None,
+            companions: Vec::new(),
             omit: Vec::new(),
             author: GitIdentity { name: "Test".to_owned(), email: "test@example.com".to_owned() },
         };

@@ -32,6 +32,26 @@ impl ImageCache {
         Self { node_label, room, last_uses, attempts, claiming: Mutex::default() }
     }
 
+    /// A base image has this name, with a tag of its own, while a build uses it.
+    pub(super) fn name_for_bases(&self) -> String {
+        format!("{BUILT_PREFIX}base-{}", self.node_label)
+    }
+
+    async fn remove_names_of_bases(&self, engine: &Engine) -> Result<()> {
+        let name = self.name_for_bases();
+        let options = ListImagesOptions {
+            filters: Some([("reference".to_owned(), vec![name.clone()])].into()),
+            ..Default::default()
+        };
+        let images = call("list images", engine.docker.list_images(Some(options))).await?.unwrap_or_default();
+        for tag in images.iter().flat_map(|image| &image.repo_tags).filter(|tag| tag.starts_with(&name)) {
+            // If that was its last name, the engine keeps it for as long as a container needs it.
+            let _ = call("remove a name", engine.docker.remove_image(tag, None::<RemoveImageOptions>, None))
+                .await;
+        }
+        Ok(())
+    }
+
     fn last_use(&self, name: &str) -> PathBuf {
         self.last_uses.join(name.rsplit(':').next().unwrap_or(name))
     }
@@ -49,10 +69,13 @@ impl ImageCache {
         image::inspect(engine, name).await
     }
 
-    /// Leaves those that are claimed, and the most recently used. Leftovers are earlier stages and failed builds,
-    /// whose layers speed up the next build; a build that is under way looks like one too.
+    /// Leaves those that are claimed, and the most recently used. While a build is under way, the names of its bases
+    /// must stay, and its image looks like a leftover.
     pub(super) async fn tidy(&self, engine: &Engine, with_leftovers: bool) -> Result<()> {
         let _claiming = self.claiming.lock().await;
+        if with_leftovers {
+            self.remove_names_of_bases(engine).await?;
+        }
         let labels = vec![format!("{NODE_LABEL}={}", self.node_label), REPOSITORY_LABEL.to_owned()];
         let options =
             ListImagesOptions { filters: Some([("label".to_owned(), labels)].into()), ..Default::default() };
