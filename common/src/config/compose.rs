@@ -200,9 +200,8 @@ pub fn health_command(words: Vec<String>) -> Vec<String> {
     }
 }
 
-/// Only for images of the makers' own, since another of that name may lack the program.
 fn usual_readiness(image: &str) -> Option<&'static str> {
-    let name = image.trim_start_matches("docker.io/").split([':', '@']).next()?.rsplit('/').next()?;
+    let name = image.rsplit('/').next()?.split([':', '@']).next()?;
     READINESS.into_iter().find(|(names, _)| names.contains(&name)).map(|(_, line)| line)
 }
 

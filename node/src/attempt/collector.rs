@@ -52,8 +52,13 @@ impl Collector<'_> {
             .next()
             .filter(|_| had_ignored_files)
             .map(|(_, run)| run.started_at - CLOCK_TICK);
-        let mut request =
-            Request { at, message: self.commit_message(), work_began_at, job_git: JobGit::NotAsked };
+        let mut request = Request {
+            at,
+            message: self.commit_message(),
+            work_began_at,
+            artifacts: spec.artifacts.clone(),
+            job_git: JobGit::NotAsked,
+        };
         if self.has_own_git_settings() {
             request.job_git = self.ask_job_git().await;
         }

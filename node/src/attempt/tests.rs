@@ -62,7 +62,7 @@ fn record(kinds: &str) -> Record {
 }
 
 /// The runs end as the words say: `ok`, `fail`, `limit` for a rate limit, `silent` for an agent that no model answered,
-/// or `lost`. Returns the actions in short, the plans, and why the job failed.
+/// `denied` for a failure after more than downloads was wanted, or `lost`. Returns the actions in short, the plans, and why the job failed.
 fn play(record: &Record, results: &str) -> (String, Vec<RunPlan>, Option<String>) {
     let (mut history, mut results) = (History::default(), results.split(' '));
     let (mut actions, mut plans) = (Vec::new(), Vec::new());
@@ -105,7 +105,7 @@ fn result(plan: &RunPlan, word: &str) -> RunResult {
         mark: RunPosition { log_offset: plan.run as u64, ..plan.mark.clone() },
         exit,
         ended_at: Timestamp::UNIX_EPOCH,
-        wanted_more_than_downloads: false,
+        wanted_more_than_downloads: word == "denied",
         agent: AgentState { session: "session".parse().ok(), ..AgentState::default() },
         usage: Default::default(),
         time_spent: Duration::from_secs(10),
@@ -135,6 +135,35 @@ fn the_order_of_runs_follows_from_how_the_earlier_ones_ended() {
         record.spec.fix = Some(fix);
         let (played, _, reason) = play(&record, results);
         assert_eq!((played.as_str(), reason.as_deref()), (actions, failure), "{kinds}: {results}");
+    }
+}
+
+#[test]
+fn setup_runs_on_the_result_and_on_the_base_only_if_it_needs_its_own_rights() {
+    #[rustfmt::skip]
+    let cases = [
+        (false, "ok ok ok ok", "result", None),
+        (false, "ok ok fail", "result", Some("its setup failed on its result: exited with code 2")),
+        (false, "ok ok denied ok ok ok", "result base result", None),
+        (true, "ok ok ok ok ok", "base result", None),
+        (true, "ok ok ok fail ok ok", "base result base", None),
+        (true, "ok ok fail", "base", Some("the setup for its checks failed: exited with code 2")),
+    ];
+    for (has_secret, results, setups, failure) in cases {
+        let mut record = record("setup agent check");
+        let author = serde_json::json!({"name": "owner", "email": "owner@example.com"});
+        let source = serde_json::json!({"repository": muster_common::base::ids::RepositoryId::random(), "commit": "a".repeat(40), "author": author});
+        record.spec.source = serde_json::from_value(source).unwrap();
+        let (name, maker_hosts) = ("TOKEN".parse().unwrap(), Vec::new());
+        let secret = GrantedSecret { name, on_node: false, setup_only: true, agent_only: false, maker_hosts };
+        record.grant.secrets.extend(has_secret.then_some(secret));
+        let (_, plans, reason) = play(&record, results);
+        let for_checks =
+            plans.iter().filter(|plan| plan.mark.step == 0 && plan.mark.checked_commit.is_some());
+        let played: Vec<_> =
+            for_checks.map(|plan| if plan.mark.is_on_result { "result" } else { "base" }).collect();
+        assert_eq!((played.join(" ").as_str(), reason.as_deref()), (setups, failure), "{results}");
+        assert!(plans[1..].iter().all(|plan| !plan.saves_caches));
     }
 }
 

@@ -61,13 +61,13 @@ fn matches(pattern: &str, path: &str) -> bool {
     gix_ignore::glob::wildmatch(pattern.into(), path.into(), Mode::NO_MATCH_SLASH_LITERAL)
 }
 
-impl Search {
-    /// A pattern that matches a folder takes all that is in it.
-    fn takes(&self, path: &str) -> bool {
-        let starts = || path.match_indices('/').map(|(end, _)| &path[..end]).chain([path]);
-        self.patterns.iter().any(|pattern| starts().any(|start| matches(pattern, start)))
-    }
+/// A pattern that matches a folder takes all that is in it.
+pub(super) fn takes(patterns: &[String], path: &str) -> bool {
+    let starts = || path.match_indices('/').map(|(end, _)| &path[..end]).chain([path]);
+    patterns.iter().any(|pattern| starts().any(|start| matches(pattern, start)))
+}
 
+impl Search {
     fn may_take_from(&self, folder: &str) -> bool {
         self.patterns.iter().any(|pattern| {
             let mut pairs = pattern.split('/').zip(folder.split('/')).take_while(|(part, _)| *part != "**");
@@ -88,7 +88,7 @@ impl Search {
                 let path = format!("{folder}{}", entry.file_name().display());
                 match entry.file_type() {
                     Ok(kind) if kind.is_dir() && self.may_take_from(&path) => pending.push(path + "/"),
-                    Ok(kind) if kind.is_file() && self.takes(&path) => files.push(path),
+                    Ok(kind) if kind.is_file() && takes(&self.patterns, &path) => files.push(path),
                     _ => {}
                 }
             }

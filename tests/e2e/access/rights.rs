@@ -53,8 +53,21 @@ fn a_stranger_learns_nothing_of_a_job_by_any_command_route_or_call() {
         }
     };
     for command in [
-        "show", "logs", "diff", "pull", "why", "wait", "compare", "receipt", "retry", "cancel", "rm",
-        "publish", "approve", "shell",
+        "show",
+        "logs",
+        "diff",
+        "pull",
+        "why",
+        "wait",
+        "compare",
+        "receipt",
+        "retry",
+        "cancel",
+        "rm",
+        "publish",
+        "approve",
+        "shell",
+        "artifacts",
     ] {
         alike(command, &|id| stranger.muster(&[command, id]).exits(125).stderr);
     }
@@ -69,7 +82,9 @@ fn a_stranger_learns_nothing_of_a_job_by_any_command_route_or_call() {
     for route in &routes {
         let body =
             if route == "POST /jobs/{id}/egress" { json!({"allow": ["example.com"]}) } else { json!({}) };
-        alike(route, &|id| api.send(&route.replace("{id}", id), body.clone()).json(404).to_string());
+        let asked =
+            route.replace("/artifact", "/artifact?path=a").replace("/service-log", "/service-log?service=a");
+        alike(route, &|id| api.send(&asked.replace("{id}", id), body.clone()).json(404).to_string());
     }
     let calls: Vec<_> =
         grpc::calls().into_iter().filter(|(_, first)| ["id", "job"].contains(&first.as_str())).collect();

@@ -62,7 +62,7 @@ impl Tls {
             rcgen::CertifiedIssuer::self_signed(params, rcgen::KeyPair::generate().unwrap()).unwrap();
         let key = rcgen::KeyPair::generate().unwrap();
         let params = rcgen::CertificateParams::new(
-            ["127.0.0.1", "127.0.0.2", "127.0.0.3", "localhost", "node.muster.internal"].map(str::to_owned),
+            ["127.0.0.1", "127.0.0.2", "127.0.0.3", "localhost", "*.example.com"].map(str::to_owned),
         )
         .unwrap();
         let chain = vec![params.signed_by(&key, &authority).unwrap().der().clone()];

@@ -60,7 +60,18 @@ impl Web {
     }
 
     pub(crate) fn with_settings(kind: Kind, settings: &str) -> Self {
-        let (lab, tls) = (Lab::new(), Tls::new());
+        Self::in_lab(Lab::new(), kind, settings)
+    }
+
+    /// Its node resolves `NAME.example.com` to its own loopback, for each of these names.
+    pub(crate) fn with_names(kind: Kind, names: &[&str]) -> Result<Self, String> {
+        let lab = Lab::new();
+        crate::lab::components::resolve_to_loopback(&lab, names)?;
+        Ok(Self::in_lab(lab, kind, ""))
+    }
+
+    fn in_lab(lab: Lab, kind: Kind, settings: &str) -> Self {
+        let tls = Tls::new();
         std::fs::write(lab.path("authority.pem"), &tls.authority_pem).unwrap();
         let hub = lab.hub();
         let node = lab.joined(&hub, "worker");

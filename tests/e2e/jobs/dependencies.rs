@@ -65,5 +65,5 @@ fn continue_and_retry_take_the_options_of_run_and_are_held_to_the_same_rights() 
     hub.muster_with_input(&["secret", "set", "KEY"], "an-admins-value").exits(0);
     let dev = lab.teammate(&repo, "dev");
     dev.muster(&["retry", &first, "--secret", "KEY"]).exits(125).says("dev may not use the secret KEY");
-    dev.muster(&["retry", &first, "--allow", "example.com"]).exits(125);
+    dev.muster(&["retry", &first, "--allow", "10.0.0.7"]).exits(125);
 }

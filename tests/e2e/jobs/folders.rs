@@ -7,7 +7,7 @@ on_both_executors!(steps_start_in_the_workdir_and_read_other_repositories_beside
 fn steps_start_in_the_workdir_and_read_other_repositories_beside_the_tree(kind: Kind) {
     let lab = Lab::new();
     let (hub, node, repo) = lab.fleet(kind, &[]);
-    let library = Repo::new(&hub, "library");
+    let library = Repo::made_by(&hub, "library", "git init -q library");
     let pinned = library.commit("echo first > version");
     library.commit("echo second > version");
     let old = format!("old=../library#{pinned}");
@@ -43,7 +43,8 @@ fn steps_start_in_the_workdir_and_read_other_repositories_beside_the_tree(kind: 
 fn a_job_goes_only_to_a_node_that_has_its_tools() {
     let (kind, lab) = (need!(Kind::host()), Lab::new());
     let (hub, _, repo) = lab.fleet(kind, &[]);
-    let id = repo.detach(&["--setup", "mix deps.get"], "true");
+    repo.run(&["--tool", "mix"], "true").exits(125).says("worker has no `mix`");
+    let id = repo.detach(&["--queue", "--setup", "mix deps.get"], "true");
     assert_has(&hub.ok(&["why", &id]), "mix");
     let node = lab.joined(&hub, "elixir");
     node.shell("mkdir -p tools/bin; printf '#!/bin/sh\\n' > tools/bin/mix; chmod -R a+rx tools");

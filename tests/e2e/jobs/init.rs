@@ -209,7 +209,8 @@ fn each_project_of_a_monorepo_gets_its_steps_and_caches() {
     assert!(!repo.home().login_file().exists());
     assert_eq!(
         repo.shell("grep -v '^#' .muster.toml | grep ."),
-        r#"setup = [
+        r#"tools = ["cargo", "go", "npm", "pnpm", "python3", "uv", "yarn"]
+setup = [
   "cargo fetch --locked",
   "cargo test --workspace --locked --no-run",
   "cd api && uv sync --locked",

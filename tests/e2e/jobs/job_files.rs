@@ -66,7 +66,7 @@ fn each_step_of_a_job_file_says_where_it_runs(kind: Kind) {
         json!(["setup", "agent", "command", "setup", "check", "agent", "setup", "check"])
     );
     let check = json!({"step": 3, "name": "test -e fixed", "passed": true, "exit_code": 0, "runs_in": place,
-        "commit": job["result_commit"]});
+        "commit": job["result_commit"], "tests": null});
     assert_eq!(job["checks"], json!([check]));
     let usage = json!({"input_tokens": 200_000, "cached_input_tokens": 80_000, "output_tokens": 20,
         "cost_usd": 0.2, "partial": false});

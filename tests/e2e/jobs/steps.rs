@@ -57,7 +57,7 @@ fn checks_have_nothing_of_the_work_but_its_commit(kind: Kind) {
         clean,
     ];
     let ran = repo.run(&flags, work).exits(4).says("exit 4` failed");
-    assert_eq!(ran.stdout, "work\none\n");
+    assert_eq!(ran.stdout, "work\nwork\n");
     assert_eq!(repo.changes(&repo.json(&["jobs"])[0]), ["M a.txt", "D docs/b.txt"]);
     node.await_clean();
 }

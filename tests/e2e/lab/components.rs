@@ -122,3 +122,14 @@ pub(crate) fn debian_image() -> Result<&'static str, String> {
     let made = IMAGE.get_or_init(|| output_of("flock", &[script, "bash", script]));
     made.as_deref().map_err(|why| format!("no Debian image: {why}"))
 }
+
+/// Makes names below `example.com` lead to 127.0.0.1, for the programs that this thread starts from now on.
+pub(crate) fn resolve_to_loopback(lab: &super::Lab, names: &[&str]) -> Result<(), String> {
+    root()?;
+    let hosts: String = names.iter().map(|name| format!("127.0.0.1 {name}.example.com\n")).collect();
+    std::fs::write(lab.path("hosts"), format!("127.0.0.1 localhost\n{hosts}")).unwrap();
+    // SAFETY: the call takes no pointer. A namespace is a thread's own, and each test has a thread.
+    assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNS) }, 0);
+    let mount = r#"mount --make-rslave / && mount --bind "$0" /etc/hosts"#;
+    output_of("sh", &["-c", mount, lab.path("hosts").to_str().unwrap()]).map(drop)
+}

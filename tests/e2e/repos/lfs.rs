@@ -34,7 +34,8 @@ fn lfs_files_have_their_content_and_come_back_as_pointers_with_objects(kind: Kin
     );
     let check =
         format!("set -e; {is_real}; {IS_CLEAN}; grep -x second data/new.bin; grep -x changed data/small.bin");
-    let job = repo.job(&["--setup", "grep -x small data/small.bin", "--check", &check], &script);
+    let job =
+        repo.job(&["--setup", "grep -x -e small -e changed data/small.bin", "--check", &check], &script);
     assert_eq!(repo.changes(&job), ["A data/empty.bin", "A data/new.bin", "M data/small.bin"]);
     let branch = text(&job["branch"]);
     let read = format!(

@@ -146,11 +146,11 @@ main, side = os.openpty(); os.write(side, b'x'); assert os.read(main, 1) == b'x'
 multiprocessing.Semaphore().acquire()
 own = socket.create_server(('localhost', 0)); socket.create_connection(own.getsockname())
 socket.socket(socket.AF_INET, socket.SOCK_DGRAM).sendto(b'x', ('127.0.0.1', {}))
-print(socket.socket(socket.AF_UNIX).connect_ex({:?}) != 0, os.path.exists('/run'), os.path.exists('/var'))",
+print(socket.socket(socket.AF_UNIX).connect_ex({:?}) != 0, os.listdir('/run'), sorted(os.listdir('/var')))",
         udp.local_addr().unwrap().port(),
         lab.path("socket"),
     );
-    assert_eq!(hub.ok(&["run", "--no-repo", "--", &python, "-c", &program]), "True False False");
+    assert_eq!(hub.ok(&["run", "--no-repo", "--", &python, "-c", &program]), "True [] ['run', 'tmp']");
     assert_eq!(udp.recv(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
 }
 

@@ -29,10 +29,10 @@ fn greeter() -> u16 {
 }
 
 fn the_rules_keys_and_records_hold_without_proxy_variables(kind: Kind) {
-    let web = Web::new(kind.with_languages());
+    let web = need!(Web::with_names(kind.with_languages(), &["api"]));
     let [narrow, keyed, other] = [(); 3].map(|()| Server::plain("127.0.0.1", Some(&web.tls)));
     let [narrow_at, keyed_at, other_at, greeter_at] =
-        [narrow.port, keyed.port, other.port, greeter()].map(|port| format!("node.muster.internal:{port}"));
+        [narrow.port, keyed.port, other.port, greeter()].map(|port| format!("api.example.com:{port}"));
     web.set_secret("KEY", "real-key-4711", &["--host", &keyed_at]);
     let script = format!(
         r#"unset $(env | grep -i _proxy= | cut -d= -f1)
@@ -47,8 +47,10 @@ fn the_rules_keys_and_records_hold_without_proxy_variables(kind: Kind) {
         curl -s https://{other_at}/; echo $?; curl -s https://stolen-words.example.com/; echo $?"#
     );
     let rule = format!("GET {narrow_at}/v1/*");
-    let ran =
-        web.hub.run(&["--no-repo", "--allow", &rule, "--allow", &greeter_at, "--secret", "KEY"], &script);
+    let ran = web.hub.run(
+        &["--no-repo", "--allow", "127.0.0.1:*", "--allow", &rule, "--allow", &greeter_at, "--secret", "KEY"],
+        &script,
+    );
     let ran = ran.exits(0).says(&format!("egress denied: {other_at}"));
     assert_eq!(ran.stdout, "GET /v1/a\n403\nGET /node\nhello\nyou said hi\n7\n7\n");
     assert_eq!((keyed.headers("key"), other.requests().len()), (vec!["real-key-4711".to_owned()], 0));
@@ -63,16 +65,16 @@ fn the_rules_keys_and_records_hold_without_proxy_variables(kind: Kind) {
 }
 
 fn a_jobs_own_servers_keep_their_ports_and_meet_no_rule(kind: Kind) {
-    let web = Web::new(kind);
+    let web = need!(Web::with_names(kind, &["api"]));
     let server = Server::plain("127.0.0.1", None);
-    let (port, outside) = (server.port, format!("node.muster.internal:{}", server.port));
+    let (port, outside) = (server.port, format!("api.example.com:{}", server.port));
     let script = format!(
         "set -e; mkdir /tmp/www; echo own > /tmp/www/a; {CURL} http://{outside}/a
         busybox httpd -p {port} -h /tmp/www
         for host in localhost 127.0.0.1 0.0.0.0 127.0.0.9 $(hostname) app.localhost; do curl -sS http://$host:{port}/a; done
         {CURL} http://{outside}/a; {CURL} http://other.example.com:{port}/a || echo $?"
     );
-    let ran = web.hub.run(&["--no-repo", "--allow", &outside], &script).exits(0);
+    let ran = web.hub.run(&["--no-repo", "--allow", &outside, "--allow", &server.host], &script).exits(0);
     assert_eq!(ran.stdout, format!("GET /a\n{}GET /a\n7\n", "own\n".repeat(6)));
     assert_eq!(web.contacts().len(), 2, "{:?}", web.contacts());
 }
@@ -85,5 +87,5 @@ fn an_ordinary_users_node_has_the_same_network(kind: Kind) {
     assert_has(&hub.await_node("worker", "ready").to_string(), "allowed_host");
     let outside = format!("node.muster.internal:{}", server.port);
     let script = format!("{CURL} http://{outside}/a && touch /var/tmp/a /run/a");
-    assert_eq!(hub.run(&["--no-repo", "--allow", &outside], &script).exits(0).stdout, "GET /a\n");
+    assert_eq!(hub.run(&["--no-repo", "--allow", &server.host], &script).exits(0).stdout, "GET /a\n");
 }

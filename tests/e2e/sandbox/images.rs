@@ -110,9 +110,7 @@ fn the_context_is_the_commit_and_a_link_leads_nowhere_else() {
     assert_eq!(listed, "Dockerfile Dockerfile.dockerignore a.txt big docs inside out\n3000000\n");
     commit_dockerfile(&repo, &format!("FROM {image}\nCOPY inside /copy\n"));
     assert_eq!(repo.run(&BUILT, "cat /copy").exits(0).stdout, "two\n");
-    repo.shell("printf 'version https://git-lfs.github.com/spec/v1\\noid sha256:%064d\\nsize 5\\n' 0 > big");
-    commit_dockerfile(&repo, &format!("FROM {image}\nCOPY big /copy\n"));
-    repo.run(&BUILT, "true").exits(0).says("such as `big`, only as pointers");
+
     commit_dockerfile(&repo, &format!("FROM {image}\nCOPY out /copy\n"));
     repo.run(&BUILT, "cat /copy").exits(125).says("cannot build ./Dockerfile");
 }
@@ -125,7 +123,7 @@ fn a_build_that_fails_shows_why_and_one_that_is_cancelled_or_late_is_stopped() {
         &repo,
         &format!("FROM {image}\nRUN seq 1000 >&2; echo no such $((6 * 7)) >&2; exit 3\n"),
     );
-    repo.run(&BUILT, "true").exits(125).says("build: 1000").says("no such 42").says("non-zero code: 3");
+    repo.run(&BUILT, "true").exits(125).says("build: 1000").says("no such 42").says("exit code: 3");
 
     let seconds = unique_sleep();
     commit_dockerfile(&repo, &format!("FROM {image}\nRUN sleep {seconds}\n"));

@@ -54,7 +54,7 @@ fn maven_yarn_psql_and_ssh_reach_an_allowed_server_and_no_other(kind: Kind) {
         need!(Shared::new()),
     );
     need!(components::system_program("mvn").and(components::system_program("ssh")));
-    let web = Web::new(kind);
+    let web = need!(Web::with_names(kind, &["servers"]));
     let mut sshd = web
         .hub
         .program(python, &["-c", SSH_SERVER])
@@ -64,10 +64,10 @@ fn maven_yarn_psql_and_ssh_reach_an_allowed_server_and_no_other(kind: Kind) {
         .unwrap();
     let ssh_port = BufReader::new(sshd.stdout.take().unwrap()).lines().next().unwrap().unwrap();
     let packages = files_server(&web, "served");
-    let url = database.database().replace("127.0.0.1", "node.muster.internal");
+    let url = database.database().replace("127.0.0.1", "servers.example.com");
     let database_at = url.split(['@', '/']).nth(3).unwrap();
     let [packages_at, ssh_at] =
-        [packages.port.to_string(), ssh_port].map(|port| format!("node.muster.internal:{port}"));
+        [packages.port.to_string(), ssh_port].map(|port| format!("servers.example.com:{port}"));
 
     let ids = "<groupId>com.example</groupId><artifactId>parent</artifactId><version>1</version>";
     let listing = json!({"name": "left", "versions": {"1.0.0": {"name": "left", "version": "1.0.0", "dist": {"tarball": format!("https://{packages_at}/left.tgz")}}}});
@@ -106,12 +106,17 @@ fn maven_yarn_psql_and_ssh_reach_an_allowed_server_and_no_other(kind: Kind) {
     );
     // A rule with a method has the proxy end TLS, so each program has to trust the step's authority.
     let reading = format!("GET {packages_at}");
-    let ran =
-        web.repo.run(&["--allow", &reading, "--allow", database_at, "--allow", &ssh_at], &script).exits(0);
+    let ran = web
+        .repo
+        .run(
+            &["--allow", "127.0.0.1:*", "--allow", &reading, "--allow", database_at, "--allow", &ssh_at],
+            &script,
+        )
+        .exits(0);
     assert_eq!(ran.stdout, "reached\n".repeat(4), "{}", ran.stderr);
     let asked = packages.requests().len();
 
-    let ran = web.repo.run(&["--allow", "node.muster.internal:9"], &script).exits(0);
+    let ran = web.repo.run(&["--allow", "127.0.0.1:*", "--allow", "servers.example.com:9"], &script).exits(0);
     assert_eq!((ran.stdout, packages.requests().len()), ("refused\n".repeat(4), asked));
     assert_eq!(web.contacts(), [&packages_at, database_at, &ssh_at].map(|host| format!("denied {host}")));
     drop(sshd.stdin.take());

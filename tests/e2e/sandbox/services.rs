@@ -4,9 +4,7 @@ use muster_common::base::home::Daemon;
 
 use crate::fakes::web::{Server, Web};
 use crate::lab::fetch::fetch;
-use crate::lab::{
-    Kind, Lab, Repo, assert_has, components, eventually, sleepers, text, unique_sleep, until, warnings,
-};
+use crate::lab::{Kind, Lab, Repo, assert_has, components, sleepers, text, unique_sleep, until, warnings};
 
 on_both_executors!(
     a_service_lasts_through_the_work_and_starts_afresh_for_the_checks,
@@ -44,7 +42,7 @@ fn a_service_lasts_through_the_work_and_starts_afresh_for_the_checks(kind: Kind)
         (vec![], serde_json::json!([]))
     );
     assert_has(&repo.ok(&["logs", text(&job["id"]), "--service", "web"]), "started gladly");
-    repo.muster(&["logs", text(&job["id"]), "--service", "db"]).exits(125).says("web");
+    repo.muster(&["logs", text(&job["id"]), "--service", "db"]).exits(2).says("web");
     assert_has(
         &repo.muster_with_input(&["verify", "-"], &repo.ok(&["receipt", text(&job["id"])])).exits(0).stdout,
         "web",
@@ -83,13 +81,9 @@ fn a_service_outlives_the_daemon_and_its_port_can_be_forwarded(kind: Kind) {
     hub.await_node("worker", "ready");
 
     lab.reader(&hub, "auditor", "viewer").muster(&["forward", &id, "8080:0"]).exits(125);
-    let address = eventually("the port can be forwarded", || {
-        let forward = hub.begin(&["forward", &id, "8080:0"]);
-        forward.await_output("\n");
-        let address = forward.stdout_so_far().split_once(' ').map(|(address, _)| address.to_owned());
-        address.zip(Some(forward))
-    });
-    let (address, forward) = address;
+    let forward = hub.begin(&["forward", &id, "8080:0"]);
+    forward.await_output("leads to port 8080");
+    let address = forward.stdout_so_far().split(' ').next().unwrap().to_owned();
     let page = fetch("GET", &format!("http://{address}/id"), &[], "").unwrap().body;
     node.let_go(&id);
     let job = hub.ended(&id, "succeeded");
@@ -134,10 +128,9 @@ fn an_image_may_start_as_root_and_drop_to_its_own_user_and_sees_nothing_of_the_j
     node.await_clean();
 
     need!(Kind::host());
-    hub.ok(&["node", "drain", "worker"]);
+
     lab.node(&hub, "plain", Kind::Host, &[]);
-    let waiting = repo.detach(&["--node", "plain"], "true");
-    assert_has(&hub.ok(&["why", &waiting]), "container");
+    repo.run(&["--node", "plain"], "true").exits(125).says("plain runs no containers");
 }
 
 #[test]

@@ -113,11 +113,7 @@ fn collect(
         && worktree.borrows_from.is_none()
     {
         let tracked = history::names_in(&collection.open(&top)?.index()?);
-        collection.warnings.extend(leftovers::only_ignored_files(
-            &worktree.tree,
-            &tracked,
-            request.work_began_at,
-        ));
+        collection.warnings.extend(leftovers::only_ignored_files(&worktree.tree, &tracked, request));
     }
     if side_branches.len() > MAX_SIDE_BRANCHES {
         collection

@@ -2,7 +2,7 @@
 
 use super::history;
 use super::job_git::Staged;
-use jiff::Timestamp;
+
 use muster_common::base::text::quoted;
 use muster_common::job::{Warning, WarningKind};
 use std::collections::BTreeSet;
@@ -48,9 +48,9 @@ pub(super) fn open_conflict(git_dir: Option<&Path>, staged: Option<&Staged>) -> 
 pub(super) fn only_ignored_files(
     tree: &Path,
     tracked: &history::Names,
-    since: Option<Timestamp>,
+    request: &super::Request,
 ) -> Option<Warning> {
-    let since = since.map(|since| (since.as_second(), i64::from(since.subsec_nanosecond())));
+    let since = request.work_began_at.map(|since| (since.as_second(), i64::from(since.subsec_nanosecond())));
     let (mut written, mut pending) = (BTreeSet::new(), vec![PathBuf::new()]);
     while let Some(folder) = pending.pop().filter(|_| written.len() <= MAX_NAMED) {
         for entry in std::fs::read_dir(tree.join(&folder)).into_iter().flatten().flatten() {
@@ -63,6 +63,7 @@ pub(super) fn only_ignored_files(
                 pending.push(path);
             } else if (found.is_file() || found.is_symlink())
                 && Some((found.ctime(), found.ctime_nsec())) >= since
+                && !crate::workspace::artifacts::takes(&request.artifacts, &path.to_string_lossy())
             {
                 written.insert(path.to_string_lossy().into_owned());
             }

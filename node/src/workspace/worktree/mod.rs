@@ -93,6 +93,8 @@ pub(crate) struct Request {
     pub message: String,
     /// Ignored files from before then are those of the setup.
     pub work_began_at: Option<Timestamp>,
+    /// Ignored files that match these do come back.
+    pub artifacts: Vec<String>,
     pub job_git: JobGit,
 }
 

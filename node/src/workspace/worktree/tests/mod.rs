@@ -314,6 +314,7 @@ fn collect_without_git(job: &Worktree) -> Collected {
         at: Timestamp::UNIX_EPOCH,
         message: "Work\n".to_owned(),
         work_began_at: None,
+        artifacts: Vec::new(),
         job_git: super::JobGit::Failed,
     };
     collect::run(job, &request).unwrap().unwrap()

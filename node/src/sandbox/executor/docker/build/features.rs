@@ -150,7 +150,7 @@ pub(super) fn installation(features: Vec<Feature>, user: &str) -> Result<Install
     let mut all = Installation::default();
     for (number, mut feature) in features.into_iter().enumerate() {
         let folder = format!(".muster-feature-{number}");
-        all.instructions += "\nUSER 0\n";
+        all.instructions += "\nUSER 0:0\n";
         for (name, value) in feature.manifest["containerEnv"].as_object().into_iter().flatten() {
             let is_plain =
                 name.chars().all(|character| character.is_ascii_alphanumeric() || character == '_');
@@ -167,7 +167,9 @@ pub(super) fn installation(features: Vec<Feature>, user: &str) -> Result<Install
             "cd {PLACE} && chmod +x install.sh && set -a && . ./.muster-env && ./install.sh && {{ chmod a+rx \"$_REMOTE_USER_HOME\" 2>/dev/null || true; }}"
         );
         let name = identity(&feature.reference);
-        let command = serde_json::json!(["/bin/sh", "-c", script, name]);
+        // The name is there for whoever reads the log.
+        let command = serde_json::json!(["/bin/sh", format!("{PLACE}/.install"), name]);
+        feature.files.push(Entry::of_text(".install", FILE, script));
         all.instructions += &format!("RUN --mount=type=bind,source={folder},target={PLACE},rw {command}\n");
         feature.files.push(Entry::of_text(".muster-env", FILE, feature.variables(user)?));
         all.entries.push(Entry::of_text(&folder, FOLDER, String::new()));
