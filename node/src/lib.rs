@@ -35,6 +35,8 @@ pub fn run_helper(arguments: &[String]) -> Result<()> {
         ["git", "stage"] => workspace::worktree::job_git::print_staging(),
         ["git", "convert"] => workspace::worktree::job_git::convert_files(),
         ["artifacts"] => workspace::artifacts::serve(),
+        ["caches"] => workspace::caches::serve(),
+        ["exit"] => Ok(()),
         ["await-ports", ref ports @ ..] => supervisor::await_ports(ports),
         ["wait"] => loop {
             std::thread::park()

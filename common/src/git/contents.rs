@@ -14,10 +14,10 @@ pub const SUBMODULE_MODE: u32 = 0o160000;
 /// Nested ones included.
 pub const MAX_SUBMODULES: usize = 1000;
 /// A few small trees that name each other can stand for any number of paths.
-const MAX_PATHS: usize = 10_000_000;
+pub(super) const MAX_PATHS: usize = 10_000_000;
 const MAX_LFS_FILES: usize = 250_000;
 const MAX_PATH: usize = 4096;
-const FOLDER_MODE: u32 = 0o040000;
+pub const FOLDER_MODE: u32 = 0o040000;
 const PLAIN_MODE: u32 = 0o100644;
 
 pub struct Submodule {
@@ -40,7 +40,8 @@ impl Contents {
         let tree = repository.find_commit(commit)?.tree()?;
         let (mut contents, declarations) = (Self::default(), gitmodules::in_tree(repository, &tree));
         let mut attributes = git2::Index::new()?;
-        walk(repository, tree.id(), |path, mode, id| {
+        let is_wanted = |name: &[u8], mode| mode == SUBMODULE_MODE || name == b".gitattributes";
+        walk(repository, tree.id(), is_wanted, |path, mode, id| {
             if mode == SUBMODULE_MODE {
                 let name = path.to_string_lossy();
                 ensure!(gitmodules::is_plain_path(&name), "{} is not a path for a submodule", quoted(&name));
@@ -60,19 +61,24 @@ impl Contents {
         // A handle of its own, which knows only this commit's attributes.
         let judge = objects::open_repository(repository.path())?;
         judge.set_index(&mut attributes)?;
-        walk(repository, tree.id(), |path, mode, id| {
-            if is_file(mode)
-                && let Some(pointer) = Pointer::in_blob(repository, id)?
-                && lfs::is_tracked(&judge, path, AttrCheckFlags::INDEX_ONLY)?
-            {
-                ensure!(
-                    contents.lfs_files.len() < MAX_LFS_FILES,
-                    "it has over {MAX_LFS_FILES} Git LFS files"
-                );
-                contents.lfs_files.push((path.to_owned(), pointer));
-            }
-            Ok(())
-        })?;
+        walk(
+            repository,
+            tree.id(),
+            |_, _| true,
+            |path, mode, id| {
+                if is_file(mode)
+                    && let Some(pointer) = Pointer::in_blob(repository, id)?
+                    && lfs::is_tracked(&judge, path, AttrCheckFlags::INDEX_ONLY)?
+                {
+                    ensure!(
+                        contents.lfs_files.len() < MAX_LFS_FILES,
+                        "it has over {MAX_LFS_FILES} Git LFS files"
+                    );
+                    contents.lfs_files.push((path.to_owned(), pointer));
+                }
+                Ok(())
+            },
+        )?;
         Ok(contents)
     }
 }
@@ -120,18 +126,23 @@ fn is_file(mode: u32) -> bool {
 fn walk(
     repository: &Repository,
     root: Oid,
+    is_wanted: impl Fn(&[u8], u32) -> bool,
     mut visit: impl FnMut(&Path, u32, Oid) -> Result<()>,
 ) -> Result<()> {
     let (mut pending, mut paths) = (vec![(PathBuf::new(), root)], 0);
     while let Some((folder, tree)) = pending.pop() {
         for entry in &repository.find_tree(tree)? {
-            let path = folder.join(OsStr::from_bytes(entry.name_bytes()));
+            let path = || folder.join(OsStr::from_bytes(entry.name_bytes()));
             paths += 1;
             ensure!(paths <= MAX_PATHS, "it has over {MAX_PATHS} files and folders");
-            ensure!(path.as_os_str().len() <= MAX_PATH, "it has a path of over {MAX_PATH} bytes");
+            ensure!(
+                folder.as_os_str().len() + entry.name_bytes().len() < MAX_PATH,
+                "it has a path of over {MAX_PATH} bytes"
+            );
             match entry.filemode() as u32 {
-                FOLDER_MODE => pending.push((path, entry.id())),
-                mode => visit(&path, mode, entry.id())?,
+                FOLDER_MODE => pending.push((path(), entry.id())),
+                mode if is_wanted(entry.name_bytes(), mode) => visit(&path(), mode, entry.id())?,
+                _ => {}
             }
         }
     }

@@ -28,6 +28,12 @@ impl Missing {
         Self { revisions: commits.map(|(commit, parent)| format!("{commit}\n^{parent}\n")).collect() }
     }
 
+    /// What `tips` add to `known`.
+    pub fn between(tips: &[git2::Oid], known: &[git2::Oid]) -> Self {
+        let known = known.iter().map(|commit| format!("^{commit}\n"));
+        Self { revisions: tips.iter().map(|commit| format!("{commit}\n")).chain(known).collect() }
+    }
+
     /// Works out what the receiver lacks of `commit`, if anything. `find` says which of some commits it has.
     pub async fn negotiate<F: Future<Output = Result<Vec<CommitId>>>>(
         git: &Git,
@@ -64,7 +70,7 @@ impl Missing {
             "-c",
             "pack.deltaCacheSize=32m",
             "-c",
-            "core.bigFileThreshold=32m",
+            "core.bigFileThreshold=16m",
         ];
         git.run_into_file(&[&memory[..], &arguments].concat(), &self.revisions, file).await
     }

@@ -36,8 +36,9 @@ pub fn view(folders: &[&Path]) -> Result<Repository> {
     Ok(Repository::from_odb(odb)?)
 }
 
+/// It looks at the folders again if need be, since their packs may have been merged.
 pub fn contains(odb: &Odb<'_>, object: Oid) -> bool {
-    odb.exists_ext(object, OdbLookupFlags::NO_REFRESH)
+    odb.exists(object)
 }
 
 /// Checks and indexes a pack into `objects`. A thin pack is completed from the objects in `bases`.
@@ -133,7 +134,15 @@ impl Additions {
         let mut seen = HashSet::new();
         let mut pending: Vec<_> = tips.iter().map(|tip| (*tip, ObjectType::Commit, None)).collect();
         while let Some((id, expected, name)) = pending.pop() {
-            if !seen.insert(id) || contains(&known, id) {
+            // Looking again for each new file would be slow, and a known one that is taken for new only costs its room.
+            let is_known = || {
+                if expected == ObjectType::Commit {
+                    contains(&known, id)
+                } else {
+                    known.exists_ext(id, OdbLookupFlags::NO_REFRESH)
+                }
+            };
+            if !seen.insert(id) || is_known() {
                 continue;
             }
             let (_, kind) =
@@ -165,12 +174,38 @@ impl Additions {
         Ok(additions)
     }
 
-    pub fn write_pack(&self, all: &Repository, file: &File) -> Result<()> {
-        let mut builder = pack_builder(all)?;
+    /// `folders` are those that `all` has its objects in. The file must be open for reading too.
+    pub fn write_pack(&self, all: &Repository, folders: &[std::path::PathBuf], file: &File) -> Result<()> {
+        self.write_pack_while(all, folders, file, || true)
+    }
+
+    /// It gives up once it is no longer wanted.
+    pub fn write_pack_while(
+        &self,
+        all: &Repository,
+        folders: &[std::path::PathBuf],
+        file: &File,
+        is_wanted: impl Fn() -> bool + Clone + 'static,
+    ) -> Result<()> {
+        let (mut builder, odb, mut large_blobs) = (pack_builder(all)?, all.odb()?, Vec::new());
+        let goes_on = is_wanted.clone();
+        builder.set_progress_callback(move |_, _, _| goes_on())?;
         for (id, name) in &self.objects {
-            builder.insert_object(*id, name.as_deref())?;
+            match super::large::is_large(&odb, *id) {
+                true => large_blobs.push(*id),
+                false => builder.insert_object(*id, name.as_deref())?,
+            }
         }
-        write_built_pack(&mut builder, file)
+        write_built_pack(&mut builder, file)?;
+        if large_blobs.is_empty() {
+            return Ok(());
+        }
+        let mut pack = super::pack_file::Appender::to(file)?;
+        for id in large_blobs {
+            ensure!(is_wanted(), "nobody wants the pack any more");
+            pack.add_blob(odb.read_header(id)?.0 as u64, super::large::read(&odb, folders, id)?)?;
+        }
+        pack.finish()
     }
 }
 
@@ -183,7 +218,7 @@ pub fn pack_builder(repository: &Repository) -> Result<git2::PackBuilder<'_>> {
     Ok(repository.packbuilder()?)
 }
 
-pub fn write_built_pack(builder: &mut git2::PackBuilder<'_>, file: &File) -> Result<()> {
+fn write_built_pack(builder: &mut git2::PackBuilder<'_>, file: &File) -> Result<()> {
     let mut writer = BufWriter::new(file);
     let mut written = Ok(());
     let built = builder.foreach(|bytes| {

@@ -146,6 +146,8 @@ fn start_background(hub: &Arc<Hub>, Storage { db, events, .. }: Storage) -> Back
     background.start("running schedules", schedules::Runner::new(hub.schedules.clone()));
     background.start("sending to webhooks", webhooks::Senders::new(hub.webhooks.clone()));
     hub.retention.keep_sweeping(&mut background);
+    background.start("merging packs", crate::repos::Compactor(hub.repositories.clone()));
+    hub.schedules.keep_preparing(hub.settings.clone(), &mut background);
     if hub.settings.database.is_some() {
         hub.addresses.keep_current(&mut background);
     }

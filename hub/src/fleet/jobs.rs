@@ -393,7 +393,11 @@ impl Fleet {
         self.scheduler.enqueue(
             record.needs(),
             record.sequence,
-            Waiting { job: record.job.id.clone(), repository },
+            Waiting {
+                job: record.job.id.clone(),
+                repository,
+                has_caches: !record.job.spec.caches.is_empty(),
+            },
         );
     }
 

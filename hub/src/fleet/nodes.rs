@@ -25,6 +25,8 @@ pub(crate) struct NodeHello {
     pub labels: Labels,
     pub offered: Resources,
     pub repositories: BTreeSet<RepositoryId>,
+    /// Those of which it has a saved cache.
+    pub warm_repositories: BTreeSet<RepositoryId>,
     pub attempts: Vec<AttemptId>,
     pub secrets: BTreeSet<NodeSecret>,
 }
@@ -92,7 +94,7 @@ impl Fleet {
                 ..node.record.clone()
             };
         });
-        self.scheduler.set_repositories(name, greeting.repositories);
+        self.scheduler.set_repositories(name, greeting.repositories, greeting.warm_repositories);
         self.set_lease_end(name, None);
         self.reconcile(name, &greeting.attempts, now);
         self.nodes_to_tell.insert(name.clone());
@@ -203,6 +205,24 @@ impl Fleet {
             )));
         }
         Ok(())
+    }
+
+    /// Those of which any node has a cache.
+    pub(crate) fn warm_repositories(&self) -> BTreeSet<RepositoryId> {
+        self.scheduler.warm_nodes().flat_map(|(_, warm)| warm.iter().cloned()).collect()
+    }
+
+    pub(crate) fn idle_warm_nodes(&self, repository: &RepositoryId) -> Vec<Name> {
+        let is_idle = |name: &Name| {
+            self.nodes
+                .get(name)
+                .is_some_and(|node| node.jobs.is_empty() && node.state().0 == NodeState::Ready)
+        };
+        self.scheduler
+            .warm_nodes()
+            .filter(|(name, warm)| warm.contains(repository) && is_idle(name))
+            .map(|(name, _)| name.clone())
+            .collect()
     }
 
     pub(crate) fn node_names(&self) -> Vec<Name> {

@@ -135,10 +135,9 @@ fn find(repository: &Repository, commands: &[String], from: Oid, to: Oid) -> Res
             edits.push((path.clone(), format!("changes {}, which the checks run or read", quoted(&path))));
         }
     }
-    let within_files: Vec<_> = edited_tests(&diff)?
-        .into_iter()
-        .filter(|(path, _)| edits.iter().all(|(other, _)| other != path))
-        .collect();
+    let named = BTreeSet::from_iter(edits.iter().map(|(path, _)| path.clone()));
+    let within_files: Vec<_> =
+        edited_tests(&diff)?.into_iter().filter(|(path, _)| !named.contains(path)).collect();
     Ok([edits, within_files].concat())
 }
 

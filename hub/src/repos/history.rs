@@ -131,11 +131,15 @@ fn own_changes(repository: &Repository, commit: Oid) -> Result<BTreeSet<String>>
 fn unmerged(repository: &Repository, merge: &git2::Commit<'_>, result: Oid) -> Result<Vec<String>> {
     let [ours, theirs] = merge.parent_ids().collect::<Vec<_>>()[..] else { return Ok(Vec::new()) };
     let base = repository.merge_base(ours, theirs).ok();
-    let (our_tree, result_tree) =
-        (repository.find_commit(ours)?.tree()?, repository.find_commit(result)?.tree()?);
+    // A lookup in a tree reads each folder on the way again, and one in an index does not.
+    let index_of = |commit| {
+        let mut index = git2::Index::new()?;
+        index.read_tree(&repository.find_commit(commit)?.tree()?).map(|()| index)
+    };
+    let (our_tree, result_tree) = (index_of(ours)?, index_of(result)?);
     let mut paths = Vec::new();
     for delta in diff(repository, base, theirs)?.deltas().filter(|delta| delta.new_file().exists()) {
-        let version = |tree: &git2::Tree<'_>| Some(tree.get_path(delta.new_file().path()?).ok()?.id());
+        let version = |tree: &git2::Index| Some(tree.get_path(delta.new_file().path()?, 0)?.id);
         let Some(kept) = version(&our_tree) else { continue };
         let is_conflict = ![delta.old_file().id(), delta.new_file().id()].contains(&kept);
         let has_no_lines =

@@ -60,11 +60,23 @@ impl Repositories {
         let (incoming, tips) = (self.blobs.incoming(), [commit.oid()]);
         let file = blocking(move || {
             let (all, (file, path)) = (made.open()?, NamedTempFile::new_in(incoming)?.into_parts());
-            Additions::find(&all, &objects::view(&[made.shared()])?, &tips, &[])?.write_pack(&all, &file)?;
+            Additions::find(&all, &objects::view(&[made.shared()])?, &tips, &[])?.write_pack(
+                &all,
+                &muster_common::git::large::folders_of(&all),
+                &file,
+            )?;
             Ok(path)
         });
         let (file, objects) = (file.await?, self.job_objects(source, &[]).await?);
-        let pack = self.add_private(&source.repository, objects, file, tips.into(), None).await?;
+        let pack = self
+            .add_private(
+                &source.repository,
+                objects,
+                file,
+                tips.into(),
+                super::results::Private::Result(None),
+            )
+            .await?;
         Ok(Snapshot { pack, commit })
     }
 }

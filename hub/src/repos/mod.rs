@@ -4,6 +4,7 @@ mod addresses;
 mod binary_patch;
 mod checks;
 mod clone;
+mod compaction;
 mod destination;
 mod diff;
 mod file;
@@ -25,8 +26,11 @@ pub(crate) mod rows;
 mod settings;
 mod size;
 mod sources;
+mod thin_results;
+mod unneeded;
 pub(crate) mod upload_limits;
 
+pub(crate) use compaction::Compactor;
 pub(crate) use destination::Destination;
 pub(crate) use history::UnpublishedChanges;
 pub(crate) use missing::Missing;
@@ -57,7 +61,6 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use tempfile::{TempDir, TempPath};
-use tokio::io::AsyncRead;
 use tokio::sync::OwnedMutexGuard;
 
 pub(crate) struct Repositories {
@@ -75,6 +78,7 @@ pub(crate) struct Repositories {
     updating: KeyedLock<RepositoryId>,
 
     whole: missing::WholeCommits,
+    grown: compaction::Grown,
 }
 
 /// A repository's cache, up to date.
@@ -114,6 +118,7 @@ impl Repositories {
             opening: KeyedLock::default(),
             updating: KeyedLock::default(),
             whole: Default::default(),
+            grown: Default::default(),
         })
     }
 
@@ -133,11 +138,12 @@ impl Repositories {
         Ok(Incoming::new(&self.blobs.incoming())?)
     }
 
+    /// `blob` is that of a shared pack.
     pub(crate) async fn pack_reader(
         &self,
-        pack: &PackId,
-    ) -> Result<impl AsyncRead + Unpin + use<>, StoreError> {
-        self.blobs.reader(&Key::pack(pack)).await
+        blob: &PackId,
+    ) -> Result<crate::storage::blobs::Reader, StoreError> {
+        self.blobs.reader(&Key::pack(blob)).await
     }
 
     /// Those of the commits that the repository has.
@@ -184,7 +190,7 @@ impl Repositories {
     ) -> Result<PackId, Error> {
         let (cache, _updating) = self.cache(id).await?;
         let size = file.metadata().map_err(StoreError::from)?.len();
-        if size > self.room_beside(&cache.objects) {
+        if size > self.room_beside(id, &cache.objects).await? {
             return Err(self.too_large(bytesize::ByteSize(size)));
         }
         let (quarantine, known, boundaries) = (self.scratch()?, cache.objects.clone(), cache.shallow());
@@ -205,6 +211,7 @@ impl Repositories {
         self.add_shared_pack(id, &pack).await?;
         let added = pack.id.clone();
         blocking(move || move_into_cache(quarantine.path(), &cache.objects, &added)).await?;
+        self.grown.add(id);
         Ok(pack.id)
     }
 
@@ -217,12 +224,13 @@ impl Repositories {
         let indexed =
             std::fs::read_to_string(marker(&objects)).ok().and_then(|text| text.parse::<PackId>().ok());
         if let Some(newest) = newest.as_ref().filter(|newest| Some(&newest.id) != indexed.as_ref()) {
+            self.grown.add(id);
             for pack in self.shared_packs_after(id, indexed.as_ref(), &newest.id).await? {
                 let (file, quarantine, known) =
-                    (self.blobs.local_file(&Key::pack(&pack)).await?, self.scratch()?, objects.clone());
+                    (self.blobs.local_file(&Key::pack(&pack.blob)).await?, self.scratch()?, objects.clone());
                 blocking(move || {
                     objects::index_pack(file.as_ref(), quarantine.path(), &[&known])?;
-                    move_into_cache(quarantine.path(), &known, &pack)
+                    move_into_cache(quarantine.path(), &known, &pack.id)
                 })
                 .await?;
             }
@@ -286,6 +294,25 @@ async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
 ) -> Result<T, Error> {
     tokio::task::spawn_blocking(work).await.map_err(StoreError::failed)?.map_err(blame)
+}
+
+/// Whoever asked for some work.
+#[derive(Clone)]
+struct Caller(std::sync::Weak<()>);
+
+impl Caller {
+    fn check_waits(&self) -> anyhow::Result<()> {
+        self.0.upgrade().map(drop).context("nobody waits for it any more")
+    }
+}
+
+/// As [`blocking`], for work that should stop when its caller hangs up.
+async fn blocking_while_wanted<T: Send + 'static>(
+    work: impl FnOnce(Caller) -> anyhow::Result<T> + Send + 'static,
+) -> Result<T, Error> {
+    let waiting = Arc::new(());
+    let caller = Caller(Arc::downgrade(&waiting));
+    blocking(move || work(caller)).await
 }
 
 /// A full disk is the hub's fault, and worth another try. Anything else is the fault of the objects.

@@ -1,10 +1,11 @@
 //! What a result has beside its own commits: commits in submodules, and Git LFS objects.
 
-use super::{JobObjects, blocking};
+use super::{Caller, JobObjects, blocking_while_wanted};
 use anyhow::Context;
 use git2::{FileMode, Oid, Repository, Tree};
 use muster_common::Error;
 use muster_common::base::ids::{CommitId, LfsId};
+use muster_common::git::changes;
 use muster_common::git::contents::{self, Contents};
 use muster_common::git::lfs::Pointer;
 use muster_common::git::{gitmodules, objects};
@@ -32,8 +33,8 @@ pub(crate) struct Changed {
 impl JobObjects {
     /// Of the commits that `tips` add to `base`.
     pub(crate) async fn parts(self, base: Oid, tips: Vec<Oid>) -> Result<(Self, Parts), Error> {
-        blocking(move || {
-            let parts = find(&self.open()?, base, &tips, &[])?;
+        blocking_while_wanted(move |caller| {
+            let parts = find(&self.open()?, base, &tips, &[], &caller)?;
             Ok((self, parts))
         })
         .await
@@ -41,7 +42,13 @@ impl JobObjects {
 }
 
 /// Leaves out the commits of the superproject that `hidden` reach, as it does those of `base`.
-fn find(repository: &Repository, base: Oid, tips: &[Oid], hidden: &[Oid]) -> anyhow::Result<Parts> {
+fn find(
+    repository: &Repository,
+    base: Oid,
+    tips: &[Oid],
+    hidden: &[Oid],
+    caller: &Caller,
+) -> anyhow::Result<Parts> {
     let top = Changed {
         base: Some(base),
         commits: tips.iter().copied().collect(),
@@ -51,7 +58,8 @@ fn find(repository: &Repository, base: Oid, tips: &[Oid], hidden: &[Oid]) -> any
     let (mut pending, mut parts) = (vec![(PathBuf::new(), top)], Parts::new());
     while let Some((path, mut changed)) = pending.pop() {
         contents::check_count(parts.len())?;
-        let inner = changed.read_commits(repository, &path, if parts.is_empty() { hidden } else { &[] })?;
+        let inner =
+            changed.read_commits(repository, &path, if parts.is_empty() { hidden } else { &[] }, caller)?;
         pending.extend(inner.into_iter().map(|(inside, changed)| (path.join(inside), changed)));
         parts.insert(path, changed);
     }
@@ -65,43 +73,33 @@ impl Changed {
         repository: &Repository,
         path: &Path,
         hidden: &[Oid],
+        caller: &Caller,
     ) -> anyhow::Result<Parts> {
         let (odb, mut inner) = (repository.odb()?, Parts::new());
         let hidden_commits: Vec<_> = self.base.iter().chain(hidden).copied().collect();
         let tips: Vec<_> = self.commits.iter().copied().collect();
         for commit in muster_common::git::objects::commits_between(repository, &hidden_commits, &tips)? {
-            let commit = repository.find_commit(commit)?;
-            let before = commit.parents().map(|parent| parent.tree()).collect::<Result<Vec<_>, _>>()?;
-            let tree = commit.tree()?;
-            for delta in repository.diff_tree_to_tree(before.first(), Some(&tree), None)?.deltas() {
-                let file = delta.new_file();
-                let Some(inside) = file.path().filter(|_| file.exists()) else { continue };
-                let has_it =
-                    |tree: &Tree<'_>| tree.get_path(inside).is_ok_and(|entry| entry.id() == file.id());
-                // What a merge takes from its other side is new there, or not at all.
-                if before.iter().skip(1).any(has_it) {
-                    continue;
-                }
-                if tree.get_path(inside)?.filemode() != i32::from(FileMode::Commit) {
-                    let object = Pointer::in_blob(repository, file.id())?.map(|pointer| pointer.object);
-                    self.lfs_objects.extend(object.map(|object| (object, path.join(inside))));
-                } else if objects::contains(&odb, file.id()) {
+            changes::walk(repository, commit, |inside, mode, id| {
+                if mode == contents::SUBMODULE_MODE && objects::contains(&odb, id) {
                     let submodule = inner.entry(inside.to_owned()).or_insert_with(|| {
                         let pinned = |commit: &Option<Oid>| pinned(repository, (*commit)?, inside);
+                        let tree = repository.find_commit(commit).and_then(|commit| commit.tree()).ok();
                         Changed {
-                            name: gitmodules::in_tree(repository, &tree)
-                                .remove(inside)
-                                .and_then(|found| found.name),
+                            name: tree
+                                .and_then(|tree| gitmodules::in_tree(repository, &tree).remove(inside)?.name),
                             base: pinned(&self.base),
                             tips: self.tips.iter().map(pinned).collect(),
                             ..Changed::default()
                         }
                     });
-                    submodule
-                        .commits
-                        .extend(Some(file.id()).filter(|commit| Some(*commit) != submodule.base));
+                    submodule.commits.extend(Some(id).filter(|commit| Some(*commit) != submodule.base));
+                } else if ![contents::SUBMODULE_MODE, contents::FOLDER_MODE].contains(&mode) {
+                    self.lfs_objects.extend(
+                        Pointer::in_blob(repository, id)?.map(|pointer| (pointer.object, path.join(inside))),
+                    );
                 }
-            }
+                caller.check_waits()
+            })?;
         }
         inner.retain(|_, submodule| !submodule.commits.is_empty());
         Ok(inner)
@@ -186,12 +184,17 @@ impl JobObjects {
     ) -> Result<Option<String>, Error> {
         let (objects, result) = (self.clone(), result.oid());
         let tips: Vec<_> = on_forge.iter().map(|tip| tip.oid()).collect();
-        blocking(move || {
+        blocking_while_wanted(move |caller| {
             let repository = objects.open()?;
             let forks: Vec<_> =
                 tips.iter().map(|tip| repository.merge_base(result, *tip).unwrap_or(*tip)).collect();
-            let parts =
-                find(&repository, *forks.first().context("the forge has no branch")?, &[result], &tips)?;
+            let parts = find(
+                &repository,
+                *forks.first().context("the forge has no branch")?,
+                &[result],
+                &tips,
+                &caller,
+            )?;
             let shown = |path: &Path| muster_common::base::text::quoted(&path.to_string_lossy());
             if let Some(path) = parts.keys().nth(1) {
                 return Ok(Some(format!("it moves the submodule {}", shown(path))));

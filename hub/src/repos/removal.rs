@@ -14,7 +14,7 @@ fn repository_named(id: &RepositoryId) -> String {
 impl Repositories {
     /// Its jobs must have been removed.
     pub(crate) async fn erase(&self, id: &RepositoryId) -> StoreResult<()> {
-        let packs = "SELECT id FROM shared_packs WHERE repository = $1 UNION ALL SELECT id FROM private_packs WHERE repository = $1";
+        let packs = "SELECT COALESCE(stored_as, id) FROM shared_packs WHERE repository = $1 AND COALESCE(stored_as, id) <> '' UNION ALL SELECT id FROM private_packs WHERE repository = $1";
         let packs: Vec<PackId> = self.db.all(sql(packs).text(id), |row| row.parsed(0)).await?;
         let now = crate::clock::now();
         let mut statements: Vec<_> =

@@ -8,6 +8,7 @@ use muster_common::Error;
 use muster_common::base::ids::{CommitId, PackId, RepositoryId};
 use muster_common::git::objects::{self, Additions};
 use muster_common::git::transfer;
+use muster_common::git::{changes, large};
 use muster_common::job::report::Work;
 use muster_common::job::spec::Source;
 use muster_proto::v1::PackChunk;
@@ -52,30 +53,55 @@ impl JobObjects {
         objects::open_repository(self.folder.path())
     }
 
+    /// A folder with the job's own packs, which borrows from no other.
+    pub(super) fn alone(&self) -> anyhow::Result<PathBuf> {
+        std::fs::remove_file(self.own().join("info/alternates"))?;
+        Ok(self.own())
+    }
+
+    /// Adds a pack, if it makes each of `tips` a whole commit.
+    pub(super) fn add_whole(&self, file: &Path, tips: &[Oid]) -> anyhow::Result<()> {
+        let own = self.own();
+        objects::index_pack(file, &own, &[&own, &self.shared])?;
+        let all = objects::view(&[&own, &self.shared])?;
+        tips.iter().try_for_each(|tip| all.find_commit(*tip).map(drop))?;
+        Additions::find(&all, &objects::view(&[&self.shared])?, tips, &[]).map(drop)
+    }
+
     /// A pack with these commits, less those in `have` and their history.
     pub(crate) async fn pack(self, tips: Vec<Oid>, have: Vec<CommitId>) -> Result<File, Error> {
-        blocking(move || {
-            let repository = self.open()?;
-            let (mut walk, odb) = (repository.revwalk()?, repository.odb()?);
+        super::blocking_while_wanted(move |caller| {
+            let (repository, mut additions, mut seen) =
+                (self.open()?, Additions::default(), std::collections::HashSet::new());
+            let odb = repository.odb()?;
             let have: Vec<_> =
                 have.iter().map(CommitId::oid).filter(|commit| objects::contains(&odb, *commit)).collect();
-            let mut builder = objects::pack_builder(&repository)?;
-            let walked = (tips.iter().try_for_each(|tip| walk.push(*tip)))
-                .and_then(|()| have.iter().try_for_each(|known| walk.hide(*known)))
-                .and_then(|()| builder.insert_walk(&mut walk));
-            if walked.is_err() {
-                for commit in objects::commits_between(&repository, &have, &tips)? {
-                    builder.insert_object(commit, None)?;
-                    builder.insert_tree(objects::links_of(&odb, commit)?.0)?;
-                }
+            for commit in objects::commits_between(&repository, &have, &tips)? {
+                additions.objects.push((commit, None));
+                changes::walk(&repository, commit, |path, mode, id| {
+                    let name = path.file_name().and_then(|name| name.to_str()).map(str::to_owned);
+                    additions.objects.extend(
+                        (mode != muster_common::git::contents::SUBMODULE_MODE && seen.insert(id))
+                            .then_some((id, name)),
+                    );
+                    caller.check_waits()
+                })?;
             }
             let mut file = tempfile::tempfile_in(self.folder.path())?;
-            objects::write_built_pack(&mut builder, &file)?;
+            additions.write_pack_while(&repository, &large::folders_of(&repository), &file, move || {
+                caller.check_waits().is_ok()
+            })?;
             file.rewind()?;
             Ok(file)
         })
         .await
     }
+}
+
+pub(super) enum Private<'a> {
+    Snapshot(&'a CommitId),
+    /// With the pack of the work that it builds on.
+    Result(Option<(&'a Source, &'a PackId)>),
 }
 
 impl Repositories {
@@ -86,7 +112,7 @@ impl Repositories {
         commit: &CommitId,
     ) -> Result<PackId, Error> {
         let objects = self.private_objects(id, &[]).await?;
-        self.add_private(id, objects, file, vec![commit.oid()], Some(commit)).await
+        self.add_private(id, objects, file, vec![commit.oid()], Private::Snapshot(commit)).await
     }
 
     pub(crate) async fn add_result(
@@ -94,9 +120,17 @@ impl Repositories {
         source: &Source,
         file: TempPath,
         work: &Work,
+        inherited: Option<&PackId>,
     ) -> Result<PackId, Error> {
         let objects = self.job_objects(source, &[]).await?;
-        self.add_private(&source.repository, objects, file, work.tips(), None).await
+        self.add_private(
+            &source.repository,
+            objects,
+            file,
+            work.tips(),
+            Private::Result(inherited.map(|pack| (source, pack))),
+        )
+        .await
     }
 
     pub(crate) async fn job_objects(&self, source: &Source, results: &[PackId]) -> Result<JobObjects, Error> {
@@ -111,23 +145,25 @@ impl Repositories {
         objects: JobObjects,
         file: TempPath,
         tips: Vec<Oid>,
-        snapshot_commit: Option<&CommitId>,
+        kind: Private<'_>,
     ) -> Result<PackId, Error> {
         let needs = objects.newest_shared.clone();
         let needs =
             needs.ok_or_else(|| Error::refused("the repository is empty").hint("push a commit first"))?;
-        let file = blocking(move || {
-            let own = objects.own();
-            objects::index_pack(&file, &own, &[&own, &objects.shared])?;
-            let all = objects::view(&[&own, &objects.shared])?;
-            tips.iter().try_for_each(|tip| all.find_commit(*tip).map(drop))?;
-            Additions::find(&all, &objects::view(&[&objects.shared])?, &tips, &[])?;
-            Ok(file)
-        })
-        .await?;
-        let pack = PackId::random();
+        let size = |file: &TempPath| file.metadata().map(|found| found.len()).map_err(StoreError::from);
+        let (all, wanted, mut base) = (objects.clone(), tips.clone(), None);
+        let mut file = blocking(move || all.add_whole(&file, &wanted).map(|()| file)).await?;
+        if let Private::Result(Some((source, inherited))) = kind {
+            match self.thin_result(source, &objects, size(&file)?, &tips, inherited).await {
+                Ok(Some((thin, earlier))) => (file, base) = (thin, Some(earlier)),
+                Ok(None) => {}
+                Err(error) => tracing::debug!("a result is stored whole: {error}"),
+            }
+        }
+        let (pack, bytes) = (PackId::random(), size(&file)?);
         self.blobs.put_file(&Key::pack(&pack), file).await?;
-        self.add_private_pack(&pack, id, &needs, snapshot_commit).await?;
+        let snapshot_commit = if let Private::Snapshot(commit) = kind { Some(commit) } else { None };
+        self.add_private_pack(&pack, id, &needs, snapshot_commit, base.as_ref(), bytes).await?;
         Ok(pack)
     }
 
@@ -142,7 +178,7 @@ impl Repositories {
         let (cache, _) = self.cache(id).await?;
         let mut files = Vec::new();
         for pack in packs {
-            files.push(self.blobs.local_file(&Key::pack(pack)).await?);
+            files.push(self.private_pack(pack).await?);
         }
         let (folder, shallow) = (Arc::new(self.scratch()?), cache.shallow());
         blocking(move || {
@@ -150,7 +186,9 @@ impl Repositories {
                 JobObjects { folder, shared: cache.objects, newest_shared: cache.newest.map(|pack| pack.id) };
             objects::create_borrowing_repository(job.folder.path(), &[&job.shared], &shallow)?;
             let own = job.own();
-            files.iter().try_for_each(|file| objects::index_pack(file.as_ref(), &own, &[&own]))?;
+            files
+                .iter()
+                .try_for_each(|file| objects::index_pack(file.as_ref(), &own, &[&own, &job.shared]))?;
             Ok(job)
         })
         .await

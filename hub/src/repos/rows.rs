@@ -16,6 +16,19 @@ pub(crate) struct SharedPack {
     pub shallow: Vec<CommitId>,
 }
 
+/// A shared pack that has a blob, which may hold some of those before it too.
+#[derive(Debug, PartialEq)]
+pub(crate) struct StoredPack {
+    pub id: PackId,
+    pub blob: PackId,
+}
+
+/// A condition on a row of `private_packs`.
+pub(super) const IS_KEPT: &str =
+    "NOT EXISTS (SELECT 1 FROM freed WHERE name = 'packs/' || SUBSTR(id, 1, 2) || '/' || id)";
+/// A Git LFS object's `used_at` is written again only once it is older than this, in milliseconds.
+const USE_PRECISION: i64 = 600_000;
+
 pub(crate) struct RepositoryRow {
     pub id: RepositoryId,
     pub origin: String,
@@ -34,7 +47,7 @@ pub(crate) fn forget_private_pack(id: &PackId) -> Statement {
     sql("DELETE FROM private_packs WHERE id = $1").text(id)
 }
 
-const REMOVED: &str = "the repository has been removed";
+pub(super) const REMOVED: &str = "the repository has been removed";
 
 fn shared_pack(row: &Row) -> StoreResult<SharedPack> {
     Ok(SharedPack { id: row.parsed("id")?, position: row.get("position")?, shallow: row.json("shallow")? })
@@ -103,17 +116,20 @@ impl Repositories {
         self.db.one(query.text(repository), shared_pack).await
     }
 
-    /// The packs that follow `after`, in order. All of them if that pack is unknown.
+    /// In order, those that hold the packs after `after`, up to `through`. They start at the first if `after` is unknown.
     pub(crate) async fn shared_packs_after(
         &self,
         repository: &RepositoryId,
         after: Option<&PackId>,
         through: &PackId,
-    ) -> StoreResult<Vec<PackId>> {
-        let query = sql("SELECT id FROM shared_packs WHERE repository = $1
-             AND position > COALESCE((SELECT position FROM shared_packs WHERE repository = $1 AND id = $2), 0)
-             AND position <= (SELECT position FROM shared_packs WHERE id = $3) ORDER BY position");
-        self.db.all(query.text(repository).optional_text(after).text(through), |row| row.parsed(0)).await
+    ) -> StoreResult<Vec<StoredPack>> {
+        let query = sql("SELECT id, COALESCE(stored_as, id) FROM shared_packs WHERE repository = $1 AND COALESCE(stored_as, id) <> ''
+            AND position > COALESCE((SELECT position FROM shared_packs WHERE repository = $1 AND id = $2), 0)
+            AND position <= (SELECT MIN(position) FROM shared_packs WHERE repository = $1 AND COALESCE(stored_as, id) <> ''
+                AND position >= (SELECT position FROM shared_packs WHERE id = $3))
+            ORDER BY position");
+        let query = query.text(repository).optional_text(after).text(through);
+        self.db.all(query, |row| Ok(StoredPack { id: row.parsed(0)?, blob: row.parsed(1)? })).await
     }
 
     pub(crate) async fn add_shared_pack(
@@ -130,26 +146,51 @@ impl Repositories {
         self.db.write(vec![insert.or_conflict("another push to this repository came first; try again")]).await
     }
 
-    pub(crate) async fn add_private_pack(
+    pub(super) async fn add_private_pack(
         &self,
         id: &PackId,
         repository: &RepositoryId,
         needs: &PackId,
         snapshot_commit: Option<&CommitId>,
+        base: Option<&PackId>,
+        bytes: u64,
     ) -> StoreResult<()> {
-        let insert = sql("INSERT INTO private_packs (id, repository, needs, snapshot_commit)
-             SELECT $1, id, $3, $4 FROM repositories WHERE id = $2");
-        let insert = insert.text(id).text(repository).text(needs).optional_text(snapshot_commit);
-        self.db.write(vec![insert.or_conflict(REMOVED)]).await
+        let insert =
+            sql("INSERT INTO private_packs (id, repository, needs, snapshot_commit, base, bytes, added_at)
+            SELECT $1, id, $3, $4, $5, $6, $7 FROM repositories WHERE id = $2");
+        let insert =
+            insert.text(id).text(repository).text(needs).optional_text(snapshot_commit).optional_text(base);
+        self.db
+            .write(vec![
+                insert
+                    .integer(bytes as i64)
+                    .integer(crate::clock::now().as_millisecond())
+                    .or_conflict(REMOVED),
+            ])
+            .await
     }
 
+    /// Whoever asks may build on the answer, so the object is not freed for a while.
     pub(crate) async fn lfs_blob(
         &self,
         repository: &RepositoryId,
         object: &LfsId,
     ) -> StoreResult<Option<String>> {
-        let query = sql("SELECT blob FROM lfs_objects WHERE repository = $1 AND sha256 = $2");
-        self.db.one(query.text(repository).text(object), |row| row.get(0)).await
+        let query = sql("SELECT blob, used_at FROM lfs_objects WHERE repository = $1 AND sha256 = $2")
+            .text(repository)
+            .text(object);
+        let (found, now) = (
+            self.db.one(query, |row| Ok((row.get(0)?, row.get::<i64>(1)?))).await?,
+            crate::clock::now().as_millisecond(),
+        );
+        if found.as_ref().is_some_and(|(_, used_at)| *used_at < now - USE_PRECISION) {
+            // Those of an earlier release have no time, and all get one in the same write.
+            let update = sql(
+                "UPDATE lfs_objects SET used_at = $2 WHERE repository = $1 AND used_at < $2 AND (sha256 = $3 OR used_at = 0)",
+            );
+            self.db.write(vec![update.text(repository).integer(now).text(object)]).await?;
+        }
+        Ok(found.map(|(blob, _)| blob))
     }
 
     pub(crate) async fn add_lfs_object(
@@ -158,9 +199,14 @@ impl Repositories {
         object: &LfsId,
         blob: &str,
     ) -> StoreResult<()> {
-        let insert = sql("INSERT INTO lfs_objects (repository, sha256, blob)
-             SELECT id, $2, $3 FROM repositories WHERE id = $1 ON CONFLICT DO NOTHING");
-        self.db.write(vec![insert.text(repository).text(object).text(blob)]).await
+        let insert = sql(
+            "INSERT INTO lfs_objects (repository, sha256, blob, used_at) SELECT id, $2, $3, $4 FROM repositories WHERE id = $1 ON CONFLICT DO NOTHING",
+        );
+        self.db
+            .write(vec![
+                insert.text(repository).text(object).text(blob).integer(crate::clock::now().as_millisecond()),
+            ])
+            .await
     }
 
     pub(crate) async fn has_snapshot(

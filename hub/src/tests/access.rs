@@ -29,9 +29,8 @@ async fn every_route_needs_a_token_with_the_role_that_the_document_names() {
                 "set_secret" => json!({"value": "a-value"}),
                 _ => json!({}),
             };
-            let call = call
-                .replace("/artifact", "/artifact?path=a")
-                .replace("/service-log", "/service-log?service=a");
+            let call =
+                call.replace("/artifact", "/artifact?path=a").replace("/service-log", "/service-log?name=a");
             let (status, refusal) = stranger.call(&call, &body).await;
             assert!(
                 status == 401 && text(&refusal["error"]["message"]).contains("Authorization: Bearer"),

@@ -272,11 +272,10 @@ async fn a_repositorys_packs_are_a_chain() {
             store.repositories.add_shared_pack(&id, &pack(position, own)).await.unwrap();
         }
         assert!(store.repositories.add_shared_pack(&id, &pack(3, &PackId::random())).await.is_err());
-        assert_eq!(store.repositories.shared_packs_after(&id, None, &packs[1]).await.unwrap(), packs[..2]);
-        assert_eq!(
-            store.repositories.shared_packs_after(&id, Some(&packs[0]), &packs[2]).await.unwrap(),
-            packs[1..]
-        );
+        for (after, through, expected) in [(None, 1, &packs[..2]), (Some(&packs[0]), 2, &packs[1..])] {
+            let stored = store.repositories.shared_packs_after(&id, after, &packs[through]).await.unwrap();
+            assert_eq!(Vec::from_iter(stored.into_iter().map(|pack| pack.blob)), expected);
+        }
         assert_eq!(store.repositories.find_repository("root:1", &name("ops")).await.unwrap(), Some(id));
         assert!(has_work(&store.db).await.unwrap());
     });

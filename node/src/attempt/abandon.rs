@@ -20,6 +20,7 @@ pub(crate) async fn abandon_all(folders: &Folders) -> Result<()> {
         }
     }
     stopping.join_all().await;
+    folders::entries(&folders.sandboxes)?.iter().for_each(|sandbox| crate::base::overlay::unmount(sandbox));
     for folder in &attempts {
         let _ = std::fs::remove_file(folder.join(secrets::FILE));
         if let Ok(Some(Record { sandbox, posture, user, .. })) =

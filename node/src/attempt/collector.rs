@@ -57,6 +57,7 @@ impl Collector<'_> {
             message: self.commit_message(),
             work_began_at,
             artifacts: spec.artifacts.clone(),
+            caches: spec.caches.clone(),
             job_git: JobGit::NotAsked,
         };
         if self.has_own_git_settings() {

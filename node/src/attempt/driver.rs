@@ -36,7 +36,7 @@ const MAX_LAST_WORDS: usize = 32_000;
 
 pub(super) enum Beginning {
     /// With a sandbox that was started ahead, if there was one.
-    New(Option<Started>),
+    New(Option<Box<Started>>),
     /// An earlier daemon accepted it, and one of its steps may be running.
     Recovered,
 }
@@ -54,17 +54,17 @@ struct Attempt<'a> {
 pub(super) async fn run(handles: &Handles, folder: &AttemptFolder, desired: watch::Receiver<DesiredState>, beginning: Beginning) {
     let Handles { hub, folders, settings, disk, mirrors, caches, trees, sandboxes, attester, roots, presence, .. } = handles;
     let is_recovered = matches!(beginning, Beginning::Recovered);
-    let spare = if let Beginning::New(spare) = beginning { spare } else { None };
+    let spare = if let Beginning::New(spare) = beginning { spare.map(|spare| *spare) } else { None };
     let uploader = Uploader::new(folder, desired.clone(), hub);
     let control = &Control::new(folder, desired, presence);
     let disk_guard = &DiskGuard { folder, control, disk, folders };
     let lease = &LeaseKeeper { folder, control, hub, current: watch::Sender::default() };
     let launcher = &Launcher::new(folder, sandboxes, mirrors, spare);
-    let job_caches = &JobCaches { folder, control, caches, mirrors };
+    let job_caches = &JobCaches { folder, control, caches, mirrors, sandboxes, in_place_of_setup: Default::default(), is_before_launch: Default::default() };
     let inputs = Inputs { folder, launcher, hub, attester, sandboxes, mirrors, settings, folders };
     let trees = Trees { folder, control, hub, mirrors, spare_trees: trees, sandboxes, job_caches };
     let services = &Services { folder, control, sandboxes, live: Default::default() };
-let runner = Runner { folder, services, control, disk_guard, lease, launcher, inputs, trees, sandboxes, attester, settings, roots, folders };
+let runner = Runner { folder, services, control, disk_guard, lease, launcher, inputs, trees, sandboxes, attester, settings, roots, folders, fetched: Default::default() };
     let collector = Collector { folder, control, disk_guard, hub, sandboxes, folders };
     let _renewing = lease.keep_lease();
     Attempt { handles, folder, launcher, job_caches, runner, collector }.run_to_completion(uploader, is_recovered).await;
@@ -99,7 +99,7 @@ impl Attempt<'_> {
         // After a loss, processes of the job may still be writing to its tree.
         let is_still = outcome.exit.ending != Ending::Lost;
         let keep_tree = self.report(outcome, uploader).await;
-        self.clean_up(keep_tree, is_still);
+        self.clean_up(keep_tree, is_still).await;
     }
 
     async fn run_steps(&self) -> StepsOutcome {
@@ -116,7 +116,13 @@ impl Attempt<'_> {
                             Some(_) => &[StepKind::Setup, StepKind::Check][..],
                             None => &[StepKind::Setup],
                         };
-                        self.job_caches.save_caches(self.folder.tree_of(&plan.mark), kinds).await;
+                        self.job_caches
+                            .save_caches(
+                                self.folder.tree_of(&plan.mark),
+                                kinds,
+                                plan.time_spent + ran.time_spent,
+                            )
+                            .await;
                     }
                     history.runs.push(ran);
                 }
@@ -128,6 +134,9 @@ impl Attempt<'_> {
                         Ok(commit) => history.commits_to_check.push(commit),
                         Err(exit) => history.obstacle = Some(exit),
                     }
+                }
+                Action::LookForCache { run } => {
+                    history.skipped_setups.insert(run, self.runner.skips_setup(run).await);
                 }
                 Action::Park(park) => match self.runner.park(park).await {
                     Ok(()) => history.parks += 1,
@@ -218,15 +227,26 @@ impl Attempt<'_> {
         }
     }
 
-    fn clean_up(&self, keep_tree: bool, is_still: bool) {
-        let give_up = |sandbox: &SandboxDir, may_recycle: bool| match may_recycle {
-            true => self.handles.trees.recycle(sandbox, |place| self.folder.worktree_in(place)),
-            false => self.handles.folders.discard(&sandbox.folder),
-        };
+    async fn give_up(&self, sandbox: &SandboxDir, may_recycle: bool) {
+        if let Some(trashed) = self
+            .handles
+            .folders
+            .move_to_trash(&sandbox.folder)
+            .filter(|_| may_recycle)
+            .map(std::sync::Arc::new)
+        {
+            self.handles.trees.recycle(sandbox, trashed.clone(), |place| self.folder.worktree_in(place));
+            self.job_caches.recycle(sandbox, trashed).await;
+        }
+        self.handles.caches.take_back();
+    }
+
+    async fn clean_up(&self, keep_tree: bool, is_still: bool) {
         self.launcher.dismiss_spare();
-        give_up(&self.folder.check_sandbox, is_still);
+        self.give_up(&self.folder.check_sandbox, is_still).await;
         if keep_tree {
             self.folder.forget_secrets();
+            crate::base::overlay::unmount(&self.folder.sandbox.folder);
             let kept = std::fs::rename(&self.folder.path, self.folder.kept_folder()).and_then(|()| {
                 std::fs::rename(self.folder.sandbox.tree(), self.folder.kept_folder().join("tree"))
             });
@@ -237,7 +257,7 @@ impl Attempt<'_> {
                 _ => tracing::warn!("{}", self.folder.where_kept()),
             }
         }
-        give_up(&self.folder.sandbox, is_still && !keep_tree);
+        self.give_up(&self.folder.sandbox, is_still && !keep_tree).await;
         self.handles.folders.discard(&self.folder.path);
     }
 }

@@ -131,10 +131,12 @@ impl Launcher<'_> {
 
     /// Has one more sandbox started for a job like this one, whose first run is in that place.
     pub(super) fn order_spare(&self, mark: &RunPosition, platform: ResolvedImage) {
-        // A container would keep a built image from being removed, and one that is running cannot join another network.
+        // A container would keep a built image from being removed, and one that is running cannot join another network
+        // or see a new mount.
         if self.is_own(&self.folder.place_of(mark))
             && platform.image_build.is_none()
             && self.folder.record.spec.services.is_empty()
+            && !crate::base::overlay::is_in_use(&self.folder.sandbox.folder)
         {
             let (sandboxes, kind) = (self.sandboxes.clone(), self.folder.kind.clone());
             let mut while_running = self.while_running.subscribe();

@@ -112,6 +112,7 @@ impl Attempts {
             }) {
                 continue;
             } else if sandbox.join(USED_MARK).exists() {
+                crate::base::overlay::unmount(&sandbox);
                 set_aside(&folders.kept, &sandbox, "no record says whose sandbox this is");
             } else {
                 folders.discard(&sandbox);
@@ -230,7 +231,7 @@ async fn begin(
                     let _ = link.send(Message::Accepted((&attempt).into())).await;
                 }
             };
-            tokio::join!(tell, driver::run(&node, &folder, desired, Beginning::New(spare)));
+            tokio::join!(tell, driver::run(&node, &folder, desired, Beginning::New(spare.map(Box::new))));
         }
         Err(error) => {
             node.folders.discard(&node.folders.attempts.join(attempt.to_string()));

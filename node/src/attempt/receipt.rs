@@ -68,6 +68,7 @@ impl AttemptFolder {
             egress: record.posture.is_confined().then(|| self.egress()).transpose()?,
             secrets: record.grant.secrets.iter().map(|secret| secret.name.clone()).collect(),
             services: self.service_runs(),
+            skipped_setup: (0..self.spool.started_runs()).any(|run| self.setup_skipped_mark(run).exists()),
             artifacts: self.artifacts().into_iter().map(|(artifact, _)| artifact).collect(),
             companions: source.iter().flat_map(|source| source.companions.clone()).collect(),
             log: self.digest().await?,

@@ -131,6 +131,28 @@ impl Record {
                 .any(|step| step.kind == StepKind::Setup && step.on_host && self.posture.is_confined())
     }
 
+    /// Whether all that its setup does shows in the files of its sandbox, and nobody is there to see it run.
+    pub(super) fn may_skip_setup(&self) -> bool {
+        let spec = &self.spec;
+        let setups = Vec::from_iter(spec.steps.iter().filter(|step| step.kind == StepKind::Setup));
+        let is_confined = self.posture.is_confined() && setups.iter().all(|step| !step.on_host);
+        let is_plain = spec
+            .source
+            .as_ref()
+            .is_some_and(|source| source.snapshot.is_none() && source.companions.is_empty());
+        let has_all = !setups.is_empty() && !spec.caches.is_empty();
+        has_all && is_confined && is_plain && spec.services.is_empty() && spec.ask_timeout_ms.is_none()
+    }
+
+    pub(super) fn is_for_setup(&self, secret: &muster_common::base::ids::SecretName) -> bool {
+        // An agent's key is a placeholder wherever else it goes.
+        !self
+            .grant
+            .secrets
+            .iter()
+            .any(|granted| granted.name == *secret && (granted.agent_only || !granted.maker_hosts.is_empty()))
+    }
+
     /// The commit that the job's work starts from.
     pub(super) fn base(&self) -> Option<&CommitId> {
         self.inherited.as_ref().or(self.spec.source.as_ref().map(|source| source.base()))

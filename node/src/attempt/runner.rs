@@ -7,7 +7,7 @@ use super::services::{NotReady, Services};
 use super::step_config::{self, Conversation, StepInputs};
 use super::{DesiredState, USED_MARK};
 use crate::agent::conversation::StateFolder;
-use crate::attempt::Arc;
+use std::sync::Arc;
 use crate::attempt::control::Control;
 use crate::attempt::folder::AttemptFolder;
 use crate::attempt::inputs::Inputs;
@@ -52,6 +52,8 @@ impl StateFile for Unstarted {
     const FORMAT: u32 = 1;
 }
 
+type Fetched = (Arc<muster_common::fleet::attestation::Evidence>, crate::sandbox::executor::ResolvedImage);
+
 pub(super) struct Runner<'a> {
     pub folder: &'a AttemptFolder,
     pub control: &'a Control<'a>,
@@ -66,6 +68,8 @@ pub(super) struct Runner<'a> {
     pub settings: &'a Settings,
     pub roots: &'a Roots,
     pub folders: &'a Folders,
+    /// What was fetched for the first run before that was known.
+    pub fetched: parking_lot::Mutex<Option<Result<Fetched>>>,
 }
 
 impl Runner<'_> {
@@ -145,6 +149,28 @@ impl Runner<'_> {
             usage,
             time_spent,
         }
+    }
+
+    /// For the tree whose first run that is. Once the run has started, the answer stays what it was.
+    pub(super) async fn skips_setup(&self, run: usize) -> bool {
+        let mark = self.folder.setup_skipped_mark(run);
+        if self.folder.spool.has_started(run) {
+            return mark.exists();
+        }
+        let platform = if run == 0 {
+            let fetched = self.control.unless_called_off(self.inputs.fetch_inputs()).await;
+            let platform = fetched.iter().flatten().map(|(_, platform)| platform.clone()).next();
+            *self.fetched.lock() = fetched;
+            platform
+        } else {
+            self.folder.prepared().ok().map(|prepared| prepared.platform)
+        };
+        let _ = std::fs::remove_file(&mark);
+        // The mark reaches the disk with the attempt's folder, before the run starts.
+        let skips = platform.is_some_and(|platform| self.trees.job_caches.can_skip_setup(&platform))
+            && std::fs::write(mark, "").is_ok();
+        self.trees.job_caches.in_place_of_setup.lock().take_if(|_| !skips);
+        skips
     }
 
     /// If it is the node that is unfit, and not the job, another node should have it.
@@ -248,9 +274,11 @@ impl Runner<'_> {
     /// `None`, here and below, if the attempt was stopped first.
     async fn start(&self, plan: &RunPlan) -> Result<Option<Running>> {
         let (evidence, platform) = if plan.run == 0 {
-            let Some((evidence, platform)) =
-                self.control.unless_called_off(self.inputs.fetch_inputs()).await.transpose()?
-            else {
+            let fetched = self.fetched.lock().take();
+            let fetch = async {
+                if let Some(fetched) = fetched { fetched } else { self.inputs.fetch_inputs().await }
+            };
+            let Some((evidence, platform)) = self.control.unless_called_off(fetch).await.transpose()? else {
                 return Ok(None);
             };
             ((*evidence).clone(), platform)
@@ -266,8 +294,13 @@ impl Runner<'_> {
         }
         // A service runs in the tree, and the step joins its network, so a job that has any does one thing after the other.
         let (has_services, mut network) = (!self.folder.record.spec.services.is_empty(), None);
-        if has_services {
+        // A sandbox sees a cache only if that was mounted before it started.
+        let is_arranged_first =
+            (plan.is_first_in_tree && self.trees.job_caches.may_mount().await) || has_services;
+        if is_arranged_first {
             self.trees.arrange_tree(plan, &platform).await?;
+        }
+        if has_services {
             let Some(provided) = self.control.unless_stopped(self.services.provide(plan, &platform)).await
             else {
                 return Ok(None);
@@ -275,7 +308,7 @@ impl Runner<'_> {
             network = provided?;
         }
         let arrange =
-            async { if has_services { Ok(()) } else { self.trees.arrange_tree(plan, &platform).await } };
+            async { if is_arranged_first { Ok(()) } else { self.trees.arrange_tree(plan, &platform).await } };
         // An engine that hangs must not hold up a cancel. The sandbox is destroyed afterwards in any case.
         let launched = self.control.unless_stopped(self.launcher.launch(
             &plan.mark,

@@ -33,6 +33,8 @@ pub(super) struct History {
     pub runs: Vec<RunResult>,
     /// One for each round of checks.
     pub commits_to_check: Vec<CommitId>,
+    /// By the first run in each new tree at the base commit: whether a cache there takes the place of setup.
+    pub skipped_setups: std::collections::BTreeMap<usize, bool>,
     /// How many parks are over.
     pub parks: u32,
     /// Why the latest action could not be done.
@@ -45,6 +47,10 @@ pub(super) enum Action {
     Collect {
         run: usize,
         worked_until: Option<Timestamp>,
+    },
+    /// Find out whether setup can be skipped in the tree whose first run this is.
+    LookForCache {
+        run: usize,
     },
     Park(Park),
     End(Box<End>),
@@ -281,8 +287,14 @@ impl<'a> Replay<'a> {
     fn work(&mut self) -> Result<(), Break> {
         let last_setup = self.steps(&[StepKind::Setup]).pop().map(|(index, _)| index);
         let first_agent = self.record.spec.tasks().next().map(|(index, _)| index);
+        let has_work = self
+            .steps(&[StepKind::Agent, StepKind::Command])
+            .iter()
+            .any(|(index, _)| *index >= self.start.step);
+
+        let skips_setup = has_work && self.skips_setup()?;
         for (index, step) in self.steps(&[StepKind::Setup, StepKind::Agent, StepKind::Command]) {
-            let is_done = index < self.start.step && step.kind != StepKind::Setup;
+            let is_done = if step.kind == StepKind::Setup { skips_setup } else { index < self.start.step };
             if let Some(task) = &step.agent {
                 if self.record.resumption.as_ref().is_some_and(|from| from.conversation_of == Some(index)) {
                     self.resume = Resume::Inherited;
@@ -306,6 +318,16 @@ impl<'a> Replay<'a> {
             }
         }
         Ok(())
+    }
+
+    /// In the tree whose first run is the next.
+    fn skips_setup(&self) -> Result<bool, Break> {
+        match self.history.skipped_setups.get(&self.next_run) {
+            None if self.record.may_skip_setup() => {
+                Err(Break::ToDo(Action::LookForCache { run: self.next_run }))
+            }
+            known => Ok(known == Some(&true)),
+        }
     }
 
     /// `afresh` takes the place of `prompt` for an agent that has no conversation to go on with.
@@ -443,7 +465,9 @@ impl<'a> Replay<'a> {
     /// needs more than those, it runs on the base first, and its failure on the result proves nothing about the work.
     fn set_up_for_checks(&mut self, commit: &CommitId) -> Result<Setup<'a>, Break> {
         let is_base = self.record.spec.source.as_ref().is_none_or(|source| source.base() == commit);
-        if is_base || !self.record.sets_up_results {
+        if is_base && self.skips_setup()? {
+            return Ok(Setup::Done);
+        } else if is_base || !self.record.sets_up_results {
             return self.set_up_the_base(commit).map(|()| Setup::Done);
         }
         if !self.record.setup_needs_the_base() {

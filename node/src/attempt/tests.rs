@@ -61,6 +61,18 @@ fn record(kinds: &str) -> Record {
     record
 }
 
+/// Each round of checks is about the commit whose digits are all `1`.
+fn source(digit: &str) -> Option<muster_common::job::spec::Source> {
+    let (repository, author) = (
+        muster_common::base::ids::RepositoryId::random(),
+        serde_json::json!({"name": "owner", "email": "owner@example.com"}),
+    );
+    serde_json::from_value(
+        serde_json::json!({"repository": repository, "commit": digit.repeat(40), "author": author}),
+    )
+    .unwrap()
+}
+
 /// The runs end as the words say: `ok`, `fail`, `limit` for a rate limit, `silent` for an agent that no model answered,
 /// `denied` for a failure after more than downloads was wanted, or `lost`. Returns the actions in short, the plans, and why the job failed.
 fn play(record: &Record, results: &str) -> (String, Vec<RunPlan>, Option<String>) {
@@ -77,6 +89,9 @@ fn play(record: &Record, results: &str) -> (String, Vec<RunPlan>, Option<String>
             Action::Collect { .. } => {
                 actions.push("collect".to_owned());
                 history.commits_to_check.push("1".repeat(40).parse().unwrap());
+            }
+            Action::LookForCache { run } => {
+                history.skipped_setups.insert(run, results.next() == Some("cached"));
             }
             Action::Park(_) => {
                 actions.push("park".to_owned());
@@ -151,9 +166,7 @@ fn setup_runs_on_the_result_and_on_the_base_only_if_it_needs_its_own_rights() {
     ];
     for (has_secret, results, setups, failure) in cases {
         let mut record = record("setup agent check");
-        let author = serde_json::json!({"name": "owner", "email": "owner@example.com"});
-        let source = serde_json::json!({"repository": muster_common::base::ids::RepositoryId::random(), "commit": "a".repeat(40), "author": author});
-        record.spec.source = serde_json::from_value(source).unwrap();
+        record.spec.source = source("a");
         let (name, maker_hosts) = ("TOKEN".parse().unwrap(), Vec::new());
         let secret = GrantedSecret { name, on_node: false, setup_only: true, agent_only: false, maker_hosts };
         record.grant.secrets.extend(has_secret.then_some(secret));
@@ -164,6 +177,20 @@ fn setup_runs_on_the_result_and_on_the_base_only_if_it_needs_its_own_rights() {
             for_checks.map(|plan| if plan.mark.is_on_result { "result" } else { "base" }).collect();
         assert_eq!((played.join(" ").as_str(), reason.as_deref()), (setups, failure), "{results}");
         assert!(plans[1..].iter().all(|plan| !plan.saves_caches));
+    }
+}
+
+#[test]
+fn setup_is_skipped_only_in_a_tree_at_the_base_whose_cache_has_all_of_it() {
+    for (kinds, commit, results, actions) in [
+        ("setup command check", "a", "cached ok ok ok", "command collect setup check"),
+        ("setup command check", "1", "cached ok cached ok", "command collect check"),
+        ("setup command check", "1", "no ok ok cached ok", "setup+save command collect check"),
+        ("setup", "1", "ok", "setup+save"),
+    ] {
+        let mut record = record(kinds);
+        (record.spec.source, record.spec.caches) = (source(commit), vec!["build".parse().unwrap()]);
+        assert_eq!(play(&record, results).0, actions, "{results}");
     }
 }
 

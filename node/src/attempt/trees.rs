@@ -35,6 +35,19 @@ pub(super) struct Trees<'a> {
 impl Trees<'_> {
     pub(super) async fn arrange_tree(&self, plan: &RunPlan, platform: &ResolvedImage) -> Result<()> {
         let source_base = self.folder.record.spec.source.as_ref().map(|source| source.base());
+        // What setup left belongs to the base, so the tree is there first, as it would be if setup ran.
+        let skips_setup = plan.is_first_in_tree && self.job_caches.in_place_of_setup.lock().is_some();
+        if skips_setup && plan.move_to.is_some() && plan.move_to.as_ref() != source_base {
+            let at = |is_first_in_tree, move_to| RunPlan {
+                run: plan.run,
+                mark: plan.mark.clone(),
+                is_first_in_tree,
+                move_to,
+                ..RunPlan::default()
+            };
+            Box::pin(self.arrange_tree(&at(true, None), platform)).await?;
+            return Box::pin(self.arrange_tree(&at(false, plan.move_to.clone()), platform)).await;
+        }
         let commit = plan.move_to.as_ref().or(source_base.filter(|_| plan.is_first_in_tree));
         let trees = self.folder.worktree_in(self.folder.tree_of(&plan.mark)).zip(self.folder.worktree());
         let (Some(commit), Some((tree, own))) = (commit, trees) else { return Ok(()) };

@@ -77,6 +77,7 @@ impl Folders {
 
     /// As [`Self::discard`], but it can be looked into until the returned value is dropped.
     pub(crate) fn move_to_trash(&self, folder: &Path) -> Option<Trashed> {
+        super::overlay::unmount(folder);
         let trashed = self.scratch.join(random_id());
         match fs::rename(folder, &trashed) {
             Ok(()) => return Some(Trashed(trashed)),

@@ -10,6 +10,8 @@ pub(crate) mod hub_client;
 pub(crate) mod identity;
 pub(crate) mod ipc;
 pub(crate) mod mask;
+pub(crate) mod overlay;
+pub(crate) mod parallel;
 pub(crate) mod remove;
 pub(crate) mod resources;
 pub(crate) mod sandbox_dir;

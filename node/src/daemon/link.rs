@@ -66,6 +66,7 @@ async fn run_session(link: &Arc<Link>, backoff: &mut Backoff) -> Result<(), Stat
         features: wire::strings(muster_common::fleet::feature::Feature::all()),
         version: VERSION.to_owned(),
         labels: link.settings.labels.clone(),
+        warm_repositories: wire::strings(link.gc.caches.repositories()),
         offered: Some(crate::base::resources::offered(&link.settings).into()),
         repositories: wire::strings(link.gc.mirrors.repositories()),
         attempts: link.attempts.report_on_connecting().iter().map(Into::into).collect(),

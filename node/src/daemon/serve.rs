@@ -56,6 +56,7 @@ pub async fn serve(home: &Home, mut settings: Settings, stop: impl Future<Output
     };
     // The next daemon removes whatever is left.
     node.gc.trees.drop_older_than(Duration::ZERO);
+    node.gc.caches.spares.drop_older_than(Duration::ZERO);
     let _ = tokio::time::timeout(CLOSING_TIMEOUT, node.gc.sandboxes.close_spares()).await;
     ended
 }
@@ -69,7 +70,8 @@ async fn wire(home: &Home, identity: Arc<Identity>, settings: Arc<Settings>) -> 
     let disk = Arc::new(Disk::new(folders.clone(), settings.min_free_disk));
 
     let mirrors = Arc::new(Mirrors::new(&folders));
-    let caches = Arc::new(Caches::open(&folders, settings.cache_size)?);
+    let spare_copies = crate::workspace::caches::SpareCopies::new(settings.spares as usize, folders.clone(), disk.clone());
+    let caches = Arc::new(Caches::open(&folders, settings.cache_size, spare_copies)?);
     let trees = Arc::new(SpareTrees::new(settings.spares as usize, folders.clone(), disk.clone()));
     let executors = Executors::new(home, &folders, &settings, &key)?;
     let sandboxes = Arc::new(Sandboxes::new(executors, folders.clone(), settings.clone(), mirrors.clone(), disk.clone()));

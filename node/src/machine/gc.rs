@@ -39,6 +39,7 @@ impl Gc {
     fn drop_spares(&self, age: Duration) {
         self.sandboxes.drop_spares(age);
         self.trees.drop_older_than(age);
+        self.caches.spares.drop_older_than(age);
     }
 }
 

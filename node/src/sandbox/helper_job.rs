@@ -42,6 +42,13 @@ pub(crate) async fn run(sandboxes: &Sandboxes, posture: Posture, helper: &[&str]
     HelperJob::prepare(sandboxes, posture).await?.run(helper).await
 }
 
+/// The tree is there only if the sandbox sees the mount.
+pub(super) async fn run_on_overlay(sandboxes: &Sandboxes, posture: Posture) -> Result<String> {
+    let mut job = HelperJob::prepare(sandboxes, posture).await?;
+    crate::base::overlay::mount(&job.sandbox.folder, &job.sandbox.git_folder())?;
+    job.run(&["exit"]).await
+}
+
 impl<'a> HelperJob<'a> {
     pub(crate) async fn prepare(sandboxes: &'a Sandboxes, posture: Posture) -> Result<Self> {
         let helper_job = Self {

@@ -26,6 +26,8 @@ pub(crate) struct Sandboxes {
     pub executors: Executors,
     pub agents: agents::NodeAgents,
     pub container_jobs: containers::ContainerJobs,
+    /// Whether confined and unconfined steps work on an overlay, once that has been tried.
+    can_mount: [tokio::sync::OnceCell<bool>; 2],
     spares: spares::Spares,
     folders: Folders,
     settings: Arc<Settings>,
@@ -46,12 +48,27 @@ impl Sandboxes {
             agents: agents::NodeAgents::new(&folders, &settings),
             executors,
             container_jobs: Default::default(),
+            can_mount: Default::default(),
             spares,
             folders,
             settings,
             mirrors,
             disk,
         }
+    }
+
+    /// Whether a cache can be mounted for a step. Only a try shows that, since an engine may not see the node's mounts.
+    pub(crate) async fn can_mount(&self, posture: muster_common::fleet::posture::Posture) -> bool {
+        let try_it = || async {
+            let tried = helper_job::run_on_overlay(self, posture).await;
+            tried
+                .inspect_err(|error| {
+                    tracing::info!("caches are copied, since they cannot be mounted: {error:#}")
+                })
+                .is_ok()
+        };
+        crate::base::confine::User::current().is_root()
+            && *self.can_mount[usize::from(posture.is_confined())].get_or_init(try_it).await
     }
 
     /// Whether a step must pause when the daemon goes, since nothing then watches for the machine's owner.

@@ -2,6 +2,7 @@
 
 pub(crate) mod artifacts;
 pub(crate) mod caches;
+mod copy;
 pub(crate) mod pool;
 pub(crate) mod spare_trees;
 pub(crate) mod worktree;

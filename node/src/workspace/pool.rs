@@ -55,6 +55,13 @@ impl<K: PartialEq, T> Pool<K, T> {
         })
     }
 
+    pub(crate) fn take_all(&self, is_wanted: impl Fn(&K) -> bool) -> Vec<Pending<T>> {
+        let mut entries = self.entries();
+        let (taken, left): (VecDeque<_>, _) = entries.drain(..).partition(|entry| is_wanted(&entry.kind));
+        *entries = left;
+        taken.into_iter().map(|entry| entry.making).collect()
+    }
+
     pub(crate) fn take_older_than(&self, age: Duration) -> Vec<Pending<T>> {
         let mut entries = self.entries();
         let old = entries.iter().take_while(|entry| entry.since.elapsed() >= age).count();

@@ -68,19 +68,23 @@ impl SpareTrees {
         drop(self.pool.take_older_than(age));
     }
 
-    /// Discards a sandbox's folder, and makes a spare tree of what can be had from it. No process of its job may be
-    /// left. `worktree_in` gives the job's worktree as it would be in any sandbox.
-    pub(crate) fn recycle(&self, used: &SandboxDir, worktree_in: impl Fn(&SandboxDir) -> Option<Worktree>) {
+    /// Makes a spare tree of what can be had from a used sandbox, whose folder is now `trashed`. No process of its job may
+    /// be left. `worktree_in` gives the job's worktree as it would be in any sandbox.
+    pub(crate) fn recycle(
+        &self,
+        used: &SandboxDir,
+        trashed: Arc<folders::Trashed>,
+        worktree_in: impl Fn(&SandboxDir) -> Option<Worktree>,
+    ) {
+        let used = &SandboxDir { folder: trashed.0.clone(), ..used.clone() };
         let is_large = used.git_folder().join("index").metadata().is_ok_and(|index| index.len() >= MIN_INDEX);
-        let is_wanted =
-            is_large && self.disk.shortage.borrow().is_none() && !used.folder.join(BARRED_MARK).exists();
-        let Some(trashed) = self.folders.move_to_trash(&used.folder).filter(|_| is_wanted) else {
+        if !is_large || self.disk.shortage.borrow().is_some() || used.folder.join(BARRED_MARK).exists() {
             return;
-        };
+        }
         let place =
             SandboxDir { folder: self.folders.spares.join(SandboxId::random().as_str()), ..used.clone() };
-        let remains = worktree_in(&SandboxDir { folder: trashed.0.clone(), ..used.clone() });
-        let Some((worktree, remains)) = worktree_in(&place).zip(remains) else { return };
+
+        let Some((worktree, remains)) = worktree_in(&place).zip(worktree_in(used)) else { return };
         let kind = Kind::of(&worktree.source().repository, used);
         let spare =
             SpareTree { place, commit: worktree.source().commit.clone(), folders: self.folders.clone() };

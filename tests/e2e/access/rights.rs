@@ -83,7 +83,7 @@ fn a_stranger_learns_nothing_of_a_job_by_any_command_route_or_call() {
         let body =
             if route == "POST /jobs/{id}/egress" { json!({"allow": ["example.com"]}) } else { json!({}) };
         let asked =
-            route.replace("/artifact", "/artifact?path=a").replace("/service-log", "/service-log?service=a");
+            route.replace("/artifact", "/artifact?path=a").replace("/service-log", "/service-log?name=a");
         alike(route, &|id| api.send(&asked.replace("{id}", id), body.clone()).json(404).to_string());
     }
     let calls: Vec<_> =

@@ -18,7 +18,10 @@ fn with_caches(repo: &Repo) {
 }
 
 fn stored(node: &Machine) -> usize {
-    lab::entries(&node.state.join("node/caches")).len()
+    lab::entries(&node.state.join("node/caches"))
+        .iter()
+        .filter(|folder| folder.join("cache.json").exists())
+        .count()
 }
 
 fn a_second_build_is_incremental_and_private(kind: Kind) {
@@ -37,7 +40,7 @@ fn a_second_build_is_incremental_and_private(kind: Kind) {
     hub.await_node("worker", "offline");
     node.start_node(&[&kind.flags()[..], &["--allow-host", "@admins"]].concat());
     let look = "git status --short; cat build/* ~/.tool/log";
-    assert_eq!(repo.run(&[], look).exits(0).stdout, "one\ntwo\nfetched\nfetched\n");
+    assert_eq!(repo.run(&[], look).exits(0).stdout, "one\ntwo\nfetched\n");
 
     // Only what differs is built, on a newer commit and on an older one.
     repo.commit("echo three > docs/b.txt");
@@ -132,6 +135,7 @@ fn what_was_built_from_a_passing_patch_or_with_other_variables_is_built_again() 
         "[ -e build/patched ] || { echo patched > a.txt; sh build.sh; git checkout -q a.txt; touch build/patched; }",
     ];
     repo.run(&patching, "true").says("caches: saved");
+    repo.commit("touch other");
     assert_eq!(repo.run(&patching, "cat build/a.txt").exits(0).stdout, "compiling a.txt\none\n");
     repo.run(&["--env", "CFLAGS=-O3"], "true").says("none is saved");
     repo.run(&["--omit", "docs"], "true").says("none is saved");

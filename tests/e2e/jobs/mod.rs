@@ -7,6 +7,7 @@ pub(crate) mod dependencies;
 pub(crate) mod folders;
 pub(crate) mod init;
 pub(crate) mod job_files;
+pub(crate) mod large_caches;
 pub(crate) mod main_job;
 pub(crate) mod receipts;
 pub(crate) mod removal;

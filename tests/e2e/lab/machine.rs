@@ -435,6 +435,12 @@ impl Machine {
         self.all_containers()
             .iter()
             .for_each(|(container, _)| drop(output_of("docker", &["rm", "--force", container])));
+        for sandbox in entries(&self.state.join("node/sandboxes"))
+            .iter()
+            .filter(|sandbox| sandbox.join("upper").exists())
+        {
+            let _ = output_of("umount", &["--lazy", sandbox.join("job").to_str().unwrap()]);
+        }
         for image in self.labelled(&["images", "--quiet"]) {
             let _ = output_of("docker", &["image", "rm", &image]);
         }

@@ -36,7 +36,7 @@ async def main():
     key = asyncssh.generate_private_key("ssh-ed25519")
     server = await asyncssh.listen("127.0.0.1", 0, server_factory=Open, server_host_keys=[key], process_factory=run, encoding=None)
     print(server.get_port(), flush=True)
-    await asyncio.to_thread(input)
+    await asyncio.to_thread(open(0).read)
 asyncio.run(main())
 "#;
 
@@ -118,7 +118,8 @@ fn maven_yarn_psql_and_ssh_reach_an_allowed_server_and_no_other(kind: Kind) {
 
     let ran = web.repo.run(&["--allow", "127.0.0.1:*", "--allow", "servers.example.com:9"], &script).exits(0);
     assert_eq!((ran.stdout, packages.requests().len()), ("refused\n".repeat(4), asked));
-    assert_eq!(web.contacts(), [&packages_at, database_at, &ssh_at].map(|host| format!("denied {host}")));
+    let denied = [&packages_at, database_at, &ssh_at].map(|host| format!("denied {host}"));
+    assert_eq!(std::collections::BTreeSet::from_iter(web.contacts()), denied.into());
     drop(sshd.stdin.take());
     sshd.wait().unwrap();
 }

@@ -81,7 +81,7 @@ fn read_all(
 }
 
 fn at(place: &str) -> impl Fn(Error) -> Error {
-    move |fault| fault.about(&place)
+    move |fault| fault.about(place)
 }
 
 fn read(name: &str, table: &Value, base: Option<&Agent>) -> Result<Agent, Error> {

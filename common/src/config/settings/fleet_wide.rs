@@ -4,7 +4,7 @@ use super::Settings;
 use crate::Error;
 use figment::value::{Dict, Value};
 
-const NAMES: [&str; 18] = [
+const NAMES: [&str; 20] = [
     "agent_max_cost",
     "agent_max_tokens",
     "agent_timeout",
@@ -22,6 +22,8 @@ const NAMES: [&str; 18] = [
     "max_request_rate",
     "max_result_size",
     "node_certificate_lifetime",
+    "prepare_ahead",
+    "prepare_every",
     "prices",
 ];
 /// Leaving a setting out would keep the fleet's value, so this word asks for the default.

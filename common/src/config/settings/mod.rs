@@ -145,6 +145,8 @@ settings! {
     idle_move_after: Duration = Duration::from_secs(900), scalar(values::duration);
     keep_awake: Option<bool> = None, scalar(values::switch);
     checkpoint_every: Duration = Duration::from_secs(60), scalar(values::duration);
+    prepare_ahead: bool = true, scalar(values::switch);
+    prepare_every: Duration = Duration::from_secs(300), scalar(values::duration);
     /// The time between TERM and KILL.
     grace: Duration = Duration::from_secs(10), scalar(values::duration);
     /// Whom confined jobs run as when the node is root.

@@ -89,6 +89,9 @@ pub struct Receipt {
     /// The other repositories that it could read.
     #[serde(default)]
     pub companions: Vec<Companion>,
+    /// Whether a tree got what the same setup left on the same commit in an earlier job, in place of its own.
+    #[serde(default)]
+    pub skipped_setup: bool,
     pub log: LogDigest,
     pub finished_at: Timestamp,
 }

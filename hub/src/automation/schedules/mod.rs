@@ -1,6 +1,7 @@
 //! Job files that run by cron.
 
 mod operations;
+mod prepare;
 mod rows;
 mod runner;
 

@@ -21,6 +21,7 @@ use std::sync::Arc;
 pub(crate) struct Waiting {
     pub job: JobId,
     pub repository: Option<RepositoryId>,
+    pub has_caches: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -76,9 +77,19 @@ impl Scheduler {
         self.stirred |= self.nodes.remove(name).is_some();
     }
 
-    pub(crate) fn set_repositories(&mut self, name: &Name, repositories: BTreeSet<RepositoryId>) {
+    /// `warm` are those of which it has a cache.
+    pub(crate) fn set_repositories(
+        &mut self,
+        name: &Name,
+        repositories: BTreeSet<RepositoryId>,
+        warm: BTreeSet<RepositoryId>,
+    ) {
         self.nodes.add(name);
-        self.nodes.change(name, |node| node.repositories = repositories);
+        self.nodes.change(name, |node| (node.repositories, node.warm) = (repositories, warm));
+    }
+
+    pub(crate) fn warm_nodes(&self) -> impl Iterator<Item = (&Name, &BTreeSet<RepositoryId>)> {
+        self.nodes.iter().map(|(name, node)| (name, &node.warm))
     }
 
     pub(crate) fn enqueue(&mut self, needs: Needs, sequence: i64, waiting: Waiting) {
@@ -185,9 +196,10 @@ impl Scheduler {
                 self.leave_waiting(&needs);
                 continue;
             };
-            let repository = waiting.repository.clone();
+            let (repository, has_caches) = (waiting.repository.clone(), waiting.has_caches);
             self.nodes.change(&placement.node, |node| {
                 node.used = node.used.plus(needs.demand);
+                node.warm.extend(repository.clone().filter(|_| has_caches));
                 node.repositories.extend(repository);
             });
             if needs.has_agent {
@@ -212,7 +224,7 @@ impl Scheduler {
     }
 
     fn choose_node(&self, needs: &Needs, waiting: &Waiting) -> Option<Placement> {
-        let (name, node) = self.nodes.best(needs, waiting.repository.as_ref())?;
+        let (name, node) = self.nodes.best(needs, waiting.repository.as_ref(), waiting.has_caches)?;
         Some(Placement { job: waiting.job.clone(), node: name.clone(), confined: node.confines(needs) })
     }
 

@@ -19,6 +19,8 @@ pub(super) struct Node {
     pub unavailable: Option<Obstacle>,
     pub used: Resources,
     pub repositories: BTreeSet<RepositoryId>,
+    /// Those of which it has a cache, or has been given a job that saves one.
+    pub warm: BTreeSet<RepositoryId>,
     /// The lane that it keeps room for, so that a stream of small jobs cannot starve a large one.
     pub reserved_for: Option<Arc<Needs>>,
     /// What parked jobs wait to have back.
@@ -77,6 +79,7 @@ impl Node {
             offer.secrets.iter().map(|secret| Tag::Secret(secret.owner.clone(), secret.name.clone())),
         );
         tags.extend(self.repositories.iter().cloned().map(Tag::Repository));
+        tags.extend(self.warm.iter().cloned().map(Tag::Warm));
         tags
     }
 }
@@ -91,6 +94,7 @@ enum Tag {
     /// With its owner.
     Secret(Name, SecretName),
     Repository(RepositoryId),
+    Warm(RepositoryId),
 }
 
 impl Tag {
@@ -114,6 +118,8 @@ fn kinds(sandbox: bool, container: bool, host: bool) -> Vec<Tag> {
 struct Requirements<'a> {
     sandbox: bool,
     repository: Option<&'a RepositoryId>,
+    /// Whether it must have a cache of that, too.
+    warm: bool,
 }
 
 fn needed_tags(needs: &Needs, requirements: Requirements) -> Vec<Tag> {
@@ -124,7 +130,11 @@ fn needed_tags(needs: &Needs, requirements: Requirements) -> Vec<Tag> {
     );
     tags.extend(needs.labels.iter().map(Tag::label));
     tags.extend(needs.secrets.on_node.iter().map(|name| Tag::Secret(needs.submitter.clone(), name.clone())));
-    tags.extend(requirements.repository.cloned().map(Tag::Repository));
+    tags.extend(requirements.repository.cloned().map(if requirements.warm {
+        Tag::Warm
+    } else {
+        Tag::Repository
+    }));
     tags
 }
 
@@ -195,19 +205,30 @@ impl Nodes {
         Some(answer)
     }
 
-    /// Prefers a node that confines the job, then one that has its repository, then the least busy.
-    pub(super) fn best(&self, needs: &Needs, repository: Option<&RepositoryId>) -> Option<(&Name, &Node)> {
+    /// Prefers a node that confines the job, then one that has its caches, then one that has its repository, then the least busy.
+    pub(super) fn best(
+        &self,
+        needs: &Needs,
+        repository: Option<&RepositoryId>,
+        has_caches: bool,
+    ) -> Option<(&Name, &Node)> {
         let sandboxes = (needs.isolation == Isolation::Any).then_some(true).into_iter().chain([false]);
-        let repositories = || repository.map(Some).into_iter().chain([None]);
-        let mut wishes = sandboxes
-            .flat_map(|sandbox| repositories().map(move |repository| Requirements { sandbox, repository }));
+        let repositories = || {
+            let at_best = repository.filter(|_| has_caches).map(|id| (Some(id), true));
+            at_best.into_iter().chain(repository.map(|id| (Some(id), false))).chain([(None, false)])
+        };
+        let mut wishes = sandboxes.flat_map(|sandbox| {
+            repositories().map(move |(repository, warm)| Requirements { sandbox, repository, warm })
+        });
         wishes.find_map(|requirements| {
             let roomy = self
                 .listed(needs, requirements, Room::FreeSlot)
                 .filter(|listing| listing.free.0.covers(needs.demand));
             roomy.filter_map(|listing| self.node_of(listing)).find(|(name, node)| {
                 (!requirements.sandbox || node.confines(needs))
-                    && requirements.repository.is_none_or(|id| node.repositories.contains(id))
+                    && requirements.repository.is_none_or(|id| {
+                        if requirements.warm { &node.warm } else { &node.repositories }.contains(id)
+                    })
                     && node.obstacles(name, needs).is_empty()
             })
         })

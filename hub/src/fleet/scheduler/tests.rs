@@ -34,7 +34,11 @@ impl Bench {
     fn submit(&mut self, label: &str, needs: Needs, repository: Option<RepositoryId>) {
         let job = JobId::for_request(&needs.submitter, label);
         self.labels.insert(job.clone(), label.to_owned());
-        self.scheduler.enqueue(needs, self.labels.len() as i64, Waiting { job, repository });
+        self.scheduler.enqueue(
+            needs,
+            self.labels.len() as i64,
+            Waiting { job, has_caches: label.ends_with("cached"), repository },
+        );
     }
 
     fn finish(&mut self, node: &str, cpus: u64) {
@@ -72,11 +76,25 @@ fn a_node_that_has_the_repository_is_preferred_while_it_has_room() {
     let repository = RepositoryId::random();
     bench.node("cold", 2, 1);
     bench.node("warm", 2, 1);
-    bench.scheduler.set_repositories(&Name::from_hint("warm"), [repository.clone()].into());
+    bench.scheduler.set_repositories(&Name::from_hint("warm"), [repository.clone()].into(), [].into());
     for label in ["1", "2", "3"] {
         bench.submit(label, needs("a", JobSpec::default()), Some(repository.clone()));
     }
     assert_eq!(bench.place(), ["1@warm", "2@warm", "3@cold"]);
+}
+
+#[test]
+fn a_job_with_caches_prefers_a_node_that_has_them_to_a_less_busy_one() {
+    let (mut bench, repository) = (Bench::default(), RepositoryId::random());
+    for (name, slots, is_warm) in [("large", 9, false), ("warm", 1, true)] {
+        bench.node(name, slots, 1);
+        let warm = is_warm.then(|| repository.clone()).into_iter().collect();
+        bench.scheduler.set_repositories(&Name::from_hint(name), [repository.clone()].into(), warm);
+    }
+    for label in ["plain", "cached", "next-cached"] {
+        bench.submit(label, needs("a", JobSpec::default()), Some(repository.clone()));
+    }
+    assert_eq!(bench.place(), ["plain@large", "cached@warm", "next-cached@large"]);
 }
 
 #[test]
@@ -149,7 +167,7 @@ fn set_varied_node(scheduler: &mut Scheduler, name: &Name, traits: u16, reposito
         (has(7) || has(8)).then_some(offer),
         (has(9) && has(10)).then_some(Obstacle::Offline),
     );
-    scheduler.set_repositories(name, has(11).then(|| repository.clone()).into_iter().collect());
+    scheduler.set_repositories(name, has(11).then(|| repository.clone()).into_iter().collect(), [].into());
     if has(12) {
         scheduler.occupy(name, Resources { slots: 1, millicpus: 500, memory_bytes: 0 });
     }
@@ -186,7 +204,7 @@ proptest! {
             let is_warm = has_repository && node.repositories.contains(&repository);
             (!node.confines(&needs), !is_warm, node.used.slots, Reverse(node.free()))
         });
-        let found = nodes.best(&needs, has_repository.then_some(&repository));
+        let found = nodes.best(&needs, has_repository.then_some(&repository), false);
         prop_assert_eq!(found.map(|(name, _)| name), best.map(|(name, _)| name));
         prop_assert_eq!(nodes.any_suits(&needs), nodes.iter().any(|(name, node)| node.suits(name, &needs)));
         let could_ever = scheduler.explain(&needs).any(|(_, obstacles)| !obstacles.iter().any(Obstacle::is_lasting));

@@ -418,6 +418,7 @@ impl World {
         let (node, session) = (&mut self.nodes[node], Session(self.counter));
         node.attempts.retain(|_| !lost_its_disk);
         let greeting = NodeHello {
+            warm_repositories: Default::default(),
             features: muster_common::fleet::feature::Feature::all(),
             version: String::new(),
             labels: gpu_label(node.machine.has_gpu),

@@ -1,7 +1,7 @@
 //! Frees the logs, packs and conversations of jobs that ended long ago.
 //!
-//! Only what an expired job names is ever freed, and only if no other job needs it. A blob that this module has not
-//! heard of stays.
+//! Only what an expired job names is freed, or a pack or Git LFS object that the hub has on record, and only if no job
+//! needs it. A blob that this module has not heard of stays.
 
 use super::Retention;
 use crate::background::Background;
@@ -13,12 +13,15 @@ use muster_common::base::disk::add_freed;
 use muster_common::job::JobState;
 use muster_proto::v1::{Sweep, SweepRequest};
 use serde_json::Value;
+use std::collections::HashMap;
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 const MAX_PAUSE: Duration = Duration::from_secs(6 * 3600);
 const MAX_FIRST_PAUSE: Duration = Duration::from_secs(600);
+/// How long an upload may wait for the submit or the report that names it.
+const TIME_TO_BE_NAMED: Duration = Duration::from_secs(3600);
 
 /// From anywhere in the record, so that a field which [`JobRecord::blobs`] does not know still keeps its blob.
 fn whatever_may_name_a_blob(record: &JobRecord) -> StoreResult<Vec<String>> {
@@ -69,6 +72,9 @@ pub(super) async fn sweep(retention: &Retention, request: SweepRequest) -> Sweep
         dry_run: request.dry_run,
         logs_before: before(retention.settings.keep_logs),
         results_before: before(retention.settings.keep_results),
+        uploads_before: before(TIME_TO_BE_NAMED).max(now - TIME_TO_BE_NAMED),
+        busy: HashSet::new(),
+        collected: HashMap::new(),
         expired: BTreeMap::new(),
         needed: HashSet::new(),
         report: Sweep::default(),
@@ -83,6 +89,11 @@ struct Sweeper<'a> {
     dry_run: bool,
     logs_before: Timestamp,
     results_before: Timestamp,
+    uploads_before: Timestamp,
+    /// The repositories with a job that may be uploading now.
+    busy: HashSet<muster_common::base::ids::RepositoryId>,
+    /// When the work of a job was collected as a part of a later one's on its branch.
+    collected: HashMap<muster_common::base::ids::JobId, Timestamp>,
     /// The blobs that expired jobs name, and those that other jobs do.
     expired: BTreeMap<String, &'static str>,
     needed: HashSet<String>,
@@ -90,10 +101,49 @@ struct Sweeper<'a> {
 }
 
 impl Sweeper<'_> {
-    async fn run(&mut self) -> StoreResult<()> {
+    async fn run(&mut self) -> Result<(), muster_common::Error> {
+        // Before the jobs, so that each pack's job is among those that are visited.
+        let (repositories, packs) =
+            (&self.retention.repositories, self.retention.repositories.private_packs().await?);
         let newest = self.visit_jobs_after(0).await?;
-        self.free_blobs(newest).await?;
-        if self.dry_run { Ok(()) } else { self.retention.storage.freed.remove_discarded().await.map(drop) }
+        for pack in &packs {
+            if pack.added_at < self.uploads_before(&pack.repository).as_millisecond() {
+                self.expired.entry(Key::pack(&pack.id).0).or_insert(if pack.is_snapshot {
+                    "snapshots"
+                } else {
+                    "results"
+                });
+            }
+        }
+        let freed = self.free_blobs(newest).await?;
+        let packs = repositories.private_packs().await?;
+        let mut kept = HashMap::<_, Vec<_>>::new();
+        for pack in packs.iter().filter(|pack| !freed.contains(&Key::pack(&pack.id).0)) {
+            kept.entry(&pack.repository).or_default().push(pack);
+        }
+        for id in repositories.repository_ids().await? {
+            let before = self.uploads_before(&id);
+            for (object, blob) in
+                repositories.unneeded_lfs(&id, &kept.remove(&id).unwrap_or_default(), before).await?
+            {
+                let size = self.retention.storage.blobs.size(&blob).await?;
+                if self.dry_run || repositories.free_lfs(&id, &object, &blob, before).await? {
+                    add_freed(&mut self.report.freed, "lfs_objects", size);
+                }
+            }
+            if !self.dry_run {
+                repositories.compact(&id).await?;
+            }
+        }
+        if !self.dry_run {
+            self.retention.storage.freed.remove_discarded().await?;
+        }
+        Ok(())
+    }
+
+    /// `--older-than` does not shorten the time for a job that is running.
+    fn uploads_before(&self, repository: &muster_common::base::ids::RepositoryId) -> Timestamp {
+        if self.busy.contains(repository) { self.now - 24 * TIME_TO_BE_NAMED } else { self.uploads_before }
     }
 
     /// Returns the newest job's sequence.
@@ -127,6 +177,15 @@ impl Sweeper<'_> {
     }
 
     async fn sort_blobs(&mut self, record: &JobRecord) -> StoreResult<()> {
+        self.busy.extend(
+            record
+                .job
+                .spec
+                .source
+                .iter()
+                .filter(|_| record.is_active())
+                .map(|source| source.repository.clone()),
+        );
         if !self.has_expired(record).await? {
             self.needed.extend(whatever_may_name_a_blob(record)?);
             return Ok(());
@@ -141,6 +200,18 @@ impl Sweeper<'_> {
 
     async fn has_expired(&mut self, record: &JobRecord) -> StoreResult<bool> {
         let job = &record.job;
+        let mut collected_at = self.collected.remove(&job.id);
+        let own = match job.state.has_ended() && (!job.work.is_empty() || job.branch_of != job.id) {
+            true => self.retention.store.collected_at(&job.id, &job.work).await?,
+            false => None,
+        };
+        // A branch only moves forward, and later jobs are visited first.
+        if let Some((earlier, at)) =
+            job.spec.after.clone().zip(own.or(collected_at)).filter(|_| job.branch_of != job.id)
+        {
+            self.collected.insert(earlier, at);
+        }
+        collected_at = own.or(collected_at.filter(|_| job.work.side_branches.is_empty()));
         // A checkpoint that is all there is of a job's work is uncollected work.
         if !has_ended_before(record, self.results_before) || job.unfinished_work().is_some() {
             return Ok(false);
@@ -148,7 +219,6 @@ impl Sweeper<'_> {
             // What a lost job did may yet turn up, and would build on these.
             return Ok(job.state != JobState::Lost);
         }
-        let collected_at = self.retention.store.collected_at(&job.id, &job.work).await?;
         if collected_at.is_none() {
             let mut size = 0;
             for pack in &record.result_packs {
@@ -159,7 +229,8 @@ impl Sweeper<'_> {
         Ok(collected_at.is_some_and(|at| at < self.results_before))
     }
 
-    async fn free_blobs(&mut self, newest: i64) -> StoreResult<()> {
+    /// Returns their keys.
+    async fn free_blobs(&mut self, newest: i64) -> StoreResult<HashSet<String>> {
         let (retention, mut keys, mut totals) = (self.retention, Vec::new(), self.report.freed.clone());
         let mut sized = Vec::new();
         for (key, kind) in std::mem::take(&mut self.expired) {
@@ -169,11 +240,21 @@ impl Sweeper<'_> {
             }
         }
         if sized.is_empty() {
-            return Ok(());
+            return Ok(HashSet::new());
         }
         // Submits wait only for this last look, at the jobs that have come since the first.
         let _freeing = retention.freeing.write().await;
         self.visit_jobs_after(newest).await?;
+        let going = HashSet::<&String>::from_iter(
+            sized.iter().map(|(_, _, key)| &key.0).filter(|key| !self.needed.contains(*key)),
+        );
+        let staying = retention
+            .repositories
+            .private_packs()
+            .await?
+            .into_iter()
+            .filter(|pack| !going.contains(&Key::pack(&pack.id).0));
+        self.needed.extend(staying.filter_map(|pack| Some(Key::pack(&pack.base?).0)));
         for (size, kind, key) in sized.into_iter().filter(|(_, _, key)| !self.needed.contains(&key.0)) {
             add_freed(&mut totals, kind, size);
             keys.push(key);
@@ -182,7 +263,7 @@ impl Sweeper<'_> {
             retention.storage.freed.free_blobs(&keys, self.now).await?;
         }
         self.report.freed = totals;
-        Ok(())
+        Ok(keys.into_iter().map(|key| key.0).collect())
     }
 }
 

@@ -93,26 +93,33 @@ impl NodeLinks {
         let record =
             self.assigned(&caller.name, &wire::required(request.attempt, "attempt")?.try_into()?).await?;
         let (repository, manifest) = record.source_of(request.repository.as_deref())?;
-        let packs = if request.inherited {
-            record.starting_point().into_iter().map(|start| start.pack).collect()
-        } else if request.snapshot {
-            record
+        let private = match request.inherited {
+            true => record.starting_point().map(|start| start.pack),
+            false => record
                 .job
                 .spec
                 .source
                 .iter()
                 .flat_map(|source| &source.snapshot)
-                .map(|snapshot| snapshot.pack.clone())
-                .collect()
-        } else {
-            let after = wire::parse_optional(request.after)?;
-            self.repositories.shared_packs_after(repository, after.as_ref(), &manifest.pack).await?
+                .next()
+                .map(|snapshot| snapshot.pack.clone()),
         };
-        let links = self.clone();
+        if request.inherited || request.snapshot {
+            let Some(pack) = private else { return caller.stream(tokio_stream::empty()) };
+            let file = tokio::fs::File::open(self.repositories.private_pack(&pack).await?).await;
+            return caller
+                .stream(pack_chunks(pack.into(), file.map_err(crate::storage::db::StoreError::from)?));
+        }
+        let after = wire::parse_optional(request.after)?;
+        let (packs, links) = (
+            self.repositories.shared_packs_after(repository, after.as_ref(), &manifest.pack).await?,
+            self.clone(),
+        );
         caller.stream(async_stream::try_stream! {
             for pack in packs {
-                let reader = links.repositories.pack_reader(&pack).await?;
-                for await chunk in pack_chunks(pack.into(), reader) {
+                // One that has just been merged is gone, and the node then asks again.
+                let reader = links.repositories.pack_reader(&pack.blob).await?;
+                for await chunk in pack_chunks(pack.id.into(), reader) {
                     yield chunk?;
                 }
             }

@@ -80,7 +80,8 @@ impl NodeLinks {
                 .repositories
                 .receive_within(self.repositories.result_limit(), first.size, first.data, rest)
                 .await?;
-            let pack = self.repositories.add_result(source, file, &report.work).await?;
+            let inherited = record.job.inherited.as_ref().map(|inherited| &inherited.pack);
+            let pack = self.repositories.add_result(source, file, &report.work, inherited).await?;
             let (spec, packs) = (&record.job.spec, [record.packs(), vec![pack.clone()]].concat());
             let is_judged =
                 spec.steps.iter().any(|step| {

@@ -257,6 +257,7 @@ fn greeting(hello: proto::Hello) -> Result<NodeHello, Error> {
         features: Feature::known(&hello.features),
         offered: wire::required(hello.offered, "resources")?.into(),
         repositories: wire::parse_all(&hello.repositories)?.into_iter().collect(),
+        warm_repositories: wire::parse_all(&hello.warm_repositories)?.into_iter().collect(),
         attempts: wire::convert_all(hello.attempts)?,
         secrets: node_secrets(hello.secrets)?,
     })

@@ -62,6 +62,14 @@ pub(crate) async fn diagnose(
         _ => posture.to_string(),
     });
     let mut diagnosis = Diagnosis { sandbox, rows, problems };
+    let way = match sandboxes.can_mount(confined.unwrap_or(unconfined)).await {
+        true => "mounted as an overlay, with no copy",
+        false => "copied ahead, and recycled",
+    };
+    let (topic, name) = (muster_common::fleet::doctor::Topic::Cache, "a job's `caches`".to_owned());
+    let [host, sandbox] =
+        [confined.is_none(), confined.is_some()].map(|is_there| is_there.then(|| way.to_owned()));
+    diagnosis.rows.push(muster_common::fleet::doctor::Row { topic, name, host, sandbox, next_step: None });
     crate::machine::idle::diagnose(idle, &mut diagnosis).await;
     diagnosis
 }

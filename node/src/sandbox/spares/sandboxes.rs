@@ -64,6 +64,7 @@ impl Started {
     /// `None` unless it is all that a launch would give now.
     pub(crate) fn in_place_of(self, sandboxes: &Sandboxes, launch: Launch<'_>) -> Option<SandboxProcesses> {
         let is_current = launch.network.is_none()
+            && !crate::base::overlay::is_in_use(&launch.sandbox.folder)
             && Conditions::now(sandboxes, launch).is_ok_and(|now| now == self.conditions);
         let SandboxProcesses { supervisor, proxy } = &self.processes;
         (is_current && supervisor.is_waiting() && proxy.iter().all(IdleProxy::is_waiting))

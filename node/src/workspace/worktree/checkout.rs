@@ -8,16 +8,12 @@ use muster_common::base::ids::CommitId;
 use muster_common::base::text::quoted;
 use muster_common::git::contents::{self, Contents, SUBMODULE_MODE, Submodule};
 use muster_common::git::objects;
-use rustix::fs::{Timespec, Timestamps, UTIME_NOW};
-use std::ffi::OsStr;
-use std::fs::{self, File};
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
 
-/// No file system's clock ticks more slowly. A longer wait means that the clock was set back.
-const MAX_TICK: Duration = Duration::from_millis(2500);
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+
+use std::path::{Path, PathBuf};
 
 /// A module, its commit, and the place of the job's git directory for it, from the top of the tree.
 type Pending = (Module, Oid, PathBuf);
@@ -26,8 +22,8 @@ type Pending = (Module, Oid, PathBuf);
 enum Files {
     /// A spare tree has them.
     InPlace,
-    /// A spare tree has those of another commit.
-    Nearly,
+    /// A spare tree has all but these.
+    Nearly(Vec<PathBuf>),
     OfBase,
     OfWork,
 }
@@ -55,16 +51,17 @@ pub(super) fn run(
     }
 
     let is_in_place = spare == Some(commit);
-    if let Some(spare) = spare.filter(|_| !is_in_place) {
-        recycle::prepare_move(worktree, spare.oid(), commit.oid())?;
-    }
+    let moved = spare
+        .filter(|_| !is_in_place)
+        .map(|spare| recycle::prepare_move(worktree, spare.oid(), commit.oid()));
+    let mut moved = moved.transpose()?.flatten();
     let mut done = CheckedOut::default();
     let (mut pending, mut submodules) =
         (vec![(Module::top(worktree), commit.oid(), PathBuf::from(".git"))], 0);
     while let Some(next) = pending.pop() {
         let files = match commit == source.base() {
             _ if is_in_place && next.0.is_top() => Files::InPlace,
-            true if spare.is_some() && next.0.is_top() => Files::Nearly,
+            _ if let Some(changed) = moved.take() => Files::Nearly(changed),
             true => Files::OfBase,
             false => Files::OfWork,
         };
@@ -101,10 +98,11 @@ fn check_out(
     if files != Files::InPlace {
         remove_other_submodules(module, &repository, &submodules)?;
         // What setup makes and git does not ignore is part of a result, unless the work has deleted it.
-        write_files(&repository, *commit, files == Files::OfWork)?;
-    }
-    if files == Files::Nearly {
-        recycle::date_in_order(&repository, &module.tree)?;
+        let only = if let Files::Nearly(changed) = &files { Some(&changed[..]) } else { None };
+        write_files(&repository, *commit, files == Files::OfWork, only)?;
+        only.iter()
+            .try_for_each(|changed| recycle::date_like_neighbours(&repository, &module.tree, changed))?;
+        repository.index()?.write()?;
     }
     // The next checkout removes the files that only this commit has.
     fs::write(module.git_folder.join("HEAD"), format!("{commit}\n"))?;
@@ -135,15 +133,44 @@ fn check_out(
     inner
 }
 
-pub(super) fn write_files(repository: &Repository, commit: Oid, removes_untracked: bool) -> Result<()> {
-    let (tree, mut index) = (repository.find_commit(commit)?.tree()?, repository.index()?);
+/// With `only`, no other path is looked at. The caller writes the index.
+pub(super) fn write_files(
+    repository: &Repository,
+    commit: Oid,
+    removes_untracked: bool,
+    only: Option<&[PathBuf]>,
+) -> Result<()> {
+    let (tree, mut index, odb) =
+        (repository.find_commit(commit)?.tree()?, repository.index()?, repository.odb()?);
     if index.is_empty() {
         // Or the files that are written before a `.gitattributes` would be written without it.
         index.read_tree(&tree)?;
         index.write()?;
     }
-    let mut how = git2::build::CheckoutBuilder::new();
-    Ok(repository.checkout_tree(tree.as_object(), Some(how.force().remove_untracked(removes_untracked)))?)
+    let how = |only: Option<&[PathBuf]>| {
+        let mut how = git2::build::CheckoutBuilder::new();
+        how.force().remove_untracked(removes_untracked).disable_pathspec_match(true);
+        only.into_iter().flatten().for_each(|path| _ = how.path(path));
+        how
+    };
+    // libgit2 tells of every file before it writes the first.
+    let (has_large_file, mut unless_large) = (std::cell::Cell::new(false), how(only));
+    unless_large.notify_on(git2::CheckoutNotificationType::UPDATED).notify(|_, _, _, target, _| {
+        has_large_file.set(target.is_some_and(|file| muster_common::git::large::is_large(&odb, file.id())));
+        !has_large_file.get()
+    });
+    match only
+        .is_none_or(|only| !only.is_empty())
+        .then(|| repository.checkout_tree(tree.as_object(), Some(&mut unless_large)))
+    {
+        _ if has_large_file.get() => super::large_files::check_out(repository, &tree, how(None))?,
+        written => written.transpose().map(drop)?,
+    }
+    // The index then knows the commit's trees, so that a collection writes only those that change.
+    if index.write_tree_to(repository) != Ok(tree.id()) {
+        index.read_tree(&tree)?;
+    }
+    Ok(())
 }
 
 fn shown(path: &Path) -> String {
@@ -168,19 +195,11 @@ fn remove_other_submodules(module: &Module, repository: &Repository, kept: &[Sub
 }
 
 /// A file that is as new as the index has to be read again, and one whose line endings are not as its attributes
-/// say then looks changed. This waits for the file system's next tick: a date ahead of it would hide a real change.
+/// say then looks changed.
 pub(super) fn date_after_files(file: &Path, index: &git2::Index) -> Result<()> {
     let newest =
         index.iter().map(|entry| (entry.ctime.seconds().into(), entry.ctime.nanoseconds().into())).max();
-    let (file, began, now) = (File::open(file)?, Instant::now(), Timespec { tv_sec: 0, tv_nsec: UTIME_NOW });
-    loop {
-        rustix::fs::futimens(&file, &Timestamps { last_access: now, last_modification: now })?;
-        let dated = file.metadata()?;
-        if Some((dated.mtime(), dated.mtime_nsec())) > newest || began.elapsed() > MAX_TICK {
-            return Ok(());
-        }
-        std::thread::sleep(Duration::from_millis(1));
-    }
+    crate::workspace::copy::date_after(file, newest)
 }
 
 fn note_conversions(repository: &Repository, done: &mut CheckedOut) -> Result<()> {

@@ -135,7 +135,8 @@ fn collect(
         }
         let repository = collection.open(&top)?;
         let additions = Additions::find(&repository, &collection.known, &work.tips(), &[])?;
-        additions.write_pack(&repository, &File::create(pack)?)?;
+        let file = File::options().read(true).write(true).create_new(true).open(pack)?;
+        additions.write_pack(&repository, &worktree.object_folders(&repository), &file)?;
         collection.left_out.extend(lfs::keep_committed(
             &repository,
             &additions,
@@ -191,8 +192,9 @@ impl Collection<'_> {
         let head = repository.find_commit(refs.head.or(base).context("a submodule has no commit")?)?;
         // The node's own index, from the checkout. It is never written, so collecting can be repeated.
         let mut index = repository.index()?;
-        // Even at the base, since it then knows the trees, and writes only those that change.
-        index.read_tree(&head.tree()?)?;
+        if module.checked_out() != Some(head.id()) {
+            index.read_tree(&head.tree()?)?;
+        }
         let mut inner_sides = Vec::new();
         let submodules = match staged {
             Some(staged) => self.read_staged(module, &repository, &mut index, staged)?,
@@ -346,9 +348,18 @@ impl Collection<'_> {
         index: &mut Index,
         refs: &Refs,
     ) -> Result<Vec<PathBuf>> {
-        let staged = history::git_dir(&self.worktree.tree, &module.path).map_or(Ok(None), |git_dir| {
-            history::read_staged_names(&git_dir, &module.git_folder.join("job-index"))
-        });
+        // Only the paths in the job's index are believed, and one that is as it was given has those of this one.
+        let is_given = self.is_as_given && refs.head.is_some() && refs.head == module.checked_out();
+        let staged = history::git_dir(&self.worktree.tree, &module.path).filter(|_| !is_given).map_or(
+            Ok(None),
+            |git_dir| {
+                Ok::<_, anyhow::Error>(
+                    history::read_index(&git_dir, &module.git_folder.join("job-index"))?
+                        .as_ref()
+                        .map(history::names_in),
+                )
+            },
+        );
         let (tracked, fault) = match staged {
             Ok(Some(staged)) if refs.head.is_some() => (staged, None),
             // An index that does not go with this history says nothing about what it lacks.

@@ -12,6 +12,7 @@ use muster_common::base::text::{quoted, shorten};
 use muster_common::git::contents::{self, SUBMODULE_MODE};
 use muster_common::git::lfs::{Pointer, is_tracked};
 use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::fs::{self, File, Metadata};
 use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
@@ -62,6 +63,8 @@ struct Scan<'a> {
     unseen: BTreeMap<Vec<u8>, IndexEntry>,
     /// When the checkout's index was written. A file of that instant may have changed unnoticed.
     checked_out_at: (i64, i64),
+    /// The tracked folders, which have been read ahead on several cores.
+    read_ahead: HashMap<PathBuf, Listed>,
     rights: LentRights,
     changed: Vec<PathBuf>,
     added: Added,
@@ -78,6 +81,33 @@ pub(super) struct Added {
     pub submodules: Vec<PathBuf>,
 }
 
+/// A folder's entries, each with its status.
+type Listed = Vec<(std::ffi::OsString, Metadata)>;
+
+fn list(folder: &Path) -> std::io::Result<Listed> {
+    let with_status = |entry: std::io::Result<fs::DirEntry>| {
+        entry.and_then(|entry| Ok((entry.file_name(), entry.metadata()?)))
+    };
+    // A job that is running may remove what has just been listed.
+    let is_there =
+        |entry: &std::io::Result<_>| !entry.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound);
+    fs::read_dir(folder)?.map(with_status).filter(is_there).collect()
+}
+
+/// One that is reached through a link is read too, and never asked for.
+fn list_tracked(tree: &Path, tracked: &BTreeMap<Vec<u8>, IndexEntry>) -> HashMap<PathBuf, Listed> {
+    let mut folders = Vec::from_iter(
+        tracked.keys().filter_map(|path| Some(&path[..path.iter().rposition(|byte| *byte == b'/')?])),
+    );
+    folders.dedup();
+    folders.sort_unstable();
+    folders.dedup();
+    let listed = crate::base::parallel::map(&folders, 8, |folder| {
+        Some((as_path(folder).to_owned(), list(&tree.join(as_path(folder))).ok()?))
+    });
+    listed.into_iter().flatten().collect()
+}
+
 pub(super) fn add_all(
     repository: &Repository,
     index: &mut Index,
@@ -88,6 +118,7 @@ pub(super) fn add_all(
     lfs_objects: &Path,
 ) -> Result<Added> {
     let index_file = repository.path().join("index").metadata();
+    let unseen = index.iter().map(|entry| (entry.path.clone(), entry)).collect();
     let mut scan = Scan {
         module,
         tree: &module.tree,
@@ -96,11 +127,13 @@ pub(super) fn add_all(
         lfs_objects,
         stand_in: repository.path().join("attributes"),
         tracked,
-        unseen: index.iter().map(|entry| (entry.path.clone(), entry)).collect(),
+
         checked_out_at: index_file.map(|file| (file.mtime(), file.mtime_nsec())).unwrap_or_default(),
+        read_ahead: list_tracked(&module.tree, &unseen),
         rights: LentRights::default(),
         changed: Vec::new(),
         added: Added::default(),
+        unseen,
     };
     super::empty_folder(&scan.stand_in)?;
     repository.set_workdir(&scan.stand_in, false)?;
@@ -144,13 +177,9 @@ impl Scan<'_> {
             fs::create_dir_all(self.stand_in.join(folder))?;
             fs::write(self.stand_in.join(folder).join(ATTRIBUTES), attributes)?;
         }
-        for entry in fs::read_dir(&on_disk)? {
-            let entry = entry?;
-            let (path, found) = match entry.metadata() {
-                Err(error) if error.kind() == ErrorKind::NotFound => continue,
-                found => (folder.join(entry.file_name()), found?),
-            };
-            if entry.file_name() == ".git" {
+        for (name, found) in self.read_ahead.remove(folder).map_or_else(|| list(&on_disk), Ok)? {
+            let path = folder.join(&name);
+            if name == ".git" {
                 continue;
             } else if found.is_dir() {
                 folders.extend(self.rules_inside(&path, &rules).map(|rules| (path, rules)));
@@ -254,7 +283,9 @@ impl Scan<'_> {
             return Ok(repository.blob(lfs::keep(&on_disk, self.lfs_objects)?.text().as_bytes())?);
         }
         // The path picks the attributes, and so the line endings.
-        let mut blob = repository.blob_writer(Some(path))?;
+        let is_streamed = found.len() > muster_common::git::large::MIN_SIZE
+            && super::large_files::is_left_alone(repository, path, &on_disk)?;
+        let mut blob = repository.blob_writer(Some(path).filter(|_| !is_streamed))?;
         std::io::copy(&mut File::open(&on_disk)?, &mut blob)?;
         Ok(blob.commit()?)
     }

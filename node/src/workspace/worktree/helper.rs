@@ -12,10 +12,8 @@ pub(crate) fn serve() -> Result<()> {
                 to_value(checkout::run(&worktree, &from, &commit, spare.as_ref())?)?
             }
             Task::Salvage { remains } => to_value(recycle::recycle_from(&worktree, &remains)?)?,
-            Task::Restore { warm, from } => to_value(warm::restore(&worktree, &warm, from.as_deref())?)?,
-            Task::Save { warm, to, most_bytes, secrets } => {
-                to_value(warm::save(&worktree, &warm, &to, most_bytes, &secrets)?)?
-            }
+            Task::Restore { warm, from } => to_value(warm::restore(&worktree, &warm, from.as_ref())?)?,
+            Task::Save { warm, saving } => to_value(warm::save(&worktree, &warm, &saving)?)?,
             Task::Collect(request) => to_value(match &worktree.borrows_from {
                 Some(lender) => live::collect(&worktree, lender, &request)?,
                 None => collect::run(&worktree, &request)?,

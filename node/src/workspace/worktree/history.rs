@@ -119,11 +119,11 @@ pub(super) fn read_refs(git_dir: &Path) -> Refs {
     Refs { head, others, tags: refs_of_kind(git_dir, "tags") }
 }
 
-/// The paths in the job's index, if it has one. Nothing else in it is believed. `copy` is a file of the node's.
-pub(super) fn read_staged_names(git_dir: &Path, copy: &Path) -> Result<Option<Names>> {
+/// The job's index, if it has one. `copy` is a file of the node's.
+pub(super) fn read_index(git_dir: &Path, copy: &Path) -> Result<Option<git2::Index>> {
     let Some(index) = without_links(git_dir, "index") else { return Ok(None) };
     std::io::copy(&mut File::open(index)?.take(MAX_INDEX), &mut File::create(copy)?)?;
-    Ok(Some(names_in(&git2::Index::open(copy)?)))
+    Ok(Some(git2::Index::open(copy)?))
 }
 
 pub(super) fn names_in(index: &git2::Index) -> Names {

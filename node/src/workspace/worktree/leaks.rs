@@ -6,6 +6,7 @@ use aho_corasick::{AhoCorasick, AhoCorasickKind};
 use anyhow::Result;
 use git2::{ObjectType, Oid, Repository};
 use muster_common::base::ids::SecretName;
+use muster_common::git::large;
 use muster_common::git::objects::{self, Additions};
 use muster_common::git::transfer::PIECE;
 use muster_common::job::grant::Secret;
@@ -38,6 +39,10 @@ pub(super) fn find(worktree: &Worktree, work: &Work, secrets: &[Secret]) -> Resu
     let (odb, mut new_trees, mut roots) = (repository.odb()?, HashSet::new(), Vec::new());
     // Finding the additions reads only a blob's header, and lists each object once.
     for (id, _) in Additions::find(&repository, &known, &work.tips(), &[])?.objects {
+        if large::is_large(&odb, id) {
+            search.look_in_file(large::read(&odb, &worktree.object_folders(&repository), id)?)?;
+            continue;
+        }
         let object = odb.read(id)?;
         if object.kind() == ObjectType::Tree {
             new_trees.insert(id);
@@ -91,9 +96,9 @@ impl<'a> Search<'a> {
     }
 
     /// In pieces that overlap by as much as the longest spelling.
-    fn look_in_file(&mut self, file: File) -> Result<()> {
+    fn look_in_file(&mut self, mut file: impl Read) -> Result<()> {
         let mut window = Vec::new();
-        while (&file).take(PIECE as u64).read_to_end(&mut window)? > 0 {
+        while file.by_ref().take(PIECE as u64).read_to_end(&mut window)? > 0 {
             self.look_in(&window);
             window.drain(..window.len().saturating_sub(self.spellings.max_pattern_len()));
         }

@@ -60,7 +60,11 @@ pub(super) fn only_ignored_files(
             }
             let Ok(found) = entry.metadata() else { continue };
             if found.is_dir() {
-                pending.push(path);
+                // A cache may hold any number of files, so only its folders that have gained or lost one are read.
+                let is_cached = request.caches.iter().any(|cache| path.starts_with(cache.as_str()));
+                pending.extend(
+                    (!is_cached || Some((found.ctime(), found.ctime_nsec())) >= since).then_some(path),
+                );
             } else if (found.is_file() || found.is_symlink())
                 && Some((found.ctime(), found.ctime_nsec())) >= since
                 && !crate::workspace::artifacts::takes(&request.artifacts, &path.to_string_lossy())

@@ -4,6 +4,7 @@ use crate::base::folders::{self, Folders};
 use anyhow::{Context, Result};
 use muster_common::base::files;
 use muster_common::base::ids::{AttemptId, PackId, RepositoryId};
+use muster_common::git::compact;
 use muster_common::git::objects;
 use muster_common::git::transfer::Incoming;
 use muster_proto::v1::{FetchSourceRequest, node_link_client::NodeLinkClient};
@@ -16,6 +17,9 @@ use tokio::sync::OwnedMutexGuard;
 use tonic::transport::Channel;
 
 pub(super) type HubLink = NodeLinkClient<Channel>;
+
+/// Of the packs that a mirror has had. For an earlier one the hub is asked, and sends nothing.
+const MAX_LISTED: usize = 256;
 
 pub(crate) struct Mirrors {
     folder: PathBuf,
@@ -79,6 +83,7 @@ impl Mirrors {
         if packs.iter().any(|pack| pack == needed.as_str()) {
             return Ok(());
         }
+        packs.drain(..packs.len().saturating_sub(MAX_LISTED));
         [objects.clone(), objects.join("pack")].iter().try_for_each(|folder| folders::create_open(folder))?;
         let request = FetchSourceRequest {
             attempt: Some(attempt.into()),
@@ -100,7 +105,27 @@ impl Mirrors {
             })
             .await?;
         }
+        if !packs.is_empty() && packs.iter().all(|pack| pack != needed.as_str()) {
+            // It came in a merged pack, which is listed under the last of those that it replaces.
+            packs.insert(packs.len().saturating_sub(1), needed.to_string());
+            crate::base::blocking(move || files::write_durably(&list, packs.join("\n").as_bytes())).await?;
+        }
+        self.compact_later(objects);
         Ok(())
+    }
+
+    fn compact_later(&self, objects: PathBuf) {
+        if compact::is_due(&objects)
+            && let Ok(alone) = self.lock_of(&objects.join("pack")).try_lock_owned()
+        {
+            let scratch = self.scratch.clone();
+            // A thread of its own, since a daemon that is stopping need not wait for it.
+            std::thread::spawn(move || {
+                let _alone = alone;
+                compact::folder(&objects, &scratch)
+                    .unwrap_or_else(|error| tracing::warn!("cannot merge a mirror's packs: {error:#}"));
+            });
+        }
     }
 
     /// A snapshot or an inherited result goes to its job's folder, and never into the mirror.

@@ -7,13 +7,14 @@
 mod checkout;
 mod clone_refs;
 mod collect;
-mod copy;
+
 mod files;
 mod git_dir;
 pub(crate) mod helper;
 mod history;
 mod ignore;
 pub(crate) mod job_git;
+mod large_files;
 mod leaks;
 mod leftovers;
 mod lfs;
@@ -23,13 +24,14 @@ mod mirror;
 mod module;
 mod recycle;
 mod rights;
+mod setup_files;
 #[cfg(test)]
 mod tests;
 mod warm;
 
 pub(crate) use lfs_transfer::send_lfs;
 pub(crate) use mirror::Mirrors;
-pub(crate) use warm::Warm;
+pub(crate) use warm::{Restoring, SaveOutcome, Saving, Warm, Way};
 
 use crate::base::confine::User;
 use crate::base::file_worker::{self, Reach};
@@ -82,8 +84,8 @@ enum Task {
     Salvage { remains: Box<Worktree> },
     Collect(Request),
     FindSecrets { work: Work, secrets: Vec<Secret> },
-    Restore { warm: Warm, from: Option<PathBuf> },
-    Save { warm: Warm, to: PathBuf, most_bytes: u64, secrets: Vec<Secret> },
+    Restore { warm: Warm, from: Option<Restoring> },
+    Save { warm: Warm, saving: Saving },
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -95,6 +97,7 @@ pub(crate) struct Request {
     pub work_began_at: Option<Timestamp>,
     /// Ignored files that match these do come back.
     pub artifacts: Vec<String>,
+    pub caches: Vec<muster_common::job::cache::CachePath>,
     pub job_git: JobGit,
 }
 
@@ -233,20 +236,14 @@ impl Worktree {
         self.run(task).await.context("cannot search the result for secrets")
     }
 
-    /// Copies a saved cache, if there is one, into a tree that has just been checked out. Returns warnings.
-    pub(crate) async fn restore(&self, warm: Warm, from: Option<PathBuf>) -> Result<Vec<String>> {
+    /// Gives a saved cache, if there is one, to a tree that has just been checked out. See [`warm::restore`].
+    pub(crate) async fn restore(&self, warm: Warm, from: Option<Restoring>) -> Result<Option<Vec<String>>> {
         self.run(Task::Restore { warm, from }).await
     }
 
-    /// Copies the caches out of a tree that [`Self::restore`] prepared, and returns their size.
-    pub(crate) async fn save(
-        &self,
-        warm: Warm,
-        to: PathBuf,
-        most_bytes: u64,
-        secrets: Vec<Secret>,
-    ) -> Result<u64> {
-        self.run(Task::Save { warm, to, most_bytes, secrets }).await
+    /// Records the caches of a tree that [`Self::restore`] prepared.
+    pub(crate) async fn save(&self, warm: Warm, saving: Saving) -> Result<SaveOutcome> {
+        self.run(Task::Save { warm, saving }).await
     }
 
     async fn run<T: DeserializeOwned>(&self, task: Task) -> Result<T> {
@@ -263,12 +260,16 @@ impl Worktree {
                 write.push(remains.tree.clone());
             }
             Task::Restore { warm, from } => {
-                read.extend(from.clone());
-                write.extend(warm.home.clone());
+                write.extend(warm.other_folders());
+                read.extend(from.iter().flat_map(|from| [from.of_commit.clone(), from.files.clone()]));
+                if let Some(Way::Spare(spare) | Way::Copy(Some(spare))) = from.as_ref().map(|from| &from.way)
+                {
+                    write.extend(spare.job.parent().map(Path::to_owned));
+                }
             }
-            Task::Save { warm, to, .. } => {
-                read.extend(warm.home.clone());
-                write.push(to.clone());
+            Task::Save { warm, saving } => {
+                read.extend(warm.other_folders().chain(saving.files.earlier.clone()));
+                write.extend([saving.of_commit.clone(), saving.files.to.clone()]);
             }
             Task::Collect(_) | Task::FindSecrets { .. } => {}
         }
@@ -283,6 +284,11 @@ impl Worktree {
     /// The job's own object files, as of the latest collection.
     fn staged_objects(&self) -> PathBuf {
         self.git_folder.join("job-objects")
+    }
+
+    /// Every folder that the objects of the job's work may be in.
+    fn object_folders(&self, repository: &git2::Repository) -> Vec<PathBuf> {
+        [muster_common::git::large::folders_of(repository), vec![self.staged_objects()]].concat()
     }
 
     fn borrow_staged_objects(&self, repository: &git2::Repository) -> Result<()> {

@@ -4,7 +4,8 @@
 //! proved to be what a checkout would write. So whatever a job may have left, none of it comes along.
 
 use super::files::{is_untouched, note_status};
-use super::{Worktree, checkout, copy, history};
+use super::{Worktree, checkout, history};
+use crate::workspace::copy;
 use anyhow::Result;
 use git2::{FileMode, Index, IndexEntry, ObjectType, Odb, Oid, Repository};
 use muster_common::git::contents::SUBMODULE_MODE;
@@ -40,14 +41,16 @@ pub(super) fn recycle_from(spare: &Worktree, remains: &Worktree) -> Result<()> {
     }
     index.write()?;
     checkout::date_after_files(&git_folder.join("index"), &index)?;
-    checkout::write_files(&repository, source.commit.oid(), false)?;
+    checkout::write_files(&repository, source.commit.oid(), false, None)?;
     date_in_order(&repository, &spare.tree)?;
+    // Dating the files has made it forget the trees.
+    index.write_tree_to(&repository).and_then(|_| index.write())?;
     checkout::date_after_files(&git_folder.join("index"), &repository.index()?)
 }
 
 /// Dates the files as a checkout does, one after the other. Otherwise those that the last job changed would be the
 /// newest, which `make` would act on, and access times would tell what it had read.
-pub(super) fn date_in_order(repository: &Repository, tree: &Path) -> Result<()> {
+fn date_in_order(repository: &Repository, tree: &Path) -> Result<()> {
     let mut index = repository.index()?;
     for mut entry in index.iter().filter(|entry| entry.mode != SUBMODULE_MODE).collect::<Vec<_>>() {
         let file = tree.join(path_of(&entry));
@@ -55,24 +58,50 @@ pub(super) fn date_in_order(repository: &Repository, tree: &Path) -> Result<()> 
         note_status(&mut entry, &file.symlink_metadata()?);
         index.add(&entry)?;
     }
-    Ok(index.write()?)
+    Ok(())
 }
 
-/// Readies a spare tree of one commit for a checkout of another.
-pub(super) fn prepare_move(worktree: &Worktree, from: Oid, to: Oid) -> Result<()> {
+/// Gives each file that has just been written the date of the one before it, which keeps that order.
+pub(super) fn date_like_neighbours(repository: &Repository, tree: &Path, written: &[PathBuf]) -> Result<()> {
+    let (mut index, written) = (
+        repository.index()?,
+        std::collections::HashSet::<&Path>::from_iter(written.iter().map(|path| &**path)),
+    );
+    let files = Vec::from_iter(index.iter().filter(|entry| entry.mode != SUBMODULE_MODE));
+    let date = |entry: &IndexEntry| (entry.mtime.seconds().into(), entry.mtime.nanoseconds().into());
+    let Some(mut before) = files.iter().map(date).min() else { return Ok(()) };
+    for mut entry in files {
+        if written.contains(path_of(&entry)) {
+            let file = tree.join(path_of(&entry));
+            copy::set_modified(&file, before)?;
+            note_status(&mut entry, &file.symlink_metadata()?);
+            index.add(&entry)?;
+        }
+        before = date(&entry);
+    }
+    Ok(())
+}
+
+/// Readies a spare tree of one commit for a checkout of another. Returns the paths that differ, unless it has had to
+/// empty the tree.
+pub(super) fn prepare_move(worktree: &Worktree, from: Oid, to: Oid) -> Result<Option<Vec<PathBuf>>> {
     let repository = worktree.open()?;
     let tree_of = |commit| repository.find_commit(commit)?.tree();
     let changes =
         tree_of(from).and_then(|from| repository.diff_tree_to_tree(Some(&from), Some(&tree_of(to)?), None));
     let is_of_rules = |change: git2::DiffDelta<'_>| change.new_file().path().is_none_or(is_attributes);
-    if changes.is_ok_and(|changes| !changes.deltas().any(is_of_rules)) {
-        return Ok(fs::write(worktree.git_folder.join("HEAD"), format!("{from}\n"))?);
+    if let Some(changes) = changes.ok().filter(|changes| !changes.deltas().any(is_of_rules)) {
+        fs::write(worktree.git_folder.join("HEAD"), format!("{from}\n"))?;
+        return Ok(Some(
+            changes.deltas().filter_map(|change| change.new_file().path().map(Path::to_owned)).collect(),
+        ));
     }
     // Other attributes may want other bytes even in a file that has not changed.
     crate::base::folders::entries(&worktree.tree)?
         .iter()
         .try_for_each(|entry| crate::base::remove::untrusted(entry))?;
-    Ok(fs::remove_file(worktree.git_folder.join("index"))?)
+    fs::remove_file(worktree.git_folder.join("index"))?;
+    Ok(None)
 }
 
 struct Mover<'a> {

@@ -115,6 +115,7 @@ impl Run {
         Receipt {
             artifacts: Vec::new(),
             companions: Vec::new(),
+            skipped_setup: false,
             services: Vec::new(),
             job: self.attempt.job.clone(),
             attempt: self.attempt.number,

@@ -70,6 +70,7 @@ impl Host {
         let (labels, repositories, secrets) = Default::default();
         let offered = Resources { slots: 2, millicpus: 2000, memory_bytes: GIB };
         NodeHello {
+            warm_repositories: Default::default(),
             features: muster_common::fleet::feature::Feature::all(),
             version: String::new(),
             labels,

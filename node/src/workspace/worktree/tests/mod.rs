@@ -314,6 +314,7 @@ fn collect_without_git(job: &Worktree) -> Collected {
         at: Timestamp::UNIX_EPOCH,
         message: "Work\n".to_owned(),
         work_began_at: None,
+        caches: Vec::new(),
         artifacts: Vec::new(),
         job_git: super::JobGit::Failed,
     };
