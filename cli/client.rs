@@ -7,14 +7,21 @@ use muster_common::base::wire;
 use muster_common::client::connect;
 use muster_common::client::credentials::Credentials;
 use muster_common::job::Job;
-use muster_proto::v1::{
-    JobRequest, Words, access_client::AccessClient, api_tokens_client::ApiTokensClient,
-    audit_client::AuditClient, console_client::ConsoleClient, events_client::EventsClient,
-    fleet_client::FleetClient, jobs_client::JobsClient, policy_client::PolicyClient,
-    publishing_client::PublishingClient, repositories_client::RepositoriesClient,
-    schedules_client::SchedulesClient, shell_client::ShellClient, upkeep_client::UpkeepClient,
-    webhooks_client::WebhooksClient,
-};
+use muster_proto::v1::access_client::AccessClient;
+use muster_proto::v1::api_tokens_client::ApiTokensClient;
+use muster_proto::v1::audit_client::AuditClient;
+use muster_proto::v1::console_client::ConsoleClient;
+use muster_proto::v1::events_client::EventsClient;
+use muster_proto::v1::fleet_client::FleetClient;
+use muster_proto::v1::jobs_client::JobsClient;
+use muster_proto::v1::policy_client::PolicyClient;
+use muster_proto::v1::publishing_client::PublishingClient;
+use muster_proto::v1::repositories_client::RepositoriesClient;
+use muster_proto::v1::schedules_client::SchedulesClient;
+use muster_proto::v1::shell_client::ShellClient;
+use muster_proto::v1::upkeep_client::UpkeepClient;
+use muster_proto::v1::webhooks_client::WebhooksClient;
+use muster_proto::v1::{JobRequest, Words};
 use tonic::transport::Channel;
 
 #[derive(Clone)]

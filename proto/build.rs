@@ -1,7 +1,9 @@
 //! Generates the gRPC code with protox, so that a build needs no `protoc`.
 
 use prost::Message;
-use std::{env, error::Error, fs, path::PathBuf};
+use std::error::Error;
+use std::path::PathBuf;
+use std::{env, fs};
 
 const FILES: &[&str] = &[
     "access",

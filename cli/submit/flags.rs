@@ -4,8 +4,7 @@ use clap::{Arg, ArgAction, ArgMatches, Command};
 use muster_common::Error;
 use muster_common::base::text::quoted;
 use muster_common::base::wording::flag;
-use muster_common::config::job_file::Changes;
-use muster_common::config::job_file::{KEYS, Key, Options, Shape};
+use muster_common::config::job_file::{Changes, KEYS, Key, Options, Shape};
 use serde_json::{Map, Value};
 
 pub(crate) struct Flags(pub Options);

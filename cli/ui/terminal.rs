@@ -1,9 +1,8 @@
 //! The user's own terminal.
 
 use anyhow::{Context, Result};
-use muster_common::Error;
 use muster_common::job::grant::MAX_SECRET;
-use muster_common::require;
+use muster_common::{Error, require};
 use muster_proto::v1::WindowSize;
 use rustix::stdio::{stdin, stdout};
 use rustix::termios::{self, LocalModes, OptionalActions, Termios};

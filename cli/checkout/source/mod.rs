@@ -10,19 +10,17 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use muster_common::base::ids::{BranchName, CommitId, PackId};
 use muster_common::base::wire;
-use muster_common::config::job_file::DEFAULTS_FILE;
-use muster_common::config::job_file::Options;
-use muster_common::describe;
+use muster_common::config::job_file::{DEFAULTS_FILE, Options};
 use muster_common::git::export::{self, Missing, Receiver};
 use muster_common::git::program::Git;
 use muster_common::git::refs::SourceRefs;
 use muster_common::git::{transfer, url};
 use muster_common::job::companion::{Companion, MAX_COMPANIONS, WantedCompanion};
 use muster_common::job::spec::{Snapshot, Source};
-use muster_common::require;
+use muster_common::{describe, require};
+use muster_proto::v1::open_request::Identity;
 use muster_proto::v1::{
     FetchRemoteRequest, FetchTargetRequest, FindCommitsRequest, OpenRequest, PackHeader, PushPackRequest,
-    open_request::Identity,
 };
 use std::io::Seek;
 use std::path::Path;

@@ -5,12 +5,11 @@ use crate::client::Client;
 use crate::ui::output;
 use anyhow::Result;
 use jiff::Timestamp;
-use muster_common::Error;
 use muster_common::base::text;
 use muster_common::base::wire::{self};
 use muster_common::config::settings::values;
 use muster_common::fleet::audit::Outcome;
-use muster_common::json;
+use muster_common::{Error, json};
 use muster_proto::v1::{AuditEntry, ListAuditRequest};
 use std::io::IsTerminal;
 

@@ -10,8 +10,7 @@ use crate::views::publication;
 use anyhow::Result;
 use muster_common::job::Job;
 use muster_common::job::publish::PublicationState;
-use muster_proto::v1::ApproveRequest;
-use muster_proto::v1::ReadDiffRequest;
+use muster_proto::v1::{ApproveRequest, ReadDiffRequest};
 
 /// Let a result that is held be published. The forge's CI then runs it
 ///

@@ -12,9 +12,10 @@ use muster_common::base::wire;
 use muster_common::fleet::shell::{CHUNK, QUEUE, WINDOW};
 use muster_common::job::step::Place;
 use muster_common::require;
+use muster_proto::v1::shell_input::Message as Input;
+use muster_proto::v1::shell_output::Message as Output;
 use muster_proto::v1::{
     OpenShell, ShellDataTaken, ShellEnded, ShellInput, ShellOutput, ShellStarted, Terminal,
-    shell_input::Message as Input, shell_output::Message as Output,
 };
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
@@ -22,7 +23,8 @@ use std::io::{self, IsTerminal, Write};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Semaphore, mpsc};
 use tokio::task::{JoinSet, spawn_blocking};
-use tokio_stream::{StreamExt, wrappers::ReceiverStream};
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 
 const UNTRUSTED: &str = "warning: the tree is untrusted. The job may have planted git hooks and config, a Makefile, \

@@ -9,12 +9,10 @@ use clap::builder::NonEmptyStringValueParser;
 use muster_common::base::ids::{self, BranchName, Name, SecretName};
 use muster_common::base::text::quoted;
 use muster_common::git::url;
-use muster_common::json;
 use muster_common::network::Selector;
-use muster_common::require;
-use muster_proto::v1::RemoveRepositoryRequest;
+use muster_common::{json, require};
 use muster_proto::v1::open_request::Identity;
-use muster_proto::v1::{OpenRequest, Repository, SetRepositoryRequest};
+use muster_proto::v1::{OpenRequest, RemoveRepositoryRequest, Repository, SetRepositoryRequest};
 use std::path::Path;
 
 /// Set who may use a repository, and what its jobs get by default

@@ -4,7 +4,8 @@ use anyhow::{Context, Result, anyhow, ensure};
 use rcgen::SigningKey;
 use ring::rand::{SecureRandom, SystemRandom};
 use ring::{digest, signature};
-use rustls::pki_types::{CertificateDer, pem::PemObject};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 use std::path::{Path, PathBuf};
 
 pub struct PrivateKey(rcgen::KeyPair);

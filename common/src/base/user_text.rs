@@ -1,7 +1,6 @@
 //! Turns what a person saved or piped in into text. Every file that users write is read through here.
 
-use crate::Error;
-use crate::require;
+use crate::{Error, require};
 use std::io::Read;
 
 pub const MAX_BYTES: usize = 1024 * 1024;

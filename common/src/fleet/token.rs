@@ -1,10 +1,11 @@
 //! The text of an enrolment token: where the hub is, how to recognise it, and a secret.
 
-use crate::Error;
 use crate::base::keys::sha256;
-use crate::require;
-use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
-use std::{fmt, str::FromStr};
+use crate::{Error, require};
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use std::fmt;
+use std::str::FromStr;
 
 const PREFIX: &str = "muster1_";
 const CHECK_LENGTH: usize = 4;

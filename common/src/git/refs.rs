@@ -3,10 +3,9 @@
 use super::lfs::Pointer;
 use super::program::Git;
 use super::url;
-use crate::Error;
 use crate::base::ids::{BranchName, CommitId, LfsId};
 use crate::base::wire::{self};
-use crate::require;
+use crate::{Error, require};
 use anyhow::Result;
 use git2::Oid;
 use muster_proto::v1 as proto;

@@ -1,7 +1,6 @@
 //! The URL of a git remote.
 
-use crate::Error;
-use crate::require;
+use crate::{Error, require};
 
 /// A URL, split as git splits it.
 struct Parts<'a> {

@@ -1,8 +1,7 @@
 //! The folders that a repository's jobs keep warm.
 
-use crate::Error;
 use crate::base::text::quoted;
-use crate::require;
+use crate::{Error, require};
 use serde::{Deserialize, Serialize};
 use std::path::Path;
 

@@ -1,13 +1,12 @@
 //! The rules and secrets that one job gets. The hub settles them at submit.
 
-use crate::Error;
 use crate::agent::Agent;
 use crate::agent::events::Format;
 use crate::base::ids::{Name, SecretName};
 use crate::base::wire::{self};
 use crate::job::spec::SourceManifest;
 use crate::network::Rule;
-use crate::require;
+use crate::{Error, require};
 use muster_proto::v1 as proto;
 use serde::{Deserialize, Serialize};
 

@@ -1,6 +1,5 @@
 //! How far an attempt has come through its steps, as its node tells the hub.
 
-use crate::Error;
 use crate::agent::events::Format;
 use crate::agent::usage::Usage;
 use crate::base::ids::CommitId;
@@ -9,7 +8,7 @@ use crate::base::wire::{self};
 use crate::job::Warning;
 use crate::job::artifact::TestCounts;
 use crate::job::step::Place;
-use crate::require;
+use crate::{Error, require};
 use jiff::Timestamp;
 use muster_proto::v1 as proto;
 use serde::{Deserialize, Serialize};

@@ -1,11 +1,10 @@
 //! How an attempt ended, as its node tells the hub.
 
-use crate::Error;
 use crate::base::ids::{AttemptId, CommitId};
 use crate::base::text;
 use crate::base::wire::{self};
 use crate::job::Warning;
-use crate::require;
+use crate::{Error, require};
 use muster_proto::v1 as proto;
 use serde::{Deserialize, Serialize};
 

@@ -1,6 +1,5 @@
 //! What a submitter asks for.
 
-use crate::Error;
 use crate::agent::usage::Money;
 use crate::base::ids::{CommitId, JobId, Name, PackId, RepositoryId, SecretName};
 use crate::base::text::quoted;
@@ -13,8 +12,7 @@ use crate::job::publish::{Publish, Revision};
 use crate::job::service::{self, Service};
 use crate::job::{artifact, tools};
 use crate::network::Selector;
-use crate::require;
-use crate::wording;
+use crate::{Error, require, wording};
 use muster_proto::v1 as proto;
 use prost::Message;
 use serde::{Deserialize, Serialize};

@@ -1,10 +1,9 @@
 //! One step of a job, and where it runs.
 
-use crate::Error;
 use crate::base::text::shorten;
 use crate::base::wire::{self};
 use crate::fleet::posture::{Isolation, Posture};
-use crate::require;
+use crate::{Error, require};
 use muster_proto::v1 as proto;
 use serde::{Deserialize, Serialize};
 

@@ -1,14 +1,14 @@
 //! Events about jobs, nodes and containers: their topics, their JSON, and how to tell of one in a line.
 
 use super::{Container, json_struct};
-use crate::Error;
 use crate::base::ids::JobId;
 use crate::base::text::shorten;
 use crate::base::wire::{self};
 use crate::job::{Job, Warning};
-use crate::require;
+use crate::{Error, require};
 use muster_proto::v1 as proto;
-use muster_proto::v1::{ContainerPort, ContainerStatus, JobStatus, event::Status};
+use muster_proto::v1::event::Status;
+use muster_proto::v1::{ContainerPort, ContainerStatus, JobStatus};
 use strum::VariantNames;
 
 /// Of [`ContainerStatus`].

@@ -6,7 +6,8 @@ use crate::base::ids::Name;
 use crate::base::text::quoted;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
-use std::{fmt, str::FromStr};
+use std::fmt;
+use std::str::FromStr;
 
 const DEFAULT_PORT: u16 = 443;
 const METHODS: [&str; 7] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"];

@@ -1,23 +1,15 @@
 //! The bearer tokens of the JSON API. One acts as the person who made it, with their role or a lesser one.
 
-use crate::access::Access;
-use crate::access::Action;
-use crate::access::Actor;
-use crate::access::PeerKey;
-use crate::access::RequestInfo;
-use crate::access::audit::AuditTarget;
-use crate::access::audit::valid_id;
-use crate::access::audit::valid_word;
+use crate::access::audit::{AuditTarget, valid_id, valid_word};
 use crate::access::people::Principal;
-use crate::access::{Resource, authorize};
+use crate::access::{Access, Action, Actor, PeerKey, RequestInfo, Resource, authorize};
 use crate::background::to_completion;
 use crate::storage::db::StoreError;
-use muster_common::Error;
 use muster_common::base::ids::{Name, random_id};
 use muster_common::base::{keys, wire};
 use muster_common::fleet::audit::Via;
 use muster_common::fleet::role::Role;
-use muster_common::require;
+use muster_common::{Error, require};
 use muster_proto::v1::{self as proto, ApiToken};
 use std::sync::Arc;
 

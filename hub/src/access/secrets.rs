@@ -1,14 +1,10 @@
 //! The secrets that the hub keeps. A value is decrypted only for the node that runs a job which was granted it.
 
-use crate::access::Action;
-use crate::access::Actor;
-use crate::access::Resource;
 use crate::access::audit::AuditTarget;
-use crate::access::authorize;
-use crate::access::people::People;
-use crate::access::people::Principal;
+use crate::access::people::{People, Principal};
 use crate::access::policy::replaced;
 use crate::access::secret_rows::SecretRow;
+use crate::access::{Action, Actor, Resource, authorize};
 use crate::storage::Db;
 use crate::storage::db::{StoreError, StoreResult};
 use base64::prelude::*;
@@ -18,11 +14,9 @@ use muster_common::base::sealing::SealingKey;
 use muster_common::base::wire;
 use muster_common::config::settings::Settings;
 use muster_common::fleet::role::Role;
-use muster_common::job::grant::Secret;
-use muster_common::job::grant::subscription_refusal;
+use muster_common::job::grant::{Secret, subscription_refusal};
 use muster_common::job::spec::JobSpec;
-use muster_common::network::Rule;
-use muster_common::network::Selector;
+use muster_common::network::{Rule, Selector};
 use muster_proto::v1 as proto;
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -65,7 +59,7 @@ impl Secrets {
             .audited(Action::SetSecret, target, async move {
                 let name: SecretName = request.name.try_into()?;
                 if self.settings.agents.is_subscription_key(name.as_str()) {
-                    return Err(subscription_refusal(&name).into());
+                    return Err(subscription_refusal(&name));
                 }
                 if self.settings.agents.all().any(|agent| agent.key(name.as_str()).is_some()) {
                     muster_common::job::grant::check_agent_key(&name, &request.value)?;

@@ -1,15 +1,10 @@
 //! Browsers: sign-in links, and the sessions that they become.
 
-use crate::access::Access;
-use crate::access::Action;
-use crate::access::Actor;
-use crate::access::PeerKey;
 use crate::access::audit::AuditTarget;
-use crate::storage::db::StoreError;
-use crate::storage::db::StoreResult;
+use crate::access::{Access, Action, Actor, PeerKey};
 use crate::storage::db::engine::sql;
-use jiff::SignedDuration;
-use jiff::Timestamp;
+use crate::storage::db::{StoreError, StoreResult};
+use jiff::{SignedDuration, Timestamp};
 use muster_common::Error;
 use muster_common::base::keys;
 

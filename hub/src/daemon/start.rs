@@ -9,8 +9,7 @@ use crate::storage::db::{Db, Postgres, StoreError};
 use crate::storage::master_key::MasterKey;
 use crate::storage::{Storage, blobs};
 use crate::{BLOBS, DATABASE, MASTER_KEY};
-use anyhow::Result;
-use anyhow::bail;
+use anyhow::{Result, bail};
 use muster_common::base::files::StateFile;
 use muster_common::base::home::{Daemon, Home};
 use muster_common::client::connect::Refusal;
@@ -124,7 +123,7 @@ impl Start<'_> {
             (authority.sha256(), storage_check::ExternalStorage::of(&self.home.folder(Daemon::Hub))?);
         let has_place = match self.settings.database {
             Some(_) => db.cluster_settings().await?.has_place_for_blobs,
-            None => storage_check::has_work(&db).await?,
+            None => storage_check::has_work(db).await?,
         };
         if !has_place || !earlier.blobs {
             return Ok(self.blobs.claim(&owner, has_place).await?);

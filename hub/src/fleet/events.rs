@@ -5,7 +5,8 @@ use muster_common::base::ids::Name;
 use muster_common::base::text::shorten;
 use muster_common::fleet::node::NodeState;
 use muster_common::json::events::MAX_REASON;
-use muster_proto::v1::{NodeStatus, event::Status};
+use muster_proto::v1::NodeStatus;
+use muster_proto::v1::event::Status;
 
 impl Fleet {
     /// Before the fleet keeps `record`.

@@ -7,8 +7,7 @@ use muster_common::base::ids::Name;
 use muster_common::base::text::{count, one_line, shorten};
 use muster_common::fleet::posture::Isolation;
 use muster_common::job::JobState;
-use muster_common::job::spec::JobSpec;
-use muster_common::job::spec::StepKind;
+use muster_common::job::spec::{JobSpec, StepKind};
 use muster_common::{Error, Wording, wording};
 use muster_proto::v1::{Explanation, NodeVerdict};
 

@@ -1,9 +1,9 @@
 //! Asks something of a connected node over its link, and waits for the answer, which comes by another way.
 
 use muster_common::Error;
-use muster_common::base::ids::Name;
-use muster_common::base::ids::random_id;
-use muster_proto::v1::{HubMessage, hub_message::Message};
+use muster_common::base::ids::{Name, random_id};
+use muster_proto::v1::HubMessage;
+use muster_proto::v1::hub_message::Message;
 use parking_lot::{Mutex, MutexGuard};
 use std::collections::HashMap;
 use std::time::Duration;

@@ -19,8 +19,7 @@ use muster_common::job::spec::{Labels, SourceManifest, StepKind};
 use muster_common::job::{Job, JobState};
 use muster_common::network::Rule;
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// Where a job's latest attempt is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,17 +1,13 @@
 //! What a job has tried to reach, and letting it reach more while it runs.
 
 use super::Jobs;
-use crate::access::Action;
-use crate::access::Actor;
 use crate::access::audit::valid_list;
+use crate::access::{Action, Actor};
 use crate::fleet::JobRecord;
-use muster_common::Error;
 use muster_common::base::wire;
 use muster_common::job::JobState;
-use muster_common::network::Rule;
-use muster_common::network::Selector;
-use muster_common::require;
-use muster_common::wording;
+use muster_common::network::{Rule, Selector};
+use muster_common::{Error, require, wording};
 use muster_proto::v1::{AllowEgressRequest, Egress};
 use std::collections::BTreeSet;
 use std::time::Duration;

@@ -1,17 +1,13 @@
 //! Reading a job's state, receipt and log, and cancelling it.
 
 use super::Jobs;
-use crate::access::Actor;
-use crate::access::Items;
-use crate::access::Resource;
-use crate::access::authorize;
-use crate::fleet::VisibleJobs;
-use crate::fleet::Watcher;
-use crate::jobs::Arc;
+use crate::access::{Actor, Items, Resource, authorize};
+use crate::fleet::{VisibleJobs, Watcher};
 use crate::jobs::AttemptLog;
 use muster_common::Error;
 use muster_common::fleet::audit::Via;
 use muster_common::job::Job;
+use std::sync::Arc;
 
 use crate::access::Action;
 use crate::fleet::{AssignmentState, JobRecord};

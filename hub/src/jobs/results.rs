@@ -1,20 +1,15 @@
 //! A job's result: as a diff, as a review for the console, and as a pack.
 
 use super::Jobs;
-use crate::access::Action;
-use crate::access::Actor;
-use crate::access::Items;
-use crate::access::Resource;
-use crate::access::authorize;
+use crate::access::{Action, Actor, Items, Resource, authorize};
 use crate::background::to_completion;
 use crate::fleet::JobRecord;
-use crate::jobs::Arc;
-use crate::repos::Review;
-use crate::repos::pack_chunks;
+use crate::repos::{Review, pack_chunks};
 use muster_common::Error;
 use muster_common::base::ids::{CommitId, PackId};
 use muster_common::base::wire;
 use muster_proto::v1::{self as proto};
+use std::sync::Arc;
 
 const CHECKPOINT_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(10);
 

@@ -1,24 +1,21 @@
 //! Hands out a result's submodule commits and Git LFS objects.
 
 use super::Jobs;
-use crate::access::Actor;
-use crate::access::Items;
+use crate::access::{Actor, Items};
 use crate::fleet::JobRecord;
-use crate::repos::pack_chunks;
-use crate::repos::{JobObjects, Parts};
-use muster_common::Error;
+use crate::repos::{JobObjects, Parts, pack_chunks};
 use muster_common::base::ids::{CommitId, LfsId};
 use muster_common::base::text::quoted;
 use muster_common::base::wire;
 use muster_common::git::lfs::MAX_OBJECTS_IN_A_REQUEST;
 use muster_common::job::spec::Source;
-use muster_common::require;
+use muster_common::{Error, require};
 use muster_proto::v1 as proto;
 use std::path::Path;
 
 pub(crate) fn lfs_ids(objects: &[String]) -> Result<Vec<LfsId>, Error> {
     require!(objects.len() <= MAX_OBJECTS_IN_A_REQUEST, "too many Git LFS objects in one request");
-    Ok(wire::parse_all(objects)?)
+    wire::parse_all(objects)
 }
 
 impl Jobs {
@@ -58,7 +55,7 @@ impl Jobs {
         let changed = (parts.remove(Path::new(path)))
             .ok_or_else(|| Error::not_found(format!("the job changed no submodule {}", quoted(path))))?;
         // Everyone may read a job's change. The history beneath it is for those who may use the repository.
-        if !self.repositories.may_use(&caller, &source.repository).await? {
+        if !self.repositories.may_use(caller, &source.repository).await? {
             have.extend(changed.base.map(CommitId::from));
         }
         let file = objects.pack(changed.commits.into_iter().collect(), have).await?;

@@ -1,10 +1,9 @@
 //! Sums of what jobs have used.
 
 use super::Jobs;
-use crate::access::Actor;
 use crate::access::ownership::Scope;
 use crate::access::people::Principal;
-use crate::access::{Action, scope};
+use crate::access::{Action, Actor, scope};
 use crate::fleet::rows::spending::SpendingRow;
 use jiff::civil::Date;
 use muster_common::Error;

@@ -1,14 +1,10 @@
 //! Turns a token into a certificate.
 
 use super::Membership;
-use crate::access::Action;
-use crate::access::RequestInfo;
 use crate::access::audit::AuditTarget;
-use crate::access::authority;
-use crate::access::people::Principal;
-use crate::access::people::TokenRow;
+use crate::access::people::{Principal, TokenRow};
+use crate::access::{Action, RequestInfo, authority};
 use crate::background::to_completion;
-use crate::nodes::Arc;
 use jiff::Timestamp;
 use muster_common::Error;
 use muster_common::base::ids::Name;
@@ -16,6 +12,7 @@ use muster_common::base::{keys, wire};
 use muster_common::fleet::role::Role;
 use muster_proto::v1::{EnrolRequest, EnrolResponse, RenewResponse};
 use rcgen::PublicKeyData;
+use std::sync::Arc;
 
 impl Membership {
     pub(crate) async fn enrol(

@@ -1,29 +1,23 @@
 //! Reading events, and taking reports about containers.
 
-use crate::access::Action;
-use crate::access::Actor;
-use crate::access::Items;
-use crate::access::authorize;
 use crate::access::ownership::Scope;
 use crate::access::people::Principal;
-use crate::access::{Resource, scope};
+use crate::access::{Action, Actor, Items, Resource, authorize, scope};
 use crate::background::to_completion;
 use crate::fleet::JobStore;
-use crate::nodes::Arc;
 use crate::storage::Db;
 use crate::storage::db::StoreResult;
 use crate::storage::db::engine::{Value, sql};
-use crate::storage::events::EventLog;
-use crate::storage::events::{Read, Subscription};
-use muster_common::Error;
+use crate::storage::events::{EventLog, Read, Subscription};
 use muster_common::base::ids::Name;
 use muster_common::base::keyed_lock::KeyedLock;
 use muster_common::base::wire;
 use muster_common::fleet::role::Role;
 use muster_common::json::events::{self, ContainerKind, ContainerState, Topic};
-use muster_common::require;
+use muster_common::{Error, require};
 use muster_proto::v1::{self as proto, ContainerStatus, EventPage, event};
 use prost::Message;
+use std::sync::Arc;
 
 const MAX_ON_A_NODE: usize = 8192;
 const MAX_WORKBENCHES: usize = 64;

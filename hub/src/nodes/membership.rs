@@ -1,31 +1,23 @@
 //! Who belongs to the fleet: the tokens that invite people and nodes, and the end of a person's rights.
 
-use crate::access::Access;
-use crate::access::Action;
-use crate::access::Actor;
-use crate::access::Resource;
 use crate::access::api_tokens::MAX_TTL_MS;
-use crate::access::audit::AuditTarget;
-use crate::access::audit::valid_id;
-use crate::access::audit::valid_word;
+use crate::access::audit::{AuditTarget, valid_id, valid_word};
 use crate::access::authority::Authority;
-use crate::access::authorize;
-use crate::access::people::People;
-use crate::access::people::TokenRow;
+use crate::access::people::{People, TokenRow};
+use crate::access::{Access, Action, Actor, Resource, authorize};
 use crate::background::to_completion;
 use crate::fleet::Dispatcher;
-use crate::nodes::Arc;
 use crate::storage::db::StoreError;
 use crate::storage::hub_addresses::HubAddresses;
 use jiff::SignedDuration;
-use muster_common::Error;
 use muster_common::base::ids::{Name, random_id};
 use muster_common::base::text::quoted;
 use muster_common::base::{keys, wire};
 use muster_common::fleet::role::Role;
 use muster_common::fleet::token::Token;
-use muster_common::require;
+use muster_common::{Error, require};
 use muster_proto::v1::{self as proto};
+use std::sync::Arc;
 
 pub(crate) struct Membership {
     pub(super) access: Arc<Access>,

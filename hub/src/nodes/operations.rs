@@ -1,27 +1,22 @@
 //! Looking at nodes, and managing them.
 
 use super::{Events, Requests};
-use crate::access::Access;
-use crate::access::Action;
-use crate::access::Actor;
 use crate::access::audit::AuditTarget;
 use crate::access::people::People;
-use crate::access::{Resource, authorize};
+use crate::access::{Access, Action, Actor, Resource, authorize};
 use crate::background::to_completion;
-use crate::fleet::Dispatcher;
-use crate::fleet::JobStore;
 use crate::fleet::node_requests::silent;
+use crate::fleet::{Dispatcher, JobStore};
 use crate::jobs::Logs;
-use crate::nodes::Arc;
 use crate::repos::Repositories;
 use muster_common::Error;
 use muster_common::base::ids::Name;
-use muster_common::fleet::doctor::Diagnosis;
-use muster_common::fleet::doctor::Topic;
+use muster_common::fleet::doctor::{Diagnosis, Topic};
 use muster_common::fleet::node::NodeState;
 use muster_common::fleet::role::Role;
 use muster_proto::v1::{self as proto, Node};
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 const DIAGNOSIS_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(120);
 

@@ -1,17 +1,15 @@
 //! What a node may ask for itself, with no person's login: a check, and leaving the fleet.
 
 use super::Nodes;
-use crate::access::Action;
-use crate::access::Actor;
 use crate::access::audit::AuditTarget;
+use crate::access::{Action, Actor};
 use crate::background::to_completion;
-use crate::nodes::Arc;
 use muster_common::Error;
 use muster_common::base::ids::{self, AttemptId, JobId, Name};
 use muster_common::job::log::LogStream;
-use muster_common::job::self_check;
-use muster_common::job::{Job, JobState};
+use muster_common::job::{Job, JobState, self_check};
 use muster_proto::v1::{CheckSelfResponse, LeaveResponse};
+use std::sync::Arc;
 use std::time::Duration;
 
 /// Beyond the job's own timeout, for a node that never reports.

@@ -1,15 +1,8 @@
 //! Decides who may have a shell, and joins their stream to the one that the job's node opens.
 
-use crate::access::Action;
-use crate::access::Actor;
-use crate::access::Items;
-use crate::access::Resource;
-use crate::access::authorize;
-use crate::fleet::AssignmentState;
-use crate::fleet::Dispatcher;
-use crate::fleet::JobStore;
+use crate::access::{Action, Actor, Items, Resource, authorize};
 use crate::fleet::node_requests::silent;
-use crate::nodes::Arc;
+use crate::fleet::{AssignmentState, Dispatcher, JobStore};
 use muster_common::Error;
 use muster_common::base::ids::{self, JobId, Name};
 use muster_common::fleet::feature::Feature;
@@ -17,6 +10,7 @@ use muster_common::fleet::node::NodeState;
 use muster_common::fleet::shell::QUEUE;
 use muster_common::job::{Job, JobState};
 use muster_proto::v1::{ShellInput, ShellOutput, ShellRequest, hub_message, shell_input, shell_output};
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::mpsc;
 use tokio_stream::StreamExt;

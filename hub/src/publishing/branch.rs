@@ -2,13 +2,11 @@
 
 use super::Publisher;
 use super::lineage::Lineage;
-use crate::repos::Destination;
-use crate::repos::JobObjects;
 use crate::repos::forge::{Pull, PullState};
+use crate::repos::{Destination, JobObjects};
 use jiff::{SignedDuration, Timestamp};
-use muster_common::Error;
 use muster_common::base::ids::{CommitId, JobId};
-use muster_common::refuse_unless;
+use muster_common::{Error, refuse_unless};
 use serde::{Deserialize, Serialize};
 
 /// How far a forge's clock may be behind the hub's.

@@ -1,26 +1,21 @@
 //! One try at publishing a result. Each step first looks at what the forge has, so a try may end anywhere.
 
-use super::Publisher;
 use super::branch::{PublishedBranch, require_open};
 use super::lineage::Lineage;
 use super::requests::{check_has_no_secret, check_start};
-use super::{description, holds};
+use super::{Publisher, description, holds};
 use crate::access::Action;
 use crate::fleet::JobRecord;
-use crate::repos::Destination;
-use crate::repos::JobObjects;
-use crate::repos::forge::RetryAt;
-use crate::repos::forge::http_status;
-use crate::repos::forge::{NewPull, Pull, PullState};
+use crate::repos::forge::{NewPull, Pull, PullState, RetryAt, http_status};
 use crate::repos::paths::Paths;
+use crate::repos::{Destination, JobObjects};
 use jiff::SignedDuration;
-use muster_common::Error;
 use muster_common::base::ids::{BranchName, CommitId};
 use muster_common::base::{keys, wire};
 use muster_common::config::job_file::DEFAULTS_FILE;
 use muster_common::job::JobState;
 use muster_common::job::publish::{Publication, PublicationState, PublishMode};
-use muster_common::refuse_unless;
+use muster_common::{Error, refuse_unless};
 
 /// How long a forge may go on with a request whose sender has gone.
 const FORGE_LAG: SignedDuration = SignedDuration::from_secs(10);

@@ -1,15 +1,13 @@
 //! The task that works off the publications that are due. It keeps nothing that the database lacks.
 
-use super::Publisher;
-use super::delivery;
+use super::{Publisher, delivery};
 use crate::background::{Task, Workers};
 use crate::publishing::rows::PublicationRow;
 use crate::repos::forge::RetryAt;
 use crate::storage::db::{StoreError, StoreResult};
 use jiff::{SignedDuration, Timestamp};
 use muster_common::Error;
-use muster_common::base::ids::JobId;
-use muster_common::base::ids::RepositoryId;
+use muster_common::base::ids::{JobId, RepositoryId};
 use muster_common::job::publish::PublicationState;
 use std::sync::Arc;
 use std::time::Duration;

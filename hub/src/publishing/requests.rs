@@ -2,24 +2,21 @@
 
 use super::Publisher;
 use super::lineage::Lineage;
-use crate::access::Actor;
 use crate::access::audit::valid_word;
 use crate::access::people::Principal;
-use crate::access::{Action, Resource};
+use crate::access::{Action, Actor, Resource};
 use crate::fleet::JobRecord;
 use crate::publishing::rows::PublicationRow;
 use crate::repos::JobObjects;
 use crate::repos::rows::RepositoryRow;
 use crate::storage::db::StoreResult;
-use muster_common::Error;
 use muster_common::base::ids::{BranchName, CommitId, Name};
 use muster_common::base::text::quoted;
 use muster_common::base::wire;
 use muster_common::job::Job;
 use muster_common::job::publish::{Approval, Publication, PublicationState, Publish, PublishMode};
 use muster_common::job::spec::Source;
-use muster_common::refuse_unless;
-use muster_common::wording;
+use muster_common::{Error, refuse_unless, wording};
 use muster_proto::v1 as proto;
 
 /// What is unset stays as it was last asked for.

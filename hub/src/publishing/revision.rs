@@ -10,13 +10,12 @@ use crate::access::people::Principal;
 use crate::fleet::JobRecord;
 use crate::repos::forge::Route;
 use crate::repos::rows::RepositoryRow;
-use muster_common::Error;
 use muster_common::base::text::count;
 use muster_common::base::wire;
 use muster_common::job::JobState;
 use muster_common::job::publish::{Merge, Publish, Revision};
 use muster_common::job::spec::Snapshot;
-use muster_common::refuse_unless;
+use muster_common::{Error, refuse_unless};
 
 const MAX_CONFLICTS_NAMED: usize = 200;
 

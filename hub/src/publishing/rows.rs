@@ -7,8 +7,7 @@ use crate::storage::db::StoreResult;
 use crate::storage::db::engine::{Statement, Value, sql};
 use muster_common::base::ids::JobId;
 use muster_common::job::JobState;
-use muster_common::job::publish::Publication;
-use muster_common::job::publish::PublicationState;
+use muster_common::job::publish::{Publication, PublicationState};
 
 pub(crate) struct PublicationRow {
     pub job: JobId,

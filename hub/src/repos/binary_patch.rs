@@ -1,6 +1,7 @@
 //! A binary file's part of a patch, as `git apply` takes it. libgit2 would hold five copies of the file to write it.
 
-use flate2::{Compression, read::ZlibEncoder};
+use flate2::Compression;
+use flate2::read::ZlibEncoder;
 use git2::{DiffDelta, Repository};
 use std::io::Read;
 

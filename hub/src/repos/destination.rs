@@ -1,16 +1,12 @@
 //! Where a repository's results go, and whether the hub may put them there.
 
 use crate::repos::Repositories;
-use crate::repos::forge::http_status;
-use crate::repos::forge::{Connection, Project, ProjectPath, Route};
+use crate::repos::forge::{Connection, Project, ProjectPath, Route, http_status};
 use crate::repos::paths::PathPattern;
 use crate::repos::rows::RepositoryRow;
-use muster_common::Error;
-use muster_common::Wording;
 use muster_common::base::ids::{BranchName, CommitId, RepositoryId};
 use muster_common::job::publish::PublishMode;
-use muster_common::refuse_unless;
-use muster_common::wording;
+use muster_common::{Error, Wording, refuse_unless, wording};
 use serde::{Deserialize, Serialize};
 
 /// What an admin has set for a repository. This is a stored format: add fields, with defaults.

@@ -4,14 +4,12 @@
 
 use super::{Repositories, blocking};
 use git2::Repository;
-use muster_common::Error;
 use muster_common::base::ids::{CommitId, LfsId, RepositoryId};
 use muster_common::base::text::quoted;
-use muster_common::describe;
 use muster_common::git::contents::{self, Contents};
 use muster_common::git::objects;
 use muster_common::job::spec::{Snapshot, Source};
-use muster_common::wording;
+use muster_common::{Error, describe, wording};
 use muster_proto::v1 as proto;
 use parking_lot::{Mutex, MutexGuard};
 use std::collections::{HashSet, VecDeque};

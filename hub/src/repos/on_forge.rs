@@ -7,10 +7,9 @@ use super::remote::{Fetch, Fetched};
 use super::{JobObjects, Repositories};
 use crate::access::people::Principal;
 use crate::repos::forge::{Connection, ProjectPath};
-use muster_common::Error;
 use muster_common::base::ids::{BranchName, CommitId, JobId, RepositoryId};
 use muster_common::base::text::{plain_lines, shorten};
-use muster_common::describe;
+use muster_common::{Error, describe};
 
 /// What git says of a forge that is down or busy. GitHub gives some of these as the reason for a rejection.
 const TRANSIENT: [&str; 11] = [
@@ -28,7 +27,7 @@ const TRANSIENT: [&str; 11] = [
 ];
 
 fn fault(forge: &Connection, failed_to: &str, error: &anyhow::Error) -> Error {
-    let said = forge.without_token(&describe(&error));
+    let said = forge.without_token(&describe(error));
     let has = |phrases: &[&str]| phrases.iter().any(|phrase| said.contains(phrase));
     let lines: Vec<_> = said.lines().map(str::trim).filter(|line| !["", "remote:"].contains(line)).collect();
     let why = format!("the hub cannot {failed_to}: {}", plain_lines(&shorten(&lines.join("\n"), 1200)));

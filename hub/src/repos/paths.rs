@@ -2,9 +2,8 @@
 
 use gix_ignore::glob::pattern::Case;
 use gix_ignore::glob::{Pattern, wildmatch};
-use muster_common::Error;
 use muster_common::base::text::quoted;
-use muster_common::require;
+use muster_common::{Error, require};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::str::FromStr;

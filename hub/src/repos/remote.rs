@@ -7,13 +7,11 @@ use super::lfs_client::Http;
 use crate::access::people::Principal;
 use crate::storage::db::StoreError;
 use anyhow::Result;
-use muster_common::Error;
-use muster_common::Wording;
 use muster_common::base::ids::{BranchName, CommitId, RepositoryId};
 use muster_common::base::text::shorten;
-use muster_common::describe;
 use muster_common::git::refs::{self, SourceRefs};
 use muster_common::git::url;
+use muster_common::{Error, Wording, describe};
 
 /// A source that the hub now has.
 pub(crate) struct Fetched {

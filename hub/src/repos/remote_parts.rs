@@ -7,15 +7,13 @@ use super::missing::Missing;
 use super::remote::Fetch;
 use super::{Repositories, blocking};
 use anyhow::{Context, Result, anyhow, ensure};
-use muster_common::Error;
-use muster_common::Wording;
 use muster_common::base::ids::CommitId;
 use muster_common::base::text::{quoted, shorten};
-use muster_common::describe;
 use muster_common::fleet::role::Role;
 use muster_common::git::contents::Contents;
 use muster_common::git::lfs::Pointer;
 use muster_common::git::url;
+use muster_common::{Error, Wording, describe};
 use std::fs::File;
 
 impl Repositories {

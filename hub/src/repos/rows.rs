@@ -3,8 +3,7 @@
 use super::{Defaults, Repositories};
 use crate::access::Resource;
 use crate::storage::db::StoreResult;
-use crate::storage::db::engine::Statement;
-use crate::storage::db::engine::{Row, sql};
+use crate::storage::db::engine::{Row, Statement, sql};
 use muster_common::base::ids::{CommitId, LfsId, Name, PackId, RepositoryId};
 use muster_common::job::spec::Snapshot;
 

@@ -3,15 +3,11 @@
 use super::Repositories;
 use super::destination::Rules;
 use super::rows::RepositoryRow;
-use crate::access::Action;
-use crate::access::Actor;
-use crate::access::Resource;
 use crate::access::audit::AuditTarget;
-use crate::access::authorize;
 use crate::access::policy::{list, replaced};
+use crate::access::{Action, Actor, Resource, authorize};
 use muster_common::Error;
-use muster_common::base::ids::RepositoryId;
-use muster_common::base::ids::{Name, SecretName};
+use muster_common::base::ids::{Name, RepositoryId, SecretName};
 use muster_common::base::wire::{self};
 use muster_common::git::url;
 use muster_common::job::publish::PublishMode;

@@ -1,27 +1,21 @@
 //! Takes in jobs' sources.
 
 use super::Repositories;
-use crate::access::Action;
-use crate::access::Actor;
-use crate::access::Items;
-use crate::access::Resource;
 use crate::access::audit::AuditTarget;
 use crate::access::people::Principal;
-use crate::access::{authorize, no_such_repository};
+use crate::access::{Action, Actor, Items, Resource, authorize, no_such_repository};
 use crate::background::to_completion;
-use crate::repos::Fetched;
-use crate::repos::Missing;
 use crate::repos::rows::RepositoryRow;
 use crate::repos::upload_limits::Limit;
-use muster_common::Error;
-use muster_common::base::ids::BranchName;
-use muster_common::base::ids::{CommitId, PackId, RepositoryId};
+use crate::repos::{Fetched, Missing};
+use muster_common::base::ids::{BranchName, CommitId, PackId, RepositoryId};
 use muster_common::base::wire;
 use muster_common::git::export::MAX_COMMITS_IN_A_QUESTION;
 use muster_common::git::url;
 use muster_common::job::spec::{self, Snapshot};
-use muster_common::require;
-use muster_proto::v1::{self as proto, open_request::Identity};
+use muster_common::{Error, require};
+use muster_proto::v1::open_request::Identity;
+use muster_proto::v1::{self as proto};
 use std::sync::Arc;
 use tokio_stream::StreamExt;
 

@@ -1,8 +1,7 @@
 //! Notes what has been freed, and deletes a blob only after the database has let go of it.
 
 use crate::storage::Db;
-use crate::storage::blobs::Blobs;
-use crate::storage::blobs::Key;
+use crate::storage::blobs::{Blobs, Key};
 use crate::storage::db::engine::{Statement, sql};
 use crate::storage::db::{StoreResult, timestamp};
 use jiff::Timestamp;

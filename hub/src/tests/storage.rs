@@ -1,26 +1,22 @@
 //! Each runs on SQLite, and on the PostgreSQL server of `tests/servers`. The end-to-end tests in `shared_hubs.rs` take
 //! the statements about jobs there.
 
-use crate::access::audit::AuditLog;
-use crate::access::audit::AuditRow;
+use crate::access::audit::{AuditLog, AuditRow};
 use crate::access::people::People;
 use crate::access::policy::Policy;
 use crate::daemon::storage_check::has_work;
-use crate::fleet::JobStore;
-use crate::fleet::SaveHook;
 use crate::fleet::rows::outcomes::LastRows;
+use crate::fleet::{JobStore, SaveHook};
 use crate::jobs::Logs;
 use crate::jobs::logs::rows::ChunkContent;
 use crate::repos::Repositories;
 use crate::repos::forge::Forges;
 use crate::repos::rows::SharedPack;
-use crate::storage::Storage;
-use crate::storage::blobs::Blobs;
-use crate::storage::blobs::Key;
+use crate::storage::blobs::{Blobs, Key};
 use crate::storage::db::engine::sql;
 use crate::storage::db::*;
-use crate::storage::events;
 use crate::storage::freed::Freed;
+use crate::storage::{Storage, events};
 use crate::test_servers;
 use crate::tests::storage::events::EventLog;
 use jiff::Timestamp;
@@ -28,7 +24,8 @@ use muster_common::base::ids::{AttemptId, JobId, Name, PackId, RepositoryId};
 use muster_common::base::sealing::SealingKey;
 use muster_common::fleet::audit::{Outcome, Via};
 use muster_common::fleet::role::Role;
-use muster_proto::v1::{ContainerStatus, ListAuditRequest, event::Status};
+use muster_proto::v1::event::Status;
+use muster_proto::v1::{ContainerStatus, ListAuditRequest};
 use std::sync::Arc;
 use std::time::Duration;
 

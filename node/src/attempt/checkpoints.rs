@@ -54,7 +54,7 @@ impl Collector<'_> {
             let taken = self.take_checkpoint(&worktree).await;
             // A tree that is slow to read gets at most a tenth of the time.
             pause = every.max(began.elapsed() * 9);
-            let fault = taken.as_ref().err().map(|error| self.folder.masked(&describe(&error)));
+            let fault = taken.as_ref().err().map(|error| self.folder.masked(&describe(error)));
             let news = taken.ok().flatten().filter(|taken| sent.as_ref() != Some(&taken.fingerprint));
             if news.is_none() && asked <= answered && fault == failure {
                 continue;

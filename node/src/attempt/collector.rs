@@ -1,6 +1,5 @@
 //! Has an attempt's work collected: with the job's own git where that matters, and under a message that says what it is.
 
-use crate::attempt::Arc;
 use crate::attempt::control::Control;
 use crate::attempt::folder::AttemptFolder;
 use crate::attempt::low_disk::DiskGuard;
@@ -14,10 +13,10 @@ use jiff::{SignedDuration, Timestamp};
 use muster_common::base::ids::CommitId;
 use muster_common::base::text::{one_line, shorten};
 use muster_common::describe;
-use muster_common::job::report::Ending;
-use muster_common::job::report::Exit;
+use muster_common::job::report::{Ending, Exit};
 use muster_common::job::spec::StepKind;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 /// A filter of the job's may never end.

@@ -2,8 +2,7 @@
 
 use crate::attempt::folder::AttemptFolder;
 use crate::attempt::sequence::RunPlan;
-use crate::supervisor::RunPosition;
-use crate::supervisor::Stop;
+use crate::supervisor::{RunPosition, Stop};
 use muster_common::job::report::{Ending, Exit};
 use muster_common::job::self_check;
 use muster_common::job::spec::StepKind;

@@ -3,7 +3,6 @@
 use super::Handles;
 use super::record::{PREPARED, Prepared};
 use crate::NodeSecrets;
-use crate::attempt::Arc;
 use crate::attempt::Record;
 use crate::attempt::digest::Digests;
 use crate::attempt::record::Park;
@@ -15,12 +14,8 @@ use crate::sandbox::executor::ResolvedImage;
 use crate::sandbox::helper_job::SiblingSandbox;
 use crate::sandbox::spares::Kind;
 use crate::shell::ShellSessions;
-use crate::supervisor::RunPosition;
-use crate::supervisor::Spool;
-use crate::supervisor::Start;
-use crate::workspace::worktree::Mirrors;
-use crate::workspace::worktree::Origin;
-use crate::workspace::worktree::Worktree;
+use crate::supervisor::{RunPosition, Spool, Start};
+use crate::workspace::worktree::{Mirrors, Origin, Worktree};
 use anyhow::{Context, Result};
 use muster_common::base::files::{self, StateFile};
 use muster_common::base::ids::Name;
@@ -32,7 +27,7 @@ use muster_common::job::step::Step;
 use muster_common::network::{Destination, Host, Verdict};
 use parking_lot::Mutex;
 use std::path::PathBuf;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use tokio::sync::{Notify, OnceCell};
 
 pub(super) struct AttemptFolder {

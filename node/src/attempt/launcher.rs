@@ -1,18 +1,17 @@
 //! Where a run's sandbox comes from, and when it goes.
 
-use crate::attempt::Arc;
 use crate::attempt::folder::AttemptFolder;
 use crate::base::sandbox_dir::SandboxDir;
 use crate::machine::attestation::{self, ProbeTargets};
 use crate::sandbox::Sandboxes;
-use crate::sandbox::executor::SharedNetwork;
-use crate::sandbox::executor::{Launch, ResolvedImage};
+use crate::sandbox::executor::{Launch, ResolvedImage, SharedNetwork};
 use crate::sandbox::spares::{SandboxProcesses, Started};
 use crate::supervisor::{FinishedSupervisor, RunPosition, Start};
 use crate::workspace::worktree::Mirrors;
 use anyhow::{Result, bail};
 use muster_common::fleet::attestation::{Evidence, Probes};
 use parking_lot::{Mutex, MutexGuard};
+use std::sync::Arc;
 use tokio::sync::{oneshot, watch};
 use tokio::task::JoinHandle;
 

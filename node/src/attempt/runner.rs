@@ -7,17 +7,14 @@ use super::services::{NotReady, Services};
 use super::step_config::{self, Conversation, StepInputs};
 use super::{DesiredState, USED_MARK};
 use crate::agent::conversation::StateFolder;
-use std::sync::Arc;
 use crate::attempt::control::Control;
 use crate::attempt::folder::AttemptFolder;
 use crate::attempt::inputs::Inputs;
-use crate::attempt::launcher::Launcher;
-use crate::attempt::launcher::Ready;
+use crate::attempt::launcher::{Launcher, Ready};
 use crate::attempt::lease::LeaseKeeper;
 use crate::attempt::low_disk::DiskGuard;
 use crate::attempt::record::Park;
-use crate::attempt::sequence::RunPlan;
-use crate::attempt::sequence::RunResult;
+use crate::attempt::sequence::{RunPlan, RunResult};
 use crate::attempt::trees::Trees;
 use crate::base::folders;
 use crate::base::folders::Folders;
@@ -32,6 +29,7 @@ use jiff::Timestamp;
 use muster_common::base::backoff::Backoff;
 use muster_common::config::settings::Settings;
 use muster_common::describe;
+use std::sync::Arc;
 
 use muster_common::base::files::StateFile;
 use muster_common::job::log::LogStream;
@@ -187,7 +185,7 @@ impl Runner<'_> {
             self.folder.note(&format!("the node is quarantined, so the job goes back in the queue: {why}"));
             return Exit::because(Ending::Declined, why);
         }
-        Exit::because(Ending::NotRun, describe(&error))
+        Exit::because(Ending::NotRun, describe(error))
     }
 
     /// Sees out the run that an earlier daemon left, and whatever it had begun for the next.

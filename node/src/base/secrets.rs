@@ -8,7 +8,8 @@ use muster_common::base::home::{Daemon, Home};
 use muster_common::base::sealing::SealingKey;
 use muster_common::client::connect;
 use muster_common::job::grant::{NodeSecret, Secret};
-use muster_proto::v1::{AnnounceSecretsRequest, node_link_client::NodeLinkClient};
+use muster_proto::v1::AnnounceSecretsRequest;
+use muster_proto::v1::node_link_client::NodeLinkClient;
 use std::path::PathBuf;
 
 /// As many as a hub accepts from one node.

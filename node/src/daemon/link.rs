@@ -1,22 +1,21 @@
 //! The node's one stream to the hub.
 
-use crate::Identity;
-use crate::NodeSecrets;
 use crate::attempt::Attempts;
 use crate::base::disk::Disk;
 use crate::base::hub_client::HubClient;
-use crate::machine::attestation::Attester;
-use crate::machine::attestation::CanaryRun;
+use crate::machine::attestation::{Attester, CanaryRun};
 use crate::machine::gc::Gc;
 use crate::machine::idle::IdleWatch;
 use crate::shell::Shells;
+use crate::{Identity, NodeSecrets};
 use muster_common::base::backoff::Backoff;
 use muster_common::base::keys::PrivateKey;
 use muster_common::base::wire;
 use muster_common::client::{address_book, connect};
 use muster_common::config::settings::Settings;
 use muster_common::{LINK_PROTOCOL, VERSION};
-use muster_proto::v1::{self as proto, NodeMessage, hub_message, node_message::Message};
+use muster_proto::v1::node_message::Message;
+use muster_proto::v1::{self as proto, NodeMessage, hub_message};
 use std::sync::Arc;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;

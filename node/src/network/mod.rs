@@ -12,8 +12,7 @@ pub(crate) use trust::Roots;
 
 use crate::base::sandbox_dir::SandboxDir;
 use crate::base::{folders, ipc};
-use crate::supervisor::PROXY_ADDRESS;
-use crate::supervisor::{IdleSupervisor, ProxyEnds};
+use crate::supervisor::{IdleSupervisor, PROXY_ADDRESS, ProxyEnds};
 use anyhow::{Context, Result};
 use muster_common::base::ids::JobId;
 use muster_common::base::keys;

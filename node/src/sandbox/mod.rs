@@ -9,12 +9,11 @@ pub(crate) mod spares;
 use crate::base::confine::Policy;
 use crate::base::disk::Disk;
 use crate::base::folders::Folders;
-use crate::base::sandbox_dir::{AGENTS, SCRATCH_FOLDERS};
 use crate::base::sandbox_dir::{
-    HOME, JOB, MUSTER, NVM_SHIMS, OBJECTS, RUNTIME, STANDARD_PATH, SandboxDir, TRUST, USER_NAME,
+    AGENTS, HOME, JOB, MUSTER, NVM_SHIMS, OBJECTS, RUNTIME, SCRATCH_FOLDERS, STANDARD_PATH, SandboxDir,
+    TRUST, USER_NAME,
 };
-use crate::supervisor::IdleSupervisor;
-use crate::supervisor::Start;
+use crate::supervisor::{IdleSupervisor, Start};
 use crate::workspace::worktree::Mirrors;
 use anyhow::Result;
 use executor::{Executors, ResolvedImage};

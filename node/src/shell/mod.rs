@@ -20,16 +20,16 @@ use muster_common::client::connect;
 use muster_common::describe;
 use muster_common::fleet::shell::QUEUE;
 use muster_common::job::step::Place;
-use muster_proto::v1::{
-    OpenShell, ShellEnded, ShellOutput, ShellRequest, ShellStarted, shell_client::ShellClient,
-    shell_output::Message,
-};
+use muster_proto::v1::shell_client::ShellClient;
+use muster_proto::v1::shell_output::Message;
+use muster_proto::v1::{OpenShell, ShellEnded, ShellOutput, ShellRequest, ShellStarted};
 use process::{Process, Streams};
 use pump::Person;
 use sessions::SessionGuard;
 use std::sync::Arc;
 use tokio::sync::{mpsc, watch};
-use tokio_stream::{StreamExt, wrappers::ReceiverStream};
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::ReceiverStream;
 
 pub(crate) struct Shells {
     pub registry: Arc<ShellRegistry>,

@@ -8,7 +8,8 @@ use anyhow::{Context, Result, anyhow};
 use muster_proto::v1::{OpenShell, ShellEnded};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use tokio::io::{AsyncWriteExt, unix::AsyncFd};
+use tokio::io::AsyncWriteExt;
+use tokio::io::unix::AsyncFd;
 use tokio::net::UnixStream;
 
 const HELPER_DIED: &str = "the process that kept the shell was killed, so some of the shell's may still run";

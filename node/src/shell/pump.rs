@@ -3,7 +3,8 @@
 use super::process::Stream;
 use crate::supervisor::terminal;
 use muster_common::fleet::shell::{CHUNK, WINDOW};
-use muster_proto::v1::{ShellDataTaken, ShellInput, WindowSize, shell_input, shell_output::Message};
+use muster_proto::v1::shell_output::Message;
+use muster_proto::v1::{ShellDataTaken, ShellInput, WindowSize, shell_input};
 use std::convert::Infallible;
 use std::io;
 use std::os::fd::OwnedFd;

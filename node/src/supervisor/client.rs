@@ -1,7 +1,6 @@
 //! The daemon's end of a supervisor's socket.
 
-use super::protocol::{self, Greeting, Handles, Request, Start};
-use super::protocol::{Control, Stop};
+use super::protocol::{self, Control, Greeting, Handles, Request, Start, Stop};
 use super::spool::Spool;
 use crate::base::confine::Policy;
 use crate::base::ipc;

@@ -37,10 +37,8 @@ use crate::supervisor::canary::Targets;
 use anyhow::{Context, Result, anyhow};
 use muster_common::fleet::attestation::Probes;
 use protocol::{Greeting, Handles, Request};
-use std::net::Shutdown;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::os::fd::AsFd;
-use std::os::fd::OwnedFd;
+use std::net::{IpAddr, Ipv4Addr, Shutdown, SocketAddr};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 

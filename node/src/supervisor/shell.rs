@@ -7,8 +7,7 @@
 
 use super::terminal::{self, Size};
 use crate::base::{confine, ipc};
-use crate::supervisor::ProcessTree;
-use crate::supervisor::{MemoryWatch, OUT_OF_MEMORY};
+use crate::supervisor::{MemoryWatch, OUT_OF_MEMORY, ProcessTree};
 use anyhow::{Context, Result};
 use muster_common::base::text::quoted;
 use muster_common::describe;
@@ -19,7 +18,8 @@ use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::{net::UnixStream, process::CommandExt};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};

@@ -8,7 +8,8 @@ use crate::lab::{
 use muster_common::base::home::Daemon;
 use muster_proto::v1::fleet_client::FleetClient;
 use muster_proto::v1::node_link_client::NodeLinkClient;
-use muster_proto::v1::{self as proto, node_message::Message};
+use muster_proto::v1::node_message::Message;
+use muster_proto::v1::{self as proto};
 use serde_json::json;
 use tokio_stream::StreamExt;
 use tonic::Code;

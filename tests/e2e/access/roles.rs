@@ -5,7 +5,8 @@ use crate::lab::{Blocked, Kind, Lab, assert_has, files_containing, text, until};
 use muster_common::base::home::Daemon;
 use muster_common::client::connect;
 use muster_common::fleet::token::Token;
-use muster_proto::v1::{self as proto, node_link_client::NodeLinkClient};
+use muster_proto::v1::node_link_client::NodeLinkClient;
+use muster_proto::v1::{self as proto};
 use serde_json::json;
 use tokio_stream::{StreamExt, once};
 use tonic::Code::{self, PermissionDenied, Unauthenticated};
@@ -269,11 +270,12 @@ fn a_node_whose_certificate_has_expired_is_still_enrolled() {
 
 #[test]
 fn the_hub_has_the_standard_health_and_reflection_services() {
-    use tonic_health::pb::{
-        HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
-    };
+    use tonic_health::pb::HealthCheckRequest;
+    use tonic_health::pb::health_check_response::ServingStatus;
+    use tonic_health::pb::health_client::HealthClient;
+    use tonic_reflection::pb::v1::ServerReflectionRequest;
     use tonic_reflection::pb::v1::server_reflection_client::ServerReflectionClient;
-    use tonic_reflection::pb::v1::{ServerReflectionRequest, server_reflection_request::MessageRequest};
+    use tonic_reflection::pb::v1::server_reflection_request::MessageRequest;
     let lab = Lab::new();
     let hub = grpc::login(&lab.hub()).hub;
     grpc::block_on(async {

@@ -3,7 +3,8 @@
 use crate::fakes::http::{self, Tls};
 use crate::fakes::web::{Server, Web};
 use crate::lab::{Kind, assert_has, components, files_containing, text};
-use base64::{Engine, engine::general_purpose::STANDARD};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use serde_json::{Value, json};
 
 const KEY: &str = "sk-real-7f3a9c51e8d24b60";

@@ -2,7 +2,8 @@
 
 use crate::lab::{Kind, Lab, Machine, assert_has, grpc, text, until};
 use muster_common::base::home::Daemon;
-use muster_proto::v1::{SetSecretRequest, policy_client::PolicyClient};
+use muster_proto::v1::SetSecretRequest;
+use muster_proto::v1::policy_client::PolicyClient;
 use serde_json::{Value, json};
 
 const VALUE: &str = "a-dummy-key-0123456789";

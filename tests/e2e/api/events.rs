@@ -3,7 +3,8 @@
 use crate::lab::grpc::{self, code};
 use crate::lab::{Kind, Lab, Machine, assert_has, eventually, text, until};
 use muster_common::base::home::Daemon;
-use muster_proto::v1::{ContainerPort, ContainerStatus, events_client::EventsClient};
+use muster_proto::v1::events_client::EventsClient;
+use muster_proto::v1::{ContainerPort, ContainerStatus};
 use serde_json::{Value, json};
 
 fn events(reader: &Machine, flags: &[&str]) -> Vec<Value> {

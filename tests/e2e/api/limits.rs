@@ -3,10 +3,11 @@
 use crate::lab::{Kind, Lab, Repo, assert_has, components, entries, eventually, grpc, text, until};
 use muster_common::base::home::Daemon;
 use muster_common::client::connect;
-use muster_proto::v1::{
-    self as proto, enrolment_client::EnrolmentClient, fleet_client::FleetClient, jobs_client::JobsClient,
-    repositories_client::RepositoriesClient,
-};
+use muster_proto::v1::enrolment_client::EnrolmentClient;
+use muster_proto::v1::fleet_client::FleetClient;
+use muster_proto::v1::jobs_client::JobsClient;
+use muster_proto::v1::repositories_client::RepositoriesClient;
+use muster_proto::v1::{self as proto};
 use std::io::Read;
 use std::process::Stdio;
 use tonic::Code;

@@ -6,7 +6,8 @@ use crate::lab::{Kind, Lab, Machine, Ran, Repo, assert_has, eventually, files_co
 use muster_common::base::home::Daemon;
 use serde_json::{Value, json};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 const EACH_SECOND: &str = "* * * * * *";
 const NEW_YEAR: &str = "0 0 1 1 *";

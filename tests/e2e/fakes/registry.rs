@@ -1,8 +1,7 @@
 //! A real image registry on loopback, which wants a password.
 
-use crate::lab::Running;
 use crate::lab::components::output_of;
-use crate::lab::{Lab, Machine, eventually};
+use crate::lab::{Lab, Machine, Running, eventually};
 use std::process::Child;
 
 pub(crate) const USER: &str = "bot";

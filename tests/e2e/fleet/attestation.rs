@@ -7,9 +7,11 @@ use muster_common::base::keys::PrivateKey;
 use muster_common::fleet::attestation::Evidence;
 use muster_common::fleet::posture::Posture;
 use muster_proto::v1::node_link_client::NodeLinkClient;
-use muster_proto::v1::{self as proto, hub_message, node_message::Message};
+use muster_proto::v1::node_message::Message;
+use muster_proto::v1::{self as proto, hub_message};
 use serde_json::{Value, json};
-use tokio_stream::{StreamExt, wrappers::ReceiverStream};
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::ReceiverStream;
 
 /// A docker node whose engine is whatever listens at the lab's `engine` socket.
 fn behind_relay(lab: &Lab, hub: &Machine, kind: Kind) -> Machine {

@@ -5,7 +5,8 @@ use crate::lab::{Kind, Lab, Machine, assert_has, components, eventually, grpc, t
 use muster_common::base::home::Daemon;
 use serde_json::Value;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
 /// A docker node behind a relay. While the switch is on, `fault` gets each request.
 fn with_switch(

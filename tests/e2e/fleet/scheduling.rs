@@ -1,7 +1,8 @@
 //! Placement, and the reasons for waiting, as a user meets them.
 
 use crate::lab::{Kind, Lab, assert_has, grpc, text};
-use muster_proto::v1::{JobSpec, Step, SubmitRequest, jobs_client::JobsClient};
+use muster_proto::v1::jobs_client::JobsClient;
+use muster_proto::v1::{JobSpec, Step, SubmitRequest};
 use serde_json::json;
 
 #[test]

@@ -1,8 +1,7 @@
 //! GitHub and GitLab, as stand-ins: their forms of a review, paging, rate limits and errors.
 
 use crate::fakes::forge::{Team, is, prompt_of, publication, response};
-use crate::fakes::stand_ins::FINE_TOKEN;
-use crate::fakes::stand_ins::{Flavour, Pull, StandIn, State, TOKEN, WEAK_TOKEN};
+use crate::fakes::stand_ins::{FINE_TOKEN, Flavour, Pull, StandIn, State, TOKEN, WEAK_TOKEN};
 use crate::fakes::web::Server;
 use crate::lab::api::Api;
 use crate::lab::{Kind, Lab, assert_has, files_containing, text};

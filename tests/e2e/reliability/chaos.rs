@@ -4,7 +4,8 @@ use crate::fakes::relay::Relay;
 use crate::fakes::web::Server;
 use crate::lab::{Kind, Lab, Machine, Repo, components, grpc, text};
 use muster_common::base::home::Daemon;
-use muster_proto::v1::{JobRequest, JobSpec, SubmitRequest, jobs_client::JobsClient};
+use muster_proto::v1::jobs_client::JobsClient;
+use muster_proto::v1::{JobRequest, JobSpec, SubmitRequest};
 use std::time::{Duration, Instant};
 
 const LINES: usize = 3000;

@@ -4,7 +4,8 @@ use crate::fakes::engine;
 use crate::lab::{Kind, Lab, Repo, Running, until};
 use muster_common::base::home::Daemon;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
 #[test]
 fn a_job_inherits_no_signal_state() {

@@ -5,7 +5,8 @@ use crate::lab::components::{self, output_of};
 use crate::lab::{Kind, Lab, assert_has, grpc, text};
 use muster_common::base::keys::sha256_hex;
 use muster_common::job::log::LogStream;
-use muster_proto::v1::{ReadLogRequest, jobs_client::JobsClient};
+use muster_proto::v1::ReadLogRequest;
+use muster_proto::v1::jobs_client::JobsClient;
 use serde_json::{Value, json};
 use tokio_stream::StreamExt;
 

@@ -1,8 +1,10 @@
 //! Images that a node builds from a repository's Dockerfile, and logins to private registries.
 
 use crate::fakes::registry::{self, PASSWORD, Registry, USER};
-use crate::lab::{Kind, Lab, Machine, Repo, assert_has, components, files_containing, set_mode};
-use crate::lab::{sleepers, text, unique_sleep, until};
+use crate::lab::{
+    Kind, Lab, Machine, Repo, assert_has, components, files_containing, set_mode, sleepers, text,
+    unique_sleep, until,
+};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 

@@ -4,10 +4,9 @@
 
 use super::workbench::{SERVICE, for_compose};
 use anyhow::{Context, Result};
-use muster_common::Error;
 use muster_common::base::files;
 use muster_common::base::ids::SecretName;
-use muster_common::require;
+use muster_common::{Error, require};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use std::path::Path;

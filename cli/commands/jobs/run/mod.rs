@@ -2,12 +2,11 @@
 
 mod variants;
 
-use crate::Context;
 use crate::checkout::source;
 use crate::client::Client;
-use crate::local;
 use crate::submit::{flags, input, jobs as submit};
 use crate::views::follow;
+use crate::{Context, local};
 use anyhow::Result;
 use muster_common::config::job_file::Options;
 use muster_common::job::spec::JobSpec;

@@ -2,13 +2,12 @@
 
 use super::template::placeholders;
 use super::{Agent, Endpoint};
-use crate::Error;
 use crate::agent::conversation::is_name;
 use crate::agent::events::Format;
 use crate::base::text::{one_line, quoted};
 use crate::base::wire::{check_word, unknown_word};
 use crate::network::Rule;
-use crate::require;
+use crate::{Error, require};
 use figment::Figment;
 use figment::providers::{Format as _, Toml};
 use serde::Serialize;

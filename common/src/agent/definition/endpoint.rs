@@ -1,9 +1,7 @@
 //! The address of a model server other than the agent's maker's.
 
-use crate::Error;
-use crate::network::NODE_LOOPBACK;
-use crate::network::Rule;
-use crate::require;
+use crate::network::{NODE_LOOPBACK, Rule};
+use crate::{Error, require};
 
 /// It holds no character that could end a quoted string.
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -2,11 +2,10 @@
 
 use super::template::{fill, placeholders};
 use super::{Agent, Endpoint};
-use crate::Error;
 use crate::agent::SessionId;
 use crate::base::text::quoted;
 use crate::base::wire::{self};
-use crate::require;
+use crate::{Error, require};
 use std::collections::BTreeMap;
 use std::path::Path;
 

@@ -3,7 +3,9 @@
 use crate::Error;
 use crate::base::text::quoted;
 use serde::{Deserialize, Serialize};
-use std::{fmt, ops::Add, str::FromStr};
+use std::fmt;
+use std::ops::Add;
+use std::str::FromStr;
 
 /// In millionths of a dollar.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

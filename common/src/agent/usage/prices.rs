@@ -2,9 +2,8 @@
 
 use super::tier::Tier;
 use super::{Money, Tokens, Usage};
-use crate::Error;
 use crate::base::text::quoted;
-use crate::require;
+use crate::{Error, require};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use std::collections::BTreeMap;

@@ -7,8 +7,10 @@ use rustls::pki_types::ServerName;
 use rustls::{AlertDescription, CertificateError};
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
-use tokio::{net::TcpStream, task::JoinSet};
-use tokio_rustls::{TlsConnector, client::TlsStream};
+use tokio::net::TcpStream;
+use tokio::task::JoinSet;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(8);
 /// How long an address has to itself before the next one is tried beside it.

@@ -1,16 +1,14 @@
 //! A repository's `.muster.toml`. Whoever can commit writes it, so it fills gaps in a job and never widens one.
 
 use super::entry::Entry;
-use super::{Key, document};
-use super::{Options, milliseconds};
-use crate::Error;
+use super::{Key, Options, document, milliseconds};
 use crate::agent::Agents;
 use crate::base::ids::SecretName;
 use crate::base::wire::unknown_word;
 use crate::base::wording::flag;
 use crate::fleet::posture::Isolation;
 use crate::job::spec::{JobSpec, StepKind};
-use crate::{Wording, wording};
+use crate::{Error, Wording, wording};
 use std::collections::BTreeMap;
 
 pub const DEFAULTS_FILE: &str = ".muster.toml";

@@ -3,8 +3,7 @@
 
 use super::entry::Entry;
 use super::read::{self, some_text};
-use super::services;
-use super::{MAX_VARIANTS, Model, steps};
+use super::{MAX_VARIANTS, Model, services, steps};
 use crate::Result;
 use crate::agent::usage::Money;
 use crate::base::ids::{BranchName, Name, SecretName};

@@ -1,14 +1,13 @@
 //! From options to the jobs that they ask for.
 
 use super::{Options, milliseconds};
-use crate::Error;
 use crate::base::ids;
 use crate::base::text::quoted;
 use crate::base::wording::flag;
 use crate::fleet::posture::Isolation;
 use crate::job::publish::Publish;
 use crate::job::spec::{AgentTask, JobSpec, Step, StepKind};
-use crate::{Wording, wording};
+use crate::{Error, Wording, wording};
 
 pub const MAX_VARIANTS: u32 = 32;
 

@@ -2,8 +2,7 @@ use super::*;
 use crate::Error;
 use crate::agent::Agents;
 use crate::agent::usage::Money;
-use crate::job::spec::Step;
-use crate::job::spec::{JobSpec, StepKind};
+use crate::job::spec::{JobSpec, Step, StepKind};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 

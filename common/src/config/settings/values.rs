@@ -1,12 +1,13 @@
 //! Reads one value, with the same rules in a flag, a variable and `muster.toml`.
 
 use super::ExecutorChoice;
-use crate::Error;
 use crate::agent::usage::Money;
 use crate::base::text::quoted;
 use crate::base::wire::{self};
-use crate::require;
-use std::{ops::RangeInclusive, path::PathBuf, time::Duration};
+use crate::{Error, require};
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
 
 pub use crate::agent::model_name as model;
 

@@ -4,8 +4,7 @@ use crate::storage::db::StoreError;
 use axum::extract::Extension;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use muster_common::Error;
-use muster_common::Kind;
+use muster_common::{Error, Kind};
 
 pub(super) type Page = Result<Response, Problem>;
 

@@ -3,13 +3,12 @@
 use super::problem::{Page, Problem};
 use super::view::layout;
 use crate::access::sessions::SESSION_LIFETIME;
-use crate::api::Actor;
-use crate::api::Arc;
-use crate::api::Hub;
 use crate::api::http::{self, Origin, guard};
+use crate::api::{Actor, Hub};
 use crate::fleet::VisibleJobs;
 use axum::extract::{Extension, FromRequestParts, Path, Request, State};
-use axum::http::{HeaderMap, Method, StatusCode, header, request::Parts};
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Redirect, Response};
 use jiff::SignedDuration;
@@ -17,6 +16,7 @@ use muster_common::Error;
 use muster_common::base::keys::sha256_hex;
 use muster_common::fleet::audit::Via;
 use muster_common::fleet::role::Role;
+use std::sync::Arc;
 
 /// Somebody who is signed in.
 #[derive(Clone)]

@@ -59,8 +59,7 @@ pub(super) fn check(schema: &Value, given: &Map<String, Value>) -> Result<()> {
         let is_required = schema["required"].as_array().is_some_and(|names| names.contains(&json!(name)));
         let fault = match given.get(name) {
             Some(value)
-                if !admits(kind, value)
-                    && !(value.is_null() && kind["default"].is_null() && !is_required) =>
+                if !(admits(kind, value) || value.is_null() && kind["default"].is_null() && !is_required) =>
             {
                 "must be"
             }

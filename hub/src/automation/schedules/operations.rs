@@ -1,10 +1,8 @@
 //! Adding, listing and removing schedules.
 
 use super::Schedules;
-use crate::access::Actor;
-use crate::access::Resource;
 use crate::access::audit::AuditTarget;
-use crate::access::{authorize, no_such_schedule};
+use crate::access::{Actor, Resource, authorize, no_such_schedule};
 use crate::jobs::{Start, Task};
 use crate::storage::db::StoreError;
 use muster_common::Error;

@@ -8,8 +8,7 @@ use crate::storage::db::engine::{Row, Statement, sql};
 use crate::storage::db::{StoreResult, timestamp};
 use futures_util::future::BoxFuture;
 use jiff::Timestamp;
-use muster_common::base::ids::RepositoryId;
-use muster_common::base::ids::{JobId, Name};
+use muster_common::base::ids::{JobId, Name, RepositoryId};
 use muster_common::job::spec::JobSpec;
 use serde::{Deserialize, Serialize};
 

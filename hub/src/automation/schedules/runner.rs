@@ -4,14 +4,12 @@
 //! that is killed half way finishes that same firing, and finds whichever jobs it had made.
 
 use super::Schedules;
-use crate::access::Actor;
-use crate::access::RequestInfo;
 use crate::access::audit::AuditTarget;
-use crate::access::{Action, Resource, authorize};
-use crate::automation::schedules::Arc;
+use crate::access::{Action, Actor, RequestInfo, Resource, authorize};
 use crate::background::{Task, Workers};
 use crate::repos::Fetched;
 use muster_common::job::Job;
+use std::sync::Arc;
 
 use muster_common::Error;
 
@@ -122,14 +120,14 @@ impl Schedules {
         let ids: Vec<_> = (0..row.plan.specs.len()).map(id).collect();
         let refusal = match Box::pin(self.submit_missing(row, &ids)).await {
             Err(status) if status.kind() == muster_common::Kind::Unavailable => {
-                return Err(StoreError::failed(&status.to_string()));
+                return Err(StoreError::failed(status.to_string()));
             }
             // The run is owed until the next one is due.
             Err(status) if status.is_transient() && crate::clock::now() < next => {
                 row.history.last_error =
                     Some(format!("at {time}: {}; the hub keeps trying", shorten(&status.to_string(), 4000)));
                 self.advance_schedule(row, time).await?;
-                return Err(StoreError::failed(&status.to_string()));
+                return Err(StoreError::failed(status.to_string()));
             }
             submitted => submitted.err(),
         };

@@ -1,24 +1,20 @@
 //! Adding, listing, testing and removing webhooks.
 
 use super::Webhooks;
-use crate::access::Action;
-use crate::access::Actor;
-use crate::access::Resource;
 use crate::access::audit::AuditTarget;
-use crate::access::authorize;
-use crate::automation::webhooks::Arc;
+use crate::access::{Action, Actor, Resource, authorize};
 use crate::automation::webhooks::rows::{WebhookPlan, WebhookProgress, WebhookRow};
 use crate::automation::webhooks::{self, Message};
 use crate::background::to_completion;
 use jiff::Timestamp;
-use muster_common::Error;
 use muster_common::base::ids::{Name, random_id};
 use muster_common::base::text::quoted;
 use muster_common::base::wire;
 use muster_common::json::events::{Topic, WebhookFormat};
-use muster_common::require;
+use muster_common::{Error, require};
 use muster_proto::v1::{self as proto, Webhook};
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 const MAX_WEBHOOKS: usize = 32;
 const EVERY_TOPIC: [Topic; 4] = [Topic::Jobs, Topic::RemovedJobs, Topic::Nodes, Topic::Containers];

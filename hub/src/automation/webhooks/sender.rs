@@ -1,7 +1,6 @@
 //! Takes the events to each webhook, in order and at least once. The events are the queue: a webhook has only a cursor.
 
-use super::Webhooks;
-use super::{Message, send};
+use super::{Message, Webhooks, send};
 use crate::automation::webhooks::rows::WebhookRow;
 use crate::background::{Task, Workers};
 use crate::storage::db::StoreResult;

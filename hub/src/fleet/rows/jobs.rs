@@ -1,7 +1,6 @@
 //! Rows that hold the fleet's state: jobs and nodes.
 
-use super::JobStore;
-use super::VisibleJobs;
+use super::{JobStore, VisibleJobs};
 use crate::fleet::rows::outcomes::LastRows;
 use crate::fleet::rows::spending;
 use crate::fleet::{JobRecord, NodeRecord, Saved, day_of};

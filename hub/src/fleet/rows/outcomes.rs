@@ -1,16 +1,13 @@
 //! Rows about what an attempt did: the hosts that it tried, and its receipt.
 
 use super::JobStore;
-use crate::storage::db::StoreResult;
 use crate::storage::db::engine::{Statement, Value, sql};
-use crate::storage::db::timestamp;
+use crate::storage::db::{StoreResult, timestamp};
 use jiff::Timestamp;
-use muster_common::base::ids::AttemptId;
-use muster_common::base::ids::JobId;
+use muster_common::base::ids::{AttemptId, JobId};
 use muster_common::base::wire;
 use muster_common::job::report::Work;
-use muster_common::network::Verdict;
-use muster_common::network::{Contact, Question};
+use muster_common::network::{Contact, Question, Verdict};
 
 /// What an attempt leaves behind, to be saved in the write that ends it.
 #[derive(Default)]

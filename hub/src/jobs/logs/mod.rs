@@ -2,10 +2,8 @@
 
 pub(crate) mod rows;
 
-use crate::fleet::JobRecord;
-use crate::fleet::Watchers;
 use crate::fleet::rows::outcomes::LastRows;
-use crate::jobs::Arc;
+use crate::fleet::{JobRecord, Watchers};
 use crate::jobs::logs::rows::ChunkContent;
 use crate::storage::Db;
 use crate::storage::blobs::{Blobs, Key};
@@ -14,10 +12,10 @@ use crate::storage::freed::Freed;
 use bytes::Bytes;
 use muster_common::Error;
 use muster_common::base::ids::AttemptId;
-use muster_common::job::JobState;
-use muster_common::job::log;
 use muster_common::job::log::LogStream;
+use muster_common::job::{JobState, log};
 use muster_proto::v1::{LogChunk, LogFrame};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 

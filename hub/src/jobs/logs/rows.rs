@@ -3,13 +3,11 @@
 use super::Logs;
 use crate::fleet::rows::outcomes::LastRows;
 use crate::storage::db::StoreResult;
-use crate::storage::db::engine::Statement;
-use crate::storage::db::engine::{Value, sql};
+use crate::storage::db::engine::{Statement, Value, sql};
 use crate::storage::freed::note_freed;
 use jiff::Timestamp;
 use muster_common::Error;
-use muster_common::base::ids::AttemptId;
-use muster_common::base::ids::JobId;
+use muster_common::base::ids::{AttemptId, JobId};
 
 pub(crate) enum ChunkContent {
     Inline(Vec<u8>),

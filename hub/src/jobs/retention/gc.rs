@@ -1,17 +1,16 @@
 //! `muster gc`, on the hub and on its nodes.
 
 use super::Retention;
-use crate::access::Action;
-use crate::access::Actor;
-use crate::access::Items;
 use crate::access::audit::AuditTarget;
+use crate::access::{Action, Actor, Items};
 use crate::background::to_completion;
-use crate::jobs::Arc;
 use muster_common::Error;
 use muster_common::base::ids::{Name, random_id};
 use muster_common::base::wire;
 use muster_common::fleet::role::Role;
-use muster_proto::v1::{self as proto, Sweep, SweepRequest, hub_message::Message};
+use muster_proto::v1::hub_message::Message;
+use muster_proto::v1::{self as proto, Sweep, SweepRequest};
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::task::JoinSet;
 

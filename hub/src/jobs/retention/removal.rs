@@ -1,24 +1,21 @@
 //! Erases jobs and repositories, on the hub and on the nodes.
 
 use super::Retention;
-use crate::access::Action;
-use crate::access::Actor;
 use crate::access::audit::AuditTarget;
-use crate::access::authorize;
 use crate::access::ownership::Ownership;
+use crate::access::{Action, Actor, authorize};
 use crate::background::to_completion;
 use crate::fleet::JobRecord;
 use crate::fleet::rows::summaries::{Cursor, JobFilter};
-use crate::jobs::Arc;
 use crate::repos::rows::RepositoryRow;
 use crate::storage::blobs::Key;
-use muster_common::Error;
-use muster_common::Kind;
-use muster_common::base::ids::RepositoryId;
-use muster_common::base::ids::{JobId, random_id};
+use muster_common::base::ids::{JobId, RepositoryId, random_id};
 use muster_common::base::wire;
 use muster_common::fleet::feature::Feature;
-use muster_proto::v1::{Hello, Removal, SweepOrder, hub_message::Message};
+use muster_common::{Error, Kind};
+use muster_proto::v1::hub_message::Message;
+use muster_proto::v1::{Hello, Removal, SweepOrder};
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::task::JoinSet;
 

@@ -8,7 +8,8 @@ use crate::storage::db::StoreResult;
 use crate::storage::db::engine::sql;
 use crate::storage::freed::discard_blob;
 use muster_common::base::ids::JobId;
-use muster_proto::v1::{JobRemoved, event::Status};
+use muster_proto::v1::JobRemoved;
+use muster_proto::v1::event::Status;
 
 /// The tables whose rows name their job in the column `job`, and say something of what it did.
 const TABLES_BY_JOB: [&str; 5] = ["egress", "job_links", "receipts", "publications", "collected"];

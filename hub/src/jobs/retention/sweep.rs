@@ -13,8 +13,7 @@ use muster_common::base::disk::add_freed;
 use muster_common::job::JobState;
 use muster_proto::v1::{Sweep, SweepRequest};
 use serde_json::Value;
-use std::collections::HashMap;
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 

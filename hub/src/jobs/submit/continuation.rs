@@ -1,13 +1,11 @@
 //! The job that `muster continue` asks for.
 
-use crate::access::Action;
-use crate::access::Actor;
+use crate::access::{Action, Actor};
 use crate::fleet::JobRecord;
 use crate::jobs::Submitter;
 use crate::publishing::RevisionPlan;
-use muster_common::Error;
 use muster_common::job::spec::{JobSpec, Step, StepKind};
-use muster_common::require;
+use muster_common::{Error, require};
 use muster_proto::v1::{self as proto, ContinueRequest};
 
 impl Submitter {
@@ -100,5 +98,5 @@ fn with_new_prompt(mut spec: JobSpec, request: ContinueRequest) -> Result<JobSpe
         node: request.node.or(same.node.clone()),
         ..same
     };
-    Ok(changed.try_into()?)
+    changed.try_into()
 }

@@ -2,11 +2,9 @@
 
 use crate::access::people::Principal;
 use crate::jobs::Submitter;
-use muster_common::Error;
 use muster_common::config::job_file::{AppliedDefaults, DEFAULTS_FILE};
 use muster_common::job::spec::{JobSpec, StepKind};
-use muster_common::require;
-use muster_common::wording;
+use muster_common::{Error, require, wording};
 
 impl Submitter {
     /// The file is that of the source's base, which for a follow-up is the first job's: never one that a job wrote.

@@ -5,13 +5,10 @@ use crate::access::people::Principal;
 use crate::fleet::{JobRecord, Submission};
 use crate::jobs::Submitter;
 use crate::jobs::submit::Retry;
-use muster_common::Error;
-use muster_common::Wording;
 use muster_common::config::job_file::Options;
-use muster_common::job::spec::JobSpec;
-use muster_common::job::spec::{GitIdentity, Source};
+use muster_common::job::spec::{GitIdentity, JobSpec, Source};
 use muster_common::job::{Job, JobState};
-use muster_common::require;
+use muster_common::{Error, Wording, require};
 use muster_proto::v1::RetryRequest;
 
 impl Submitter {

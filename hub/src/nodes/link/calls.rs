@@ -1,12 +1,7 @@
 //! The calls that a node makes about its attempts.
 
-use super::NodeLinks;
-use super::{reports, stream};
-use crate::access::Action;
-use crate::access::Actor;
-use crate::access::Items;
-use crate::access::Resource;
-use crate::access::authorize;
+use super::{NodeLinks, reports, stream};
+use crate::access::{Action, Actor, Items, Resource, authorize};
 use crate::background::to_completion;
 use crate::fleet::Late;
 use crate::jobs::submodules_and_lfs;

@@ -4,11 +4,10 @@ use super::NodeLinks;
 use crate::access::Items;
 use crate::storage::blobs::Key;
 use crate::storage::db::StoreError;
-use muster_common::Error;
 use muster_common::base::ids::{AttemptId, Name};
 use muster_common::base::wire;
 use muster_common::git::transfer;
-use muster_common::require;
+use muster_common::{Error, require};
 use muster_proto::v1::ConversationChunk;
 use tokio_stream::{Stream, StreamExt};
 

@@ -1,21 +1,17 @@
 //! What a node reports of an attempt: its log, progress and traffic as it runs, and all that comes with its end.
 
-use super::NodeLinks;
-use super::checkpoints;
-use crate::access::Actor;
-use crate::access::Items;
+use super::{NodeLinks, checkpoints};
+use crate::access::{Actor, Items};
 use crate::fleet::Late;
 use crate::fleet::rows::outcomes::{EgressRow, LastRows};
 use crate::nodes::link::receipts::ReceiptCheck;
 use bytes::Bytes;
-use muster_common::Error;
 use muster_common::base::ids::AttemptId;
 use muster_common::base::wire::{self};
-use muster_common::job::log;
 use muster_common::job::progress::Progress;
 use muster_common::job::report::Report;
-use muster_common::job::{Warning, WarningKind};
-use muster_common::{network, require};
+use muster_common::job::{Warning, WarningKind, log};
+use muster_common::{Error, network, require};
 use muster_proto::v1 as proto;
 use tokio_stream::StreamExt;
 

@@ -1,10 +1,8 @@
 //! One node's stream: its greeting, its attestations, and what it should be running.
 
 use super::NodeLinks;
-use crate::access::Actor;
-use crate::access::Items;
-use crate::fleet::attestation;
-use crate::fleet::{AssignmentState, Desired, JobRecord, NodeHello, Session};
+use crate::access::{Actor, Items};
+use crate::fleet::{AssignmentState, Desired, JobRecord, NodeHello, Session, attestation};
 use crate::nodes::Requests;
 use crate::storage::db::StoreError;
 use muster_common::Error;

@@ -1,8 +1,7 @@
 //! Where a forge is, and where a repository is on it.
 
-use muster_common::Error;
 use muster_common::base::text::quoted;
-use muster_common::require;
+use muster_common::{Error, require};
 use reqwest::Url;
 use serde::{Deserialize, Serialize};
 use std::fmt;

@@ -1,16 +1,14 @@
 //! Gitea, and Forgejo, which has the same API.
 
-use super::http::unless;
-use super::http::{Api, escaped};
+use super::http::{Api, escaped, unless};
 use super::shapes::{self, CombinedStatus, Permission, PullRequest, Remark, Repository, Status, User};
 use super::{
     Account, Comment, FailedStatus, Forge, NewPull, Person, Project, ProjectPath, Pull, Route, Thread,
 };
 use crate::repos::forge::http_status;
 use jiff::Timestamp;
-use muster_common::Error;
 use muster_common::base::ids::{self, CommitId};
-use muster_common::refuse_unless;
+use muster_common::{Error, refuse_unless};
 use reqwest::Method;
 use serde::Deserialize;
 use serde_json::{Value, json};

@@ -1,7 +1,6 @@
 //! GitHub, and GitHub Enterprise.
 
-use super::http::unless;
-use super::http::{Answer, Api, escaped, header};
+use super::http::{Answer, Api, escaped, header, unless};
 use super::shapes::{self, CombinedStatus, Permission, PullRequest, Remark, Repository, Status, User};
 use super::{
     Account, Comment, FailedStatus, Forge, ForgeUrl, NewPull, Person, Project, ProjectPath, Pull, Route,
@@ -9,9 +8,8 @@ use super::{
 };
 use crate::repos::forge::http_status;
 use jiff::Timestamp;
-use muster_common::Error;
 use muster_common::base::ids::CommitId;
-use muster_common::refuse_unless;
+use muster_common::{Error, refuse_unless};
 use reqwest::Method;
 use serde::Deserialize;
 use serde_json::{Value, json};

@@ -1,16 +1,14 @@
 //! GitLab, whose pull requests are merge requests.
 
-use super::http::unless;
-use super::http::{Api, escaped};
+use super::http::{Api, escaped, unless};
 use super::{
     Account, Comment, FailedStatus, Forge, NewPull, Person, Project, ProjectPath, Pull, PullState, Route,
     Thread,
 };
 use crate::repos::forge::http_status;
 use jiff::Timestamp;
-use muster_common::Error;
 use muster_common::base::ids::{BranchName, CommitId};
-use muster_common::refuse_unless;
+use muster_common::{Error, refuse_unless};
 use reqwest::Method;
 use serde::Deserialize;
 use serde_json::{Value, json};

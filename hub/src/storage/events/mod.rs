@@ -8,7 +8,8 @@ use super::db::engine::{Statement, Value, sql};
 use super::db::{Db, StoreError, StoreResult};
 
 use jiff::Timestamp;
-use muster_proto::v1::{Event, EventPage, event::Status};
+use muster_proto::v1::event::Status;
+use muster_proto::v1::{Event, EventPage};
 use prost::Message;
 use std::collections::HashSet;
 use tokio::sync::watch;

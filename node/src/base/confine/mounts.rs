@@ -3,8 +3,7 @@
 use super::{Mount, NamespacePlan};
 use anyhow::{Context, Result, ensure};
 use rustix::fs::CWD;
-use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
-use rustix::mount::{MoveMountFlags, OpenTreeFlags};
+use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
 use std::ffi::{CStr, CString};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;

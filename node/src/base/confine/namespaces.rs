@@ -2,14 +2,10 @@
 
 use super::{NamespacePlan, User, mounts, privileges};
 use anyhow::{Context, Result};
-use rustix::process::{self, DumpableBehavior, Pid, Signal, WaitOptions};
-use rustix::process::{Resource, Rlimit};
-use rustix::thread::{CapabilitySet, UnshareFlags};
-use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
-use std::fs;
-use std::io;
-use std::os::fd::AsRawFd;
-use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+use rustix::process::{self, DumpableBehavior, Pid, Resource, Rlimit, Signal, WaitOptions};
+use rustix::thread::{CapabilitySet, LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::{fs, io};
 
 /// Returns in a new process, which is PID 1 of the sandbox and has no privilege. The calling process, which must
 /// have one thread, stays outside and exits when that one does.

@@ -1,8 +1,7 @@
 //! What the canary runs inside a sandbox.
 
 use crate::sandbox::Sandboxes;
-use crate::sandbox::helper_job::HAS_PROXY;
-use crate::sandbox::helper_job::HelperFailed;
+use crate::sandbox::helper_job::{HAS_PROXY, HelperFailed};
 use crate::supervisor::canary::Targets;
 use anyhow::{Context, Result};
 use muster_common::fleet::attestation::{Outcome, Probe};

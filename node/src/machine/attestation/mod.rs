@@ -13,8 +13,7 @@ use anyhow::{Context, Result, bail};
 use muster_common::VERSION;
 use muster_common::base::wire;
 use muster_common::config::settings::ExecutorChoice;
-use muster_common::fleet::attestation::LimitedBy;
-use muster_common::fleet::attestation::{EVIDENCE_FORMAT, Evidence, Outcome, Probe, Probes};
+use muster_common::fleet::attestation::{EVIDENCE_FORMAT, Evidence, LimitedBy, Outcome, Probe, Probes};
 use muster_common::fleet::posture::{AllowHost, Posture};
 use muster_proto::v1::Challenge;
 

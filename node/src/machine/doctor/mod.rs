@@ -10,8 +10,7 @@ pub(crate) use tools::on_path;
 
 use crate::machine::attestation::Attester;
 use crate::machine::idle::IdleWatch;
-use crate::sandbox::Sandboxes;
-use crate::sandbox::helper_job;
+use crate::sandbox::{Sandboxes, helper_job};
 use anyhow::{Context, Result};
 use compare::Comparison;
 use muster_common::base::text::shorten;

@@ -1,7 +1,6 @@
 //! Keeps the machine from falling asleep while it has jobs that are not paused.
 
-use super::IdleWatch;
-use super::program;
+use super::{IdleWatch, program};
 use anyhow::{Context, Result, bail};
 use std::process::Stdio;
 use std::time::{Duration, Instant};

@@ -1,8 +1,7 @@
 //! Limits a host sandbox with a control group of its own, on either version of the kernel's interface.
 
 use crate::base::confine::Mount;
-use crate::base::resources::Limits;
-use crate::base::resources::out_of_memory_kills;
+use crate::base::resources::{Limits, out_of_memory_kills};
 use anyhow::{Context, Result};
 use muster_common::fleet::attestation::LimitedBy;
 use std::fs;

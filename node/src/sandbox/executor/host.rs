@@ -6,8 +6,9 @@ use super::nvm::Nvm;
 use super::runtime::Runtime;
 use super::{Executor, Launch, Progress, ResolvedImage};
 use crate::base::confine::{Mount, NamespacePlan};
-use crate::base::sandbox_dir::SCRATCH_FOLDERS;
-use crate::base::sandbox_dir::{ETC_FILES, JOB, MUSTER, NVM_SHIMS, STANDARD_PATH, SandboxDir};
+use crate::base::sandbox_dir::{
+    ETC_FILES, JOB, MUSTER, NVM_SHIMS, SCRATCH_FOLDERS, STANDARD_PATH, SandboxDir,
+};
 use crate::supervisor::IdleSupervisor;
 use crate::supervisor::fork_server::ForkServer;
 use anyhow::{Context, Result, ensure};

@@ -11,8 +11,7 @@ use git2::{AttrCheckFlags, FileMode, Index, IndexEntry, IndexTime, Oid, Reposito
 use muster_common::base::text::{quoted, shorten};
 use muster_common::git::contents::{self, SUBMODULE_MODE};
 use muster_common::git::lfs::{Pointer, is_tracked};
-use std::collections::BTreeMap;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File, Metadata};
 use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;

@@ -1,8 +1,7 @@
 //! The git directory that a job gets for the superproject and for each submodule, laid out as git would.
 
-use super::history;
 use super::module::Module;
-use super::{Worktree, lfs};
+use super::{Worktree, history, lfs};
 use anyhow::Result;
 use git2::{Config, Oid};
 use muster_common::git::objects;

@@ -1,7 +1,8 @@
 //! Puts the content of Git LFS files into a tree, and takes it out again. No filter runs.
 
+use super::files::note_status;
 use super::module::Module;
-use super::{checkout, files::note_status, history};
+use super::{checkout, history};
 use anyhow::{Context, Result};
 use git2::Repository;
 use muster_common::base::ids::LfsId;

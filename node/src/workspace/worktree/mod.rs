@@ -43,7 +43,8 @@ use muster_common::base::ids::{CommitId, JobId, LfsId, SecretName};
 use muster_common::job::grant::Secret;
 use muster_common::job::report::Work;
 use muster_common::job::spec::{Source, SourceManifest};
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
 
 #[derive(Clone, Serialize, Deserialize)]

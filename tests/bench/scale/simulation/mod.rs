@@ -11,9 +11,10 @@ use muster_common::client::credentials::{Credentials, EnrolAs};
 use muster_common::fleet::token::Token;
 use muster_common::job::log::{self, LogStream};
 use muster_common::job::receipt::Authority;
-use muster_proto::v1::{
-    self as proto, access_client::AccessClient, fleet_client::FleetClient, jobs_client::JobsClient,
-};
+use muster_proto::v1::access_client::AccessClient;
+use muster_proto::v1::fleet_client::FleetClient;
+use muster_proto::v1::jobs_client::JobsClient;
+use muster_proto::v1::{self as proto};
 use node::{News, Node, Ran};
 use std::collections::HashSet;
 use std::time::{Duration, Instant};

@@ -11,13 +11,16 @@ use muster_common::client::credentials::Credentials;
 use muster_common::fleet::attestation::Evidence;
 use muster_common::job::log::{self, LogStream};
 use muster_common::{LINK_PROTOCOL, VERSION};
-use muster_proto::v1::{self as proto, hub_message, node_link_client::NodeLinkClient, node_message::Message};
+use muster_proto::v1::node_link_client::NodeLinkClient;
+use muster_proto::v1::node_message::Message;
+use muster_proto::v1::{self as proto, hub_message};
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
-use tokio_stream::{StreamExt, wrappers::UnboundedReceiverStream};
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::transport::Channel;
 
 const SLOTS: u32 = 2;

@@ -88,7 +88,8 @@ impl Language {
 }
 
 fn is_keyword(word: &str) -> bool {
-    use std::{collections::HashSet, sync::LazyLock};
+    use std::collections::HashSet;
+    use std::sync::LazyLock;
     static ALL: LazyLock<HashSet<&str>> = LazyLock::new(|| KEYWORDS.split_whitespace().collect());
     ALL.contains(word)
 }

@@ -7,8 +7,7 @@ use crate::api::console::session::Session;
 use crate::api::console::view::badges;
 use crate::api::console::view::icons::Icon;
 use maud::{Markup, html};
-use muster_common::config::job_file::Options;
-use muster_common::config::job_file::{Key, Shape};
+use muster_common::config::job_file::{Key, Options, Shape};
 use muster_common::config::settings::values;
 use muster_common::fleet::posture::Isolation;
 

@@ -3,8 +3,6 @@
 use super::Granting;
 use crate::access::secret_rows::SecretRow;
 use crate::fleet::scheduler::{AgentNeeds, Program, SecretNeeds};
-use muster_common::Error;
-use muster_common::Wording;
 use muster_common::agent::{Agent, Ask, Endpoint, Key};
 use muster_common::base::ids::{Name, SecretName};
 use muster_common::base::wire::{self};
@@ -13,7 +11,7 @@ use muster_common::fleet::role::Role;
 use muster_common::job::grant::{GrantedAgent, GrantedSecret};
 use muster_common::job::spec::{AgentTask, JobSpec};
 use muster_common::network::{Rule, Selector};
-use muster_common::wording;
+use muster_common::{Error, Wording, wording};
 use std::collections::BTreeSet;
 
 /// One agent step, with what there is for each of its agent's keys.

@@ -4,8 +4,7 @@ use crate::fleet::DefaultLimits;
 use muster_common::config::settings::Settings;
 use muster_common::fleet::posture::Isolation;
 use muster_common::job::grant::GrantedAgent;
-use muster_common::job::spec::MAX_TIMEOUT_MS;
-use muster_common::job::spec::{AgentTask, JobSpec};
+use muster_common::job::spec::{AgentTask, JobSpec, MAX_TIMEOUT_MS};
 use muster_common::{Error, wording};
 
 /// This sees only the limits that the job asks for. A default holds as far as it can.

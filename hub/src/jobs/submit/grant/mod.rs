@@ -9,8 +9,6 @@ use crate::access::secret_rows::SecretRow;
 use crate::fleet::scheduler::{AgentNeeds, SecretNeeds};
 use crate::jobs::Submitter;
 use crate::repos::Defaults;
-use muster_common::Error;
-use muster_common::Wording;
 use muster_common::base::ids::{Name, SecretName};
 use muster_common::base::wire;
 use muster_common::fleet::posture::Isolation;
@@ -18,7 +16,7 @@ use muster_common::fleet::role::Role;
 use muster_common::job::grant::{Grant, GrantedSecret};
 use muster_common::job::spec::{JobSpec, StepKind};
 use muster_common::network::{Rule, Selector};
-use muster_common::wording;
+use muster_common::{Error, Wording, wording};
 use std::collections::BTreeSet;
 
 struct Granting<'a> {

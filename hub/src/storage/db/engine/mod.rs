@@ -6,8 +6,7 @@ mod sqlite;
 mod statement;
 mod writer;
 
-pub(crate) use postgres::Postgres;
-pub(crate) use postgres::{Session, execute};
+pub(crate) use postgres::{Postgres, Session, execute};
 pub(crate) use sqlite::Sqlite;
 pub(crate) use statement::{Statement, Value, sql};
 pub(crate) use writer::Writer;

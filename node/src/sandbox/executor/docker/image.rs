@@ -3,8 +3,7 @@
 use super::build::{BUILT_PREFIX, REPOSITORY_LABEL};
 use super::engine::{DEADLINE, Engine, call, root_cause};
 use super::login::Login;
-use crate::sandbox::executor::ServiceImage;
-use crate::sandbox::executor::{Progress, ResolvedImage};
+use crate::sandbox::executor::{Progress, ResolvedImage, ServiceImage};
 use anyhow::{Context, Result, anyhow, ensure};
 use bollard::models::ImageInspect;
 use bollard::query_parameters::CreateImageOptions;

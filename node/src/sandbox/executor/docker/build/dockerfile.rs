@@ -3,8 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use muster_common::base::text::quoted;
 use parse_dockerfile::{Flag, Instruction, Source, Span, UnescapedString};
-use std::collections::BTreeMap;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 #[derive(Default)]
 pub(super) struct Dockerfile {
