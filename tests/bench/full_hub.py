@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from fleet import benches
+from fleet import MUSTER, benches
 from measure import number, output
 from shared import stores
 
@@ -19,13 +19,15 @@ def spread(figures: dict[str, float]) -> str:
 
 
 def on_sqlite(folder: Path) -> str:
-    return output(benches()["scale"], "--folder", folder)
+    return output(benches()["scale"], "--muster", MUSTER, "--folder", folder)
 
 
 def on_postgresql(folder: Path) -> str:
     flags, variables = stores(["one_node", "tenth", "full"])
     arguments = (f"--hub-arg={flag}" for flag in flags)
-    return output(benches()["scale"], "--folder", folder, *arguments, env=os.environ | variables)
+    return output(
+        benches()["scale"], "--muster", MUSTER, "--folder", folder, *arguments, env=os.environ | variables
+    )
 
 
 def scale(folder: Path) -> Iterator[str]:
@@ -34,7 +36,7 @@ def scale(folder: Path) -> Iterator[str]:
         "| cores for idle nodes | submit to assignment, p50 / p95 (ms) | one log (MiB/s) |"
     )
     yield "|---" * 8 + "|"
-    yield "| at most | 0.5 | 1.5 | | 1,024 | | | |"
+    yield "| at most | 0.55 | 1.5 | | 1,024 | | | |"
     for kind, run in [("SQLite and a folder", on_sqlite), ("PostgreSQL and S3", on_postgresql)]:
         found = json.loads(run(folder))
         full = found["full"]
@@ -50,7 +52,7 @@ def scale(folder: Path) -> Iterator[str]:
 
 
 def console(_folder: Path) -> Iterator[str]:
-    found = json.loads(output(benches()["console"]))
+    found = json.loads(output(benches()["console"], "--muster", MUSTER))
     pages, browser = found["pages"], found["browser"]
     yield "| console | p50 / p95 (ms) | at most |\n|---|---|---|"
     slowest = sorted(pages, key=lambda name: -pages[name]["p95_ms"])

@@ -1,12 +1,14 @@
 """What every part of the benchmark measures with."""
 
 import math
+import os
 import random
 import statistics
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -110,3 +112,47 @@ def processes(is_wanted: Callable[[list[str]], bool]) -> list[int]:
 
 def sleepers(seconds: str) -> int:
     return len(processes(lambda words: words[1:] == [seconds] and words[0].endswith("sleep")))
+
+
+def disk_mebibytes(folder: Path) -> float:
+    """Without what is mounted under it, and with each linked file once."""
+    # A file that goes while `du` runs makes it fail, and leaves its sum right.
+    ran = subprocess.run(["du", "-skx", folder], capture_output=True, text=True, check=False)
+    return int(ran.stdout.split()[0]) / 1024
+
+
+def cpu_seconds(pid: int) -> float:
+    """With that of its children, running or ended."""
+    try:
+        ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:15]
+        children = [
+            child
+            for file in Path(f"/proc/{pid}/task").glob("*/children")
+            for child in file.read_text().split()
+        ]
+    except OSError:
+        return 0
+    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK") + sum(
+        cpu_seconds(int(child)) for child in children
+    )
+
+
+@contextmanager
+def peak_memory(program: Path) -> Iterator[Samples]:
+    """Collects the anonymous MiB of each process of that program, every 20 ms."""
+    samples: Samples = []
+    has_ended = threading.Event()
+
+    def watch() -> None:
+        while not has_ended.wait(0.02):
+            for pid in processes(lambda words: bool(words) and Path(words[0]).name == program.name):
+                with suppress(OSError):
+                    samples.append(mebibytes("Anonymous", [pid]))
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield samples
+    finally:
+        has_ended.set()
+        watcher.join()

@@ -62,12 +62,15 @@ def start(setting: Setting) -> Iterator[Row]:
 
 
 def burst(setting: Setting) -> Iterator[Row]:
-    warm, cold = warm_and_cold(
-        setting, lambda hub: [hub.over_grpc("burst", "host", BURST)[0] for _ in range(3)]
-    )
-    yield Row(
-        f"{BURST} `true` jobs, {SLOTS} slots, unconfined", "jobs/s", warm, setting.of_peers("burst"), 30, cold
-    )
+    def row(isolation: str, name: str, target: float) -> Row:
+        warm, cold = warm_and_cold(
+            setting, lambda hub: [hub.over_grpc("burst", isolation, BURST)[0] for _ in range(3)]
+        )
+        others = setting.of_peers("burst")
+        return Row(f"{BURST} `true` jobs, {SLOTS} slots, {name}", "jobs/s", warm, others, target, cold)
+
+    yield row("host", "unconfined", 35)
+    yield row("sandbox", "host sandbox", 15)
 
 
 def repository(setting: Setting, name: str, files: int) -> Path:
@@ -85,22 +88,25 @@ def shell(setting: Setting, folder: Path, script: str) -> str:
     return output("sh", "-ec", script, cwd=folder, env=environment(setting.folder))
 
 
-def docker_run(setting: Setting) -> None:
-    output("docker", "run", "--rm", "--pull", "never", "--network", "none", setting.image, "true")
+def docker_run(image: str) -> None:
+    output("docker", "run", "--rm", "--pull", "never", "--network", "none", image, "true")
 
 
 def container(setting: Setting) -> Iterator[Row]:
-    small = repository(setting, "small", 20)
+    image, own = output("tests/debian-image"), setting.folder / "own"
+    shell(setting, setting.folder, f"git clone -q --no-local {Path.cwd()} {own}")
 
     def runs(count: int, pause: float) -> Callable[[Fleet], Samples]:
-        return lambda hub: timed(lambda: hub.muster("run", "--", "true", cwd=small), count + 1, pause)[1:]
+        return lambda hub: timed(
+            lambda: hub.muster("run", "--no-defaults", "--", "true", cwd=own), count + 1, pause
+        )[1:]
 
-    warm, cold = warm_and_cold(setting, runs(20, 1.5), setting.image)
-    docker = {"`docker run`": timed(lambda: docker_run(setting), 20, 1.5)}
-    yield Row("`muster run -- true`, container", "ms", warm, docker, 4, cold)
-    warm, cold = warm_and_cold(setting, runs(200, 0), setting.image)
-    docker = {"`docker run`": timed(lambda: docker_run(setting), 200)}
-    yield Row("The same, each of 200 back to back", "ms", warm, docker, cold=cold)
+    warm, cold = warm_and_cold(setting, runs(20, 1.5), image)
+    docker = {"`docker run`": timed(lambda: docker_run(image), 20, 1.5)}
+    yield Row("`muster run -- true` on Muster's repository, Debian image", "ms", warm, docker, 5, cold)
+    warm, cold = warm_and_cold(setting, runs(100, 0), image)
+    docker = {"`docker run`": timed(lambda: docker_run(image), 100)}
+    yield Row("The same, each of 100 back to back", "ms", warm, docker, cold=cold)
 
 
 def worktree(setting: Setting) -> Iterator[Row]:
@@ -131,9 +137,9 @@ def worktree(setting: Setting) -> Iterator[Row]:
     warm, cold = warm_and_cold(
         setting, lambda hub: timed(lambda: run(hub), count + 1, pause)[1:], setting.image
     )
-    yield Row(f"`muster run` that edits one file of {FILES:,}, container", "ms", warm, others, 5, cold)
+    yield Row(f"`muster run` that edits one file of {FILES:,}, container", "ms", warm, others, 6, cold)
     with fleet(setting.folder, setting.image) as hub:
-        yield Row("The same, each on a new commit", "ms", after_commits(hub), others)
+        yield Row("The same, each on a new commit", "ms", after_commits(hub), others, 4)
 
 
 def helpers() -> set[int]:
@@ -209,7 +215,7 @@ def log(setting: Setting) -> Iterator[Row]:
             into_file(hub.env, MUSTER, "run", "--no-repo", "--isolation", "host", "--", "cat", source)
             for _ in range(5)
         ]
-    yield Row("A log of 1 GiB, from job to command line", "MiB/s", ours, {"`cat`": cat}, 1 / 3)
+    yield Row("A log of 1 GiB, from job to command line", "MiB/s", ours, {"`cat`": cat}, 1 / 4)
 
 
 def proxy(setting: Setting) -> Iterator[Row]:

@@ -6,7 +6,9 @@ import platform
 import tempfile
 from pathlib import Path
 
+import caches
 import full_hub
+import growth
 import parts
 import peers
 import shared
@@ -20,12 +22,13 @@ ROWS = {
         parts.burst,
         parts.container,
         parts.worktree,
+        caches.cache,
         parts.memory,
         parts.log,
         parts.proxy,
     ]
 }
-TABLES = {part.__name__: part for part in [full_hub.scale, shared.takeover, full_hub.console]}
+TABLES = {part.__name__: part for part in [growth.growth, full_hub.scale, shared.takeover, full_hub.console]}
 WITH_PEERS = {"start", "burst", "memory"}
 
 

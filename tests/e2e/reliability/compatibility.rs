@@ -222,6 +222,10 @@ fn jobs_that_run_during_an_upgrade_from_the_release_deliver_and_can_be_cancelled
     old_node.start_node(&flags);
     old_hub.await_node("worker", "ready");
     let old_repo = Repo::new(&old_hub, "repo");
+    let early = Vec::from_iter((0..20).map(|number| {
+        old_repo.commit(&format!("echo {number} > number"));
+        old_repo.job(&[], "cp number copy")
+    }));
     let script = "echo kept > note; echo ready; until [ -e go ]; do sleep 0.05; done";
     let [delivered, cancelled] = [(); 2].map(|()| old_repo.detach(&["--check", "test -e note"], script));
     [&delivered, &cancelled].iter().for_each(|id| old_hub.await_log(id, "ready"));
@@ -246,4 +250,15 @@ fn jobs_that_run_during_an_upgrade_from_the_release_deliver_and_can_be_cancelled
     assert_eq!(repo.file(&repo.ended(&delivered, "succeeded"), "note"), "kept");
     verify(&delivered);
     node.await_clean();
+
+    // The release's packs are merged, and a node that has only the merged ones lacks nothing.
+    let packs = || lab::files_under(&hub.state.join("hub/blobs/packs")).len();
+    hub.ok(&["gc"]);
+    let results = early.len() + 4;
+    assert!(packs() <= 12 + results, "{}", packs());
+    lab.node(&hub, "new", kind, &[]);
+    for (number, job) in early.iter().enumerate() {
+        let look = repo.run(&["--node", "new", "--after", text(&job["id"])], "git fsck --no-dangling >&2; cat copy");
+        assert_eq!((look.exits(0).stdout, repo.file(job, "copy")), (format!("{number}\n"), number.to_string()));
+    }
 }

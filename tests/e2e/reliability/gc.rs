@@ -110,7 +110,7 @@ fn a_node_frees_mirrors_caches_and_runtimes_but_nothing_that_a_tree_borrows() {
     let sweeps = hub.json(&[&ALL[..], &["--dry-run"]].concat());
     assert_eq!((&sweeps[1]["node"], &sweeps[2]["node"]), (&json!("asleep"), &json!("worker")));
     assert_has(text(&sweeps[1]["failure"]), "offline");
-    assert_eq!((in_node("mirrors"), in_node("caches")), (3, 1));
+    assert_eq!((in_node("mirrors"), in_node("caches")), (3, 2));
     let own = node.json(&ALL);
     assert_eq!((own.as_array().unwrap().len(), &own[0]["freed"]), (1, &sweeps[2]["freed"]));
     assert_eq!(counts(&own[0], "freed"), json!({"mirrors": 1, "caches": 1}));

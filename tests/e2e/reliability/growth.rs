@@ -47,7 +47,7 @@ fn packs_are_merged_under_a_running_job_and_every_commit_stays() {
         assert_eq!(repo.run(&["--node", "new", "--ref", reference], history).exits(0).stdout, count);
     }
     assert_eq!(repo.file(&repo.json(&["retry", text(&early["id"])]), "new"), "work");
-    hub.ok(&["repo", "rm", "--yes", text(&early["repository"])]);
+    hub.ok(&["repo", "rm", text(&early["repository"])]);
     assert_eq!(blobs(&hub, "packs").len(), 0);
 }
 

@@ -166,6 +166,11 @@ pub(super) fn write_files(
         _ if has_large_file.get() => super::large_files::check_out(repository, &tree, how(None))?,
         written => written.transpose().map(drop)?,
     }
+    if only.is_none() {
+        // Otherwise the next write would compare the newest files with their blobs.
+        date_after_files(&repository.path().join("index"), &index)?;
+        index.read(true)?;
+    }
     // The index then knows the commit's trees, so that a collection writes only those that change.
     if index.write_tree_to(repository) != Ok(tree.id()) {
         index.read_tree(&tree)?;
