@@ -109,7 +109,7 @@ impl Authority {
     /// TLS with a fresh server key. A client may come without a certificate, in order to enrol. The
     /// certificate names the hubs' addresses, so that every caller learns of the other hubs with no call of its own.
     pub(crate) fn server_config(&self, hub_addresses: &[String]) -> Result<rustls::ServerConfig> {
-        let key = KeyPair::generate()?;
+        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
         let mut params = parameters("Muster hub", CERTIFICATE_LIFETIME);
         params.subject_alt_names.push(rcgen::SanType::DnsName(HUB_TLS_NAME.try_into()?));
         let uris = hub_addresses

@@ -8,12 +8,15 @@ use std::path::Path;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 /// Inside a container these are the container's share, not the machine's.
-pub(crate) fn offered(settings: &Settings) -> Resources {
+static CPUS_AND_MEMORY: std::sync::LazyLock<(u32, u64)> = std::sync::LazyLock::new(|| {
     let cpus = std::thread::available_parallelism().map_or(1, |cpus| cpus.get() as u32);
     let system =
         System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::everything()));
-    let memory =
-        system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory).min(system.total_memory());
+    (cpus, system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory).min(system.total_memory()))
+});
+
+pub(crate) fn offered(settings: &Settings) -> Resources {
+    let (cpus, memory) = *CPUS_AND_MEMORY;
     Resources {
         slots: settings.slots.unwrap_or(cpus),
         millicpus: settings.cpus.unwrap_or(u64::from(cpus) * 1000),

@@ -73,7 +73,8 @@ pub(super) struct Authority {
 
 impl Authority {
     pub(super) fn generate(job: &JobId) -> Result<Self> {
-        let (key, mut params) = (KeyPair::generate()?, CertificateParams::default());
+        let (key, mut params) =
+            (KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?, CertificateParams::default());
         describe(&mut params, &format!("Muster job {job}"));
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
@@ -83,7 +84,8 @@ impl Authority {
     /// TLS towards the job, as that host.
     pub(super) fn server_config(&self, host: &Host) -> Result<rustls::ServerConfig> {
         let issuer = Issuer::from_ca_cert_pem(&self.certificate_pem, KeyPair::from_pem(&self.key_pem)?)?;
-        let (key, mut params) = (KeyPair::generate()?, CertificateParams::new([host.bare()])?);
+        let (key, mut params) =
+            (KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?, CertificateParams::new([host.bare()])?);
         describe(&mut params, "Muster egress proxy");
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];

@@ -258,7 +258,11 @@ fn jobs_that_run_during_an_upgrade_from_the_release_deliver_and_can_be_cancelled
     assert!(packs() <= 12 + results, "{}", packs());
     lab.node(&hub, "new", kind, &[]);
     for (number, job) in early.iter().enumerate() {
-        let look = repo.run(&["--node", "new", "--after", text(&job["id"])], "git fsck --no-dangling >&2; cat copy");
-        assert_eq!((look.exits(0).stdout, repo.file(job, "copy")), (format!("{number}\n"), number.to_string()));
+        let look =
+            repo.run(&["--node", "new", "--after", text(&job["id"])], "git fsck --no-dangling >&2; cat copy");
+        assert_eq!(
+            (look.exits(0).stdout, repo.file(job, "copy")),
+            (format!("{number}\n"), number.to_string())
+        );
     }
 }
