@@ -90,6 +90,10 @@ impl Client {
         AuditClient::new(self.channel.clone()).max_decoding_message_size(usize::MAX)
     }
 
+    pub(crate) fn context(&self) -> muster_proto::v1::agent_context_client::AgentContextClient<Channel> {
+        muster_proto::v1::agent_context_client::AgentContextClient::new(self.channel.clone())
+    }
+
     pub(crate) fn events(&self) -> EventsClient<Channel> {
         EventsClient::new(self.channel.clone()).max_decoding_message_size(usize::MAX)
     }

@@ -9,6 +9,7 @@ const FILES: &[&str] = &[
     "access",
     "audit",
     "console",
+    "context",
     "events",
     "fleet",
     "integrations",

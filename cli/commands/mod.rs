@@ -5,6 +5,7 @@ mod completions;
 pub(crate) mod fleet;
 pub(crate) mod jobs;
 mod manual;
+mod mcp;
 pub(crate) mod repos;
 
 use crate::Context;
@@ -44,6 +45,9 @@ pub(crate) enum Command {
     Jobs(jobs::list::Args),
     Show(jobs::show::Args),
     Logs(jobs::logs::Args),
+    Say(jobs::say::Say),
+    Answer(jobs::say::Answer),
+    Attach(jobs::say::Attach),
     Diff(jobs::diff::Args),
     Pull(jobs::pull::Args),
     Artifacts(jobs::artifacts::Args),
@@ -73,6 +77,9 @@ pub(crate) enum Command {
     Repo(repos::repo::Command),
     #[command(subcommand)]
     Forge(repos::forge::Command),
+    #[command(subcommand)]
+    Context(admin::context::Command),
+    Mcp(mcp::Args),
     Up(fleet::up::Args),
     Down(fleet::down::Args),
     Status(fleet::status::Args),
@@ -167,6 +174,11 @@ impl Command {
             Self::Down(args) => args.run(context).await,
             Self::Status(args) => args.run(context).await,
             Self::Console(args) => args.run(context).await,
+            Self::Say(args) => args.run(context).await,
+            Self::Answer(args) => args.run(context).await,
+            Self::Attach(args) => args.run(context).await,
+            Self::Context(command) => command.run(context).await,
+            Self::Mcp(args) => args.run(context).await,
             Self::Doctor(args) => args.run(context).await,
             Self::Nodes(args) => args.run(context).await,
             Self::Events(args) => args.run(context).await,

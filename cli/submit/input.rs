@@ -31,9 +31,7 @@ pub(crate) fn job_file(path: &Path) -> Result<Options, Error> {
         return Options::read("<stdin>", &standard_input("the job file")?);
     }
     let name = path.display().to_string();
-    let bytes = std::fs::File::open(path).and_then(read);
-    let bytes = bytes.map_err(|error| Error::invalid(format!("cannot read the job file {name}: {error}")))?;
-    let mut options = Options::read(&name, &bytes)?;
+    let mut options = Options::read(&name, &bytes_of(path, "the job file")?)?;
     // So that the file means the same wherever it is run from.
     for repo in options
         .repo
@@ -43,7 +41,19 @@ pub(crate) fn job_file(path: &Path) -> Result<Options, Error> {
     {
         *repo = path.parent().unwrap_or(Path::new("")).join(&repo).display().to_string();
     }
+    for file in &mut options.attach {
+        *file = path.parent().unwrap_or(Path::new("")).join(&file).display().to_string();
+    }
     Ok(options)
+}
+
+/// Of a file, or for `-` of standard input.
+pub(crate) fn bytes_of(path: &Path, what: &str) -> Result<Vec<u8>, Error> {
+    if path == STANDARD_INPUT {
+        return standard_input(what);
+    }
+    let bytes = std::fs::File::open(path).and_then(read);
+    bytes.map_err(|error| Error::invalid(format!("cannot read {what} {}: {error}", path.display())))
 }
 
 fn is_path(repo: &str) -> bool {

@@ -9,6 +9,7 @@ use muster_common::config::job_file::Options;
 use muster_common::job::Job;
 use muster_common::job::spec::JobSpec;
 use muster_proto::v1::{self as proto, SubmitRequest};
+use std::sync::atomic::{AtomicBool, Ordering};
 use tokio_stream::StreamExt;
 use tonic::Status;
 
@@ -20,18 +21,18 @@ pub(crate) async fn all(client: &Client, specs: Vec<JobSpec>, options: &Options)
         queue: options.queue,
     };
     let requests: Vec<_> = specs.into_iter().map(request).collect();
-    let may_have_arrived = std::cell::Cell::new(false);
+    let may_have_arrived = AtomicBool::new(false);
     let submit = || async {
         let answer = send(client, &requests).await;
         if answer.as_ref().is_err_and(|status| {
             connect::is_transient(status) && !connect::explain(status).is::<connect::Unreachable>()
         }) {
-            may_have_arrived.set(true);
+            may_have_arrived.store(true, Ordering::Relaxed);
         }
         Ok(muster_common::base::wire::convert_all(answer?)?)
     };
     client.patiently(submit).await.map_err(|error| match (error.downcast_ref::<Status>(), requests.first()) {
-        (Some(status), Some(first)) if connect::is_transient(status) && may_have_arrived.get() => {
+        (Some(status), Some(first)) if connect::is_transient(status) && may_have_arrived.load(Ordering::Relaxed) => {
             let id = JobId::for_request(&client.login.name, &first.request_key);
             error.context(format!("the hub may or may not have the job; `muster show {id}` will tell"))
         }

@@ -19,8 +19,14 @@ pub(crate) async fn print(context: &Context, client: &Client, jobs: &[Job]) -> R
     if context.json {
         output::json(&sized.into_iter().map(to_json).collect())?;
     } else {
-        let heading = "ID AGENT STATE CHECKS CHANGE TOOK TOKENS COST".split(' ').map(str::to_owned).collect();
-        output::table([heading].into_iter().chain(sized.into_iter().map(row)))?;
+        let review = if jobs.iter().any(|job| job.spec.reviewer().is_some()) { " REVIEW" } else { "" };
+        let heading = format!("ID AGENT STATE CHECKS CHANGE TOOK TOKENS COST{review}")
+            .split(' ')
+            .map(str::to_owned)
+            .collect();
+        let with_review =
+            |(job, size): (&Job, _)| row((job, size)).into_iter().chain(summary::review(job)).collect();
+        output::table([heading].into_iter().chain(sized.into_iter().map(with_review)))?;
     }
     jobs.iter().flat_map(Job::result_warnings).for_each(|warning| output::say(&warning));
     if !context.json && jobs.iter().any(|job| job.work.commit.is_some()) {

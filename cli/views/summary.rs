@@ -10,6 +10,7 @@ pub(crate) fn state(job: &Job) -> String {
 use crate::ui::output;
 use crate::views::publication;
 use muster_common::base::text::count;
+use muster_common::job::message::Delivery;
 use muster_common::job::{Job, JobState};
 
 /// How a job ended, and what to do next.
@@ -28,6 +29,7 @@ pub(crate) fn closing(job: &Job) -> String {
     let has_commit = job.latest_commit().is_some();
     let lines = [
         ("checks:", checks(job)),
+        ("review:", review(job)),
         ("tokens:", tokens_in_and_out(job)),
         ("cost:", cost(job)),
         ("see its change:", has_commit.then(|| format!("muster diff {id}"))),
@@ -47,6 +49,14 @@ pub(crate) fn closing(job: &Job) -> String {
         .filter(|warning| warning.kind != muster_common::job::WarningKind::ChangedNothing)
     {
         text += &format!("\n  {:<16} {}", "warning:", muster_common::base::text::one_line(&warning.message));
+    }
+    for (message, state) in job.messages_with_states().filter(|(_, state)| *state != Delivery::Delivered) {
+        let outcome = if state == Delivery::Queued {
+            "too late, so it becomes a follow-up".to_owned()
+        } else {
+            message.outcome(state)
+        };
+        text += &format!("\n  {:<16} {}", "a message:", muster_common::base::text::one_line(&outcome));
     }
     text += &publication::indented(job);
     if let sides @ 1.. = job.work.side_branches.len() {
@@ -75,6 +85,8 @@ mod tests {
         let now = Timestamp::now();
         let id = JobId::for_request(&"dev".parse().unwrap(), "key");
         let job = Job {
+            messages: Vec::new(),
+            brief: None,
             artifacts: Vec::new(),
             branch_of: id.clone(),
             id,

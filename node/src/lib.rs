@@ -42,6 +42,8 @@ pub fn run_helper(arguments: &[String]) -> Result<()> {
             std::thread::park()
         },
         ["conversation"] => agent::conversation::serve(),
+        ["context"] => agent::context::serve(),
+        ["tool", folder, ref words @ ..] => agent::tools::serve(folder, words),
         ["proxy"] => network::proxy::serve(),
         ["shell"] => supervisor::shell::serve(),
         ["worktree"] => workspace::worktree::helper::serve(),

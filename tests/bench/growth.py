@@ -16,7 +16,14 @@ from measure import disk_mebibytes, number, p50, timed
 ALL = ["gc", "--older-than", "1ms"]
 AGENT = """[agents.append]
 program = "sh"
-arguments = ["-c", "test -e data || head -c 1M /dev/urandom > data; echo line >> data"]
+arguments = ["-c", '''
+  test -e data || head -c 1M /dev/urandom > data; echo line >> data
+  echo said >> ~/.append/one; echo '{"type": "result", "result": "Done.", "session_id": "one"}'
+''']
+events = "claude"
+resume_arguments = ["{session}"]
+state_folder = ".append"
+conversation = ["{session}"]
 """
 
 

@@ -2,6 +2,7 @@
 
 pub(crate) mod api_token;
 pub(crate) mod audit;
+pub(crate) mod context;
 pub(crate) mod login;
 pub(crate) mod logout;
 pub(crate) mod policy;

@@ -3,7 +3,7 @@
 use crate::Context;
 use crate::client::Client;
 use crate::commands::JobArg;
-use crate::submit::input;
+use crate::submit::{attachments, input};
 use crate::ui::output::Spinner;
 use crate::views::follow;
 use anyhow::Result;
@@ -35,6 +35,9 @@ pub(crate) struct Args {
     #[arg(long)]
     update: bool,
 
+    /// Give the agent this image or file with the prompt
+    #[arg(long, value_name = "FILE")]
+    attach: Vec<String>,
     #[command(flatten)]
     follow_flags: follow::FollowFlags,
     /// Wait even if no enrolled node could take the job
@@ -48,7 +51,9 @@ impl Args {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
         let client = Client::connect(&context.home)?;
         let prompt = input::prompt(self.prompt.as_slice(), true)?.unwrap_or_default();
+        let files = attachments::send(&client, attachments::find(&self.attach)?).await?;
         let request = ContinueRequest {
+            attachments: files.into_iter().map(Into::into).collect(),
             id: self.job.id,
             prompt,
             request_key: ids::random_id(),

@@ -16,6 +16,7 @@ pub(crate) mod receipt;
 pub(crate) mod retry;
 pub(crate) mod rm;
 pub(crate) mod run;
+pub(crate) mod say;
 pub(crate) mod schedule;
 pub(crate) mod shell;
 pub(crate) mod show;

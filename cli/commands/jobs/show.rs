@@ -43,7 +43,29 @@ impl Args {
             ("held", job.secret_found().cloned()),
             ("checkpoint", job.checkpoint.as_ref().map(|checkpoint| output::moment(checkpoint.taken_at))),
             ("paused until", job.paused_until().map(|until| format!("{until:.0}"))),
+            ("question", job.question().map(|question| question.sentence())),
+            (
+                "choices",
+                job.question().map(|question| {
+                    Vec::from_iter(
+                        question
+                            .choices
+                            .iter()
+                            .zip(1..)
+                            .map(|(choice, number)| format!("{number}. {choice}")),
+                    )
+                    .join("  ")
+                }),
+            ),
+            (
+                "answer with",
+                job.question()
+                    .and(job.progress.parked_until)
+                    .map(|until| format!("muster answer {} TEXT, by {until:.0}", job.id)),
+            ),
             ("checks", summary::checks(&job)),
+            ("review", summary::review(&job)),
+            ("attached", list(spec.attachments.iter().map(|file| file.name.clone()).collect())),
             ("tests", job.tests().filter(|_| job.checks().next().is_none()).map(|tests| tests.to_string())),
             (
                 "artifacts",
@@ -119,6 +141,22 @@ impl Args {
         output::listing("STEP RUNS OUTCOME WHAT", steps.collect(), "the job has no step")?;
         for (_, task) in spec.tasks() {
             paragraph(&format!("Prompt for {}:", task.name), &task.prompt)?;
+        }
+        job.brief.iter().try_for_each(|brief| paragraph("Muster's brief:", brief))?;
+        for (message, state) in job.messages_with_states() {
+            let kind = if message.answers.is_some() { "Answer" } else { "Message" };
+            paragraph(
+                &format!(
+                    "{kind} from {}, {}:",
+                    message.by,
+                    muster_common::base::text::one_line(&message.outcome(state))
+                ),
+                &message.text,
+            )?;
+        }
+        if let Some(review) = job.review() {
+            let findings = review.findings.iter().map(|finding| format!("\n- {finding}"));
+            paragraph("The review:", &(review.summary.clone() + &String::from_iter(findings)))?;
         }
         job.progress.summary.iter().try_for_each(|said| paragraph("The agent's last words:", said))?;
         Ok(0)

@@ -229,7 +229,7 @@ impl Set {
     }
 }
 
-async fn resolve(client: &Client, repo: Option<&str>) -> Result<String> {
+pub(crate) async fn resolve(client: &Client, repo: Option<&str>) -> Result<String> {
     match repo {
         Some(prefix) if ids::is_id_prefix(prefix) && !Path::new(prefix).exists() => {
             find(client, prefix).await

@@ -1,8 +1,11 @@
 //! The coding agents: how each is started, where it keeps a conversation, and what its output means.
 
+pub mod context;
 mod conversation;
 pub mod definition;
+pub mod dialogue;
 pub mod events;
+pub mod mcp;
 mod session;
 pub mod usage;
 

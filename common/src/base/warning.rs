@@ -25,6 +25,8 @@ pub enum WarningKind {
     ArtifactLeftOut,
     TestsSkipped,
     TestsFailed,
+    QuestionUnanswered,
+    ReviewOpen,
     /// A kind from a newer release, which is passed on as it came.
     #[serde(untagged)]
     #[strum(default)]

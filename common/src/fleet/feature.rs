@@ -20,6 +20,11 @@ string_enum! {
         Companions,
         DevContainers,
         Forwarding,
+        AgentClientProtocol,
+        /// Attachments, instructions, skills and MCP servers.
+        Context,
+        Questions,
+        Review,
     }
 }
 
@@ -47,6 +52,10 @@ impl Feature {
             Self::Workdir => "start a step in a subfolder",
             Self::Companions => "put another repository beside the tree",
             Self::DevContainers => "read a devcontainer.json",
+            Self::AgentClientProtocol => "speak the Agent Client Protocol",
+            Self::Context => "give an agent attachments, instructions, skills or MCP servers",
+            Self::Questions => "let an agent ask a question",
+            Self::Review => "run a review",
             Self::Forwarding => "forward a port",
             Self::Removal => "erase what it keeps of removed work",
         }

@@ -32,6 +32,9 @@ pub struct Position {
     pub is_under_way: bool,
     /// How many fixes have been made.
     pub round: u32,
+    /// How many of the job's messages the conversation holds.
+    #[serde(default)]
+    pub delivered: u32,
 }
 
 /// What a node says of a tree that it has collected.

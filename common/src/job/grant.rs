@@ -1,6 +1,7 @@
 //! The rules and secrets that one job gets. The hub settles them at submit.
 
 use crate::agent::Agent;
+use crate::agent::context::ContextItem;
 use crate::agent::events::Format;
 use crate::base::ids::{Name, SecretName};
 use crate::base::wire::{self};
@@ -20,13 +21,23 @@ pub struct Grant {
     pub secrets: Vec<GrantedSecret>,
     /// For the job's log: what it did not get, such as one of its repository's defaults.
     pub warnings: Vec<String>,
-    /// One for each agent step.
+    /// One for each agent step, and then one for the review.
     pub agents: Vec<GrantedAgent>,
     /// For a job that holds connections: outside these rules it has nothing to ask.
     pub ceiling: Option<Vec<Rule>>,
     /// One for each of the source's companions.
     #[serde(default)]
     pub companions: Vec<SourceManifest>,
+    /// The instructions, skills and MCP servers of its agents.
+    #[serde(default)]
+    pub context: Vec<ContextItem>,
+}
+
+impl Grant {
+    /// Those that let its agents reach their remote MCP servers.
+    pub fn server_rules(&self) -> impl Iterator<Item = Rule> {
+        self.context.iter().filter_map(|item| crate::agent::context::rule_for(item.remote()?.0).ok())
+    }
 }
 
 /// What one agent step gets beyond what every step does.
@@ -180,6 +191,7 @@ impl From<Grant> for proto::Grant {
             secrets: grant.secrets.into_iter().map(secret).collect(),
             agents: grant.agents.into_iter().map(agent).collect(),
             companions: grant.companions.into_iter().map(Into::into).collect(),
+            context: grant.context.into_iter().map(Into::into).collect(),
             warnings: grant.warnings,
         }
     }
@@ -208,6 +220,7 @@ impl TryFrom<proto::Grant> for Grant {
             secrets: grant.secrets.into_iter().map(secret).collect::<Result<_, Error>>()?,
             agents: grant.agents.into_iter().map(agent).collect::<Result<_, Error>>()?,
             companions: wire::convert_all(grant.companions)?,
+            context: wire::convert_all(grant.context)?,
             warnings: grant.warnings,
         })
     }

@@ -1,16 +1,19 @@
 //! A job as people and their programs see it.
 
 pub mod artifact;
+pub mod brief;
 pub mod cache;
 pub mod checkpoint;
 pub mod companion;
 pub mod grant;
 
 pub mod log;
+pub mod message;
 pub mod progress;
 pub mod publish;
 pub mod receipt;
 pub mod report;
+pub mod review;
 pub mod self_check;
 pub mod service;
 pub mod spec;
@@ -80,6 +83,10 @@ pub struct Job {
     /// With the logs of its services.
     #[serde(default)]
     pub artifacts: Vec<artifact::Artifact>,
+    #[serde(default)]
+    pub messages: Vec<message::Message>,
+    #[serde(default)]
+    pub brief: Option<String>,
     /// Of the latest attempt.
     pub progress: Progress,
     /// These two are of all attempts.
@@ -277,6 +284,8 @@ impl From<Job> for proto::Job {
             checkpoint: job.checkpoint.map(Into::into),
             artifacts: job.artifacts.into_iter().map(Into::into).collect(),
             publication: job.publication.map(Into::into),
+            messages: job.messages.into_iter().map(Into::into).collect(),
+            brief: job.brief,
         }
     }
 }
@@ -299,6 +308,8 @@ impl TryFrom<proto::Job> for Job {
             // One of a kind that this version does not know is left out.
             artifacts: job.artifacts.into_iter().filter_map(|artifact| artifact.try_into().ok()).collect(),
             publication: job.publication.map(Publication::try_from).transpose()?,
+            messages: wire::convert_all(job.messages)?,
+            brief: job.brief,
             state: wire::word(&job.state, "job state")?,
             reason: job.reason,
             exit_code: job.exit_code,

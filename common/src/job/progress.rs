@@ -7,6 +7,8 @@ use crate::base::text::shorten;
 use crate::base::wire::{self};
 use crate::job::Warning;
 use crate::job::artifact::TestCounts;
+use crate::job::message::Question;
+use crate::job::review::Review;
 use crate::job::step::Place;
 use crate::{Error, require};
 use jiff::Timestamp;
@@ -22,13 +24,22 @@ pub struct Progress {
     pub runs: Vec<Run>,
     /// The last thing that an agent said.
     pub summary: Option<String>,
-    /// How often a provider's rate limit has parked the attempt.
+    /// How often a provider's rate limit or a question has parked the attempt.
     pub parks: u32,
     /// Set while it is parked.
     pub parked_until: Option<Timestamp>,
     /// What its steps have shown.
     #[serde(default)]
     pub warnings: Vec<Warning>,
+    /// Set while a question parks it.
+    #[serde(default)]
+    pub question: Option<Question>,
+    /// How many of the job's messages have reached its agent.
+    #[serde(default)]
+    pub delivered: u32,
+    /// The latest.
+    #[serde(default)]
+    pub review: Option<Review>,
 }
 
 /// One start of a step. An agent runs again after a rate limit and for each fix, and so do setup steps and checks
@@ -69,7 +80,9 @@ impl Progress {
 }
 
 impl From<Progress> for proto::Progress {
-    fn from(Progress { runs, summary, parks, parked_until, warnings }: Progress) -> Self {
+    fn from(
+        Progress { runs, summary, parks, parked_until, warnings, question, delivered, review }: Progress,
+    ) -> Self {
         let run = |run: Run| proto::Run {
             step: run.step as u32,
             round: run.round,
@@ -83,7 +96,17 @@ impl From<Progress> for proto::Progress {
         };
         let parked_until = parked_until.map(Timestamp::as_millisecond);
         let warnings = Warning::into_wire(warnings);
-        Self { runs: runs.into_iter().map(run).collect(), summary, parks, parked_until, warnings }
+        let (question, review) = (question.map(Into::into), review.map(Into::into));
+        Self {
+            runs: runs.into_iter().map(run).collect(),
+            summary,
+            parks,
+            parked_until,
+            warnings,
+            question,
+            delivered,
+            review,
+        }
     }
 }
 
@@ -91,7 +114,7 @@ impl TryFrom<proto::Progress> for Progress {
     type Error = Error;
 
     fn try_from(
-        proto::Progress { runs, summary, parks, parked_until, warnings }: proto::Progress,
+        proto::Progress { runs, summary, parks, parked_until, warnings, question, delivered, review }: proto::Progress,
     ) -> Result<Self, Error> {
         require!(runs.len() <= MAX_RUNS, "the attempt has run too many steps");
         let run = |run: proto::Run| {
@@ -112,6 +135,9 @@ impl TryFrom<proto::Progress> for Progress {
             summary: summary.map(|summary| shorten(&summary, MAX_SUMMARY)),
             parks,
             warnings: Warning::from_wire(warnings),
+            question: question.map(Into::into),
+            delivered,
+            review: review.map(Review::try_from).transpose()?,
             parked_until: parked_until.map(wire::timestamp).transpose()?,
         })
     }

@@ -64,6 +64,9 @@ impl PublicationState {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Publication {
+    /// Set for a reviewed variant until all of its task's have ended. Only the best goes on.
+    #[serde(default)]
+    pub awaits_ranking: bool,
     pub state: PublicationState,
     pub request: Publish,
     pub requested_by: Name,
@@ -99,6 +102,7 @@ pub struct Approval {
 impl Publication {
     pub fn pending(request: Publish, requested_by: Name) -> Self {
         Self {
+            awaits_ranking: false,
             state: PublicationState::Pending,
             request,
             requested_by,
@@ -183,6 +187,7 @@ impl TryFrom<proto::Publication> for Publication {
             })
         };
         Ok(Self {
+            awaits_ranking: false,
             state: wire::word(&publication.state, "state of a publication")?,
             request: wire::required(publication.request, "request")?.try_into()?,
             requested_by: publication.requested_by.try_into()?,

@@ -1,5 +1,6 @@
 //! What a submitter asks for.
 
+use crate::agent::context::{self, Attachment};
 use crate::agent::usage::Money;
 use crate::base::ids::{CommitId, JobId, Name, PackId, RepositoryId, SecretName};
 use crate::base::text::quoted;
@@ -75,6 +76,11 @@ pub struct JobSpec {
     /// The programs that its node must have.
     #[serde(default)]
     pub tools: Vec<String>,
+    #[serde(default)]
+    pub attachments: Vec<Attachment>,
+    /// How long an agent's question waits.
+    #[serde(default)]
+    pub answer_timeout_ms: Option<u64>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -175,9 +181,18 @@ impl JobSpec {
         self.image.is_some() || self.services.iter().any(|service| service.image.is_some())
     }
 
+    /// The index and the task of each agent step, and of the review.
+    pub fn agents(&self) -> impl DoubleEndedIterator<Item = (usize, &AgentTask)> {
+        self.steps.iter().enumerate().filter_map(|(index, step)| Some((index, step.agent.as_ref()?)))
+    }
+
+    pub fn reviewer(&self) -> Option<(usize, &AgentTask)> {
+        self.agents().find(|(index, _)| self.steps[*index].kind == StepKind::Review)
+    }
+
     /// Each agent step's index and task.
     pub fn tasks(&self) -> impl DoubleEndedIterator<Item = (usize, &AgentTask)> {
-        self.steps.iter().enumerate().filter_map(|(index, step)| Some((index, step.agent.as_ref()?)))
+        self.agents().filter(|(index, _)| self.steps[*index].kind == StepKind::Agent)
     }
 
     fn check_agent_options(&self) -> Result<(), Error> {
@@ -186,12 +201,24 @@ impl JobSpec {
             (self.max_cost.is_some(), wording!([max_cost], "{max_cost}")),
             (self.max_tokens.is_some(), wording!([max_tokens], "{max_tokens}")),
             (self.continues, "a conversation".into()),
+            (self.has(StepKind::Review), wording!([review], "{review}")),
+            (!self.attachments.is_empty(), wording!([attach], "{attach}")),
+            (self.answer_timeout_ms.is_some(), wording!([answer_timeout], "{answer_timeout}")),
         ] {
             if is_given && !self.has(StepKind::Agent) {
                 let fault = Error::invalid(what.map(|what| format!("{what} is for an agent")));
                 return Err(fault.hint(wording!([agent], "give one with {agent}")));
             }
         }
+        let reviews = Vec::from_iter(self.steps.iter().filter(|step| step.kind == StepKind::Review));
+        require!(reviews.len() <= 1, "a job has at most one review");
+        require!(reviews.iter().all(|step| !step.on_host), "a review runs where its job does");
+        require!(
+            self.answer_timeout_ms.is_none_or(|timeout| (1..=MAX_TIMEOUT_MS).contains(&timeout)),
+            [answer_timeout],
+            "{answer_timeout} must be between 1ms and 366days"
+        );
+        context::check_attachments(&self.attachments).map_err(|fault| fault.in_field("attach"))?;
         require!(self.fix <= Some(MAX_FIXES), [fix], "{fix} must be at most {MAX_FIXES}");
         require!(self.max_cost != Some(Money(0)), [max_cost], "{max_cost} must be more than 0");
         require!(self.max_tokens != Some(0), [max_tokens], "{max_tokens} must be more than 0");
@@ -211,7 +238,7 @@ impl JobSpec {
         require!(!self.steps.is_empty(), "the job has no step");
         require!(self.steps.len() <= MAX_STEPS, "a job has at most {MAX_STEPS} steps");
         require!(
-            self.steps.is_sorted_by_key(|step| (step.kind != StepKind::Setup, step.kind == StepKind::Check)),
+            self.steps.is_sorted_by_key(|step| step.kind.phase()),
             "setup steps must come first, and checks last"
         );
         self.steps.iter().try_for_each(Step::check)?;
@@ -434,6 +461,8 @@ impl From<JobSpec> for proto::JobSpec {
             services: spec.services.into_iter().map(Into::into).collect(),
             artifacts: spec.artifacts,
             tools: spec.tools,
+            attachments: spec.attachments.into_iter().map(Into::into).collect(),
+            answer_timeout_ms: spec.answer_timeout_ms,
         }
     }
 }
@@ -478,6 +507,8 @@ impl TryFrom<proto::JobSpec> for JobSpec {
             services: spec.services.into_iter().map(Into::into).collect(),
             artifacts: spec.artifacts.iter().map(|text| artifact::pattern(text)).collect::<Result<_, _>>()?,
             tools: spec.tools.iter().map(|text| tools::tool(text)).collect::<Result<_, _>>()?,
+            attachments: spec.attachments.into_iter().map(Into::into).collect(),
+            answer_timeout_ms: spec.answer_timeout_ms,
         };
         spec.check()?;
         Ok(spec)

@@ -8,7 +8,19 @@ use muster_proto::v1 as proto;
 use serde::{Deserialize, Serialize};
 
 crate::string_enum! {
-    pub enum StepKind { Setup, Agent, Command, Check }
+    pub enum StepKind { Setup, Agent, Command, Check, Review }
+}
+
+impl StepKind {
+    /// A job's steps are in this order.
+    pub fn phase(self) -> u8 {
+        match self {
+            Self::Setup => 0,
+            Self::Agent | Self::Command => 1,
+            Self::Check => 2,
+            Self::Review => 3,
+        }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -80,7 +92,11 @@ impl Step {
         Self { kind: StepKind::Agent, command: Vec::new(), agent: Some(task), on_host: false, workdir: None }
     }
 
-    /// How it runs in a job that has this posture.
+    pub fn review(name: String, model: Option<String>, endpoint: Option<String>) -> Self {
+        let prompt = "Review the change.".to_owned();
+        Self { kind: StepKind::Review, ..Self::agent(AgentTask { name, prompt, model, endpoint }) }
+    }
+
     /// A line of a setup step or a check stops at its first failure. A pipe's failure counts too if `sh` or bash can.
     pub fn command_to_run(&self) -> Vec<String> {
         const STRICTLY: &str = r#"if (set -o pipefail) 2>/dev/null; then exec sh -e -o pipefail -c -- "$1"
@@ -94,6 +110,7 @@ else exec sh -e -c -- "$1"; fi"#;
         }
     }
 
+    /// How it runs in a job that has this posture.
     pub fn posture(&self, of_job: Posture) -> Posture {
         if self.on_host { of_job.unconfined() } else { of_job }
     }
@@ -111,7 +128,10 @@ else exec sh -e -c -- "$1"; fi"#;
     pub(crate) fn check(&self) -> Result<(), Error> {
         let Self { kind, command, agent, .. } = self;
         self.workdir.as_deref().map(workdir).transpose()?;
-        require!(agent.is_some() == (*kind == StepKind::Agent), "agent steps, and no others, name an agent");
+        require!(
+            agent.is_some() == matches!(kind, StepKind::Agent | StepKind::Review),
+            "agent steps and reviews, and no others, name an agent"
+        );
         if let Some(task) = agent {
             require!(command.is_empty(), "an agent step has no command");
             require!(!task.prompt.trim().is_empty(), "the prompt is empty; say what the agent should do");

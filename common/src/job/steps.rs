@@ -48,6 +48,8 @@ impl Job {
     }
 
     pub fn paused_until(&self) -> Option<Timestamp> {
-        self.progress.parked_until.filter(|_| self.state == JobState::Paused)
+        self.progress
+            .parked_until
+            .filter(|_| self.state == JobState::Paused && self.progress.question.is_none())
     }
 }

@@ -16,6 +16,9 @@ pub fn status(job: &Job) -> String {
     let run = job.progress.runs.last().and_then(|run| Some((job.spec.steps.get(run.step)?, run.place)));
     match (job.state, job.paused_until(), run) {
         (state, ..) if state.has_ended() => job.ending(),
+        _ if let Some(question) = job.question() => {
+            format!("asks: {}; `muster answer {} TEXT` answers", one_line(&question.sentence()), job.id)
+        }
         (_, Some(until), _) => {
             format!("is paused by a rate limit until {until:.0}, and then goes on by itself")
         }
@@ -60,6 +63,13 @@ pub fn checks(job: &Job) -> Option<String> {
         1 => format!("{text} after 1 fix"),
         fixes => format!("{text} after {fixes} fixes"),
     })
+}
+
+/// The reviewer's verdict.
+pub fn review(job: &Job) -> Option<String> {
+    let (_, reviewer) = job.spec.reviewer()?;
+    let verdict = job.review().map_or("no verdict".to_owned(), |review| review.outcome());
+    Some(format!("{}: {verdict}", one_line(&reviewer.name)))
 }
 
 pub fn has_run_an_agent(job: &Job) -> bool {

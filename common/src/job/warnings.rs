@@ -12,6 +12,8 @@ impl Job {
         if self.is_meant_to_change_files() && self.changed_nothing() {
             all.push(Warning::new(WarningKind::ChangedNothing, "the job changed nothing"));
         }
+        let open_review = self.open_review().filter(|_| self.state == JobState::Succeeded);
+        all.extend(open_review.map(|why| Warning::new(WarningKind::ReviewOpen, why)));
         for warning in
             self.progress.warnings.iter().chain(&self.work.warnings).chain(&self.warnings_about_tests())
         {

@@ -82,6 +82,7 @@ impl From<&Job> for JobStatus {
             result_commit: job.work.commit.as_ref().map(ToString::to_string),
             submitter: job.submitter.to_string(),
             warnings: Warning::into_wire(job.warnings()),
+            question: job.question().cloned().map(Into::into),
         }
     }
 }
@@ -161,6 +162,8 @@ json_struct! {
         node: Option<String>,
         posture: Option<String>,
         result_commit: Option<String>,
+        /// What its agent asks, if it is paused for an answer.
+        question: Option<String> = job.question.clone().map(|asked| crate::job::message::Question::from(asked).sentence()),
         submitter: String,
     }
 }

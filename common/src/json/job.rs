@@ -49,6 +49,12 @@ json_struct! {
         services: Vec<Service> = job.spec.services.iter().map(Service::of).collect(),
         with: Vec<Companion> = job.spec.source.iter().flat_map(|source| &source.companions).map(Companion::of).collect(),
         summary: Option<String> = job.progress.summary.clone(),
+        /// Set while the job is paused for an answer.
+        question: Option<Question> = job.question().map(|question| Question::of(question, job)),
+        messages: Vec<Message> = job.messages_with_states().map(|(message, state)| Message::of(message, state)).collect(),
+        review: Option<Review> = job.review().map(Review::of),
+        brief: Option<String>,
+        attachments: Vec<Attachment> = job.spec.attachments.iter().map(Attachment::of).collect(),
         limits: Limits = Limits::of(&job.spec),
         isolation: Isolation = job.spec.isolation,
         image: Option<String> = job.spec.image.clone(),
@@ -71,6 +77,62 @@ json_struct! {
         /// Any word, since a newer node may send one that this hub does not know.
         kind: String,
         message: String,
+    }
+}
+
+json_struct! {
+    Question(question: &job::message::Question, job: &job::Job) {
+        text: String,
+        choices: Vec<String>,
+        /// The rule that the answer `allow` adds.
+        host: Option<String>,
+        deadline: Option<Timestamp> = job.progress.parked_until.map(to_the_millisecond),
+    }
+}
+
+json_struct! {
+    Message(message: &job::message::Message, state: job::message::Delivery) {
+        by: String = message.by.to_string(),
+        at: Timestamp = to_the_millisecond(message.at),
+        text: String,
+        now: bool = message.is_urgent,
+        answers: Option<String>,
+        state: job::message::Delivery = state,
+        follow_up: Option<String> = text(&message.follow_up),
+        reason: Option<String> = message.why_undelivered.clone(),
+    }
+}
+
+json_struct! {
+    Review(review: &job::review::Review) {
+        agent: String,
+        commit: String = review.commit.to_string(),
+        verdict: job::review::Verdict,
+        summary: String,
+        findings: Vec<job::review::Finding>,
+        score: Option<u32>,
+    }
+}
+
+json_struct! {
+    Attachment(file: &crate::agent::context::Attachment) {
+        name: String,
+        size: u64,
+        sha256: String,
+    }
+}
+
+json_struct! {
+    ContextItem(item: &proto::ContextItem) {
+        repository: Option<String>,
+        #[schemars(with = "crate::agent::context::Kind")]
+        kind: String,
+        name: String,
+        text: Option<String> = Some(item.text.clone()).filter(|text| !text.is_empty()),
+        files: Vec<Attachment> = item.files.iter().map(|file| Attachment::of(&file.clone().into())).collect(),
+        url: Option<String>,
+        secret: Option<String>,
+        command: Vec<String>,
     }
 }
 

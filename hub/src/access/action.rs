@@ -53,6 +53,9 @@ actions! {
     ApproveAlone: "job.approve_alone", Admin, Owner;
     PublishJob: "job.publish", Submitter, Owner;
     CancelJob: "job.cancel", Submitter, Owner;
+    /// Its agent has the submitter's variables and secrets, so a teammate may not direct it.
+    SayToJob: "job.say", Submitter, Owner;
+    AnswerJob: "job.answer", Submitter, Owner;
     RemoveJob: "job.remove", Submitter, Owner;
     AllowEgress: "job.allow_egress", Submitter, Owner;
     OpenShell: "job.shell", Submitter, Owner;
@@ -99,6 +102,8 @@ actions! {
     RevokeUser: "user.revoke", Admin, Owner;
     SetGroup: "policy.set_group", Admin, Owner;
     SetCeiling: "policy.set_ceiling", Admin, Owner;
+    SetContext: "context.set", Admin, Owner;
+    RemoveContext: "context.remove", Admin, Owner;
     SetSecret: "secret.set", Admin, Owner;
     RemoveSecret: "secret.remove", Admin, Owner;
     AddForge: "forge.add", Admin, Owner;

@@ -36,6 +36,8 @@ pub(crate) struct Hub {
     pub artifacts: crate::jobs::Artifacts,
     pub links: Arc<NodeLinks>,
     pub membership: Arc<Membership>,
+    pub messages: Arc<crate::jobs::Messages>,
+    pub context: Arc<crate::jobs::AgentContext>,
     pub nodes: Arc<Nodes>,
     pub policy: Policy,
     pub publisher: Arc<Publisher>,

@@ -11,7 +11,7 @@ use crate::api::http::Site;
 use crate::automation::{Schedules, Webhooks, schedules, webhooks};
 use crate::background::Background;
 use crate::fleet::{Dispatcher, JobStore, SaveHook};
-use crate::jobs::{Jobs, Logs, Retention, Submitter};
+use crate::jobs::{AgentContext, Jobs, LateMessages, Logs, Messages, Retention, Submitter};
 use crate::nodes::{Events, Membership, NodeLinks, Nodes, Requests, Shells};
 use crate::publishing::{self, Publisher};
 use crate::repos::Repositories;
@@ -90,12 +90,24 @@ let jobs = Arc::new(Jobs::new(
         storage.clone(), store.clone(), fleet.clone(), logs.clone(), repositories.clone(), requests.sweeps.clone(),
         settings.clone(), schedules::schedule_on,
     ));
-    let submitter = Arc::new(Submitter::new(
+    let context = Arc::new(AgentContext { storage: storage.clone(), policy: policy.clone(), repositories: repositories.clone() });
+        let submitter = Arc::new(Submitter::new(
         store.clone(), fleet.clone(), policy.clone(), secrets.clone(), repositories.clone(), publisher.clone(),
-        retention.clone(), settings.clone(),
+        retention.clone(),
+            context.clone(), settings.clone(),
     ));
 
-    let events = Arc::new(Events::new(db.clone(), event_log.clone(), store.clone()));
+    let messages = Arc::new(Messages {
+            db: db.clone(),
+            store: store.clone(),
+            fleet: fleet.clone(),
+            access: access.clone(),
+            people: people.clone(),
+            policy: policy.clone(),
+            submitter: submitter.clone(),
+            retention: retention.clone(),
+        });
+        let events = Arc::new(Events::new(db.clone(), event_log.clone(), store.clone()));
     let shells = Shells::new(store.clone(), fleet.clone(), requests.clone());
     let membership = Arc::new(Membership::new(
         access.clone(), people.clone(), authority.clone(), fleet.clone(), addresses.clone(),
@@ -118,7 +130,7 @@ let jobs = Arc::new(Jobs::new(
     }
 
     let hub = Arc::new(Hub {
-        access, addresses, artifacts, authority, console, events, folder, forges, jobs, links, membership, nodes, policy, publisher,
+        access, addresses, artifacts, authority, console, events, folder, forges, jobs, links, membership, messages, context, nodes, policy, publisher,
         repositories, retention, schedules, secrets, settings, shells, submitter, webhooks,
     });
     Ok(Wired { background: start_background(&hub, storage), hub, fleet })
@@ -143,6 +155,7 @@ fn start_background(hub: &Arc<Hub>, Storage { db, events, .. }: Storage) -> Back
     let mut background = Background::default();
     background.start("writing the audit log", Flusher(db));
     background.start("publishing", publishing::Queue::new(hub.publisher.clone()));
+    background.start("following up late messages", LateMessages(hub.messages.clone()));
     background.start("running schedules", schedules::Runner::new(hub.schedules.clone()));
     background.start("sending to webhooks", webhooks::Senders::new(hub.webhooks.clone()));
     hub.retention.keep_sweeping(&mut background);

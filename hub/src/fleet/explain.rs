@@ -128,6 +128,9 @@ impl Fleet {
     fn explain_park(&self, record: &JobRecord, node: &Name, now: Timestamp) -> String {
         let why = match record.wakes_at() {
             None => "it is being cancelled".to_owned(),
+            Some(until) if until > now && record.job.question().is_some() => {
+                format!("it waits for `muster answer {} TEXT`, until {until:.0}", record.job.id)
+            }
             Some(until) if until > now => format!("a provider's rate limit lasts until {until:.0}"),
             Some(_) if !self.can_go_on(node) => "that node is offline, quarantined or in use".to_owned(),
             Some(_) => self.agent_limit(now).unwrap_or_else(|| "that node has no room for it yet".to_owned()),

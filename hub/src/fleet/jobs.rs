@@ -40,6 +40,7 @@ pub(crate) struct Submission {
     pub request_sha256: Option<String>,
     pub default_limits: DefaultLimits,
     pub request_id: Option<String>,
+    pub brief: Option<String>,
 }
 
 impl Fleet {
@@ -87,8 +88,11 @@ impl Fleet {
             request_sha256,
             default_limits,
             request_id,
+            brief,
         } = submission;
         let job = Job {
+            messages: Vec::new(),
+            brief,
             branch_of,
             inherited: None,
             progress: Default::default(),

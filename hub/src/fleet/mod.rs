@@ -12,6 +12,7 @@ mod follow_ups;
 mod idle_nodes;
 mod jobs;
 mod leases;
+mod messages;
 mod metrics;
 pub(crate) mod node_requests;
 mod nodes;

@@ -1,4 +1,4 @@
-//! An attempt's progress, and the pauses that a provider's rate limit puts in it.
+//! An attempt's progress, and the pauses that a provider's rate limit or its agent's question puts in it.
 //!
 //! A parked attempt stays its node's, and takes none of that node's room.
 
@@ -43,6 +43,18 @@ impl JobRecord {
         let job = &mut self.job;
         (job.exit_code, job.finished_at) = (None, None);
         (job.state, job.reason) = match job.progress.parked_until {
+            Some(_) if let Some(question) = &job.progress.question => {
+                let asks =
+                    || format!("it asks: {}", muster_common::base::text::one_line(&question.sentence()));
+                (
+                    JobState::Paused,
+                    Some(if question.is_answered {
+                        "it has its answer, and waits for its node".to_owned()
+                    } else {
+                        asks()
+                    }),
+                )
+            }
             Some(until) => (JobState::Paused, Some(format!("parked by a rate limit until {until:.0}"))),
             None if self.is_paused_for_owner => (JobState::Paused, Some("its node is in use".to_owned())),
             None => (JobState::Running, None),
@@ -64,7 +76,9 @@ impl Fleet {
         // The node begins a park, and only the hub ends one.
         if progress.parks == known.parks || progress.parked_until.is_none() {
             progress.parked_until = known.parked_until;
+            progress.question.clone_from(&known.question);
         }
+        progress.delivered = progress.delivered.max(known.delivered).min(assigned.job.messages.len() as u32);
         let is_repeat = match assigned.job.state {
             // The hub has marked its own copy as partial.
             JobState::Lost => extent(&progress) == extent(known),
@@ -106,7 +120,7 @@ impl Fleet {
                 continue;
             }
             let mut record = (**record).clone();
-            record.job.progress.parked_until = None;
+            (record.job.progress.parked_until, record.job.progress.question) = (None, None);
             record.show_as_assigned();
             self.scheduler.occupy(&node, demand);
             self.nodes_to_tell.insert(node);

@@ -7,6 +7,8 @@ use crate::fleet::attestation::Attested;
 use crate::fleet::scheduler::{AgentNeeds, Needs, SecretNeeds};
 use crate::storage::blobs::Key;
 use muster_common::Error;
+use muster_common::agent::Agent;
+use muster_common::agent::events::Format;
 use muster_common::base::ids::RepositoryId;
 use muster_common::fleet::feature::{Feature, Features};
 
@@ -143,6 +145,7 @@ impl JobRecord {
         (results.map(|pack| (Key::pack(pack), "results")))
             .chain(snapshot.map(|snapshot| (Key::pack(&snapshot.pack), "snapshots")))
             .chain(conversations.map(|key| (Key(key.clone()), "conversations")))
+            .chain(job.spec.attachments.iter().map(|file| (Key(file.blob.clone()), "attachments")))
             .chain(self.artifact_blobs.values().map(|key| (Key(key.clone()), "artifacts")))
             .collect()
     }
@@ -182,13 +185,25 @@ impl JobRecord {
             Feature::Workdir => spec.steps.iter().any(|step| step.workdir.is_some()),
             Feature::Companions => !self.grant.companions.is_empty(),
             Feature::DevContainers => spec.devcontainer().is_some(),
+            Feature::AgentClientProtocol => {
+                self.grant.agents.iter().any(|agent| agent.definition.events == Format::Acp)
+            }
+            Feature::Context => !spec.attachments.is_empty() || !self.grant.context.is_empty(),
+            Feature::Questions => spec.answer_timeout_ms.is_some(),
+            Feature::Review => spec.has(StepKind::Review),
             Feature::ConfinedShells | Feature::Removal | Feature::Forwarding => false,
         };
         Feature::all().into_iter().filter(uses).collect()
     }
 
     pub(super) fn is_agents(&self, run: &Run) -> bool {
-        self.job.spec.steps.get(run.step).is_some_and(|step| step.kind == StepKind::Agent)
+        self.job.spec.steps.get(run.step).is_some_and(|step| step.agent.is_some())
+    }
+
+    /// That of its last agent step.
+    pub(crate) fn last_author(&self) -> Option<&Agent> {
+        let (step, _) = self.job.spec.tasks().next_back()?;
+        self.grant.agents.iter().find(|agent| agent.step == step).map(|agent| &agent.definition)
     }
 
     /// The index of an agent's run that has not been seen to end.

@@ -23,6 +23,7 @@ impl Fleet {
         let attested = node.record.attested.as_ref().ok_or_else(|| format!("node {name} is quarantined"))?;
         let confined = attested.posture.is_confined();
         let submission = Submission {
+            brief: None,
             branch_of: id.clone(),
             id: id.clone(),
             submitter: Name::from_hint(&format!("node.{name}")),

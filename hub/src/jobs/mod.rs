@@ -1,8 +1,10 @@
 //! Submitting jobs, reading and steering them, and freeing what they leave behind.
 
 mod artifacts;
+mod context;
 mod egress;
 pub(crate) mod logs;
+mod messages;
 mod queries;
 mod results;
 mod retention;
@@ -11,7 +13,9 @@ pub(crate) mod submodules_and_lfs;
 mod usage;
 
 pub(crate) use artifacts::Artifacts;
+pub(crate) use context::AgentContext;
 pub(crate) use logs::{AttemptLog, Logs};
+pub(crate) use messages::{LateMessages, Messages};
 pub(crate) use retention::Retention;
 pub(crate) use submit::{Start, Submitter, Task};
 

@@ -99,6 +99,13 @@ pub(super) fn section(lineage: &Lineage, publication: &Publication, receipt: Opt
         let verdict = check.passed().map_or("no verdict", |passed| if passed { "passed" } else { "FAILED" });
         format!("{verdict}: {}", one_line(&check.step.name()))
     });
+    let said = job.review().into_iter().flat_map(|review| {
+        [review.summary.clone()]
+            .into_iter()
+            .chain(review.findings.iter().map(|finding| format!("open: {finding}")))
+    });
+    let review =
+        muster_common::job::summary::review(job).into_iter().chain(said.filter(|line| !line.is_empty()));
     let approver = publication.approval.as_ref().map(|approval| &approval.by);
     let approved = approver.map(|by| format!("Held, and approved by `{by}`")).unwrap_or_default();
     if !job.spec.has(StepKind::Check) {
@@ -106,6 +113,7 @@ pub(super) fn section(lineage: &Lineage, publication: &Publication, receipt: Opt
     }
     for (heading, lines) in [
         ("Checks", checks.collect()),
+        ("Review", review.collect()),
         ("Changed tests", publication.changed_tests.clone()),
         (&approved, approver.map(|_| publication.holds.clone()).unwrap_or_default()),
         ("Warnings", job.result_warnings()),

@@ -62,6 +62,7 @@ pub(super) fn of_job(job: &Job, result: &CommitId) -> Vec<String> {
         .into_iter()
         .filter(|warning| warning.kind == muster_common::job::WarningKind::ConflictOpen);
     holds.extend(open.map(|warning| warning.message));
+    holds.extend(job.open_review());
     if let Some(ending) = bad_ending(job) {
         holds.insert(0, format!("the job {ending}"));
     }
@@ -74,7 +75,10 @@ pub(super) fn of_merged_work(lineage: &Lineage) -> Option<String> {
     let is_approved = |job: &Job| job.publication.as_ref().is_some_and(|asked| asked.approval.is_some());
     let mut earlier = lineage.contributors().skip(1).map(|record| &record.job);
     let worker = earlier.find(|job| !only_merged(job) || is_approved(job))?;
-    let ending = bad_ending(worker).filter(|_| only_merged(&lineage.newest.job) && !is_approved(worker))?;
+    let unreviewed = || worker.open_review().map(|why| format!("is not cleared: {why}"));
+    let ending = bad_ending(worker)
+        .or_else(unreviewed)
+        .filter(|_| only_merged(&lineage.newest.job) && !is_approved(worker))?;
     Some(format!("job {}, whose work this is, {ending}", worker.id))
 }
 

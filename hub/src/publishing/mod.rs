@@ -8,6 +8,7 @@ mod feedback;
 mod holds;
 mod lineage;
 mod queue;
+mod ranking;
 mod requests;
 mod revision;
 mod rows;

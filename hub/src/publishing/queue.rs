@@ -1,5 +1,6 @@
 //! The task that works off the publications that are due. It keeps nothing that the database lacks.
 
+use super::ranking::Rank;
 use super::{Publisher, delivery};
 use crate::background::{Task, Workers};
 use crate::publishing::rows::PublicationRow;
@@ -72,6 +73,24 @@ async fn advance(publisher: &Publisher, job: &JobId) -> StoreResult<()> {
     let row = publisher.publication(job).await?.filter(|row| row.publication.state.is_under_way());
     let (Some(mut row), Some(record)) = (row, publisher.store.job(job).await?) else { return Ok(()) };
     (row.publication.reason, row.publication.retry_at) = (None, None);
+    if row.publication.awaits_ranking {
+        let publication = &mut row.publication;
+        match publisher.rank(&record.job).await? {
+            Rank::Open => {
+                publication.reason =
+                    Some("it waits for the other variants, since only the best is published".to_owned());
+                publication.retry_at = Some(crate::clock::now() + LOOK_AGAIN);
+            }
+            Rank::Best => publication.awaits_ranking = false,
+            Rank::Behind(best) => {
+                publication.reason = Some(format!(
+                    "the variant {best} ranks higher; `muster publish {job}` publishes this one too"
+                ));
+                (publication.state, publication.awaits_ranking) = (PublicationState::Skipped, false);
+            }
+        }
+        return publisher.save_publication(&row).await;
+    }
     match delivery::deliver(publisher, record, &mut row.publication).await {
         Ok(state) => (row.publication.state, row.failures) = (state, 0),
         Err(fault) => note_failure(&mut row, &fault, crate::clock::now()),

@@ -25,7 +25,9 @@ pub(crate) fn first_publication(record: &JobRecord) -> StoreResult<Option<Statem
     let Some(request) = record.job.spec.publish.clone().filter(|_| is_over) else {
         return Ok(None);
     };
-    let publication = Publication::pending(request, record.job.submitter.clone());
+    let awaits_ranking = record.job.spec.group.is_some() && record.job.spec.reviewer().is_some();
+    let publication =
+        Publication { awaits_ranking, ..Publication::pending(request, record.job.submitter.clone()) };
     let insert = sql("INSERT INTO publications (job, version, under_way, due_at, failures, record)
          VALUES ($1, 1, TRUE, 0, 0, $2) ON CONFLICT DO NOTHING");
     Ok(Some(insert.text(&record.job.id).text(serde_json::to_string(&publication)?)))

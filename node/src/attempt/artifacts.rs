@@ -5,6 +5,7 @@ use super::folder::AttemptFolder;
 use crate::base::folders;
 use crate::base::hub_client::{HubClient, retry_while_unavailable};
 use crate::base::mask::Patterns;
+use crate::base::sandbox_dir::SandboxDir;
 use crate::workspace::artifacts::{self, Found, Search};
 use anyhow::Result;
 use muster_common::base::files::{self, StateFile};
@@ -18,7 +19,7 @@ use muster_proto::v1::PutArtifactsRequest;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 use tokio_stream::StreamExt;
 
@@ -52,7 +53,12 @@ impl Index {
 impl AttemptFolder {
     pub(super) fn artifact_index(&self) -> Index {
         let load = || Index::load(&self.path.join(INDEX)).ok().flatten();
-        (!self.record.spec.artifacts.is_empty()).then(load).flatten().unwrap_or_default()
+        self.may_have_artifacts().then(load).flatten().unwrap_or_default()
+    }
+
+    /// An agent can save one with its tool.
+    fn may_have_artifacts(&self) -> bool {
+        !self.record.spec.artifacts.is_empty() || self.record.spec.has(StepKind::Agent)
     }
 
     fn artifact_file(&self, sha256: &str) -> PathBuf {
@@ -62,7 +68,7 @@ impl AttemptFolder {
     /// After each run, since the next may reset the tree. A file takes the place of an earlier one of its path.
     pub(super) async fn collect_artifacts(&self, run: usize) {
         let mut index = self.artifact_index();
-        if self.record.spec.artifacts.is_empty() || index.runs > run || self.spool.has_started(run + 1) {
+        if !self.may_have_artifacts() || index.runs > run || self.spool.has_started(run + 1) {
             return;
         }
         if let Err(error) = self.add_artifacts(run, &mut index).await {
@@ -89,20 +95,51 @@ impl AttemptFolder {
         {
             return Ok(());
         }
+        if step.is_some_and(|step| step.kind == StepKind::Review) {
+            return Ok(());
+        }
         // An earlier round was about another commit.
         index.files.retain(|_, (_, of_round)| round.is_none() || of_round.is_none() || *of_round == round);
         let workdir = step.and_then(|step| step.workdir.as_ref()).filter(|folder| *folder != ".");
         let in_workdir = workdir
             .into_iter()
             .flat_map(|folder| patterns.iter().map(move |pattern| format!("{folder}/{pattern}")));
+        let (tree, place, since) = (self.tree_of(mark), self.place_of(mark), journal.started_at - CLOCK_TICK);
+        if !patterns.is_empty() {
+            let patterns = patterns.iter().cloned().chain(in_workdir).collect();
+            self.search(tree, [&tree.tree(), &tree.tree()], patterns, since, (run, round), index).await?;
+        }
+        let saved = place.context_folder().0.join(crate::agent::tools::ARTIFACTS);
+        if step.is_some_and(|step| step.kind == StepKind::Agent) && saved.symlink_metadata().is_ok() {
+            self.search(
+                tree,
+                [&saved, &place.context_parent()],
+                vec!["*".to_owned()],
+                since,
+                (run, round),
+                index,
+            )
+            .await?;
+        }
+        Ok(())
+    }
+
+    async fn search(
+        &self,
+        tree: &SandboxDir,
+        [top, within]: [&Path; 2],
+        patterns: Vec<String>,
+        since: jiff::Timestamp,
+        (run, round): (usize, Option<u32>),
+        index: &mut Index,
+    ) -> Result<()> {
         let search = Search {
-            patterns: patterns.iter().cloned().chain(in_workdir).collect(),
-            since: journal.started_at - CLOCK_TICK,
+            patterns,
+            since,
             kept: index.files.iter().map(|(path, (artifact, _))| (path.clone(), artifact.size)).collect(),
             masks: Patterns::for_log(self.secrets()?),
         };
-        let tree = self.tree_of(mark);
-        let Found { artifacts, tests, left_out } = artifacts::collect(tree, search).await?;
+        let Found { artifacts, tests, left_out } = artifacts::collect(tree, top, within, search).await?;
         files::create_private_folder(&self.path.join("artifacts"))?;
         for artifact in artifacts {
             let (staged, kept) = (
@@ -145,7 +182,7 @@ pub(super) struct ArtifactSender<'a> {
 
 impl ArtifactSender<'_> {
     fn has_any(&self) -> bool {
-        !self.folder.record.spec.artifacts.is_empty() || !self.folder.record.spec.services.is_empty()
+        self.folder.may_have_artifacts() || !self.folder.record.spec.services.is_empty()
     }
 
     /// It may be dropped at any point.
@@ -184,7 +221,9 @@ impl ArtifactSender<'_> {
     async fn send(&self) -> Result<()> {
         let (all, known) = (self.folder.artifacts(), self.sent.lock().take());
         let list: Vec<_> = all.iter().map(|(artifact, _)| artifact.clone()).collect();
-        if known.as_ref() != Some(&list) {
+        let is_only_possible =
+            self.folder.record.spec.artifacts.is_empty() && self.folder.record.spec.services.is_empty();
+        if known.as_ref() != Some(&list) && !(is_only_possible && list.is_empty()) {
             let mut digests: BTreeSet<_> =
                 known.iter().flatten().map(|artifact| artifact.sha256.clone()).collect();
             let new = all.into_iter().filter(|(artifact, _)| digests.insert(artifact.sha256.clone()));

@@ -24,10 +24,13 @@ pub(super) struct DesiredState {
     /// It is to go on elsewhere.
     pub leave: bool,
     pub checkpoints_asked: u32,
+    pub messages: Vec<muster_common::job::message::Message>,
 }
 
 pub(super) struct Control<'a> {
-    folder: &'a AttemptFolder,
+    pub folder: &'a AttemptFolder,
+    /// The messages that are on disk, for the running step.
+    pub said: watch::Sender<Vec<crate::supervisor::Said>>,
     pub desired: watch::Receiver<DesiredState>,
     presence: watch::Receiver<Presence>,
     /// How the job ends, once it has been found to fill the disk.
@@ -45,7 +48,13 @@ impl<'a> Control<'a> {
         // The machine's owner is the one who waits for a self-check, so it never pauses for them.
         let is_self_check = self_check::is_of(&folder.node_name, &folder.record.spec);
         let presence = if is_self_check { NOBODY.subscribe() } else { presence.clone() };
-        Self { folder, desired, presence, filled_disk: watch::Sender::default() }
+        Self {
+            folder,
+            desired,
+            presence,
+            filled_disk: watch::Sender::default(),
+            said: watch::Sender::default(),
+        }
     }
 }
 
@@ -115,7 +124,9 @@ impl Control<'_> {
     /// The hub's budget stops only agents: a check costs nothing. A move waits for a command that may not run twice.
     pub(super) async fn wait_for_stop(&self, mark: impl Fn() -> Option<RunPosition>) -> Stop {
         let kind = || mark().and_then(|mark| self.folder.step_of(&mark)).map(|step| step.kind);
-        let is_halted = |desired: &DesiredState| desired.halt.is_some() && kind() == Some(StepKind::Agent);
+        let is_halted = |desired: &DesiredState| {
+            desired.halt.is_some() && matches!(kind(), Some(StepKind::Agent | StepKind::Review))
+        };
         let may_move =
             || self.folder.record.spec.retries > 0 || kind().is_some_and(|kind| kind != StepKind::Command);
         let (mut desired, mut filled_disk) = (self.desired.clone(), self.filled_disk.subscribe());

@@ -84,6 +84,7 @@ impl Attempt<'_> {
                 steps = steps => steps,
                 never = self.collector.keep_checkpointing(self.handles.settings.checkpoint_every) => match never {},
                 never = artifacts.keep_sending() => match never {},
+                never = self.runner.control.keep_taking_messages() => match never {},
                 never = self.runner.disk_guard.watch_disk() => match never {},
             };
             self.runner.end_shells().await;

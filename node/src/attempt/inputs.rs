@@ -43,6 +43,13 @@ impl Inputs<'_> {
                 .note(&format!("it goes on from the checkpoint of job {job}, attempt {attempt}, on {node}"));
         }
         self.folder.record.grant.warnings.iter().for_each(|warning| self.folder.note(warning));
+        for item in
+            self.folder.record.grant.context.iter().filter(|_| !self.folder.record.posture.is_confined())
+        {
+            if let Some((_, Some(secret))) = item.remote() {
+                self.folder.note(&format!("warning: the MCP server {} is left out, since only a sandbox can bind {secret} to its host", item.name));
+            }
+        }
         let evidence = self.attester.current().await.map_err(anyhow::Error::msg)?;
         self.check_attestation(&evidence)?;
         self.launcher.create(&self.folder.sandbox)?;
@@ -62,8 +69,14 @@ impl Inputs<'_> {
                 .await;
         }
         let progress = |line: &str| self.folder.write_log(LogStream::Progress, line);
-        let fetched =
-            async { tokio::try_join!(self.fetch_source(), self.fetch_secrets(), self.fetch_conversation()) };
+        let fetched = async {
+            tokio::try_join!(
+                self.fetch_source(),
+                self.fetch_secrets(),
+                self.fetch_conversation(),
+                self.fetch_files_for_agents()
+            )
+        };
         let platform = match self.folder.record.spec.dockerfile() {
             Some(dockerfile) => {
                 fetched.await?;
@@ -271,6 +284,40 @@ impl Inputs<'_> {
             self.folder.node_secrets.key.seal(&self.folder.purpose(), &serde_json::to_vec(&secrets)?)?,
         );
         crate::base::blocking(move || files::write_durably(&file, &sealed)).await
+    }
+
+    async fn fetch_files_for_agents(&self) -> Result<()> {
+        let folder = self.folder.sandbox.fetched_files();
+        for file in self.folder.record.files_for_agents() {
+            let fetch = || async {
+                let request = proto::FetchAttachmentRequest {
+                    attempt: Some((&self.folder.record.attempt).into()),
+                    blob: file.blob.clone(),
+                };
+                let (mut chunks, mut bytes) =
+                    (self.hub.link().fetch_attachment(request).await?.into_inner(), Vec::new());
+                while let Some(chunk) = chunks.message().await? {
+                    bytes.extend(chunk.data);
+                }
+                Ok(bytes)
+            };
+            let bytes = retry_while_unavailable(fetch)
+                .await
+                .with_context(|| format!("cannot fetch {}", file.name))?;
+            ensure!(
+                muster_common::base::keys::sha256_hex(&bytes) == file.sha256,
+                "{} has come damaged",
+                file.name
+            );
+            crate::base::folders::create_open(&folder)?;
+            let place = folder.join(&file.sha256);
+            crate::base::blocking(move || {
+                files::write_durably(&place, &bytes)
+                    .and_then(|()| crate::base::folders::set_mode(&place, 0o644))
+            })
+            .await?;
+        }
+        Ok(())
     }
 
     pub(super) async fn fetch_conversation(&self) -> Result<()> {

@@ -2,6 +2,7 @@
 
 mod abandon;
 mod artifacts;
+mod briefing;
 mod caches;
 mod checkpoints;
 mod collector;
@@ -15,11 +16,13 @@ mod inputs;
 mod launcher;
 mod lease;
 mod low_disk;
+mod messages;
 mod outcome;
 mod progress;
 mod receipt;
 mod record;
 mod resume_point;
+mod review;
 mod runner;
 mod secrets;
 mod sequence;
@@ -150,6 +153,7 @@ impl Attempts {
                 leave: entry.leave,
                 checkpoints_asked: entry.checkpoints_asked,
                 halt: entry.halt.clone(),
+                messages: wire::convert_all(entry.messages.clone()).unwrap_or_default(),
                 declined_rules: wire::parse_all(&entry.declined_rules).unwrap_or_default(),
                 added_rules: wire::parse_all(&entry.added_rules).unwrap_or_default(),
             };
@@ -168,6 +172,9 @@ impl Attempts {
                 wanted.remove(attempt).unwrap_or(DesiredState { stop: true, ..DesiredState::default() });
             desired.send_if_modified(|old| {
                 new.stop |= old.stop;
+                if new.messages.is_empty() {
+                    new.messages.clone_from(&old.messages);
+                }
                 std::mem::replace(old, new) != *old
             });
         }

@@ -19,6 +19,7 @@ impl AttemptFolder {
         while self.spool.has_started(finished.runs.len() + 1) && self.add_next_run(&mut finished) {}
         let mut progress = finished.clone();
         self.add_next_run(&mut progress);
+        progress.delivered = progress.delivered.max(self.record.delivered_before());
         let artifacts = self.artifact_index();
         progress
             .runs
@@ -45,6 +46,15 @@ impl AttemptFolder {
             usage: self.usage_of(progress.runs.len(), &journal),
             tests: None,
         });
+        progress.delivered = progress.delivered.max(journal.agent.delivered);
+        if journal.mark.is_unanswered {
+            let message = "a question of its agent got no answer, so the agent used its own judgement";
+            progress.warnings.push(Warning::new(WarningKind::QuestionUnanswered, message));
+        }
+        if self.step_of(&journal.mark).is_some_and(|step| step.kind == StepKind::Review) {
+            progress.review = self.review_in(&journal).or(progress.review.take());
+            return true;
+        }
         progress.summary = journal.agent.last_message.or(progress.summary.take());
         progress.warnings.extend(journal.agent.warnings);
         true
@@ -54,7 +64,11 @@ impl AttemptFolder {
     fn setup_without_rights(&self, Progress { runs, .. }: &Progress) -> Option<Warning> {
         let is_of =
             |run: &Run, kind| self.record.spec.steps.get(run.step).is_some_and(|step| step.kind == kind);
-        let round = runs.last().filter(|last| is_of(last, StepKind::Check))?.round;
+        let round = runs
+            .iter()
+            .rfind(|run| !is_of(run, StepKind::Review))
+            .filter(|last| is_of(last, StepKind::Check))?
+            .round;
         let of_round = (0..runs.len())
             .filter(|number| runs[*number].round == round && is_of(&runs[*number], StepKind::Setup));
         let last = of_round.rev().find(

@@ -44,7 +44,11 @@ impl AttemptFolder {
     ) -> Result<Receipt> {
         let (record, source) = (&self.record, self.record.spec.source.as_ref());
         let Prepared { setting, enforcement, .. } = self.prepared()?;
+        let progress = self.progress();
+        let delivered = self.messages().into_iter().take(progress.delivered as usize);
         Ok(Receipt {
+            messages: delivered.map(|message| message.quote(|text| self.masked(text))).collect(),
+            review: progress.review,
             job: record.attempt.job.clone(),
             attempt: record.attempt.number,
             branch_of: record.branch_of.clone(),
@@ -107,7 +111,12 @@ impl AttemptFolder {
                 .filter(|_| self.record.sets_up_results)
                 .filter_map(|rule| rule.read_only())
                 .collect(),
-            agent_rules: grant.agents.iter().flat_map(|agent| agent.rules.clone()).collect(),
+            agent_rules: grant
+                .agents
+                .iter()
+                .flat_map(|agent| agent.rules.clone())
+                .chain(grant.server_rules())
+                .collect(),
             reached: those(Verdict::Allowed),
             denied: those(Verdict::Denied),
         })

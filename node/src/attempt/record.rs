@@ -66,6 +66,8 @@ pub(super) struct Record {
     /// began without this must keep its order of runs.
     #[serde(default)]
     pub sets_up_results: bool,
+    #[serde(default)]
+    pub brief: Option<String>,
 }
 
 impl StateFile for Record {
@@ -151,6 +153,14 @@ impl Record {
             .any(|granted| granted.name == *secret && (granted.agent_only || !granted.maker_hosts.is_empty()))
     }
 
+    /// How many of the job's messages the checkpoint's conversation holds.
+    pub(super) fn delivered_before(&self) -> u32 {
+        let is_own =
+            |from: &&Resumption| from.earlier.last().is_some_and(|earlier| earlier.job == self.attempt.job);
+        let is_kept = |from: &&Resumption| from.conversation_of.is_some() || !from.position.is_under_way;
+        self.resumption.as_ref().filter(is_own).filter(is_kept).map_or(0, |from| from.position.delivered)
+    }
+
     /// The commit that the job's work starts from.
     pub(super) fn base(&self) -> Option<&CommitId> {
         self.inherited.as_ref().or(self.spec.source.as_ref().map(|source| source.base()))
@@ -195,6 +205,7 @@ impl Record {
             free_disk_at_start: None,
             request_id: assignment.request_id,
             sets_up_results: true,
+            brief: assignment.brief,
             max_log_size: assignment.max_log_size,
             inherited: wire::parse_optional(assignment.inherited.map(|inherited| inherited.commit))?,
             secret_found: assignment.held,
@@ -234,6 +245,9 @@ pub(super) struct Park {
     pub until: Timestamp,
     /// The run that ends it.
     pub next_run: usize,
+    /// `None` for a rate limit.
+    #[serde(default)]
+    pub question: Option<muster_common::job::message::Question>,
 }
 
 impl StateFile for Park {

@@ -9,7 +9,9 @@ use muster_common::network::Verdict;
 use std::time::Duration;
 
 fn has_succeeded(Journal { end, agent, .. }: &Journal) -> bool {
-    end.as_ref().is_some_and(|(exit, _)| exit.is_success()) && agent.succeeded != Some(false)
+    end.as_ref().is_some_and(|(exit, _)| exit.is_success())
+        && agent.succeeded != Some(false)
+        && agent.interruption.is_none()
 }
 
 impl AttemptFolder {
@@ -27,13 +29,20 @@ impl AttemptFolder {
             return self.record.resumption.as_ref().map(|from| from.position).unwrap_or_default();
         };
         let (mark, is_done) = (&journal.mark, has_succeeded(&journal));
+        let delivered = self.progress().delivered;
         match mark.round {
-            0 => Position { step: mark.step + usize::from(is_done), is_under_way: !is_done, round: 0 },
+            0 => Position {
+                step: mark.step + usize::from(is_done),
+                is_under_way: !is_done,
+                round: 0,
+                delivered,
+            },
             // The checks run again, and ask again for a fix that was cut short.
             round => Position {
                 step: self.record.spec.steps.len(),
                 is_under_way: false,
                 round: round - u32::from(!is_done),
+                delivered,
             },
         }
     }

@@ -2,7 +2,7 @@
 //! setup step was given is still there for the next.
 
 use super::record::{PREPARED, Prepared};
-use super::sequence::Resume;
+use super::sequence::{Asked, Resume};
 use super::services::{NotReady, Services};
 use super::step_config::{self, Conversation, StepInputs};
 use super::{DesiredState, USED_MARK};
@@ -29,6 +29,7 @@ use jiff::Timestamp;
 use muster_common::base::backoff::Backoff;
 use muster_common::config::settings::Settings;
 use muster_common::describe;
+use muster_common::job::step::StepKind;
 use std::sync::Arc;
 
 use muster_common::base::files::StateFile;
@@ -49,6 +50,9 @@ struct Unstarted {
 impl StateFile for Unstarted {
     const FORMAT: u32 = 1;
 }
+
+const UNANSWERED: &str =
+    "Nobody has answered in time. Use your own judgement, and say in your summary what you have assumed.";
 
 type Fetched = (Arc<muster_common::fleet::attestation::Evidence>, crate::sandbox::executor::ResolvedImage);
 
@@ -109,7 +113,7 @@ impl Runner<'_> {
         }
         let has_started = self.folder.spool.has_started(plan.run);
         let journal = self.folder.spool.journal(plan.run).ok().flatten().unwrap_or_default();
-        let usage = self.folder.usage_of(plan.run, &journal);
+        let (usage, review) = (self.folder.usage_of(plan.run, &journal), self.folder.review_in(&journal));
         let (mut exit, ended_at) =
             journal.end.unwrap_or((if has_started { lost() } else { not_started }, Timestamp::now()));
         if has_started && self.disk_guard.has_filled_disk().await {
@@ -139,6 +143,7 @@ impl Runner<'_> {
             was_answered: metered.was_answered || journal.agent.has_been_answered(),
             wanted_more_than_downloads: mark.is_on_result
                 && self.folder.state_files.wanted_more_than_downloads(plan.run),
+            review,
             agent: journal.agent,
             has_started,
             mark,
@@ -204,6 +209,7 @@ impl Runner<'_> {
         if let Some(running) = running {
             // Read late, because the supervisor may not have written its first line yet.
             running
+                .steered_by(self.control.said.subscribe())
                 .renewed_by(self.lease.current.subscribe())
                 .paused_by(self.control.presence())
                 .wait(self.control.wait_for_stop(|| self.folder.latest_mark().map(|(_, mark)| mark)), || {
@@ -229,8 +235,10 @@ impl Runner<'_> {
         let mut finished = None;
         if let Some(running) = running {
             self.sandboxes.container_jobs.add(&self.folder.place_of(mark), &self.folder.record.attempt.job);
-            let running =
-                running.renewed_by(self.lease.current.subscribe()).paused_by(self.control.presence());
+            let running = running
+                .steered_by(self.control.said.subscribe())
+                .renewed_by(self.lease.current.subscribe())
+                .paused_by(self.control.presence());
             let stop = self.control.wait_for_stop(|| Some(mark.clone()));
             finished = Some(running.wait(stop, || self.folder.log_has_grown.notify_one()).await);
         }
@@ -291,7 +299,8 @@ impl Runner<'_> {
             self.launcher.create(&self.folder.check_sandbox)?;
         }
         // A service runs in the tree, and the step joins its network, so a job that has any does one thing after the other.
-        let (has_services, mut network) = (!self.folder.record.spec.services.is_empty(), None);
+        let is_review = self.folder.step_of(&plan.mark).is_some_and(|step| step.kind == StepKind::Review);
+        let (has_services, mut network) = (!self.folder.record.spec.services.is_empty() && !is_review, None);
         // A sandbox sees a cache only if that was mounted before it started.
         let is_arranged_first =
             (plan.is_first_in_tree && self.trees.job_caches.may_mount().await) || has_services;
@@ -344,8 +353,10 @@ impl Runner<'_> {
     ) -> Result<Option<Running>> {
         let place = self.folder.place_of(&plan.mark);
         let mut handles = self.folder.spool.handles(plan.run, place.posture.is_confined())?;
+        let mut is_unanswered = false;
         let configured = async {
-            let conversation = self.open_conversation(plan, &place).await?;
+            let conversation = Box::pin(self.open_conversation(plan, &place)).await?;
+            is_unanswered = conversation.as_ref().is_some_and(|conversation| conversation.is_unanswered);
             let step = StepInputs {
                 record: &self.folder.record,
                 plan,
@@ -399,13 +410,31 @@ impl Runner<'_> {
         };
         self.folder.write_log(LogStream::Step, &serde_json::to_string(&heading)?);
         start.max_log_size = self.folder.record.max_log_size;
-        start.mark = RunPosition { log_offset: self.folder.spool.log_length(), ..plan.mark.clone() };
+        start.mark =
+            RunPosition { log_offset: self.folder.spool.log_length(), is_unanswered, ..plan.mark.clone() };
         supervisor.start(start, handles).await.map(Some)
     }
 
     /// Waits, with no sandbox and no slot, until the hub says to go on.
     pub(super) async fn park(&self, park: Park) -> Result<(), Exit> {
-        let Park { number, until, next_run } = park;
+        let Park { number, until, next_run, .. } = park;
+        let why = match &park.question {
+            Some(question) => {
+                let choices = String::from_iter(
+                    question
+                        .choices
+                        .iter()
+                        .zip(1..)
+                        .map(|(choice, number)| format!("\n  {number}. {choice}")),
+                );
+                let job = &self.folder.record.attempt.job;
+                format!(
+                    "the agent asks: {}{choices}\nthe job waits for `muster answer {job} TEXT`",
+                    question.sentence()
+                )
+            }
+            None => "the provider's rate limit parks the job".to_owned(),
+        };
         if self.folder.spool.has_started(next_run) {
             return Ok(());
         }
@@ -416,10 +445,7 @@ impl Runner<'_> {
             saved.map_err(|error| {
                 Exit::because(Ending::NotRun, format!("it cannot be parked: {why}", why = describe(&error)))
             })?;
-            self.folder.note(&format!(
-                "the provider's rate limit parks the job until {}",
-                until.strftime("%F %T UTC")
-            ));
+            self.folder.note(&format!("{why} until {}", until.strftime("%F %T UTC")));
         }
         let mut desired = self.control.desired.clone();
         let is_over = |desired: &DesiredState| {
@@ -451,10 +477,45 @@ impl Runner<'_> {
             }
         };
         let streams = [LogStream::Stdout, LogStream::Stderr, LogStream::Note];
-        let prompt = turn.prompt_with(|offset, length| {
+        let mut prompt = turn.prompt_with(|offset, length| {
             self.folder.spool.tail(offset, &streams, length).unwrap_or_default()
         });
-        Ok(Some(Conversation { prompt, thread, state_folder: state.and_then(|state| state.in_sandbox) }))
+        let (step, runtime) =
+            (&self.folder.record.spec.steps[plan.mark.step], &self.sandboxes.executors.runtime);
+        let tool = if place.posture.is_confined() {
+            runtime.helper_command(&["tool"])
+        } else {
+            runtime.host_command("tool")?
+        };
+        let mut briefing = self.folder.brief(step, place, tool).await?;
+        if step.kind == StepKind::Review && thread.is_none() {
+            prompt = self.folder.prepare_review(place).await?;
+        }
+        if !matches!(turn.resume, Resume::Own(_)) {
+            prompt += &self.folder.announce_attachments(&mut briefing);
+        }
+        let messages = if step.kind == StepKind::Agent { self.control.take_messages()? } else { Vec::new() };
+        let in_prompt = Vec::from_iter(
+            self.control.said.borrow().iter().take(messages.len()).skip(turn.delivered as usize).cloned(),
+        );
+        let is_answered = |asked: &Asked| {
+            messages.iter().skip(asked.after as usize).any(|message| message.answers.is_some())
+        };
+        let unanswered = turn.asked.as_ref().filter(|asked| !is_answered(asked));
+        prompt.extend(
+            unanswered.map(|asked| format!("\n\nYou asked: {}\n\n{UNANSWERED}", asked.question.sentence())),
+        );
+        prompt.extend(in_prompt.iter().map(|said| format!("\n\n{}", said.for_agent)));
+        let (state_folder, is_unanswered) = (state.and_then(|state| state.in_sandbox), unanswered.is_some());
+        Ok(Some(Conversation {
+            prompt,
+            thread,
+            state_folder,
+            briefing,
+            delivered: turn.delivered,
+            in_prompt,
+            is_unanswered,
+        }))
     }
 
     pub(super) async fn reattach(&self) -> Option<Running> {

@@ -5,13 +5,16 @@
 use super::record::{Park, Record};
 use crate::agent::budget::Budget;
 use crate::agent::conversation::Thread;
-use crate::supervisor::{AgentState, RunPosition};
+use crate::supervisor::{AgentState, Interruption, RunPosition};
 use jiff::Timestamp;
+use muster_common::agent::events::Format;
 use muster_common::agent::usage::Usage;
 use muster_common::base::ids::CommitId;
 use muster_common::base::text::{count, quoted, shorten};
 use muster_common::job::checkpoint::Position;
+use muster_common::job::message::{DEFAULT_ANSWER_TIMEOUT, Question};
 use muster_common::job::report::{Ending, Exit};
+use muster_common::job::review::{self, Review, Verdict};
 use muster_common::job::step::{Step, StepKind};
 use std::time::Duration;
 
@@ -24,6 +27,12 @@ const INTERRUPTED: &str = "Work on this was interrupted, and goes on here in a n
                            shortly before, but no ignored file and no running process. Look at what is there, and go on:\n\n";
 const AFTER_RATE_LIMIT: &str =
     "A rate limit interrupted you, and has passed. Go on from where you were with this:\n\n";
+const AFTER_INTERRUPTION: &str =
+    "You were stopped, with whatever you had running, for what follows. Then go on with your task.";
+const FINDINGS: &str =
+    "A reviewer has read your change, and wants these mended. Mend each, or say why it is right as it is.\n";
+/// Later ones get no answer, since an agent that only asks would otherwise never end.
+const MAX_QUESTIONS: u32 = 20;
 const CHECKS_FAILED: &str = "These checks failed on a fresh checkout of your work, where ignored files are absent. \
                              Fix the cause, and do not weaken the checks.\n";
 
@@ -79,6 +88,17 @@ pub(super) struct AgentTurn {
     pub resume: Resume,
     /// By the attempt's earlier runs.
     pub spent: Usage,
+    /// How many of the job's messages it is not to be given.
+    pub delivered: u32,
+    /// The question that its last run ended with.
+    pub asked: Option<Asked>,
+}
+
+#[derive(Clone)]
+pub(super) struct Asked {
+    pub question: Question,
+    /// How many messages had been delivered by then.
+    pub after: u32,
 }
 
 #[derive(Clone)]
@@ -111,6 +131,7 @@ pub(super) struct RunResult {
     pub was_answered: bool,
     /// Whether it was denied something that only setup's own rights allow.
     pub wanted_more_than_downloads: bool,
+    pub review: Option<Review>,
 }
 
 #[derive(Default)]
@@ -185,6 +206,9 @@ pub(super) fn next(record: &Record, history: &History) -> Action {
         round: start.round,
         rounds_checked: 0,
         parks: 0,
+        questions: 0,
+        delivered: record.delivered_before(),
+        delivered_to_others: 0,
         time_spent: resumption.map(|from| from.time_spent).unwrap_or_default(),
         usage: Usage::default(),
         resume: if record.spec.continues { Resume::Inherited } else { Resume::Nothing },
@@ -239,6 +263,10 @@ struct Replay<'a> {
     round: u32,
     rounds_checked: usize,
     parks: u32,
+    questions: u32,
+    /// How many of the job's messages have reached the latest agent's conversation, and those of the steps before it.
+    delivered: u32,
+    delivered_to_others: u32,
     time_spent: Duration,
     usage: Usage,
     /// Of the latest agent.
@@ -258,10 +286,28 @@ impl<'a> Replay<'a> {
         if spec.has(StepKind::Agent) || spec.has(StepKind::Command) || !spec.has(StepKind::Check) {
             self.work()?;
         }
-        while spec.has(StepKind::Check) {
-            let failures = self.check()?;
-            let Some((step, first)) = failures.first() else { break };
+        loop {
+            let failures = if spec.has(StepKind::Check) { self.check()? } else { Vec::new() };
             let may_fix = self.round < spec.fix.unwrap_or(0);
+            let Some((step, first)) = failures.first() else {
+                let review = self.review()?.filter(|review| review.verdict == Verdict::Fail && may_fix);
+                let Some((review, (agent, task))) = review.zip(spec.tasks().next_back()) else {
+                    return Ok(());
+                };
+                self.round += 1;
+                let prompt = review
+                    .findings
+                    .iter()
+                    .fold(FINDINGS.to_owned(), |text, finding| format!("{text}\n- {finding}"));
+                self.run_agent(
+                    agent,
+                    &prompt,
+                    &format!("{}\n\nYou have worked on this. {prompt}", task.prompt),
+                    &[],
+                    None,
+                )?;
+                continue;
+            };
             let (true, Some((agent, task))) = (may_fix, spec.tasks().next_back()) else {
                 let fixes = match self.round {
                     0 => String::new(),
@@ -279,9 +325,61 @@ impl<'a> Replay<'a> {
                 log_offset: ran.mark.log_offset,
             }));
             let afresh = format!("{}\n\nYou have worked on this. {CHECKS_FAILED}", task.prompt);
-            self.run_agent(agent, CHECKS_FAILED, &afresh, &failed_checks)?;
+            self.run_agent(agent, CHECKS_FAILED, &afresh, &failed_checks, None)?;
         }
-        Ok(())
+    }
+
+    /// `None` if there is no reviewer, or no change. A reviewer that gives no verdict is asked once more.
+    fn review(&mut self) -> Result<Option<&'a Review>, Break> {
+        let Some((step, _)) = self.record.spec.reviewer() else { return Ok(None) };
+        let commit = match self.end.checked_commit.clone() {
+            Some(checked) => checked,
+            None => self.collect()?.clone(),
+        };
+        if self.record.spec.source.as_ref().is_none_or(|source| *source.base() == commit) {
+            return Ok(None);
+        }
+        let of_author = (std::mem::replace(&mut self.resume, Resume::Nothing), self.delivered);
+        let mut review = self.ask_reviewer(step, "", &commit)?;
+        if let Some(first) = review.filter(|review| review.verdict == Verdict::None) {
+            review = self.ask_reviewer(
+                step,
+                &format!("That is no verdict: {}.\n\n{}", first.summary, review::FORM),
+                &commit,
+            )?;
+        }
+        (self.resume, self.delivered) = of_author;
+        Ok(review)
+    }
+
+    /// A reviewer that fails by itself costs the job its verdict, and not its result.
+    fn ask_reviewer(
+        &mut self,
+        step: usize,
+        prompt: &str,
+        commit: &CommitId,
+    ) -> Result<Option<&'a Review>, Break> {
+        let outcome = self.run_agent(step, prompt, "", &[], Some(commit));
+        let last = self.next_run.checked_sub(1).and_then(|run| self.history.runs.get(run));
+        match (outcome, last.filter(|ran| ran.has_started && ran.mark.step == step)) {
+            (Err(Break::Failed(failure)), Some(ran)) if failure.exit.ending == Ending::Exited => {
+                Ok(ran.review.as_ref())
+            }
+            (outcome, last) => outcome.map(|()| last?.review.as_ref()),
+        }
+    }
+
+    /// The commit of the work so far, for checks or a review to judge.
+    fn collect(&mut self) -> Result<&'a CommitId, Break> {
+        let Some(commit) = self.history.commits_to_check.get(self.rounds_checked) else {
+            return Err(Break::ToDo(Action::Collect {
+                run: self.next_run,
+                worked_until: self.end.worked_until,
+            }));
+        };
+        self.rounds_checked += 1;
+        self.end.checked_commit = Some(commit.clone());
+        Ok(commit)
     }
 
     fn work(&mut self) -> Result<(), Break> {
@@ -299,12 +397,12 @@ impl<'a> Replay<'a> {
                 if self.record.resumption.as_ref().is_some_and(|from| from.conversation_of == Some(index)) {
                     self.resume = Resume::Inherited;
                 } else if Some(index) != first_agent {
-                    self.resume = Resume::Nothing;
+                    (self.resume, self.delivered_to_others) = (Resume::Nothing, self.delivered);
                 }
                 if !is_done {
                     let was_interrupted = self.start.is_under_way && index == self.start.step;
                     let prompt = format!("{}{}", if was_interrupted { INTERRUPTED } else { "" }, task.prompt);
-                    self.run_agent(index, &prompt, &prompt, &[])?;
+                    self.run_agent(index, &prompt, &prompt, &[], None)?;
                 }
             } else if !is_done {
                 let ran = self.run_in_own_tree(RunPlan {
@@ -330,35 +428,69 @@ impl<'a> Replay<'a> {
         }
     }
 
-    /// `afresh` takes the place of `prompt` for an agent that has no conversation to go on with.
+    /// `afresh` takes the place of `prompt` for an agent that has no conversation to go on with. A reviewer has the
+    /// commit that it judges.
     fn run_agent(
         &mut self,
         step: usize,
         prompt: &str,
         afresh: &str,
         failed_checks: &[FailedCheck],
+        reviewed: Option<&CommitId>,
     ) -> Result<(), Break> {
         let granted = self.record.granted(step);
         let agent = &granted
             .map_err(|error| Failure::plain(Exit::because(Ending::NotRun, error.to_string())))?
             .definition;
-        let (mut opening, mut parks_in_vain) = ("", 0);
+        let (mut opening, mut parks_in_vain, mut was_interrupted, mut asked) = ("", 0, false, None);
         loop {
             let budget =
                 Budget { limits: self.record.limits.clone(), spent: self.usage.clone(), model: None };
             if let Some(why) = budget.breach(&Usage::default()) {
                 return Err(Failure::over_budget(&why).into());
             }
-            let prompt = if matches!(self.resume, Resume::Nothing) { afresh } else { prompt };
-            let turn = AgentTurn {
+            let is_afresh = matches!(self.resume, Resume::Nothing);
+            let (prompt, failed_checks) = match (is_afresh, was_interrupted) {
+                (true, _) => (afresh, failed_checks),
+                (false, true) => (AFTER_INTERRUPTION, &[][..]),
+                (false, false) => (prompt, failed_checks),
+            };
+            let turn = Some(AgentTurn {
                 prompt: format!("{opening}{prompt}"),
                 failed_checks: failed_checks.to_vec(),
                 resume: self.resume.clone(),
                 spent: budget.spent,
+                delivered: if is_afresh { self.delivered_to_others } else { self.delivered },
+                asked: asked.clone(),
+            });
+            let ran = match reviewed {
+                None => self.run_in_own_tree(RunPlan { turn, ..self.plan(step, None) })?,
+                Some(commit) => self.run(RunPlan {
+                    turn,
+                    is_first_in_tree: is_afresh,
+                    starts_services: is_afresh,
+                    move_to: is_afresh.then(|| commit.clone()),
+                    ..self.plan(step, Some(commit.clone()))
+                })?,
             };
-            let ran = self.run_in_own_tree(RunPlan { turn: Some(turn), ..self.plan(step, None) })?;
             let has_failed = !ran.exit.is_success() || ran.agent.succeeded == Some(false);
             let limit = if has_failed { ran.limited_until } else { None };
+            if let Some(interruption) = ran.agent.interruption.as_ref().filter(|_| !has_failed) {
+                let has_asked = matches!(interruption, Interruption::Question(_));
+                // One that was stopped before the model had answered is simply asked again.
+                if let Some(thread) =
+                    ran.agent.thread().filter(|_| agent.can_resume() && (ran.was_answered || has_asked))
+                {
+                    (self.resume, self.delivered) =
+                        (Resume::Own(thread), self.delivered.max(ran.agent.delivered));
+                    (opening, was_interrupted, asked) = ("", true, None);
+                }
+                if let Interruption::Question(question) = interruption {
+                    asked = Some(Asked { question: question.clone(), after: ran.agent.delivered });
+                    self.await_answer(question, ran.ended_at)?;
+                }
+                continue;
+            }
             // An agent that was refused from the start is simply asked again.
             if limit.is_none()
                 || ran.agent.has_used_tools
@@ -366,16 +498,18 @@ impl<'a> Replay<'a> {
             {
                 self.resume =
                     ran.agent.thread().filter(|_| agent.can_resume()).map_or(Resume::Nothing, Resume::Own);
-                opening = AFTER_RATE_LIMIT;
+                (opening, asked) = (AFTER_RATE_LIMIT, None);
+                self.delivered = self.delivered.max(ran.agent.delivered);
                 parks_in_vain = 0;
             }
             // An operator's own program may print no events, so its silence proves nothing.
-            let prints_events =
-                ran.agent.succeeded.is_some() || agent.events.to_string() == agent.name.as_str();
+            let prints_events = ran.agent.succeeded.is_some()
+                || agent.events.to_string() == agent.name.as_str()
+                || agent.events == Format::Acp;
             let failure = match limit {
                 Some(until) if parks_in_vain < MAX_PARKS_IN_VAIN && self.parks < MAX_PARKS => {
                     parks_in_vain += 1;
-                    self.park(until)?;
+                    self.park(until, None)?;
                     continue;
                 }
                 Some(_) => Failure::of_run(
@@ -396,13 +530,31 @@ impl<'a> Replay<'a> {
         }
     }
 
-    fn park(&mut self, until: Timestamp) -> Result<(), Break> {
+    fn await_answer(&mut self, question: &Question, asked_at: Timestamp) -> Result<(), Break> {
+        self.questions += 1;
+        let timeout =
+            self.record.spec.answer_timeout_ms.map_or(DEFAULT_ANSWER_TIMEOUT, Duration::from_millis);
+        match self.questions {
+            ..=MAX_QUESTIONS => {
+                self.park(asked_at.saturating_add(timeout).unwrap_or(Timestamp::MAX), Some(question.clone()))
+            }
+            too_many if too_many <= 2 * MAX_QUESTIONS => Ok(()),
+            _ => Err(Failure::plain(Exit {
+                code: 1,
+                ..Exit::because(Ending::Exited, "its agent asked question after question")
+            })
+            .into()),
+        }
+    }
+
+    fn park(&mut self, until: Timestamp, question: Option<Question>) -> Result<(), Break> {
         self.parks += 1;
         if self.history.parks < self.parks {
             return Err(Break::ToDo(Action::Park(Park {
                 number: self.parks,
                 until,
                 next_run: self.next_run,
+                question,
             })));
         }
         Ok(())
@@ -428,11 +580,7 @@ impl<'a> Replay<'a> {
     /// One round, in a tree that has nothing of the work but its commit. Returns the checks that failed.
     fn check(&mut self) -> Result<Vec<Failed<'a>>, Break> {
         let (first_run, mut failures) = (self.next_run, Vec::new());
-        let Some(commit) = self.history.commits_to_check.get(self.rounds_checked) else {
-            return Err(Break::ToDo(Action::Collect { run: first_run, worked_until: self.end.worked_until }));
-        };
-        self.rounds_checked += 1;
-        self.end.checked_commit = Some(commit.clone());
+        let commit = self.collect()?;
         let is_of_the_source =
             first_run == 0 && self.record.spec.after.is_none() && self.record.resumption.is_none();
         let failed_setup = match self.set_up_for_checks(commit)? {
@@ -524,8 +672,7 @@ impl<'a> Replay<'a> {
     }
 
     fn plan(&self, step: usize, checked_commit: Option<CommitId>) -> RunPlan {
-        let mark =
-            RunPosition { step, round: self.round, checked_commit, is_on_result: false, log_offset: 0 };
+        let mark = RunPosition { step, round: self.round, checked_commit, ..RunPosition::default() };
         RunPlan { run: self.next_run, mark, time_spent: self.time_spent, ..RunPlan::default() }
     }
 

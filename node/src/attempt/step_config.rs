@@ -8,15 +8,16 @@ use crate::base::mask::Patterns;
 use crate::base::sandbox_dir::SandboxDir;
 use crate::network::proxy::{Asking, Downloads, Metering};
 use crate::network::{self, ProxyLaunch};
-use crate::supervisor::{RunPosition, Start, Timeout, Watch};
+use crate::supervisor::{RunPosition, Said, Start, Steering, Timeout, Watch};
 use anyhow::{Result, ensure};
 use muster_common::agent::Ask;
+use muster_common::agent::definition::{BRIEF_FILE, Briefing, TOOL_FILE};
 use muster_common::agent::events::Format;
 use muster_common::job::grant::{GrantedAgent, GrantedSecret, Secret};
 use muster_common::job::spec::JobSpec;
 use muster_common::job::step::{AgentTask, Step, StepKind};
 use muster_common::network::Destination;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 /// For an agent that prints events. One that prints only its answer may be silent until the end.
@@ -33,12 +34,18 @@ pub(super) struct StepInputs<'a> {
     pub reached: &'a [Destination],
 }
 
+#[derive(Default)]
 pub(super) struct Conversation {
     pub prompt: String,
     /// The one to go on with.
     pub thread: Option<Thread>,
     /// As the agent sees it.
     pub state_folder: Option<PathBuf>,
+    pub briefing: Briefing,
+    /// How many of the job's messages it has had, and those that are in the prompt.
+    pub delivered: u32,
+    pub in_prompt: Vec<Said>,
+    pub is_unanswered: bool,
 }
 
 impl StepInputs<'_> {
@@ -102,6 +109,7 @@ impl StepInputs<'_> {
             rules.extend_from_slice(&grant.setup_rules);
         }
         rules.extend(agent.iter().flat_map(|agent| agent.rules.clone()));
+        rules.extend(grant.server_rules().filter(|_| self.step().kind == StepKind::Agent));
         let asking = spec.ask_timeout_ms.map(|timeout| Asking {
             timeout: Duration::from_millis(timeout),
             ceiling: grant.ceiling.clone(),
@@ -178,7 +186,8 @@ impl StepInputs<'_> {
 
     fn may_have(&self, granted: &GrantedSecret, agent: Option<&GrantedAgent>, stray_keys: &[String]) -> bool {
         let is_its_key = agent.is_some_and(|agent| agent.key.as_ref() == Some(&granted.name));
-        if is_its_key && self.is_confined() {
+        let mut servers = self.record.context_of(self.step()).filter_map(|item| item.remote());
+        if (is_its_key || servers.any(|(_, secret)| secret == Some(&granted.name))) && self.is_confined() {
             return true;
         }
         let is_for_an_agent_alone = !self.is_confined() && !granted.maker_hosts.is_empty();
@@ -214,7 +223,14 @@ impl StepInputs<'_> {
     ) -> Result<Option<Metering>> {
         let (agent, is_confined) = (&granted.definition, self.is_confined());
         let (model, endpoint) = (task.model.as_deref(), task.endpoint.as_deref());
-        let invocation = agent.invocation(&Ask {
+        let folder = Path::new(&conversation.briefing.folder);
+        let paths = [("MUSTER_BRIEF", BRIEF_FILE), ("MUSTER_TOOL", TOOL_FILE)];
+        start
+            .env
+            .extend(paths.map(|(name, file)| (name.to_owned(), folder.join(file).display().to_string())));
+        let briefing = Briefing { env: start.env.clone(), ..conversation.briefing.clone() };
+        let ask = Ask {
+            context: None,
             prompt: &conversation.prompt,
             model,
             endpoint,
@@ -222,7 +238,8 @@ impl StepInputs<'_> {
             is_confined,
             state_folder: conversation.state_folder.as_deref(),
             key,
-        })?;
+        };
+        let (invocation, opening) = agent.briefed(&ask, &briefing)?;
         (start.command, start.stdin) = (invocation.command, invocation.stdin);
         start.env.extend(invocation.env);
         // The job may have set a PATH of its own.
@@ -254,6 +271,13 @@ impl StepInputs<'_> {
             format: agent.events,
             budget,
             counts_alone: metering.is_none(),
+            steering: Steering {
+                opening,
+                questions: (self.step().kind == StepKind::Agent)
+                    .then(|| folder.join(crate::agent::tools::QUESTIONS)),
+                delivered: conversation.delivered,
+                in_prompt: conversation.in_prompt.clone(),
+            },
             conversation_tokens,
         });
         Ok(metering)

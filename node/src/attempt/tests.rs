@@ -5,7 +5,7 @@ use super::sequence::{self, Action, History, Resume, RunPlan, RunResult};
 use super::step_config::{Conversation, StepInputs};
 use crate::base::confine::User;
 use crate::base::sandbox_dir::SandboxDir;
-use crate::supervisor::{AgentState, RunPosition, Start};
+use crate::supervisor::{AgentState, Interruption, RunPosition, Start};
 use jiff::Timestamp;
 use muster_common::base::ids::{AttemptId, JobId};
 use muster_common::config::settings::Settings;
@@ -13,6 +13,7 @@ use muster_common::fleet::posture::Posture;
 use muster_common::job::checkpoint::{Position, Resumption};
 use muster_common::job::grant::{Grant, GrantedAgent, GrantedSecret, Secret};
 use muster_common::job::report::{Ending, Exit};
+use muster_common::job::review::Review;
 use muster_common::job::spec::JobSpec;
 use muster_common::job::step::{AgentTask, Step, StepKind};
 use muster_common::network::Rule;
@@ -34,6 +35,7 @@ fn record(kinds: &str) -> Record {
             model: None,
             endpoint: None,
         }),
+        StepKind::Review => Step::review("claude".into(), None, None),
         kind => Step::shell(kind, "make".to_owned()),
     };
     let job = JobId::for_request(&"ops".parse().unwrap(), "key");
@@ -57,7 +59,7 @@ fn record(kinds: &str) -> Record {
         key_hosts: hosts.clone(),
         rules: hosts.clone(),
     };
-    record.grant.agents = record.spec.tasks().map(granted).collect();
+    record.grant.agents = record.spec.agents().map(granted).collect();
     record
 }
 
@@ -74,7 +76,8 @@ fn source(digit: &str) -> Option<muster_common::job::spec::Source> {
 }
 
 /// The runs end as the words say: `ok`, `fail`, `limit` for a rate limit, `silent` for an agent that no model answered,
-/// `denied` for a failure after more than downloads was wanted, or `lost`. Returns the actions in short, the plans, and why the job failed.
+/// `denied` for a failure after more than downloads was wanted, or `lost`.
+/// An agent may end with `asks` or `told`, and a reviewer with `pass` or `findings`. Returns the actions in short, the plans, and why the job failed.
 fn play(record: &Record, results: &str) -> (String, Vec<RunPlan>, Option<String>) {
     let (mut history, mut results) = (History::default(), results.split(' '));
     let (mut actions, mut plans) = (Vec::new(), Vec::new());
@@ -111,17 +114,35 @@ fn play(record: &Record, results: &str) -> (String, Vec<RunPlan>, Option<String>
 
 fn result(plan: &RunPlan, word: &str) -> RunResult {
     let exit = match word {
-        "ok" | "silent" => Exit { ending: Ending::Exited, code: 0, reason: None },
+        "ok" | "silent" | "asks" | "told" | "pass" | "findings" => {
+            Exit { ending: Ending::Exited, code: 0, reason: None }
+        }
         "lost" => Exit::because(Ending::Lost, "lost"),
         _ => Exit { code: 2, ..Exit::because(Ending::Exited, "exited with code 2") },
     };
+    let interruption = match word {
+        "asks" => Some(Interruption::Question(Default::default())),
+        "told" => Some(Interruption::Message),
+        _ => None,
+    };
+    let words = match word {
+        "pass" => r#"{"verdict": "pass"}"#,
+        "findings" => r#"{"verdict": "fail", "findings": [{"message": "It leaks."}]}"#,
+        _ => "",
+    };
     RunResult {
+        review: plan.mark.checked_commit.as_ref().map(|commit| Review::read("claude", commit, Ok(words))),
         has_started: true,
         mark: RunPosition { log_offset: plan.run as u64, ..plan.mark.clone() },
         exit,
         ended_at: Timestamp::UNIX_EPOCH,
         wanted_more_than_downloads: word == "denied",
-        agent: AgentState { session: "session".parse().ok(), ..AgentState::default() },
+        agent: AgentState {
+            session: "session".parse().ok(),
+            interruption,
+            delivered: plan.run as u32,
+            ..AgentState::default()
+        },
         usage: Default::default(),
         time_spent: Duration::from_secs(10),
         limited_until: (word == "limit").then_some(Timestamp::UNIX_EPOCH),
@@ -142,12 +163,18 @@ fn the_order_of_runs_follows_from_how_the_earlier_ones_ended() {
         ("agent check", 1, "ok fail ok fail", "agent collect check agent collect check", Some("the check `make` failed after 1 attempt to fix it: exited with code 2")),
         ("agent check", 1, "ok lost", "agent collect check", Some("lost")),
         ("agent check", 1, "fail", "agent", Some("claude failed: exited with code 2")),
+        ("agent", 0, "asks told asks ok", "agent park agent agent park agent", None),
+        ("agent review", 1, "ok findings ok pass", "agent collect review agent collect review", None),
+        ("agent review", 0, "ok findings", "agent collect review", None),
+        ("agent review", 5, "ok ok fail", "agent collect review review", None),
+        ("agent review", 5, "ok lost", "agent collect review", Some("lost")),
+        ("agent check review", 2, "ok fail ok ok limit findings ok ok findings", "agent collect check agent collect check review park review agent collect check review", None),
         ("agent", 0, "silent", "agent", Some("claude failed: it never asked the model")),
         ("agent", 0, "limit limit ok", "agent park agent park agent", None),
     ];
     for (kinds, fix, results, actions, failure) in cases {
         let mut record = record(kinds);
-        record.spec.fix = Some(fix);
+        (record.spec.fix, record.spec.source) = (Some(fix), source("a").filter(|_| kinds.contains("review")));
         let (played, _, reason) = play(&record, results);
         assert_eq!((played.as_str(), reason.as_deref()), (actions, failure), "{kinds}: {results}");
     }
@@ -217,7 +244,7 @@ fn a_fix_goes_on_in_the_conversation_with_the_output_of_each_failed_check() {
 fn after_a_checkpoint_setup_runs_again_on_the_base_and_finished_steps_do_not() {
     let mut record = record("setup command agent");
     let (position, commit) =
-        (Position { step: 2, is_under_way: true, round: 0 }, "2".repeat(40).parse().ok());
+        (Position { step: 2, is_under_way: true, round: 0, delivered: 0 }, "2".repeat(40).parse().ok());
     record.resumption = Some(Resumption {
         position,
         commit: Option::clone(&commit),
@@ -261,8 +288,7 @@ fn each_step_gets_only_its_own_secrets_and_hosts() {
         let plan = RunPlan { mark: RunPosition { step, ..Default::default() }, ..Default::default() };
         let place =
             SandboxDir { id: record.sandbox.clone(), folder: "/sandbox".into(), posture, user: record.user };
-        let conversation =
-            Some(Conversation { prompt: "the task".to_owned(), thread: None, state_folder: None });
+        let conversation = Some(Conversation { prompt: "the task".to_owned(), ..Conversation::default() });
         let mut start = Start::default();
         let inputs = StepInputs {
             record: &record,
@@ -278,5 +304,32 @@ fn each_step_gets_only_its_own_secrets_and_hosts() {
         });
         assert_eq!((Vec::from_iter(seen).join(" ").as_str(), proxy.rules), (variables, hosts), "step {step}");
         assert!(secrets.iter().all(|secret| !start.masks.mask_text(&secret.value).contains("value-of")));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_is_given_once_to_a_conversation_and_again_to_an_agent_that_has_none() {
+        for (can_resume, expected) in [(true, [0, 0, 1, 2]), (false, [0; 4])] {
+            let mut record = record("agent");
+            record.grant.agents[0].definition.resume_arguments.retain(|_| can_resume);
+            let (_, plans, _) = play(&record, "told told asks ok");
+            assert_eq!(
+                Vec::from_iter(plans.iter().map(|plan| plan.turn.as_ref().unwrap().delivered)),
+                expected
+            );
+        }
+    }
+
+    #[test]
+    fn an_agent_that_only_asks_is_parked_twenty_times_and_then_fails() {
+        let (actions, _, reason) = play(&record("agent"), &["asks"; 41].join(" "));
+        assert_eq!(
+            (actions.matches("park").count(), reason.as_deref()),
+            (20, Some("its agent asked question after question"))
+        );
     }
 }

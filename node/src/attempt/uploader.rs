@@ -158,6 +158,7 @@ impl<'a> Uploader<'a> {
                 || self.folder.spool.has_started(park.next_run);
             progress.parks = park.number;
             progress.parked_until = (!is_over).then_some(park.until);
+            progress.question = park.question.filter(|_| !is_over);
         }
         progress
     }

@@ -1,5 +1,6 @@
 //! The daemon's end of a supervisor's socket.
 
+use super::Said;
 use super::protocol::{self, Control, Greeting, Handles, Request, Start, Stop};
 use super::spool::Spool;
 use crate::base::confine::Policy;
@@ -31,6 +32,7 @@ pub(crate) struct Running {
     socket: UnixStream,
     lease: Option<watch::Receiver<Option<Lease>>>,
     presence: Option<watch::Receiver<Presence>>,
+    said: Option<watch::Receiver<Vec<Said>>>,
 }
 
 /// A supervisor whose step is over. It exits, and its sandbox with it, when this is dropped.
@@ -89,7 +91,13 @@ impl IdleSupervisor {
 
     pub(crate) async fn start(mut self, start: Start, handles: Handles) -> Result<Running> {
         ipc::send_async(&mut self.socket, &Request::Start(start.into()), &handles.descriptors()).await?;
-        Ok(Running { socket: self.socket, version: Some(protocol::VERSION), lease: None, presence: None })
+        Ok(Running {
+            socket: self.socket,
+            version: Some(protocol::VERSION),
+            lease: None,
+            presence: None,
+            said: None,
+        })
     }
 }
 
@@ -105,6 +113,7 @@ impl Running {
                     version: None,
                     lease: None,
                     presence: None,
+                    said: None,
                 }))
             }
             Err(error) if matches!(error.kind(), ConnectionRefused | NotFound) => Ok(None),
@@ -124,6 +133,11 @@ impl Running {
         Self { presence: Some(presence), ..self }
     }
 
+    /// [`Self::wait`] passes on each message.
+    pub(crate) fn steered_by(self, said: watch::Receiver<Vec<Said>>) -> Self {
+        Self { said: Some(said), ..self }
+    }
+
     /// Returns when the step is over, or the supervisor has died. It is asked to stop the job once `stop` completes.
     pub(crate) async fn wait(
         mut self,
@@ -140,7 +154,7 @@ impl Running {
         };
         let (mut reader, mut writer) = self.socket.split();
         let ask_to_stop = async {
-            let (mut stop, mut has_asked) = (std::pin::pin!(stop), false);
+            let (mut stop, mut has_asked, mut told) = (std::pin::pin!(stop), false, 0);
             loop {
                 let message = tokio::select! {
                     stop = &mut stop, if !has_asked => {
@@ -149,6 +163,10 @@ impl Running {
                     }
                     Some(lease) = next_renewal(self.lease.as_mut()) => Control::Renew(lease.asked_at),
                     Some(message) = next_pause(self.presence.as_mut()) => message,
+                    Some(said) = next_message(self.said.as_mut(), told) => {
+                        told += 1;
+                        Control::Say(said)
+                    }
                     else => break,
                 };
                 let _ = writer.write_all(&message.encode(version).unwrap_or_default()).await;
@@ -166,6 +184,10 @@ impl Running {
         }
         FinishedSupervisor { _socket: self.socket }
     }
+}
+
+async fn next_message(said: Option<&mut watch::Receiver<Vec<Said>>>, told: usize) -> Option<Said> {
+    said?.wait_for(|all| all.len() > told).await.ok()?.get(told).cloned()
 }
 
 async fn next_pause(presence: Option<&mut watch::Receiver<Presence>>) -> Option<Control> {

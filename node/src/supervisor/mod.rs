@@ -19,6 +19,7 @@ mod run;
 pub(crate) mod shell;
 mod sockets;
 mod spool;
+mod steering;
 pub(crate) mod terminal;
 mod watch;
 
@@ -29,6 +30,7 @@ pub(crate) use protocol::{ConnectCall, OVER_BUDGET, ProxyEnds, RunPosition, Star
 pub(crate) use readiness::await_ports;
 pub(crate) use sockets::Listeners;
 pub(crate) use spool::{Journal, Spool, bind_socket};
+pub(crate) use steering::{Interruption, Said, Steering};
 pub(crate) use watch::{AgentState, Watch};
 
 use crate::base::confine::{self, NamespacePlan, Policy, Ruleset};

@@ -123,24 +123,26 @@ fn widen(pipe: &OwnedFd) {
 fn widen(_: &OwnedFd) {}
 
 /// What the step has yet to be given on its standard input.
-pub(super) struct Input<'a> {
+pub(super) struct Input {
     pub pipe: OwnedFd,
-    rest: &'a [u8],
+    pub rest: Vec<u8>,
+    /// Whether more may be added.
+    pub stays_open: bool,
 }
 
-impl<'a> Input<'a> {
-    pub(super) fn new(pipe: OwnedFd, text: &'a str) -> Self {
+impl Input {
+    pub(super) fn new(pipe: OwnedFd, text: &str) -> Self {
         let _ = rustix::io::ioctl_fionbio(&pipe, true);
-        Self { pipe, rest: text.as_bytes() }
+        Self { pipe, rest: text.into(), stays_open: false }
     }
 
     /// Writes as much as the pipe takes. Returns whether it is time to close it.
     pub(super) fn write_some(&mut self) -> bool {
-        match rustix::io::write(&self.pipe, self.rest) {
-            Ok(written) => self.rest = &self.rest[written..],
+        match rustix::io::write(&self.pipe, &self.rest) {
+            Ok(written) => drop(self.rest.drain(..written)),
             Err(Errno::AGAIN | Errno::INTR) => {}
             Err(_) => return true,
         }
-        self.rest.is_empty()
+        self.rest.is_empty() && !self.stays_open
     }
 }

@@ -36,8 +36,9 @@ pub(super) struct Greeting {
 }
 
 /// What the daemon tells the supervisor of a running step. A supervisor skips a message that it does not know.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(super) enum Control {
+    Say(super::Said),
     Stop(Stop),
     /// Freeze the step and its clocks, until `Resume` or a stop.
     Pause,
@@ -49,7 +50,8 @@ pub(super) enum Control {
 impl Control {
     /// A step outlives an upgrade of the daemon, so its supervisor may still be of version 1, which reads single bytes.
     pub(super) fn encode(self, version: u32) -> Result<Vec<u8>> {
-        Ok(match (version, self) {
+        Ok(match (version, &self) {
+            (1, Self::Say(_)) => Vec::new(),
             (1, Self::Stop(Stop::Cancelled)) => b"S".into(),
             (1, Self::Stop(Stop::OverBudget)) => b"H".into(),
             (1, Self::Stop(Stop::Moved)) => b"M".into(),
@@ -118,6 +120,9 @@ pub(crate) struct RunPosition {
     /// Whether it is a setup step that runs on that commit, with only the rights of a check.
     #[serde(default)]
     pub is_on_result: bool,
+    /// Whether its agent is told that its question got no answer.
+    #[serde(default)]
+    pub is_unanswered: bool,
     /// Where its output begins.
     pub log_offset: u64,
 }
@@ -210,7 +215,7 @@ mod tests {
     fn messages_survive_any_split_and_an_unknown_one_is_skipped() {
         let sent = [Control::Pause, Control::Renew(Uptime { milliseconds: 7 }), Control::Stop(Stop::Moved)];
         let mut bytes = frame(&"FromANewerDaemon").unwrap();
-        bytes.extend(sent.iter().flat_map(|message| message.encode(VERSION).unwrap()));
+        bytes.extend(sent.iter().flat_map(|message| message.clone().encode(VERSION).unwrap()));
         for size in 1..=bytes.len() {
             let (mut buffer, mut read) = (Vec::new(), Vec::<Control>::new());
             for piece in bytes.chunks(size) {

@@ -36,7 +36,7 @@ const LEASE_POLL: Duration = Duration::from_millis(100);
 struct Supervisor<'a> {
     start: &'a Start,
     record: Record<'a>,
-    input: Option<Input<'a>>,
+    input: Option<Input>,
     last_output: Instant,
     listener: UnixListener,
     daemon: Option<UnixStream>,
@@ -178,6 +178,9 @@ impl Supervisor<'_> {
             self.sources.push(Source::new(pipe, stream, Masker::new(masks.clone())));
         }
 
+        // This journals the messages that were in the prompt.
+        self.record.keep(LogStream::Stdout, &[]);
+        self.steer();
         while self.is_running(&processes) && self.stopping.is_none() {
             self.try_readiness(&mut processes);
             if !self.is_running(&processes) {
@@ -185,7 +188,10 @@ impl Supervisor<'_> {
             }
             let next_try = self.readiness.as_ref().map(|readiness| readiness.due);
             let limit =
-                [self.deadline, self.stall_deadline(), self.exit_due(), next_try].into_iter().flatten().min();
+                [self.deadline, self.stall_deadline(), self.exit_due(), self.interruption_due(), next_try]
+                    .into_iter()
+                    .flatten()
+                    .min();
             self.poll_once(&mut processes, self.pause.next_repeat().or(limit));
         }
         // A step that has ended by itself keeps its own exit code, even if a stop came at the same moment.
@@ -199,7 +205,12 @@ impl Supervisor<'_> {
         self.sources
             .iter_mut()
             .for_each(|source| source.flush(|stream, data| self.record.keep(stream, data)));
-        let exit = stopped.unwrap_or_else(|| exit_of(&processes));
+        self.steer();
+        // An agent that is winding down for its question may exit before it is stopped, with any code.
+        let is_interrupted = self.interruption_due().is_some();
+        let exit =
+            stopped.or(is_interrupted.then_some(Exit { ending: Ending::Exited, code: 0, reason: None }));
+        let exit = exit.unwrap_or_else(|| exit_of(&processes));
         // An agent that the proxy has refused may quit before it is stopped.
         self.stopping
             .take()
@@ -238,6 +249,24 @@ impl Supervisor<'_> {
         self.record.watcher.as_ref()?.exit_due
     }
 
+    fn interruption_due(&self) -> Option<Instant> {
+        self.record.watcher.as_ref()?.steerer.stop_at
+    }
+
+    /// Passes on what there is for the agent, and takes its question.
+    fn steer(&mut self) {
+        if let Some(Watcher { steerer, .. }) = &mut self.record.watcher {
+            steerer.read_question(|text| self.start.masks.mask_text(text));
+            let ((more, stays_open), notes) = (steerer.take_input(), std::mem::take(&mut steerer.notes));
+            if let Some(input) = &mut self.input {
+                input.rest.extend(more);
+                input.stays_open = stays_open;
+            }
+            notes.iter().for_each(|note| self.record.keep(LogStream::Note, note.as_bytes()));
+        }
+        self.input.take_if(Input::write_some);
+    }
+
     fn end_of_lease(&self) -> Option<Exit> {
         let why = "it was stopped at the end of its lease: its node had no word from the hub";
         self.lease.filter(|lease| !lease.is_valid(uptime())).map(|_| Exit::because(Ending::Lost, why))
@@ -274,8 +303,8 @@ impl Supervisor<'_> {
         } else {
             self.read_output();
         }
-        self.input.take_if(Input::write_some);
         let stop = self.reason_to_stop();
+        self.steer();
         self.stopping = self.stopping.take().or(stop);
         if self.stopping.is_none() {
             self.pause_or_go_on(processes);
@@ -312,6 +341,9 @@ impl Supervisor<'_> {
     fn wait(&self, until: Option<Instant>) {
         let mut watched = vec![self.signals.as_fd(), self.listener.as_fd()];
         watched.extend(self.daemon.as_ref().map(AsFd::as_fd));
+        watched.extend(
+            self.record.watcher.iter().flat_map(|watcher| &watcher.steerer.questions).map(AsFd::as_fd),
+        );
         let until = until.into_iter().chain(self.memory.as_ref().map(|memory| memory.next_look)).min();
         let mut timeout = until.map(|until| until.saturating_duration_since(Instant::now()));
         if self.lease.is_some() {
@@ -324,7 +356,12 @@ impl Supervisor<'_> {
         }
         let mut watched: Vec<_> =
             watched.iter().map(|descriptor| PollFd::new(descriptor, PollFlags::IN)).collect();
-        watched.extend(self.input.iter().map(|input| PollFd::new(&input.pipe, PollFlags::OUT)));
+        watched.extend(
+            self.input
+                .iter()
+                .filter(|input| !input.rest.is_empty())
+                .map(|input| PollFd::new(&input.pipe, PollFlags::OUT)),
+        );
         // Some systems refuse a very long wait, and waking early does no harm.
         let timeout = timeout.map(|timeout| Timespec {
             tv_sec: timeout.as_secs().min(3600) as i64,
@@ -394,6 +431,8 @@ impl Supervisor<'_> {
                 format_duration(stall)
             );
             Some(Exit::because(Ending::TimedOut, why))
+        } else if has_passed(self.interruption_due()) {
+            Some(Exit { ending: Ending::Exited, code: 0, reason: None })
         } else if has_passed(self.exit_due()) {
             self.record.keep(LogStream::Note, b"the agent is done, so what it left running is stopped");
             self.has_grace = false;
@@ -405,7 +444,7 @@ impl Supervisor<'_> {
     }
 
     fn read_control_message(&mut self) -> Option<Ending> {
-        let mut message = [0; 256];
+        let mut message = [0; 4096];
         match self.daemon.as_ref().map(|daemon| rustix::io::read(daemon, &mut message)) {
             Some(Ok(length @ 1..)) => {
                 self.heard.extend(&message[..length]);
@@ -432,6 +471,9 @@ impl Supervisor<'_> {
         for message in ipc::take_frames(&mut self.heard) {
             match message {
                 Control::Renew(asked_at) => self.lease.iter_mut().for_each(|lease| lease.renew(asked_at)),
+                Control::Say(said) => {
+                    self.record.watcher.iter_mut().for_each(|watcher| watcher.steerer.say(said.clone()))
+                }
                 Control::Pause => self.pause.is_wanted = true,
                 Control::Resume => self.pause.is_wanted = false,
                 Control::Stop(stop) => {

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::steering::{Interruption, Steerer, Steering};
 use crate::agent::budget::Budget;
 use muster_common::agent::SessionId;
 use muster_common::agent::events::{Event, Format, RateLimit, Reader, Summary};
@@ -22,6 +23,7 @@ pub(crate) struct Watch {
     pub counts_alone: bool,
     /// Of the conversation that it resumes.
     pub conversation_tokens: Tokens,
+    pub steering: Steering,
 }
 
 /// What an agent's events have come to.
@@ -30,7 +32,12 @@ pub(crate) struct AgentState {
     pub session: Option<SessionId>,
     pub usage: Usage,
     pub conversation_tokens: Tokens,
+    /// How many of the job's messages its conversation has had.
+    #[serde(default)]
+    pub delivered: u32,
     /// The rest is set only once the agent has ended.
+    #[serde(default)]
+    pub interruption: Option<Interruption>,
     pub last_message: Option<String>,
     pub last_error: Option<String>,
     pub rate_limit: Option<RateLimit>,
@@ -61,6 +68,7 @@ pub(super) struct Watcher<'a> {
     reader: Reader,
     summary: Summary,
     told: AgentState,
+    pub steerer: Steerer<'a>,
     pub reason_to_stop: Option<Exit>,
     /// An agent that only waits or retries keeps printing, so its output alone does not show that it works.
     pub has_progressed: bool,
@@ -76,6 +84,7 @@ impl<'a> Watcher<'a> {
             reader: Reader::new(watch.format),
             summary: Summary::resuming(watch.conversation_tokens),
             told: AgentState::default(),
+            steerer: Steerer::new(&watch.steering, watch.format),
             reason_to_stop: None,
             has_progressed: false,
             exit_due: None,
@@ -86,7 +95,12 @@ impl<'a> Watcher<'a> {
     pub(super) fn feed(&mut self, output: &[u8]) -> Option<AgentState> {
         let events = self.reader.feed(output);
         events.iter().for_each(|event| self.note(event));
-        let is_news = events.iter().any(|event| matches!(event, Event::Session(_) | Event::Usage(_)));
+        self.steerer.feed(output, &events);
+        if let Some(is_over) = self.steerer.is_dialogue_over() {
+            self.exit_due = self.exit_due.or(Some(Instant::now() + TIME_TO_EXIT)).filter(|_| is_over);
+        }
+        let is_news = self.told.delivered != self.steerer.delivered
+            || events.iter().any(|event| matches!(event, Event::Session(_) | Event::Usage(_)));
         let state = is_news.then(|| self.state()).filter(|state| *state != self.told)?;
         self.told = state.clone();
         Some(state)
@@ -95,8 +109,17 @@ impl<'a> Watcher<'a> {
     pub(super) fn finish(mut self) -> AgentState {
         self.reader.finish().iter().for_each(|event| self.summary.add(event));
         let so_far = self.state();
-        let Summary { last_message, last_error, rate_limit, succeeded, warnings, .. } = self.summary;
+        let Summary { last_message, mut last_error, mut rate_limit, mut succeeded, warnings, .. } =
+            self.summary;
+        if self.steerer.interruption.is_some() {
+            // These would be of its being stopped.
+            (last_error, rate_limit, succeeded) = (None, None, None);
+        } else if self.steerer.is_dialogue_over().is_some() && succeeded.is_none() && so_far.session.is_some()
+        {
+            succeeded = Some(false);
+        }
         AgentState {
+            interruption: self.steerer.finish(),
             warnings,
             last_message,
             last_error,
@@ -147,6 +170,7 @@ impl<'a> Watcher<'a> {
             session: self.summary.session.clone(),
             usage: self.summary.usage(),
             conversation_tokens: self.summary.conversation_tokens,
+            delivered: self.steerer.delivered,
             ..AgentState::default()
         }
     }

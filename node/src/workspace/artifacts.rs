@@ -45,10 +45,16 @@ pub(crate) fn staging_folder(sandbox: &SandboxDir) -> PathBuf {
     sandbox.git_folder().join("artifacts")
 }
 
-pub(crate) async fn collect(sandbox: &SandboxDir, search: Search) -> Result<Found> {
-    let (read, write) = (vec![sandbox.tree()], vec![sandbox.git_folder()]);
+/// `top` is the folder to search. It lies in `within`, which the job cannot replace.
+pub(crate) async fn collect(
+    sandbox: &SandboxDir,
+    top: &Path,
+    within: &Path,
+    search: Search,
+) -> Result<Found> {
+    let (read, write) = (vec![within.to_owned()], vec![sandbox.git_folder()]);
     let reach = Reach { user: sandbox.user, is_confined: sandbox.posture.is_confined(), read, write };
-    file_worker::run("artifacts", reach, &(sandbox.tree(), staging_folder(sandbox), search)).await
+    file_worker::run("artifacts", reach, &(top, staging_folder(sandbox), search)).await
 }
 
 pub(crate) fn serve() -> Result<()> {

@@ -1,35 +1,13 @@
 //! The real `claude` and `codex` as jobs, against a scripted model.
 
-use crate::fakes::http::{self, Tls};
-use crate::fakes::model::{Asked, Model, Reply, TOKENS};
-use crate::lab::{self, Kind, Lab, Machine, Repo, agents, assert_has, components, text};
+use super::shop::*;
+use crate::fakes::http;
+use crate::fakes::model::{Model, Reply, TOKENS};
+use crate::lab::{self, assert_has, text};
 use muster_common::base::home::Daemon;
 use serde_json::{Value, json};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-
-const KEY: &str = "dummy-key-for-a-test";
-/// At these prices, every answer costs a dollar.
-const MODEL: &str = "test-model";
-const PRICES: &str = "[prices.test-model]\ninput = 0\noutput = 5000";
-
-#[derive(Clone, Copy, PartialEq)]
-enum Place {
-    Container,
-    HostSandbox,
-    PlainHost,
-}
-
-macro_rules! cases {
-    ($scenario:ident: $($name:ident = $agent:literal $place:ident),+) => {
-        mod $scenario {$(
-            #[test]
-            fn $name() {
-                super::$scenario(need!(super::Shop::new($agent, super::Place::$place)));
-            }
-        )+}
-    };
-}
 
 cases!(edits_a_repository_and_its_usage_is_recorded:
     claude_in_a_container = "claude" Container, codex_in_a_container = "codex" Container,
@@ -53,121 +31,6 @@ cases!(a_subagent_waits_out_a_short_limit_and_is_named_if_cut_off: claude = "cla
 cases!(a_denied_tool_is_a_warning: claude = "claude" PlainHost);
 cases!(an_agent_that_only_retries_has_stalled: codex = "codex" PlainHost);
 cases!(copilot_works_continues_and_takes_its_placeholder: copilot = "copilot" HostSandbox);
-
-struct Shop {
-    agent: &'static str,
-    place: Place,
-    kind: Kind,
-    programs: &'static std::path::Path,
-    tls: Tls,
-    hub: Machine,
-    repo: Repo,
-    lab: Lab,
-}
-
-impl Shop {
-    fn new(agent: &'static str, place: Place) -> Result<Self, String> {
-        let kind = match place {
-            Place::Container => Kind::Docker(agents::image()?),
-            _ => components::host_sandbox().map(|()| Kind::Host)?,
-        };
-        let (programs, lab, tls) = (agents::programs()?, Lab::new(), Tls::new());
-        std::fs::write(lab.path("authority.pem"), &tls.authority_pem).unwrap();
-        let hub = lab.machine("hub");
-        hub.configure(PRICES);
-        hub.start_hub();
-        Ok(Self { agent, place, kind, programs, tls, repo: Repo::new(&hub, "repo"), hub, lab })
-    }
-
-    fn key_name(&self) -> &'static str {
-        if self.agent == "claude" { "ANTHROPIC_API_KEY" } else { "CODEX_API_KEY" }
-    }
-
-    /// With one slot. Its `PATH` has no agent but the tests' own, and its user's login is the dummy key.
-    fn node(&self, name: &str) -> Machine {
-        let mut node = self.lab.joined(&self.hub, name);
-        node.configure(&format!(
-            "extra_ca = [{:?}]\ntoolchains = [{:?}]",
-            self.lab.path("authority.pem"),
-            self.programs
-        ));
-        node = node.with_env("PATH", &format!("{}:/usr/bin:/bin", self.programs.display()));
-        if self.place == Place::PlainHost {
-            node.shell("mkdir .claude .codex");
-            let settings = json!({"permissions": {"allow": ["Bash"]}, "env": {"ANTHROPIC_API_KEY": KEY}});
-            std::fs::write(node.user_home.join(".claude/settings.json"), settings.to_string()).unwrap();
-        }
-        self.start(&node, name);
-        node
-    }
-
-    fn start(&self, node: &Machine, name: &str) {
-        node.start_node(&[&self.kind.flags()[..], &["--slots", "1", "--allow-host", "@admins"]].concat());
-        self.hub.await_node(name, "ready");
-    }
-
-    /// A sandbox gets its key from the hub, and speaks TLS.
-    fn model(&self, script: impl Fn(&Asked) -> Reply + Send + Sync + 'static) -> Model {
-        if self.place == Place::PlainHost {
-            return Model::start(script);
-        }
-        let model = Model::start_at("127.0.0.2", Some(&self.tls), script);
-        let host = model.url.trim_start_matches("https://");
-        self.hub.muster_with_input(&["secret", "set", self.key_name(), "--host", host], KEY).exits(0);
-        model
-    }
-
-    fn arguments(&self, endpoint: &str, flags: &[&str], prompt: &str) -> Vec<String> {
-        let mut all = vec!["run", "--agent", self.agent, "--model", MODEL, "--endpoint", endpoint];
-        // Nothing else would keep an unconfined agent from the internet.
-        let refuser = http::serve(None, |_, out| http::respond(out, "403 Forbidden", &[], b""));
-        let proxies =
-            ["HTTPS_PROXY", "HTTP_PROXY"].map(|name| format!("--env={name}=http://127.0.0.1:{refuser}"));
-        if self.place == Place::PlainHost {
-            all.extend(["--isolation", "host", "--env=NO_PROXY=127.0.0.2", &proxies[0], &proxies[1]]);
-        }
-        [&all[..], flags, &[prompt]].concat().into_iter().map(str::to_owned).collect()
-    }
-
-    #[track_caller]
-    fn run(&self, model: &Model, flags: &[&str], prompt: &str) -> lab::Ran {
-        let arguments = self.arguments(&model.url, flags, prompt);
-        self.repo.muster(&arguments.iter().map(String::as_str).collect::<Vec<_>>())
-    }
-
-    #[track_caller]
-    fn detach(&self, model: &Model, flags: &[&str], prompt: &str) -> String {
-        self.run(model, &[flags, &["--detach"]].concat(), prompt).exits(0).stdout.trim().to_owned()
-    }
-
-    fn latest_job(&self) -> Value {
-        self.hub.json(&["show", text(&self.hub.json(&["jobs"])[0]["id"])])
-    }
-}
-
-/// Runs the last prompt as a command, and then says that it is done.
-fn obey(asked: &Asked) -> Reply {
-    match asked.results.is_empty() {
-        true => Reply::run(asked.prompts.last().unwrap().lines().last().unwrap()),
-        false => Reply::say("All done."),
-    }
-}
-
-#[track_caller]
-fn assert_paid_for(job: &Value, answers: u64) {
-    let usage = &job["usage"];
-    assert_eq!(
-        (&usage["input_tokens"], &usage["output_tokens"], &usage["cost_usd"]),
-        (&json!(answers * TOKENS.all_input()), &json!(answers * TOKENS.output), &json!(answers as f64)),
-        "{job}"
-    );
-}
-
-fn carries_key(model: &Model) -> bool {
-    let requests: Vec<_> = model.requests().into_iter().filter(|request| request.method == "POST").collect();
-    !requests.is_empty()
-        && requests.iter().all(|request| request.headers.iter().any(|(_, value)| value.ends_with(KEY)))
-}
 
 fn edits_a_repository_and_its_usage_is_recorded(shop: Shop) {
     let (node, model) = (shop.node("worker"), shop.model(obey));

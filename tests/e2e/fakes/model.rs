@@ -1,4 +1,4 @@
-//! A scripted model on loopback that speaks Anthropic's messages and OpenAI's responses.
+//! A scripted model on loopback that speaks Anthropic's messages, and OpenAI's responses and chat completions.
 
 use crate::fakes::http::{self, Request, Stream, Tls};
 use muster_common::agent::usage::Tokens;
@@ -20,6 +20,8 @@ pub(crate) struct Asked {
     pub results: Vec<String>,
     /// The names of the tools that the agent offers.
     pub tools: Vec<String>,
+    /// The request's body.
+    pub whole: String,
 }
 
 pub(crate) enum Reply {
@@ -77,6 +79,7 @@ impl Model {
             let events = match (request.method.as_str(), request.path()) {
                 ("POST", "/v1/messages") => messages,
                 ("POST", "/v1/responses") => responses,
+                ("POST", "/v1/chat/completions") => completions,
                 _ => return http::respond(stream, "404 Not Found", &[], b""),
             };
             let mut asked = read(&serde_json::from_slice(&request.body).unwrap());
@@ -117,17 +120,23 @@ impl Model {
 }
 
 fn read(body: &Value) -> Asked {
-    let mut asked = Asked { model: body["model"].as_str().unwrap().to_owned(), ..Asked::default() };
+    let mut asked = Asked {
+        model: body["model"].as_str().unwrap().to_owned(),
+        whole: body.to_string(),
+        ..Asked::default()
+    };
     asked.tools = body["tools"]
         .as_array()
         .into_iter()
         .flatten()
-        .filter_map(|tool| Some(tool["name"].as_str()?.to_owned()))
+        .filter_map(|tool| Some(tool["name"].as_str().or(tool["function"]["name"].as_str())?.to_owned()))
         .collect();
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
     for item in body["messages"].as_array().or(body["input"].as_array()).unwrap() {
         if item["type"] == "function_call_output" {
             asked.results.push(text(&item["output"]));
+        } else if item["role"] == "tool" {
+            asked.results.push(text(&item["content"]));
         } else if item["role"] == "user" {
             let whole = [json!({"text": item["content"]})];
             for block in item["content"].as_array().map_or(&whole[..], Vec::as_slice) {
@@ -194,9 +203,15 @@ fn messages(asked: &Asked, call: Option<(&str, Value)>, text: &str, tokens: Toke
 
 fn responses(asked: &Asked, call: Option<(&str, Value)>, text: &str, tokens: Tokens) -> Vec<Value> {
     let item = match call {
-        Some((tool, input)) => json!({
-            "type": "function_call", "id": new_id("fc"), "call_id": new_id("call"), "name": tool, "arguments": input.to_string(),
-        }),
+        Some((tool, input)) => {
+            // codex has each MCP server's tools in a namespace.
+            let (namespace, tool) =
+                tool.rsplit_once("__").map_or((None, tool), |(server, tool)| (Some(server), tool));
+            json!({
+                "type": "function_call", "id": new_id("fc"), "call_id": new_id("call"),
+                "namespace": namespace, "name": tool, "arguments": input.to_string(),
+            })
+        }
         None => json!({
             "type": "message", "id": new_id("msg"), "role": "assistant", "content": [{"type": "output_text", "text": text}],
         }),
@@ -213,6 +228,18 @@ fn responses(asked: &Asked, call: Option<(&str, Value)>, text: &str, tokens: Tok
         json!({"type": "response.output_item.done", "item": item}),
         json!({"type": "response.completed", "response": {"id": id, "model": asked.model, "status": "completed", "output": [item], "usage": usage}}),
     ]
+}
+
+fn completions(asked: &Asked, call: Option<(&str, Value)>, text: &str, tokens: Tokens) -> Vec<Value> {
+    let reason = if call.is_some() { "tool_calls" } else { "stop" };
+    let call = call.map(|(tool, input)| {
+        json!([{"index": 0, "id": new_id("call"), "type": "function", "function": {"name": tool, "arguments": input.to_string()}}])
+    });
+    vec![json!({
+        "type": "chunk", "id": new_id("chat"), "model": asked.model, "object": "chat.completion.chunk",
+        "choices": [{"index": 0, "delta": {"role": "assistant", "content": text, "tool_calls": call}, "finish_reason": reason}],
+        "usage": {"prompt_tokens": tokens.all_input(), "completion_tokens": tokens.output, "total_tokens": tokens.total()},
+    })]
 }
 
 fn send(stream: &mut dyn Stream, events: Vec<Value>) {

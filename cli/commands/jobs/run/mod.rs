@@ -4,11 +4,12 @@ mod variants;
 
 use crate::checkout::source;
 use crate::client::Client;
-use crate::submit::{flags, input, jobs as submit};
+use crate::submit::{attachments, flags, input, jobs as submit};
 use crate::views::follow;
 use crate::{Context, local};
 use anyhow::Result;
 use muster_common::config::job_file::Options;
+use muster_common::job::Job;
 use muster_common::job::spec::JobSpec;
 use muster_common::require;
 use std::path::PathBuf;
@@ -57,18 +58,29 @@ impl Args {
         let prompt = input::prompt(&prompt, !given.agent.is_empty() || file.is_some())?;
         let file = file.as_deref().map(input::job_file).transpose()?;
         let options = Options { prompt, ..given }.over(file.unwrap_or_default());
-        // Mistakes are found before any daemon is started.
-        let mut specs = options.specs()?;
-        let (client, warning) = resolve_source(&context, &options, &mut specs).await?;
-
-        let interrupts = follow::interrupts()?;
-        let jobs = submit::all(&client, specs, &options).await?;
-        warning.given().await;
+        let (client, jobs, interrupts) = submit(&context, &options, follow::interrupts).await?;
         match <[_; 1]>::try_from(jobs) {
             Ok([job]) => follow::submitted(&context, &client, job, follow_flags, interrupts).await,
             Err(jobs) => variants::submitted(&context, &client, jobs, follow_flags.detach, interrupts).await,
         }
     }
+}
+
+/// `at_last` runs just before the jobs are sent.
+pub(crate) async fn submit<T>(
+    context: &Context,
+    options: &Options,
+    at_last: impl FnOnce() -> Result<T>,
+) -> Result<(Client, Vec<Job>, T)> {
+    // Mistakes are found before any daemon is started.
+    let (mut specs, files) = (options.specs()?, attachments::find(&options.attach)?);
+    let (client, warning) = resolve_source(context, options, &mut specs).await?;
+    let files = attachments::send(&client, files).await?;
+    specs.iter_mut().for_each(|spec| spec.attachments.clone_from(&files));
+    let made = at_last()?;
+    let jobs = submit::all(&client, specs, options).await?;
+    warning.given().await;
+    Ok((client, jobs, made))
 }
 
 /// Tells each job where it starts, and returns the connection to the hub that now has that.

@@ -3,6 +3,7 @@
 use super::template::placeholders;
 use super::{Agent, Endpoint};
 use crate::agent::conversation::is_name;
+use crate::agent::dialogue::Protocol;
 use crate::agent::events::Format;
 use crate::base::text::{one_line, quoted};
 use crate::base::wire::{check_word, unknown_word};
@@ -103,7 +104,11 @@ fn read(name: &str, table: &Value, base: Option<&Agent>) -> Result<Agent, Error>
             (old, new) => *old = new,
         }
     }
-    let agent = Agent { name: name.to_owned(), ..from_json(merged)? };
+    let mut agent = Agent { name: name.to_owned(), ..from_json(merged)? };
+    if agent.protocol == Some(Protocol::Acp) {
+        agent.events = Format::Acp;
+        (agent.prompt_arguments, agent.resume_arguments, agent.context_arguments) = Default::default();
+    }
     check(&agent)?;
     Ok(agent)
 }
@@ -121,6 +126,10 @@ fn read_value(key: &str, value: &Value) -> Result<Value, Error> {
     let mut value = value.clone();
     match (key, &mut value) {
         ("events", Value::String(format)) => check_word(format, Format::VARIANTS, "format of events")?,
+        ("protocol", Value::String(word)) if word == "none" => value = Value::Null,
+        ("protocol", Value::String(word)) => {
+            check_word(word, &[Protocol::VARIANTS, &["none"]].concat(), "protocol")?
+        }
         ("keys", Value::Array(keys)) => {
             for key in keys {
                 if key.is_string() {
@@ -140,7 +149,8 @@ fn check(agent: &Agent) -> Result<(), Error> {
     require!(!agent.program.is_empty(), "`program` is missing; name the program to start");
     const ENDPOINT: &[&str] = &["endpoint", "endpoint_v1"];
     const CONVERSATION: &[&str] = &["session", "session_start", "path_slug", "path_sha256"];
-    let texts: [(&str, Vec<&String>, &[&str]); 13] = [
+    let texts: [(&str, Vec<&String>, &[&str]); 14] = [
+        ("context_arguments", agent.context_arguments.iter().collect(), &["context"]),
         ("arguments", agent.arguments.iter().collect(), &[]),
         ("sandbox_arguments", agent.sandbox_arguments.iter().collect(), &[]),
         ("host_arguments", agent.host_arguments.iter().flatten().collect(), &[]),

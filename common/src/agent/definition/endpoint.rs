@@ -13,12 +13,17 @@ pub struct Endpoint {
 
 impl Endpoint {
     /// Its host and port.
+    /// Without a last slash.
+    pub fn url(&self) -> &str {
+        &self.url
+    }
+
     pub fn rule(&self) -> &Rule {
         &self.rule
     }
 
     /// The same server as a sandbox reaches it, where `localhost` is the sandbox itself.
-    pub(super) fn in_sandbox(self) -> Result<Self, Error> {
+    pub fn in_sandbox(self) -> Result<Self, Error> {
         let (scheme, rest) = self.url.split_once("://").unwrap_or_default();
         let Some(rest) = ["localhost", "127.0.0.1", "[::1]"].iter().find_map(|host| after_host(rest, host))
         else {

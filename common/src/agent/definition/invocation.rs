@@ -43,6 +43,8 @@ pub struct Ask<'a> {
     pub state_folder: Option<&'a Path>,
     /// The name of the variable that will hold a key.
     pub key: Option<&'a str>,
+    /// The folder for `context_arguments`, as the agent will see it.
+    pub context: Option<&'a str>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -75,6 +77,7 @@ impl Agent {
             ("endpoint_v1", &versioned),
             ("key", ask.key.unwrap_or_default()),
             ("session", ask.session.unwrap_or_default()),
+            ("context", ask.context.unwrap_or_default()),
             ("prompt", &prompt),
         ];
 
@@ -85,6 +88,7 @@ impl Agent {
             (endpoint.is_some(), &self.endpoint_arguments),
             (endpoint.is_some() && ask.key.is_some(), &self.key_arguments),
             (ask.session.is_some(), &self.resume_arguments),
+            (ask.context.is_some(), &self.context_arguments),
             (true, &self.prompt_arguments),
         ];
         let arguments = arguments.into_iter().filter(|(applies, _)| *applies).flat_map(|(_, list)| list);
@@ -126,6 +130,7 @@ impl Agent {
             &self.endpoint_arguments,
             &self.key_arguments,
             &self.resume_arguments,
+            &self.context_arguments,
             &self.prompt_arguments,
         ];
         let variables =

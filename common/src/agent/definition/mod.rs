@@ -1,5 +1,6 @@
 //! What Muster knows about one agent program.
 
+mod briefing;
 mod catalogue;
 mod endpoint;
 mod invocation;
@@ -7,11 +8,13 @@ pub(super) mod template;
 #[cfg(test)]
 mod tests;
 
+pub use briefing::{BRIEF_FILE, Briefing, SERVERS_FILE, SKILLS_FOLDER, TOOL_FILE};
 pub use catalogue::Agents;
 pub use endpoint::Endpoint;
 pub use invocation::{Ask, Invocation, model_name};
 
 use super::events::Format;
+use crate::agent::dialogue::Protocol;
 use crate::network::Rule;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -35,6 +38,8 @@ pub struct Agent {
     pub key_arguments: Vec<String>,
     /// With `{session}`.
     pub resume_arguments: Vec<String>,
+    /// With `{context}`, the folder that has its brief, its skills and the list of its MCP servers.
+    pub context_arguments: Vec<String>,
     /// Unless these hold `{prompt}`, the prompt goes to standard input.
     pub prompt_arguments: Vec<String>,
 
@@ -63,6 +68,10 @@ pub struct Agent {
     /// eight characters as `{session_start}`, and the working path as `{path_slug}` or `{path_sha256}`.
     pub conversation: Vec<String>,
     pub events: Format,
+    /// How Muster talks to it while it runs. Without one, a message stops and resumes it.
+    pub protocol: Option<Protocol>,
+    /// Whether the brief goes before the prompt, where no protocol carries it.
+    pub brief_in_prompt: bool,
 }
 
 /// A variable from which the agent takes its key.
@@ -102,7 +111,7 @@ impl Agent {
 
     /// Whether it can go on with a conversation in the state folder where it began.
     pub fn can_resume(&self) -> bool {
-        !self.resume_arguments.is_empty()
+        !self.resume_arguments.is_empty() || self.protocol == Some(Protocol::Acp)
     }
 
     /// Whether it can go on with a conversation in another job.

@@ -40,7 +40,9 @@ impl State {
                     self.subagents.remove(text(&event["task_id"])) && event["status"] != "completed";
                 Vec::from_iter(is_cut_off.then(|| super::subagent_cut_off(text(&event["summary"]))))
             }
-            "system" | "tool_progress" | "tool_use_summary" => Vec::new(),
+            "system" | "tool_progress" | "tool_use_summary" | "command_lifecycle" | "control_response" => {
+                Vec::new()
+            }
             "stream_event" => self.stream(event).into_iter().collect(),
             "assistant" => assistant(event),
             "user" => items(&event["message"]["content"])
@@ -163,5 +165,7 @@ fn result(event: &Value) -> Vec<Event> {
     let denials = items(&event["permission_denials"]).map(|denial| {
         super::tool_denied(&format!("the tool {}", denial["tool_name"].as_str().unwrap_or_default()))
     });
-    run.into_iter().chain(denials).chain([end]).collect()
+    // A message has interrupted the turn, and makes the next.
+    let end = Some(end).filter(|_| !self::text(&event["terminal_reason"]).starts_with("aborted_"));
+    run.into_iter().chain(denials).chain(end).collect()
 }

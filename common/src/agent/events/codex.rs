@@ -65,7 +65,7 @@ fn read(event: &Value) -> Option<Vec<Event>> {
     })
 }
 
-fn started(item: &Value) -> Option<Event> {
+pub(super) fn started(item: &Value) -> Option<Event> {
     match text(&item["type"]) {
         "command_execution" => Some(tool_call("shell", item)),
         "mcp_tool_call" => Some(tool_call(text(&item["tool"]), &item["arguments"])),
@@ -73,7 +73,7 @@ fn started(item: &Value) -> Option<Event> {
     }
 }
 
-fn completed(item: &Value) -> Option<Vec<Event>> {
+pub(super) fn completed(item: &Value) -> Option<Vec<Event>> {
     let is_error = matches!(text(&item["status"]), "failed" | "declined");
     Some(match text(&item["type"]) {
         "agent_message" => said(Event::Message, text(&item["text"])),

@@ -1,5 +1,7 @@
 //! What an agent's standard output means, in the same terms for all of them.
 
+mod acp;
+mod app_server;
 mod claude;
 mod codex;
 mod copilot;
@@ -35,6 +37,7 @@ crate::string_enum! {
         Opencode,
         Copilot,
         Cursor,
+        Acp,
     }
 }
 

@@ -18,6 +18,8 @@ pub struct Reader {
 struct Parser {
     format: Format,
     session: Option<SessionId>,
+    acp: super::acp::State,
+    app_server: super::app_server::State,
     claude: claude::State,
     codex: codex::State,
     gemini: gemini::State,
@@ -41,6 +43,7 @@ impl Reader {
         let mut events = Vec::new();
         self.lines.finish(|line| self.parser.read(line, &mut events));
         events.extend(self.parser.gemini.flush());
+        events.extend(self.parser.acp.flush());
         events
     }
 }
@@ -51,7 +54,15 @@ impl Parser {
             return;
         }
         let event: Value = serde_json::from_str(line).unwrap_or_default();
-        let places = ["/session_id", "/thread_id", "/sessionID", "/sessionId"];
+        let places = [
+            "/session_id",
+            "/thread_id",
+            "/sessionID",
+            "/sessionId",
+            "/result/thread/id",
+            "/result/sessionId",
+            "/params/sessionId",
+        ];
         let session = places.into_iter().find_map(|place| event.pointer(place)?.as_str()?.parse().ok());
         if session.is_some() && session != self.session {
             self.session = session;
@@ -60,7 +71,11 @@ impl Parser {
         let known = match self.format {
             Format::Text => None,
             Format::Claude => self.claude.read(&event),
+            Format::Codex if event.get("method").or(event.get("id")).is_some() => {
+                Some(self.app_server.read(&event))
+            }
             Format::Codex => self.codex.read(&event),
+            Format::Acp => self.acp.read(&event),
             Format::Gemini => self.gemini.read(&event, events),
             Format::Opencode => opencode::read(&event),
             Format::Copilot => copilot::read(&event),

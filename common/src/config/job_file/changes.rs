@@ -31,10 +31,10 @@ impl Options {
         #[rustfmt::skip]
         let Self {
             setup, checks, isolation, image, node, labels, cpus, memory, timeout, priority, retries, env, allow, secrets, caches,
-            fix, max_cost, max_tokens, stall, publish, base, allow_unpushed, agent, model, endpoint, workdir, services,
-            artifacts, tools,
+            fix, max_cost, max_tokens, stall, publish, base, allow_unpushed, agent, model, endpoint, workdir, services, artifacts, tools,
+            review, answer_timeout,
             // None of these can change.
-            steps: _, command: _, prompt: _, variants: _, no_defaults: _, queue: _, repo: _, r#ref: _, dirty: _, include: _,
+            attach: _, steps: _, command: _, prompt: _, variants: _, no_defaults: _, queue: _, repo: _, r#ref: _, dirty: _, include: _,
             omit: _, with: _, no_repo: _, after: _, written_at: _, agents_at: _,
         } = self;
         require!(agent.len() <= 1, [agent], "give {agent} once");
@@ -44,12 +44,16 @@ impl Options {
             [agent, model, endpoint],
             "{agent}, {model} and {endpoint} are for an agent, and the job has none"
         );
-        for task in spec.steps.iter_mut().filter_map(|step| step.agent.as_mut()) {
+        for step in &mut spec.steps {
+            let Some(task) = &mut step.agent else { continue };
+            task.endpoint = endpoint.clone().or(task.endpoint.take());
+            if step.kind == StepKind::Review {
+                continue;
+            }
             if let Some(other) = agent.first().filter(|name| **name != task.name) {
                 (task.name, task.model) = (other.clone(), None);
             }
             task.model = model.as_ref().and_then(|model| model.of(&task.name)).or(task.model.take());
-            task.endpoint = endpoint.clone().or(task.endpoint.take());
         }
 
         let is_work = |kind| matches!(kind, StepKind::Agent | StepKind::Command);
@@ -57,12 +61,14 @@ impl Options {
         for step in spec.steps.iter_mut().filter(|step| is_work(step.kind)) {
             step.workdir.clone_from(&workdir);
         }
-        for mut steps in [setup, checks] {
+        let review =
+            Vec::from_iter(review.map(|name| super::specs::reviewer(&name, model.as_ref(), &spec.steps)));
+        for mut steps in [setup, checks, review] {
             steps.iter_mut().for_each(|step| step.workdir.clone_from(&workdir));
             spec.steps.retain(|old| steps.first().is_none_or(|new| new.kind != old.kind));
             spec.steps.extend(steps);
         }
-        spec.steps.sort_by_key(|step| (step.kind != StepKind::Setup, step.kind == StepKind::Check));
+        spec.steps.sort_by_key(|step| step.kind.phase());
 
         spec.env.retain(|name, _| !secrets.iter().any(|secret| secret.as_str() == name));
         spec.secrets.retain(|secret| !env.contains_key(secret.as_str()));
@@ -97,6 +103,7 @@ impl Options {
             memory_bytes: memory.or(spec.memory_bytes),
             timeout_ms: timeout.map(milliseconds).or(spec.timeout_ms),
             stall_ms: stall.map(milliseconds).or(spec.stall_ms),
+            answer_timeout_ms: answer_timeout.map(milliseconds).or(spec.answer_timeout_ms),
             priority: priority.unwrap_or(spec.priority),
             retries: retries.unwrap_or(spec.retries),
             fix: fix.or(spec.fix),

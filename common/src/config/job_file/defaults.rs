@@ -103,11 +103,11 @@ impl RepositoryDefaults {
         note("services", spec.add_services(&defaults.services));
         note("setup", put_first(&mut spec.steps, 0, &defaults.setup));
         if spec.has(StepKind::Agent) || spec.has(StepKind::Check) || spec.publish.is_some() {
-            let first_check = spec.steps.partition_point(|step| step.kind != StepKind::Check);
+            let first_check = spec.steps.partition_point(|step| step.kind.phase() < StepKind::Check.phase());
             note("checks", put_first(&mut spec.steps, first_check, &defaults.checks));
         }
         if spec.has(StepKind::Agent) {
-            let fixes = defaults.fix.filter(|_| spec.has(StepKind::Check));
+            let fixes = defaults.fix.filter(|_| spec.has(StepKind::Check) || spec.has(StepKind::Review));
             note("fix", fill(&mut spec.fix, fixes));
             note("max_cost", fill(&mut spec.max_cost, defaults.max_cost));
             note("max_tokens", fill(&mut spec.max_tokens, defaults.max_tokens));

@@ -156,7 +156,13 @@ keys! {
         model: Option<Model> = OneOrTable(read::model), "NAME";
         /// Use this model server, as in http://models.example.com:11434
         endpoint: Option<String> = One(read::endpoint), "URL";
-        /// Give the output of a failed check back to the agent, up to N times
+        /// Give the agent this image or file with its prompt
+        attach: Vec<String> = List(some_text), "FILE";
+        /// Have this agent review the change once the checks pass. With variants, only the best is published
+        review: Option<String> = One(some_text), "AGENT";
+        /// How long a question of the agent's waits for an answer [default: 12h]
+        answer_timeout: Option<Duration> = One(values::duration), "DURATION";
+        /// Give the output of a failed check, or a reviewer's findings, back to the agent, up to N times
         fix: Option<u32> = One(|text| whole_number(text, 0..=MAX_FIXES)), "N";
         /// Stop the job once it has cost this much, and keep its work
         max_cost: Option<Money> = One(values::cost), "DOLLARS";
@@ -225,7 +231,8 @@ impl Key {
     /// Whether `continue` and `retry` take it. They keep the earlier job's work and its source.
     pub fn can_change(&self) -> bool {
         self.heading != Some("Source")
-            && !["steps", "command", "prompt", "variants", "no_defaults", "queue"].contains(&self.name)
+            && !["steps", "command", "prompt", "variants", "no_defaults", "queue", "attach"]
+                .contains(&self.name)
     }
 
     pub fn has_flag(&self) -> bool {

@@ -54,7 +54,19 @@ impl Options {
                 file.take(key, &Self::default());
             }
         };
-        let for_agents = ["steps", "agent", "prompt", "model", "endpoint", "fix", "max_cost", "max_tokens"];
+        let for_agents = [
+            "steps",
+            "agent",
+            "prompt",
+            "model",
+            "endpoint",
+            "fix",
+            "max_cost",
+            "max_tokens",
+            "attach",
+            "review",
+            "answer_timeout",
+        ];
         unset(!self.command.is_empty(), &for_agents);
         unset(!self.agent.is_empty() || self.prompt.is_some(), &["command"]);
         unset(

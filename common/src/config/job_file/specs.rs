@@ -41,13 +41,18 @@ impl Options {
         let Self {
             setup, checks, isolation, image, node, labels, cpus, memory, timeout, priority, retries, env, allow, secrets,
             caches, fix, max_cost, max_tokens, stall, no_defaults, publish, base, allow_unpushed, workdir, services, artifacts, tools,
+            answer_timeout,
             // These make the work, and the number of jobs.
-            steps: _, command: _, agent: _, prompt: _, model: _, endpoint: _, variants: _,
+            review: _, steps: _, command: _, agent: _, prompt: _, model: _, endpoint: _, variants: _,
             // These are for whoever submits the job.
-            queue: _, repo: _, r#ref: _, dirty: _, include: _, omit: _, with: _, no_repo: _, after: _, written_at: _, agents_at: _,
+            attach: _, queue: _, repo: _, r#ref: _, dirty: _, include: _, omit: _, with: _, no_repo: _, after: _, written_at: _, agents_at: _,
         } = self.clone();
+        let review =
+            Vec::from_iter(self.review.iter().map(|name| reviewer(name, self.model.as_ref(), &work)));
         JobSpec {
-            steps: [setup, work, checks]
+            attachments: Vec::new(),
+            answer_timeout_ms: answer_timeout.map(milliseconds),
+            steps: [setup, work, checks, review]
                 .into_iter()
                 .flatten()
                 .map(|step| Step { workdir: workdir.clone(), ..step })
@@ -161,6 +166,9 @@ impl Options {
             ("fix", self.fix.is_some_and(|fix| fix > 0)),
             ("max_cost", self.max_cost.is_some()),
             ("max_tokens", self.max_tokens.is_some()),
+            ("attach", !self.attach.is_empty()),
+            ("review", self.review.is_some()),
+            ("answer_timeout", self.answer_timeout.is_some()),
         ];
         if let Some(key) =
             first_given(&for_agents).filter(|_| self.agent.is_empty() && self.agent_steps() == 0)
@@ -238,6 +246,15 @@ impl Options {
             None => keys.first().into_iter().fold(fault, |fault, key| fault.in_field(*key)),
         }
     }
+}
+
+/// It has the author's endpoint, and the author's model if it is the same agent and no other is named for it.
+pub(super) fn reviewer(name: &str, model: Option<&super::Model>, work: &[Step]) -> Step {
+    let author = work.iter().rfind(|step| step.kind == StepKind::Agent).and_then(|step| step.agent.as_ref());
+    let own =
+        model.filter(|model| matches!(model, super::Model::ByAgent(_))).and_then(|model| model.of(name));
+    let model = own.or_else(|| author.filter(|author| author.name == name)?.model.clone());
+    Step::review(name.to_owned(), model, author.and_then(|author| author.endpoint.clone()))
 }
 
 fn first_given(keys: &[(&'static str, bool)]) -> Option<&'static str> {

@@ -92,6 +92,12 @@ pub struct Receipt {
     /// Whether a tree got what the same setup left on the same commit in an earlier job, in place of its own.
     #[serde(default)]
     pub skipped_setup: bool,
+    /// Those that reached the agent, in order.
+    #[serde(default)]
+    pub messages: Vec<crate::job::message::Quote>,
+    /// The reviewer's latest.
+    #[serde(default)]
+    pub review: Option<crate::job::review::Review>,
     pub log: LogDigest,
     pub finished_at: Timestamp,
 }

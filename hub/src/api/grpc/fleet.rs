@@ -37,6 +37,7 @@ service!(node_link_server::NodeLink, |hub, node| {
     type FetchSourceStream = PackChunk;
     type FetchLfsStream = LfsChunk;
     type FetchConversationStream = ConversationChunk;
+    type FetchAttachmentStream = AttachmentChunk;
     fn link(messages: Streaming<NodeMessage>) -> Outgoing<HubMessage> = outgoing(hub.links.link(node, incoming(messages)).await?);
     fn fetch_source(request: FetchSourceRequest) -> Outgoing<PackChunk> = outgoing(hub.links.fetch_source(node, request).await?);
     fn fetch_lfs(request: LfsRequest) -> Outgoing<LfsChunk> = outgoing(hub.links.fetch_lfs(node, request).await?);
@@ -53,6 +54,8 @@ service!(node_link_server::NodeLink, |hub, node| {
         done(hub.links.put_artifacts(node, incoming(messages)).await?);
     fn fetch_conversation(attempt: Attempt) -> Outgoing<ConversationChunk> =
         outgoing(hub.links.fetch_conversation(node, attempt).await?);
+    fn fetch_attachment(request: FetchAttachmentRequest) -> Outgoing<AttachmentChunk> =
+        outgoing(hub.links.fetch_attachment(node, request).await?);
     fn renew_lease(attempt: Attempt) -> RenewLeaseResponse = done(hub.links.renew_lease(node, attempt).await?);
     fn put_checkpoint(messages: Streaming<PutCheckpointRequest>) -> PutCheckpointResponse =
         done(hub.links.put_checkpoint(node, incoming(messages)).await?);

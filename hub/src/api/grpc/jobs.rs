@@ -24,6 +24,8 @@ service!(jobs_server::Jobs, |hub, caller| {
     };
     fn retry(request: RetryRequest) -> Job = hub.submitter.retry(caller, request).await?.into();
     fn r#continue(request: ContinueRequest) -> Job = hub.submitter.continue_job(caller, request).await?.into();
+    fn say(request: SayRequest) -> SayResponse = hub.messages.say(caller, request).await?;
+    fn answer(request: SayRequest) -> SayResponse = hub.messages.answer(caller, request).await?;
     fn cancel(job: JobRequest) -> Job = hub.jobs.cancel(caller, &job.id).await?.into();
     fn remove(job: JobRequest) -> Removal = hub.retention.remove_job(caller, &job.id).await?;
     fn get(job: JobRequest) -> Job = hub.jobs.get(caller, &job.id).await?.into();
@@ -45,6 +47,13 @@ service!(jobs_server::Jobs, |hub, caller| {
     fn allow_egress(request: AllowEgressRequest) -> Egress = hub.jobs.allow_egress(caller, request).await?;
     fn get_receipt(job: JobRequest) -> Receipt = Receipt { json: hub.jobs.receipt(caller, &job.id).await? };
     fn get_usage(request: GetUsageRequest) -> UsageReport = hub.jobs.usage(caller, request).await?;
+});
+
+service!(agent_context_server::AgentContext, |hub, caller| {
+    fn upload(chunks: Streaming<AttachmentChunk>) -> Attachment = hub.context.upload(caller, incoming(chunks)).await?;
+    fn list(_: ListContextRequest) -> ListContextResponse = ListContextResponse { items: hub.context.list(caller).await? };
+    fn set(item: ContextItem) -> ContextItem = hub.context.set(caller, item).await?;
+    fn remove(item: ContextItem) -> RemoveContextResponse = done(hub.context.remove(caller, item).await?);
 });
 
 service!(publishing_server::Publishing, |hub, caller| {

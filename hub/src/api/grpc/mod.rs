@@ -101,6 +101,7 @@ pub(crate) async fn serve(hub: Arc<Hub>, listener: TcpListener) -> anyhow::Resul
     let (reporter, health) = tonic_health::server::health_reporter();
     for name in [
         "Access",
+        "AgentContext",
         "ApiTokens",
         "Audit",
         "Console",
@@ -128,6 +129,7 @@ pub(crate) async fn serve(hub: Arc<Hub>, listener: TcpListener) -> anyhow::Resul
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?)
         .add_service(proto::access_server::AccessServer::new(grpc.clone()))
+        .add_service(proto::agent_context_server::AgentContextServer::new(grpc.clone()))
         .add_service(proto::api_tokens_server::ApiTokensServer::new(grpc.clone()))
         .add_service(proto::audit_server::AuditServer::new(grpc.clone()))
         .add_service(proto::console_server::ConsoleServer::new(grpc.clone()))

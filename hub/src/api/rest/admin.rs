@@ -15,9 +15,77 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use std::time::Duration;
 
+#[derive(Deserialize, JsonSchema)]
+struct WhichContext {
+    /// A repository's id. Without it, the item is the whole fleet's
+    repository: Option<String>,
+    kind: muster_common::agent::context::Kind,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct NewContext {
+    /// A repository's id. Without it, the item is the whole fleet's
+    repository: Option<String>,
+    kind: muster_common::agent::context::Kind,
+    /// Of instructions
+    text: Option<String>,
+    /// Of a remote server
+    url: Option<String>,
+    /// The name of the secret that is its bearer token
+    secret: Option<String>,
+    /// Of a server that runs beside the agent
+    #[serde(default)]
+    command: Vec<String>,
+}
+
 pub(super) fn routes() -> Vec<Route> {
     vec![
         Route::new("GET /audit", "list_audit", Admin, "Read the audit log, newest first", audit),
+        Route::new(
+            "GET /context",
+            "list_context",
+            Viewer,
+            "List the instructions, skills and MCP servers of agents",
+            async |call: Call, _: Nothing| {
+                reply::array(&call.hub.context.list(&call.caller).await?, json::ContextItem::of)
+            },
+        ),
+        Route::new(
+            "PUT /context/{name}",
+            "set_context",
+            Admin,
+            "Store instructions or an MCP server",
+            async |call: Call, given: NewContext| {
+                let NewContext { repository, kind, text, url, secret, command } = given;
+                let (kind, text) = (kind.to_string(), text.unwrap_or_default());
+                let item = proto::ContextItem {
+                    repository,
+                    kind,
+                    name: call.id,
+                    text,
+                    files: Vec::new(),
+                    url,
+                    secret,
+                    command,
+                };
+                reply::json(json::ContextItem::of(&call.hub.context.set(&call.caller, item).await?))
+            },
+        ),
+        Route::new(
+            "DELETE /context/{name}",
+            "remove_context",
+            Admin,
+            "Remove one",
+            async |call: Call, WhichContext { repository, kind }| {
+                let item = proto::ContextItem {
+                    repository,
+                    kind: kind.to_string(),
+                    name: call.id,
+                    ..Default::default()
+                };
+                reply::done(call.hub.context.remove(&call.caller, item).await?)
+            },
+        ),
         Route::new("GET /users", "list_users", Admin, "List the people", async |call: Call, _: Nothing| {
             reply::array(&call.hub.membership.list_users(&call.caller).await?, json::User::of)
         }),

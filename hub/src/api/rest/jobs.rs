@@ -89,6 +89,31 @@ pub(super) fn routes() -> Vec<Route> {
             "Cancel it",
             async |call: Call, _: Nothing| job(call.hub.jobs.cancel(&call.caller, &call.id).await?),
         ),
+        Route::new(
+            "POST /jobs/{id}/say",
+            "say_to_job",
+            Submitter,
+            "Give its agent a message; the answer is the job that has it",
+            async |call: Call, Said { text, now }| {
+                let request = proto::SayRequest { id: call.id, text, now, request_key: call.request_key };
+                job(wire::required(call.hub.messages.say(&call.caller, request).await?.job, "job")?
+                    .try_into()?)
+            },
+        )
+        .with_key(),
+        Route::new(
+            "POST /jobs/{id}/answer",
+            "answer_job",
+            Submitter,
+            "Answer its question",
+            async |call: Call, Answered { text }| {
+                let request =
+                    proto::SayRequest { id: call.id, text, now: false, request_key: call.request_key };
+                job(wire::required(call.hub.messages.answer(&call.caller, request).await?.job, "job")?
+                    .try_into()?)
+            },
+        )
+        .with_key(),
         Route::new("POST /jobs/{id}/retry", "retry_job", Submitter, "Submit a new job like it", retry)
             .with_key(),
         Route::new(
@@ -114,6 +139,20 @@ pub(super) fn routes() -> Vec<Route> {
             approve,
         ),
     ]
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct Said {
+    text: String,
+    /// Interrupt what the agent is doing
+    #[serde(default)]
+    now: bool,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct Answered {
+    /// Any words, a choice, or the number of one. `allow` grants a host that was asked for
+    text: String,
 }
 
 fn job(job: Job) -> Result<Reply<json::Job>> {

@@ -90,12 +90,18 @@ impl JobStore {
                  ON CONFLICT (name) DO UPDATE SET record = excluded.record");
             statements.push(upsert.text(name).text(serde_json::to_string(record)?));
         }
+        let late = Vec::from_iter(jobs.iter().filter(|record| record.has_late_messages()));
+        let insert = "INSERT INTO late_messages (job) VALUES ($1) ON CONFLICT DO NOTHING";
+        statements.extend(late.iter().map(|record| sql(insert).text(&record.job.id)));
         let own = statements.len();
         for record in jobs {
             statements.extend((self.hook.statement)(record)?);
         }
         let has_hooked = statements.len() > own;
         self.events.write(statements, pending_events).await?;
+        if !late.is_empty() {
+            self.late_messages_written.notify_one();
+        }
         if has_hooked {
             self.hook.written.notify_one();
         }

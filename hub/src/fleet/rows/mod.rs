@@ -32,6 +32,8 @@ pub(crate) struct JobStore {
     db: Db,
     events: EventLog,
     hook: SaveHook,
+    /// It is notified once a job that has ended with messages left is on disk.
+    pub late_messages_written: Arc<tokio::sync::Notify>,
 }
 
 /// The jobs that one person may read. Every query that finds or counts jobs is a method of this.
@@ -43,7 +45,7 @@ pub(crate) struct VisibleJobs {
 
 impl JobStore {
     pub(crate) fn new(db: Db, events: EventLog, hook: SaveHook) -> Self {
-        Self { db, events, hook }
+        Self { db, events, hook, late_messages_written: Arc::default() }
     }
 
     pub(crate) fn visible_to(&self, reader: &Principal) -> Result<VisibleJobs, Error> {

@@ -174,6 +174,7 @@ fn attested(posture: Posture, has_agent: bool) -> Attested {
 fn submission(id: JobId, submitter: Name, spec: JobSpec) -> Submission {
     let program = |_| Program { agent: "mine".into(), name: "mine".into(), on_host: false };
     Submission {
+        brief: None,
         branch_of: id.clone(),
         merged: None,
         sealed_env: None,

@@ -8,6 +8,7 @@ use crate::background::Background;
 use crate::fleet::JobRecord;
 use crate::storage::blobs::Key;
 use crate::storage::db::StoreResult;
+use crate::storage::db::engine::sql;
 use jiff::Timestamp;
 use muster_common::base::disk::add_freed;
 use muster_common::job::JobState;
@@ -114,7 +115,17 @@ impl Sweeper<'_> {
                 });
             }
         }
+        let storage = &self.retention.storage;
+        let old =
+            sql("SELECT blob FROM uploads WHERE added_at < $1").integer(self.uploads_before.as_millisecond());
+        self.expired.extend(storage.db.all(old, |row| Ok((row.get(0)?, "attachments"))).await?);
+        let items = crate::jobs::context::all_items(storage).await?;
+        self.needed.extend(items.iter().flat_map(|item| item.files()).map(|file| file.blob.clone()));
         let freed = self.free_blobs(newest).await?;
+        storage
+            .db
+            .write(vec![sql("DELETE FROM uploads WHERE EXISTS (SELECT 1 FROM freed WHERE name = blob)")])
+            .await?;
         let packs = repositories.private_packs().await?;
         let mut kept = HashMap::<_, Vec<_>>::new();
         for pack in packs.iter().filter(|pack| !freed.contains(&Key::pack(&pack.id).0)) {

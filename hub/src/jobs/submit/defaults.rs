@@ -34,7 +34,7 @@ impl Submitter {
             }
         }
         require!(
-            spec.fix.unwrap_or(0) == 0 || spec.has(StepKind::Check),
+            spec.fix.unwrap_or(0) == 0 || spec.has(StepKind::Check) || spec.has(StepKind::Review),
             [fix, checks],
             "{fix} hands a failed check to the agent, and the job has no check; give one with {checks}"
         );

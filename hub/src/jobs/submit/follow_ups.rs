@@ -146,7 +146,7 @@ impl Submitter {
 }
 
 fn check_agent(submission: &Submission, earlier: &JobRecord) -> Result<(), Error> {
-    let (id, began) = (&earlier.job.id, earlier.grant.agents.last().map(|agent| &agent.definition.name));
+    let (id, began) = (&earlier.job.id, earlier.last_author().map(|agent| &agent.name));
     match submission.grant.agents.first().map(|agent| &agent.definition) {
         Some(agent) if Some(&agent.name) == began && agent.can_move_conversation() => Ok(()),
         Some(agent) if Some(&agent.name) == began => {

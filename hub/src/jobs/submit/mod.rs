@@ -38,6 +38,7 @@ pub(crate) struct Submitter {
     repositories: Arc<Repositories>,
     publisher: Arc<Publisher>,
     retention: Arc<Retention>,
+    context: Arc<super::AgentContext>,
     settings: Arc<Settings>,
     /// A request and its repeat take turns.
     requests: KeyedLock<JobId>,
@@ -83,6 +84,7 @@ impl Submitter {
         repositories: Arc<Repositories>,
         publisher: Arc<Publisher>,
         retention: Arc<Retention>,
+        context: Arc<super::AgentContext>,
         settings: Arc<Settings>,
     ) -> Self {
         let (requests, branches) = Default::default();
@@ -94,6 +96,7 @@ impl Submitter {
             repositories,
             publisher,
             retention,
+            context,
             settings,
             requests,
             branches,
@@ -164,6 +167,13 @@ impl Submitter {
             "checks run on the job's result commit, so they need a repository",
         )?;
 
+        require_source(
+            &spec,
+            spec.has(StepKind::Review),
+            "a review is of the job's change, so it needs a repository",
+        )?;
+        let known = retry.as_ref().map_or(&[][..], |retry| &retry.of.job.spec.attachments);
+        self.context.check_uploaded(&spec.attachments, &caller.name, known).await?;
         require_source(&spec, !spec.caches.is_empty(), "a cache belongs to a repository")?;
         require_source(&spec, spec.publish.is_some(), "a job without a repository has nothing to publish")?;
         let merged = match earlier.as_ref().zip(spec.revision.as_ref()) {
@@ -190,6 +200,7 @@ impl Submitter {
             default_limits: DefaultLimits::apply(&self.settings, &mut spec, &grant.agents),
             sealed_env: self.secrets.seal_variables(&spec)?,
             request_sha256: None,
+            brief: muster_common::job::brief::of(&spec, &grant),
             request_id: Some(caller.request.id.clone()),
             branch_of: id.clone(),
             id,

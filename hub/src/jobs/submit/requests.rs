@@ -4,7 +4,7 @@ use super::{RequestKey, Submitter};
 use crate::access::audit::{AuditTarget, valid_id, valid_list, valid_word};
 use crate::access::{Action, Actor};
 use crate::background::to_completion;
-use muster_common::base::ids::SecretName;
+use muster_common::base::ids::{JobId, SecretName};
 use muster_common::base::text::count;
 use muster_common::base::wire;
 use muster_common::config::job_file::{MAX_VARIANTS, Options};
@@ -77,6 +77,22 @@ impl Submitter {
         let target = AuditTarget::named(&key.id).with("of", valid_id(&request.id));
         let work = self.accept(caller, key, request.queue, self.retry_of(caller, &request));
         caller.audited(Action::RetryJob, target, Box::pin(work)).await
+    }
+
+    /// The job that a message becomes once the agent that it was for has gone.
+    pub(crate) async fn follow_up(
+        self: &Arc<Self>,
+        caller: &Actor,
+        id: &JobId,
+        prompt: String,
+        request_key: String,
+    ) -> Result<Job> {
+        let request =
+            ContinueRequest { id: id.to_string(), prompt, request_key, queue: true, ..Default::default() };
+        let key = RequestKey::new(caller, &request.request_key, &request);
+        let target = AuditTarget::named(&key.id).with("of", Some(id));
+        let spec = async { Ok((Box::pin(self.continuation_or_new(caller, request)).await?, None)) };
+        caller.audited(Action::ContinueJob, target, Box::pin(self.accept(caller, key, true, spec))).await
     }
 
     pub(crate) async fn continue_job(

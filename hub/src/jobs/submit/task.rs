@@ -50,6 +50,9 @@ impl Task {
                 "the hub cannot see a checkout; push the changes, or use `muster run`",
             ));
         }
+        if !options.attach.is_empty() {
+            return Err(mistake("attach", "the hub cannot see your files; use `muster run`"));
+        }
         options.specs()?;
         let reference = options.r#ref.clone();
         let start = match options.repo.as_deref().map(|given| (given, given.parse::<RepositoryId>())) {

@@ -70,6 +70,32 @@ impl NodeLinks {
         caller.stream(chunks)
     }
 
+    pub(crate) async fn fetch_attachment(
+        &self,
+        caller: &Actor,
+        request: proto::FetchAttachmentRequest,
+    ) -> Result<Items<proto::AttachmentChunk>, Error> {
+        authorize(caller, Action::RunAttempts, Resource::Hub)?;
+        let record =
+            self.assigned(&caller.name, &wire::required(request.attempt, "attempt")?.try_into()?).await?;
+        let mut files = record
+            .job
+            .spec
+            .attachments
+            .iter()
+            .chain(record.grant.context.iter().flat_map(|item| item.files()));
+        muster_common::refuse_unless!(
+            files.any(|file| file.blob == request.blob),
+            "the job has no such file"
+        );
+        let pieces = muster_common::git::transfer::pieces(
+            self.blobs.reader(&crate::storage::blobs::Key(request.blob)).await?,
+        );
+        caller.stream(pieces.map(|data| {
+            Ok(proto::AttachmentChunk { data: data.map_err(crate::storage::db::StoreError::from)? })
+        }))
+    }
+
     pub(crate) async fn link(
         self: &Arc<Self>,
         caller: &Actor,

@@ -83,6 +83,13 @@ impl ReceiptCheck<'_> {
             ),
             ("earlier attempts", receipt.earlier_attempts == self.record.checkpoints.earlier),
             ("secrets", receipt.secrets.iter().eq(granted)),
+            (
+                "messages",
+                receipt.messages.len() <= job.messages.len()
+                    && receipt.messages.iter().zip(&job.messages).all(|(quoted, sent)| {
+                        quoted.by == sent.by && quoted.sha256 == keys::sha256_hex(sent.text.as_bytes())
+                    }),
+            ),
             ("log", receipt.log.bytes == self.log_length),
         ];
         checks.into_iter().find(|(_, agrees)| !agrees).map(|(what, _)| what)

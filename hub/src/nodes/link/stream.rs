@@ -16,7 +16,7 @@ use muster_common::base::{keys, text};
 use muster_common::job::spec;
 use muster_common::{LINK_PROTOCOL, require};
 use muster_proto::v1::{self as proto, HubMessage, NodeMessage, hub_message, node_message};
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::ReceiverStream;
@@ -29,7 +29,8 @@ struct Link {
     /// The challenge that has not been answered yet.
     nonce: Option<String>,
     /// The attempts whose assignments have gone out on this stream.
-    sent: HashSet<AttemptId>,
+    /// With each, how many of its messages have.
+    sent: HashMap<AttemptId, usize>,
 }
 
 pub(crate) fn open(
@@ -38,7 +39,7 @@ pub(crate) fn open(
     incoming: Items<NodeMessage>,
 ) -> ReceiverStream<Result<HubMessage, Error>> {
     let (outgoing, messages) = mpsc::channel(4);
-    let mut link = Link { links, node, outgoing, nonce: None, sent: HashSet::new() };
+    let mut link = Link { links, node, outgoing, nonce: None, sent: HashMap::new() };
     tokio::spawn(async move {
         if let Err(status) = link.run(incoming).await {
             let _ = link.outgoing.try_send(Err(status));
@@ -184,7 +185,8 @@ impl Link {
     async fn tell(&mut self, desired: &Desired) -> Result<(), Error> {
         let attempts = desired.jobs.iter().map(|record| {
             let is_new =
-                record.assignment == AssignmentState::Assigned && !self.sent.contains(&record.attempt());
+                record.assignment == AssignmentState::Assigned && !self.sent.contains_key(&record.attempt());
+            let has_news = self.sent.get(&record.attempt()) != Some(&record.job.messages.len());
             Ok(proto::DesiredAttempt {
                 attempt: Some((&record.attempt()).into()),
                 cancel: record.cancelled_by.is_some(),
@@ -192,6 +194,7 @@ impl Link {
                 leave: record.checkpoints.is_leaving,
                 checkpoints_asked: record.checkpoints.asked,
                 halt: record.spending.halt.clone(),
+                messages: record.job.messages.iter().filter(|_| has_news).cloned().map(Into::into).collect(),
                 declined_rules: wire::strings(&record.declined_rules),
                 added_rules: wire::strings(&record.added_rules),
                 assignment: is_new.then(|| assignment(record, &self.links)).transpose()?,
@@ -201,7 +204,7 @@ impl Link {
             generation: desired.generation,
             attempts: attempts.collect::<Result<_, Error>>()?,
         };
-        self.sent = desired.jobs.iter().map(|record| record.attempt()).collect();
+        self.sent = desired.jobs.iter().map(|record| (record.attempt(), record.job.messages.len())).collect();
         self.send(hub_message::Message::Desired(message)).await
     }
 
@@ -221,6 +224,8 @@ fn assignment(record: &JobRecord, links: &NodeLinks) -> Result<proto::Assignment
     }
     Ok(proto::Assignment {
         request_id: record.request_id.clone(),
+
+        brief: record.job.brief.clone(),
         spec: Some(links.secrets.with_variables(&record.job.spec, record.sealed_env.as_ref())?.into()),
         posture: record.job.posture.map(|posture| posture.to_string()).unwrap_or_default(),
         submitter: record.job.submitter.to_string(),

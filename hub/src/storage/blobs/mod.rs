@@ -43,6 +43,10 @@ impl Key {
         Self::spread("artifacts", &random_id())
     }
 
+    pub(crate) fn new_attachment() -> Self {
+        Self::spread("attachments", &random_id())
+    }
+
     pub(crate) fn new_lfs_object() -> Self {
         Self::spread("lfs", &random_id())
     }

@@ -59,6 +59,16 @@ impl Runtime {
             .collect())
     }
 
+    /// The same on the host. On Linux it is the copy, which an upgrade leaves alone.
+    pub(crate) fn host_command(&self, helper: &str) -> Result<Vec<String>> {
+        let program = if cfg!(target_os = "linux") {
+            self.folder.join(PROGRAM)
+        } else {
+            crate::base::helper::own_program()?
+        };
+        Ok(vec![program.display().to_string(), crate::base::helper::INTERNAL.to_owned(), helper.to_owned()])
+    }
+
     /// The command that runs one of this program's helpers inside a sandbox.
     pub(crate) fn helper_command(&self, arguments: &[&str]) -> Vec<String> {
         let loader = [format!("{RUNTIME}/{LOADER}"), "--library-path".to_owned(), RUNTIME.to_owned()];

@@ -18,6 +18,7 @@ pub(crate) fn serve() -> Result<()> {
                 Some(lender) => live::collect(&worktree, lender, &request)?,
                 None => collect::run(&worktree, &request)?,
             })?,
+            Task::PrepareReview => to_value(super::review::prepare(&worktree)?)?,
             Task::FindSecrets { work, secrets } => to_value(leaks::find(&worktree, &work, &secrets)?)?,
         })
     })

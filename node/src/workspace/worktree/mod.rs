@@ -23,6 +23,7 @@ mod live;
 mod mirror;
 mod module;
 mod recycle;
+mod review;
 mod rights;
 mod setup_files;
 #[cfg(test)]
@@ -84,6 +85,7 @@ enum Task {
     CheckOut { from: Box<Worktree>, commit: CommitId, spare: Option<CommitId> },
     Salvage { remains: Box<Worktree> },
     Collect(Request),
+    PrepareReview,
     FindSecrets { work: Work, secrets: Vec<Secret> },
     Restore { warm: Warm, from: Option<Restoring> },
     Save { warm: Warm, saving: Saving },
@@ -237,6 +239,11 @@ impl Worktree {
         self.run(task).await.context("cannot search the result for secrets")
     }
 
+    /// See [`review::prepare`].
+    pub(crate) async fn prepare_review(&self) -> Result<String> {
+        self.run(Task::PrepareReview).await.context("cannot prepare the review")
+    }
+
     /// Gives a saved cache, if there is one, to a tree that has just been checked out. See [`warm::restore`].
     pub(crate) async fn restore(&self, warm: Warm, from: Option<Restoring>) -> Result<Option<Vec<String>>> {
         self.run(Task::Restore { warm, from }).await
@@ -272,7 +279,7 @@ impl Worktree {
                 read.extend(warm.other_folders().chain(saving.files.earlier.clone()));
                 write.extend([saving.of_commit.clone(), saving.files.to.clone()]);
             }
-            Task::Collect(_) | Task::FindSecrets { .. } => {}
+            Task::Collect(_) | Task::FindSecrets { .. } | Task::PrepareReview => {}
         }
         let reach = Reach { user: self.user, is_confined: self.is_confined, read, write };
         file_worker::run("worktree", reach, &(self, task)).await

@@ -113,6 +113,8 @@ impl Run {
     fn receipt(&self, evidence: Evidence, key: &PrivateKey) -> Receipt {
         let log = self.log();
         Receipt {
+            messages: Vec::new(),
+            review: None,
             artifacts: Vec::new(),
             companions: Vec::new(),
             skipped_setup: false,

@@ -37,7 +37,7 @@ function isAlike(old, fresh) {
   const purpose = (node) => {
     if (!node.matches?.("form, .popup")) return null;
     const form = node.querySelector("form") ?? node;
-    return `${form.getAttribute("action")} ${form.querySelector("[type=hidden][name=rule]")?.value}`;
+    return `${form.getAttribute("action")} ${form.querySelector("[type=hidden]:is([name=rule], [name=asked])")?.value}`;
   };
   return old.nodeName === fresh.nodeName && purpose(old) === purpose(fresh);
 }

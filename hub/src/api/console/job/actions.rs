@@ -41,6 +41,18 @@ async fn perform(session: &Session, job: &Job, action: &str, form: &Form) -> Res
     let (request_key, queue) = (form.raw("key").to_owned(), form.has("queue"));
     let shown = match action {
         "cancel" => hub.jobs.cancel(session, &id).await?,
+        "say" | "answer" => {
+            let text = form.required("text", values::any_text)?.replace("\r\n", "\n");
+            let request = proto::SayRequest { id, text, now: form.has("now"), request_key };
+            let said = match action {
+                "say" => hub.messages.say(session, request).await?,
+                _ if form.raw("asked") == super::talk::question_mark(job) => {
+                    hub.messages.answer(session, request).await?
+                }
+                _ => return Err(muster_common::Error::refused("that question is no longer open").into()),
+            };
+            return Ok(format!("/jobs/{}", said.job.unwrap_or_default().id));
+        }
         "remove" => {
             return Ok(hub.retention.remove_job(session, &id).await.map(|_| "/jobs".to_owned())?);
         }

@@ -7,6 +7,7 @@ mod details;
 mod network;
 mod notices;
 mod receipt;
+mod talk;
 mod transcript;
 
 pub(super) use actions::act;
@@ -45,7 +46,7 @@ fn tabs(job: &Job) -> impl Iterator<Item = (&'static str, &'static str)> {
     TABS.into_iter().filter(|(tab, _)| match *tab {
         "transcript" => rows::has_agent(job),
         "changes" => job.spec.source.is_some(),
-        "artifacts" => !job.spec.artifacts.is_empty(),
+        "artifacts" => !job.spec.artifacts.is_empty() || job.files().next().is_some(),
         "services" => !job.spec.services.is_empty(),
         _ => true,
     })

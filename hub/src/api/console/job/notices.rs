@@ -17,7 +17,7 @@ const MAX_NODES: usize = 8;
 const MAX_DENIALS: usize = 3;
 
 pub(super) async fn all(session: &Session, job: &Job, denials: &[Denial]) -> Result<Markup, Problem> {
-    let waits = matches!(job.state, JobState::Queued | JobState::Paused);
+    let waits = matches!(job.state, JobState::Queued | JobState::Paused) && job.question().is_none();
     Ok(html! {
         @if job.posture.map(Place::of) == Some(Place::Unconfined) {
             (notice("warn unconfined", Icon::Unlocked, html! {
@@ -26,7 +26,9 @@ pub(super) async fn all(session: &Session, job: &Job, denials: &[Denial]) -> Res
                 " the files, logins and network of its node's user, and Muster does not see its traffic."
             }))
         }
+        (super::talk::question(session, job))
         @if waits { (why_it_waits(session, job).await?) }
+        (super::talk::review(job))
         @if let Some(reason) = job.reason.as_ref().filter(|_| job.state.has_ended()) {
             @let tone = match job.state { JobState::Succeeded => "warn", JobState::Cancelled => "idle", _ => "bad" };
             (notice(tone, Icon::Alert, sentence(&capitalised(reason))))

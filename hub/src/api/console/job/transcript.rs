@@ -187,8 +187,10 @@ pub(super) async fn tab(session: &Session, job: &Job, query: &Form) -> Result<Ma
                 li.said.prompt { (Icon::People) div.prose { (prose(&task.prompt)) } }
             }
             @for entry in &transcript.entries { (entry) }
+            @if next.is_none() { (super::talk::messages(job)) }
             @if next.is_none() && !job.state.has_ended() { li.pending { (badges::mark(job.state)) "It " (muster_common::job::summary::status(job)) } }
         }
+        (super::talk::message_box(session, job, query))
         @if let Some(said) = job.progress.summary.as_ref().filter(|_| next.is_some()) {
             (view::card("The agent's last words", html! { div.body.prose { (prose(said)) } }))
         }

@@ -97,7 +97,7 @@ impl Task<'_> {
 impl Granting<'_> {
     pub(super) async fn add_agents(&mut self, spec: &JobSpec) -> Result<AgentNeeds, Error> {
         let mut tasks = Vec::new();
-        for (step, asked) in spec.tasks() {
+        for (step, asked) in spec.agents() {
             tasks.push(self.task(spec, step, asked).await?);
         }
         let plan_all = |is_confined: bool| -> Result<Vec<AgentGrant>, Error> {

@@ -48,7 +48,7 @@ impl DefaultLimits {
             spec.timeout_ms =
                 settings.agent_timeout.map(|timeout| timeout.as_millis().min(MAX_TIMEOUT_MS.into()) as u64);
         }
-        let tasks = || spec.tasks().map(|(_, task)| task);
+        let tasks = || spec.agents().map(|(_, task)| task);
         let is_confined = spec.isolation != Isolation::Host;
         let is_counted = tasks()
             .zip(agents)

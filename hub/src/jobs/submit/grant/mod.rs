@@ -1,6 +1,7 @@
 //! Settles what a job gets, from what it asks for, its repository's defaults and the ceiling.
 
 mod agents;
+mod context;
 mod limits;
 
 use crate::access::people::Principal;
@@ -57,7 +58,7 @@ pub(crate) async fn grant(
         ..Grant::default()
     };
     let agents = spec
-        .tasks()
+        .agents()
         .filter(|(_, task)| task.endpoint.is_none())
         .flat_map(|(_, task)| submitter.settings.agents.get(&task.name));
     let agent_keys = agents.flat_map(|agent| agent.keys).map(|key| key.name).collect();
@@ -97,6 +98,9 @@ pub(crate) async fn grant(
         granting.rules(setup_only).dedup();
     }
     let agent_needs = granting.add_agents(spec).await?;
+    if has_agent {
+        granting.add_context(spec).await?;
+    }
     Ok((granting.grant, granting.needs, agent_needs))
 }
 

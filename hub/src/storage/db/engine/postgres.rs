@@ -21,6 +21,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("../../../../migrations/postgres/0002_rights.sql"),
     include_str!("../../../../migrations/postgres/0003_columns_for_searches.sql"),
     include_str!("../../../../migrations/postgres/0004_compaction.sql"),
+    include_str!("../../../../migrations/postgres/0005_agents.sql"),
 ];
 const MAX_READERS: usize = 8;
 /// A server that is set to answer before its disk has a commit would lose what the hub has acknowledged.
