@@ -4,8 +4,8 @@
 use muster_common::agent::events::{Format, Reader, Summary};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    use Format::{Claude, Codex, Copilot, Cursor, Gemini, Opencode};
-    for format in [Claude, Codex, Copilot, Cursor, Gemini, Opencode] {
+    use Format::{Acp, Claude, Codex, Copilot, Cursor, Gemini, Opencode};
+    for format in [Acp, Claude, Codex, Copilot, Cursor, Gemini, Opencode] {
         let read = |piece: usize| {
             let mut reader = Reader::new(format);
             let events: Vec<_> = input.chunks(piece).flat_map(|piece| reader.feed(piece)).collect();

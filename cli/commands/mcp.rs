@@ -101,6 +101,10 @@ async fn command(flags: &[&str], values: &[&str], input: &str) -> Result<String>
     Ok(text)
 }
 
+async fn explained(call: impl Future<Output = Result<String>>) -> Result<String> {
+    call.await.map_err(|error| anyhow::anyhow!(crate::ui::failure::describe(&error)))
+}
+
 async fn submit(context: Arc<Context>, JobFile(keys): JobFile) -> Result<String> {
     let (_, jobs, ()) = super::jobs::run::submit(&context, &Options::from_json(&keys)?, || Ok(())).await?;
     Ok(Value::from_iter(jobs.iter().map(|job| serde_json::json!({"id": job.id, "state": job.state})))
@@ -131,7 +135,7 @@ impl Args {
             Tool::new(
                 "submit",
                 "Start a job on one of the user's machines, and return its id at once. Give `agent` and `prompt`, or `command`. It starts from HEAD of the checkout that this server runs in, unless `repo` says otherwise.",
-                move |keys| submit(context.clone(), keys),
+                move |keys| explained(submit(context.clone(), keys)),
             ),
             Tool::new("list", "List jobs, newest first.", async |Filter { state, limit }| {
                 let (limit, state) = (
@@ -145,7 +149,7 @@ impl Args {
             Tool::new(
                 "watch",
                 "Wait until a job has ended or asks a question, or the time is up. Gives the job as JSON.",
-                move |input| watch(for_watch.clone(), input),
+                move |input| explained(watch(for_watch.clone(), input)),
             )
             .read_only(),
             of_job(

@@ -32,7 +32,9 @@ pub(crate) async fn all(client: &Client, specs: Vec<JobSpec>, options: &Options)
         Ok(muster_common::base::wire::convert_all(answer?)?)
     };
     client.patiently(submit).await.map_err(|error| match (error.downcast_ref::<Status>(), requests.first()) {
-        (Some(status), Some(first)) if connect::is_transient(status) && may_have_arrived.load(Ordering::Relaxed) => {
+        (Some(status), Some(first))
+            if connect::is_transient(status) && may_have_arrived.load(Ordering::Relaxed) =>
+        {
             let id = JobId::for_request(&client.login.name, &first.request_key);
             error.context(format!("the hub may or may not have the job; `muster show {id}` will tell"))
         }

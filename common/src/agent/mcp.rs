@@ -28,7 +28,11 @@ impl Tool {
         description: &'static str,
         run: impl Fn(In) -> F + Send + Sync + 'static,
     ) -> Self {
-        let mut schema = schemars::schema_for!(In).as_object().cloned().unwrap_or_default();
+        // Clients want an object at the top, and not a reference to one.
+        let settings = schemars::generate::SchemaSettings::draft2020_12()
+            .with(|settings| settings.inline_subschemas = true);
+        let mut schema =
+            settings.into_generator().into_root_schema_for::<In>().as_object().cloned().unwrap_or_default();
         schema.entry("properties").or_insert_with(|| serde_json::json!({}));
         let run = move |input| {
             let answer = serde_json::from_value(input).map(&run);

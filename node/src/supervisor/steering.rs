@@ -13,8 +13,8 @@ use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-/// How long an agent that has asked a question has to end its turn.
-const TIME_TO_WIND_DOWN: Duration = Duration::from_secs(5);
+/// How long an agent that is talked to has to save its conversation and exit, once it is asked to.
+pub(super) const TIME_TO_WIND_DOWN: Duration = Duration::from_secs(15);
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Steering {
@@ -128,9 +128,7 @@ impl<'a> Steerer<'a> {
             {
                 dialogue.note_idle();
             }
-            let (delivered, is_over) = (dialogue.delivered, dialogue.is_over);
-            delivered.into_iter().for_each(|number| self.deliver(number));
-            self.stop_at = self.stop_at.map(|at| if is_over { Instant::now() } else { at });
+            dialogue.delivered.into_iter().for_each(|number| self.deliver(number));
             return;
         }
         for event in events {

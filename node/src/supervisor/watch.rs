@@ -97,7 +97,13 @@ impl<'a> Watcher<'a> {
         events.iter().for_each(|event| self.note(event));
         self.steerer.feed(output, &events);
         if let Some(is_over) = self.steerer.is_dialogue_over() {
-            self.exit_due = self.exit_due.or(Some(Instant::now() + TIME_TO_EXIT)).filter(|_| is_over);
+            // Only claude stays for a shell that it has left running.
+            let time = if self.watch.format == Format::Claude {
+                TIME_TO_EXIT
+            } else {
+                super::steering::TIME_TO_WIND_DOWN
+            };
+            self.exit_due = self.exit_due.or(Some(Instant::now() + time)).filter(|_| is_over);
         }
         let is_news = self.told.delivered != self.steerer.delivered
             || events.iter().any(|event| matches!(event, Event::Session(_) | Event::Usage(_)));

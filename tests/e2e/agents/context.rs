@@ -135,7 +135,7 @@ fn admins_keep_it_and_files_go_when_nothing_needs_them() {
     let look = r#"spend 1; cd "${MUSTER_BRIEF%/*}"; (skills/release/bin/ship; ls -A skills/release; cat attachments/note) >&2"#;
     repo.commit("rm large; echo 'eval \"$(head -n 1)\"' > fix.sh");
     let id = repo.ask("scripted", &[], "spend 1");
-    hub.await_log(&id, "tracker is left out: there is no secret ABSENT");
+    hub.muster(&["logs", "--follow", &id]).says("tracker is left out: there is no secret ABSENT");
     let blobs = || lab::files_under(&hub.state.join("hub/blobs/attachments")).len();
     hub.ended(&id, "succeeded");
     repo.muster(&["continue", &id, "--attach", "note", look]).exits(0).says("shipped\nSKILL.md\nbin\nnote\n");

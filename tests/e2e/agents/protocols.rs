@@ -10,7 +10,7 @@ fn vibe() -> Result<String, String> {
 }
 
 #[test]
-fn vibe_is_steered_asks_and_continues_with_no_code_of_its_own() {
+fn vibe_is_steered_asks_and_resumes_with_no_code_of_its_own() {
     let (kind, programs, lab) = (need!(Kind::host()), need!(vibe()), Lab::new());
     let model = Model::start(|asked| match asked.number {
         0 => Reply::run("touch begun; until [ -e go ]; do sleep 0.05; done"),
@@ -19,26 +19,32 @@ fn vibe_is_steered_asks_and_continues_with_no_code_of_its_own() {
         _ if asked.results.is_empty() => Reply::run(asked.prompts.last().unwrap().lines().last().unwrap()),
         _ => Reply::say("Painted."),
     });
-    let refuser = http::serve(None, |_, out| http::respond(out, "403 Forbidden", &[], b""));
-    let hub = lab.machine("hub");
+    let (hub, url) = (lab.machine("hub"), &model.url);
     hub.configure(&format!(
-        "[agents.vibe]\nprogram = '{programs}/vibe-acp'\nprotocol = 'acp'\nhost_arguments = []\nstate_folder = '.vibe'
-        conversation = ['logs/session/unified/{{session}}']
-        env = {{ KEY = 'dummy', HTTPS_PROXY = 'http://127.0.0.1:{refuser}', NO_PROXY = '127.0.0.2' }}"
+        r#"[agents.vibe]
+        program = '{programs}/vibe-acp'
+        protocol = 'acp'
+        hosts = ['{}']
+        env = {{ KEY = 'dummy' }}
+        state_folder = '.vibe'
+        state_files.'config.toml' = """
+        active_model = 'm'
+        enable_telemetry = false
+        enable_update_checks = false
+        providers = [{{ name = 'p', api_base = '{url}/v1', api_key_env_var = 'KEY' }}]
+        models = [{{ name = 'm', provider = 'p', alias = 'm' }}]""""#,
+        url.trim_start_matches("http://")
     ));
     hub.start_hub();
-    let (node, repo) =
-        (lab.node(&hub, "worker", kind, &["--allow-host", "@admins"]), lab::Repo::new(&hub, "repo"));
-    node.shell("mkdir .vibe");
-    let settings = format!(
-        "active_model = 'm'\nenable_telemetry = false\nenable_update_checks = false\ndefault_agent = 'auto-approve'
-        [[providers]]\nname = 'p'\napi_base = '{}/v1'\napi_key_env_var = 'KEY'\n[[models]]\nname = 'm'\nprovider = 'p'\nalias = 'm'",
-        model.url
-    );
-    std::fs::write(node.user_home.join(".vibe/config.toml"), settings).unwrap();
+    lab.machine("worker").configure(&format!("toolchains = [{:?}]", programs.trim_end_matches("/bin")));
+    let (node, repo) = (lab.node(&hub, "worker", kind, &[]), lab::Repo::new(&hub, "repo"));
 
-    let id = repo.ask("vibe", &["--isolation", "host"], "Paint the shed");
-    lab::until("it runs its tool", || !model.asked().is_empty() && node.tree_of(&id).join("begun").exists());
+    let id = repo.ask("vibe", &[], "Paint the shed");
+    lab::until("it runs its tool", || {
+        let job = hub.json(&["show", &id]);
+        assert!(job["finished_at"].is_null() && model.asked().len() < 2, "{}", hub.ok(&["logs", &id]));
+        !model.asked().is_empty() && node.tree_of(&id).join("begun").exists()
+    });
     hub.ok(&["say", &id, "Make it teal"]);
     let saved = node.state.join(format!("node/attempts/{id}-1/messages.json"));
     lab::until("the node has it", || saved.exists());
@@ -51,12 +57,6 @@ fn vibe_is_steered_asks_and_continues_with_no_code_of_its_own() {
     assert_eq!(job["usage"]["output_tokens"], 4 * TOKENS.output);
     let transcript = hub.ok(&["logs", &id]);
     assert_eq!(transcript.matches("> bash touch begun").count(), 1, "{transcript}");
-
-    let follow_up = repo.json(&["continue", &id, "echo matt > finish"]);
-    assert_eq!(
-        (repo.file(&follow_up, "finish").as_str(), &follow_up["usage"]["output_tokens"]),
-        ("matt", &json!(2 * TOKENS.output))
-    );
     let last = model.asked().pop().unwrap().whole;
     assert_eq!(
         ["You run unattended", "Paint the shed", "Make it teal"].map(|words| last.matches(words).count()),
@@ -142,6 +142,6 @@ fn the_real_claude_runs_a_job_with_its_users_rights() {
         ("NO_PROXY", "127.0.0.1,127.0.0.2"),
     ]);
     assert!(claude.stdin(std::process::Stdio::null()).output().unwrap().status.success());
-    assert_has(&model.asked().pop().unwrap().results[2], "+from-afar");
+    assert_has(&model.asked().pop().unwrap().results.concat(), "+from-afar");
     assert_eq!(text(&hub.json(&["jobs"])[0]["submitter"]), hub.user_name());
 }

@@ -22,7 +22,6 @@ fn states(job: &Value) -> Vec<&str> {
 }
 
 fn await_file(hub: &Machine, node: &Machine, id: &str, name: &str) {
-    hub.await_log(id, "");
     lab::until("the job has a tree", || hub.json(&["show", id])["runs"][0].is_object());
     lab::until("the tool is running", || node.tree_of(id).join(name).exists());
 }
@@ -119,7 +118,7 @@ fn an_agent_with_no_protocol_is_stopped_at_its_next_tool_and_resumed() {
     let id = repo.ask("scripted", &[], &format!("spend 1; {WAIT}; spend 1; sleep 600"));
     await_file(&hub, &node, &id, "begun");
     lab.teammate(&repo, "mate").muster(&["say", &id, "true"]).exits(125).says("may");
-    hub.muster(&["say", &id, " \n"]).exits(125).says("empty");
+    hub.muster(&["say", &id, " \n"]).exits(2).says("empty");
     hub.muster(&["answer", &id, "yes"]).exits(125).says("no open question");
     hub.ok(&["say", &id, "spend 1; cp $talk turns"]);
     let saved = node.state.join(format!("node/attempts/{id}-1/messages.json"));
@@ -234,4 +233,20 @@ fn in_chromium_a_person_sends_a_message_and_picks_an_answer() {
         "both are delivered",
         "return [...document.querySelectorAll('.message')].filter((item) => item.textContent.includes('delivered')).length === 2",
     );
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_to_an_agent_whose_conversation_is_gone_starts_a_new_one_on_the_result() {
+        let (kind, lab) = (need!(Kind::host()), Lab::new());
+        let (hub, _node, repo) = lab.scripted_fleet(kind, "", &[]);
+        let first = repo.ask("mute", &[], "echo one > note");
+        hub.ended(&first, "succeeded");
+        let second = hub.ended(text(&hub.json(&["say", &first, "echo two >> note"])["id"]), "succeeded");
+        assert_eq!(repo.file(&second, "note"), "one\ntwo");
+        assert_has(text(&second["steps"][0]["prompt"]), "echo one > note");
+    }
 }

@@ -160,6 +160,10 @@ fn read(body: &Value) -> Asked {
 /// Each agent has a tool of its own for that.
 fn shell_call(asked: &Asked, command: &str) -> (&'static str, Value) {
     match ["Bash", "bash"].into_iter().find(|tool| asked.tools.iter().any(|offered| offered == tool)) {
+        // vibe refuses a key that it does not know.
+        Some(tool) if asked.tools.iter().any(|offered| offered == "run_typescript") => {
+            (tool, json!({"command": command}))
+        }
         Some(tool) => (tool, json!({"command": command, "description": "A command"})),
         // By default codex reports back after ten seconds, whether the command has ended or not.
         None => ("exec_command", json!({"cmd": command, "login": false, "yield_time_ms": 30_000})),
