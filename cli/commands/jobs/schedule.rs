@@ -89,6 +89,10 @@ impl Add {
         let options = input::job_file(&self.file)?;
         let specs = options.specs()?;
         require!(options.after.is_none(), "a schedule cannot follow a job; take `after` out of the file");
+        require!(
+            options.attach.is_empty(),
+            "a schedule keeps no files; commit them, and take `attach` out of the file"
+        );
         require!(!options.dirty, "a schedule cannot see your checkout; take `dirty` out of the file");
         let client = Client::connect(&context.home)?;
         let (mut source, refresh) = resolve_source(&client, &options).await?;

@@ -71,8 +71,7 @@ impl Messages {
                 if record.has_late_messages() {
                     self.follow_up(&id).await?;
                 }
-                let later = self.store.jobs_on_branch_after(&record.job.branch_of, record.sequence).await?;
-                match later.into_iter().rfind(|later| later.job.spec.tasks().next().is_some()) {
+                match self.store.jobs_on_branch_after(&record.job.branch_of, record.sequence).await?.pop() {
                     Some(newest) => id = newest.job.id,
                     None => {
                         return said(self.submitter.follow_up(caller, &id, request.text, key).await?, true);

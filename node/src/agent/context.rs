@@ -8,6 +8,9 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+/// claude names skills after its last part.
+const FOLDER: &str = ".muster-context/muster";
+
 #[derive(Serialize, Deserialize)]
 pub(crate) struct ContextFile {
     /// In the folder.
@@ -29,10 +32,10 @@ impl SandboxDir {
         if self.posture.is_confined() { self.home().0 } else { self.job_folder() }
     }
 
-    /// On the host, and as the job sees it. claude names skills after its last part.
+    /// On the host, and as the job sees it.
     pub(crate) fn context_folder(&self) -> (PathBuf, PathBuf) {
         let seen = if self.posture.is_confined() { self.home().1 } else { self.job_folder() };
-        (self.context_parent().join(".context/muster"), seen.join(".context/muster"))
+        (self.context_parent().join(FOLDER), seen.join(FOLDER))
     }
 
     /// Where the node keeps the job's attachments and the files of its skills, out of the job's reach.

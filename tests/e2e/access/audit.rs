@@ -24,7 +24,7 @@ const UNAUDITED: [(&str, &[&str]); 4] = [
     ("is a report, and no wish", &["NodeLink/*", "Shell/Attach", "Events/Report*", "Enrolment/Renew"]),
     (
         "only brings the source for a submit",
-        &["Repositories/Open", "Repositories/Push*", "Publishing/FetchTarget"],
+        &["Repositories/Open", "Repositories/Push*", "Publishing/FetchTarget", "AgentContext/Upload"],
     ),
     ("is audited once its token is known to be good", &["Enrolment/Enrol"]),
 ];

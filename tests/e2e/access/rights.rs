@@ -71,6 +71,9 @@ fn a_stranger_learns_nothing_of_a_job_by_any_command_route_or_call() {
     ] {
         alike(command, &|id| stranger.muster(&[command, id]).exits(125).stderr);
     }
+    for command in ["say", "answer"] {
+        alike(command, &|id| stranger.muster(&[command, id, "yes"]).exits(125).stderr);
+    }
     let document = api.document();
     let routes =
         document["paths"].as_object().unwrap().iter().filter(|(path, _)| path.starts_with("/jobs/{id}"));
@@ -80,8 +83,11 @@ fn a_stranger_learns_nothing_of_a_job_by_any_command_route_or_call() {
         })
         .collect();
     for route in &routes {
-        let body =
-            if route == "POST /jobs/{id}/egress" { json!({"allow": ["example.com"]}) } else { json!({}) };
+        let body = match route.as_str() {
+            "POST /jobs/{id}/egress" => json!({"allow": ["example.com"]}),
+            "POST /jobs/{id}/say" | "POST /jobs/{id}/answer" => json!({"text": "yes"}),
+            _ => json!({}),
+        };
         let asked =
             route.replace("/artifact", "/artifact?path=a").replace("/service-log", "/service-log?name=a");
         alike(route, &|id| api.send(&asked.replace("{id}", id), body.clone()).json(404).to_string());

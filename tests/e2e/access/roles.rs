@@ -67,7 +67,6 @@ fn a_token_with_several_uses_enrols_exactly_that_many_nodes() {
     assert_eq!(hub.json(&["status"])["nodes"], json!({"offline": 4}));
 }
 
-/// Makes every call of the protocol with an empty request, and returns each one's least role and its answer.
 /// The least role of each call. The first pattern that fits counts, and a call that none fits fails the test.
 #[rustfmt::skip]
 const ROLES: [(&str, &[&str]); 5] = [
@@ -76,17 +75,18 @@ const ROLES: [(&str, &[&str]); 5] = [
     ("viewer", &[
         "Access/LogOut", "ApiTokens/", "Console/", "Events/Read", "Events/ListContainers", "Fleet/Get", "Fleet/ListNodes",
         "Jobs/Get", "Jobs/List", "Jobs/Read", "Jobs/Watch", "Jobs/Explain", "Jobs/TakeCheckpoint", "Policy/GetPolicy",
-        "Policy/List", "Schedules/List", "Upkeep/MarkPulled",
+        "Policy/List", "Schedules/List", "Upkeep/MarkPulled", "AgentContext/List",
     ]),
     ("submitter", &[
         "Jobs/Submit", "Jobs/Retry", "Jobs/Continue", "Jobs/Cancel", "Jobs/Remove", "Jobs/AllowEgress", "Schedules/Add",
         "Schedules/Remove", "Repositories/", "Fleet/Diagnose", "Shell/Open", "Events/ReportWorkbench",
         "Publishing/FetchTarget", "Publishing/Publish", "Publishing/Approve", "Policy/RemoveRepository",
+        "Jobs/Say", "Jobs/Answer", "AgentContext/Upload",
     ]),
     ("admin", &[
         "Access/", "Audit/", "Webhooks/", "Fleet/DrainNode", "Fleet/MoveJobs", "Fleet/ResumeNode", "Fleet/RevokeNode",
         "Policy/Set", "Policy/RemoveSecret", "Publishing/AddForge", "Publishing/ListForges", "Publishing/RemoveForge",
-        "Upkeep/CollectGarbage",
+        "Upkeep/CollectGarbage", "AgentContext/Set", "AgentContext/Remove",
     ]),
 ];
 

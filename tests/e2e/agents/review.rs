@@ -10,6 +10,10 @@ cases!(a_reviewer_rejects_a_first_attempt_and_passes_the_fix:
     claude_in_a_container = "claude" Container, codex_in_a_container = "codex" Container,
     claude_in_the_host_sandbox = "claude" HostSandbox, codex_in_the_host_sandbox = "codex" HostSandbox);
 
+cases!(slow of_three_variants_one_is_published:
+    claude_in_a_container = "claude" Container, codex_in_a_container = "codex" Container,
+    claude_in_the_host_sandbox = "claude" HostSandbox, codex_in_the_host_sandbox = "codex" HostSandbox);
+
 /// A reviewer that runs a script of the repository.
 const JUDGE: &str =
     "agents.judge = { program = 'sh', arguments = ['-c', 'cat > /tmp/prompt; . ./judge.sh'] }";
@@ -47,6 +51,33 @@ fn a_reviewer_rejects_a_first_attempt_and_passes_the_fix(shop: Shop) {
     let review = model.asked().pop().unwrap();
     assert!(review.prompts[0].contains("Add it up") && !review.whole.contains("private summary"));
     assert_paid_for(&job, 8);
+}
+
+fn of_three_variants_one_is_published(mut shop: Shop) {
+    let forge_lab = Lab::new();
+    let gitea = Gitea::start(&forge_lab, &need!(gitea::program()));
+    let team = gitea.team(&forge_lab, shop.kind);
+    team.hub.ok(&["node", "drain", "worker"]);
+    let first_hub = std::mem::replace(&mut shop.hub, team.hub);
+    shop.repo = team.repo;
+    first_hub.kill(muster_common::base::home::Daemon::Hub);
+    shop.node("with-agents");
+    let scores = std::sync::Mutex::new(vec![70, 95, 40]);
+    let model = shop.model(move |asked| match asked.prompts[0].split_once("\n+score ") {
+        Some((_, rest)) => Reply::Say(format!(r#"{{"verdict": "pass", "score": {}}}"#, &rest[..2])),
+        None if asked.results.is_empty() => {
+            Reply::Run(format!("echo score {} > work", scores.lock().unwrap().pop().unwrap()))
+        }
+        None => Reply::say("Done."),
+    });
+    let variants = shop
+        .run(&model, &["--json", "--variants", "3", "--review", shop.agent, "--publish", "pr"], "Work")
+        .exits(0)
+        .json();
+    let published =
+        variants.as_array().unwrap().iter().filter(|job| job["publication"]["state"] == "published");
+    assert_eq!(Vec::from_iter(published.map(|job| shop.repo.file(job, "work"))), ["score 95"]);
+    assert_eq!(gitea.pulls().len(), 1);
 }
 
 #[test]

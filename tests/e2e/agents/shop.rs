@@ -18,6 +18,15 @@ pub(super) enum Place {
 }
 
 macro_rules! cases {
+    (slow $scenario:ident: $($name:ident = $agent:literal $place:ident),+) => {
+        mod $scenario {$(
+            #[test]
+            #[ignore = "slow; tests/run --full runs it"]
+            fn $name() {
+                super::$scenario(need!(crate::agents::shop::Shop::new($agent, crate::agents::shop::Place::$place)));
+            }
+        )+}
+    };
     ($scenario:ident: $($name:ident = $agent:literal $place:ident),+) => {
         mod $scenario {$(
             #[test]

@@ -235,18 +235,13 @@ fn in_chromium_a_person_sends_a_message_and_picks_an_answer() {
     );
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_message_to_an_agent_whose_conversation_is_gone_starts_a_new_one_on_the_result() {
-        let (kind, lab) = (need!(Kind::host()), Lab::new());
-        let (hub, _node, repo) = lab.scripted_fleet(kind, "", &[]);
-        let first = repo.ask("mute", &[], "echo one > note");
-        hub.ended(&first, "succeeded");
-        let second = hub.ended(text(&hub.json(&["say", &first, "echo two >> note"])["id"]), "succeeded");
-        assert_eq!(repo.file(&second, "note"), "one\ntwo");
-        assert_has(text(&second["steps"][0]["prompt"]), "echo one > note");
-    }
+#[test]
+fn a_message_to_an_agent_whose_conversation_is_gone_starts_a_new_one_on_the_result() {
+    let (kind, lab) = (need!(Kind::host()), Lab::new());
+    let (hub, _node, repo) = lab.scripted_fleet(kind, "", &[]);
+    let first = repo.ask("mute", &[], "echo one > note");
+    hub.ended(&first, "succeeded");
+    let second = hub.ended(text(&hub.json(&["say", &first, "echo two >> note"])["id"]), "succeeded");
+    assert_eq!(repo.file(&second, "note"), "one\ntwo");
+    assert_has(text(&second["steps"][0]["prompt"]), "echo one > note");
 }

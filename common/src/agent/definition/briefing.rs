@@ -64,10 +64,14 @@ impl Briefing {
         command.iter().find(|word| word.ends_with("stream-json"))?;
         let folder = &self.folder;
         command.extend(strings(["--input-format=stream-json", "--replay-user-messages"]));
-        // It refuses a second text to append, and the operator's own comes first.
-        let has_own = command.iter().any(|word| word.starts_with("--append-system-prompt"));
-        command.extend((!has_own).then(|| format!("--append-system-prompt-file={folder}/{BRIEF_FILE}")));
-        command.extend([format!("--mcp-config={folder}/{SERVERS_FILE}"), format!("--add-dir={folder}")]);
+        command.extend(
+            (!has_own_instructions(&command))
+                .then(|| format!("--append-system-prompt-file={folder}/{BRIEF_FILE}")),
+        );
+        command.extend([
+            format!("--mcp-config={folder}/{SERVERS_FILE}"),
+            format!("--allowedTools=Read(/{folder}/**)"),
+        ]);
         command.extend((!self.skills.is_empty()).then(|| format!("--plugin-dir={folder}")));
         command.extend(self.servers.iter().map(|(name, _)| format!("--allowedTools=mcp__{name}")));
         Some(command)
@@ -138,6 +142,11 @@ impl Briefing {
     }
 }
 
+/// claude takes only one text to append to its instructions.
+fn has_own_instructions(command: &[String]) -> bool {
+    command.iter().any(|word| word.starts_with("--append-system-prompt"))
+}
+
 impl Agent {
     /// With an opening, the prompt is in that, and standard input is for the dialogue.
     pub fn briefed(&self, ask: &Ask, briefing: &Briefing) -> Result<(Invocation, Option<Opening>), Error> {
@@ -149,7 +158,11 @@ impl Agent {
         };
         let spoken = self.protocol.zip(plain.stdin.clone()).and_then(|(protocol, prompt)| {
             Some(match protocol {
-                Protocol::Claude => (protocol, briefing.for_claude(plain.command.clone())?, prompt),
+                Protocol::Claude => {
+                    let prompt =
+                        if has_own_instructions(&plain.command) { before_prompt(&prompt) } else { prompt };
+                    (protocol, briefing.for_claude(plain.command.clone())?, prompt)
+                }
                 Protocol::Codex => (protocol, briefing.for_codex(&plain.command)?, prompt),
                 Protocol::Acp => (protocol, plain.command.clone(), before_prompt(&prompt)),
             })

@@ -158,3 +158,30 @@ fn only_an_api_key_moves_codex_off_its_own_provider() {
         assert_eq!(command.contains("https://api.openai.com/v1"), is_moved, "{command}");
     }
 }
+
+#[test]
+fn an_agent_is_talked_to_only_where_its_arguments_allow_that() {
+    let briefing = super::Briefing { instructions: "The brief.".to_owned(), ..Default::default() };
+    for (name, table, is_talked_to, is_in_prompt) in [
+        ("claude", serde_json::json!({}), true, false),
+        ("claude", serde_json::json!({"protocol": "none"}), false, true),
+        ("claude", serde_json::json!({"sandbox_arguments": ["--append-system-prompt=Mine."]}), true, true),
+        ("codex", serde_json::json!({"sandbox_arguments": ["-s", "read-only", "--config=a=1"]}), true, false),
+        ("codex", serde_json::json!({"sandbox_arguments": ["--profile=mine"]}), false, true),
+        ("gemini", serde_json::json!({}), false, true),
+        ("mine", serde_json::json!({"program": "mine"}), false, false),
+        ("mine", serde_json::json!({"program": "mine", "protocol": "acp"}), true, true),
+    ] {
+        let agent = Agents::read(&serde_json::json!({name: table})).unwrap().get(name).unwrap();
+        let (plain, opening) = agent
+            .briefed(&Ask { prompt: "The task.", is_confined: true, ..Ask::default() }, &briefing)
+            .unwrap();
+        assert_eq!(opening.is_some(), is_talked_to, "{table}");
+        let prompt = opening.map(|opening| opening.prompt).or(plain.stdin).unwrap();
+        assert_eq!(
+            (prompt.starts_with("The brief."), prompt.ends_with("The task.")),
+            (is_in_prompt, true),
+            "{table}"
+        );
+    }
+}
