@@ -1,6 +1,7 @@
 //! The user's own git repository. Muster only adds to it: `muster pull` objects, branches and commits on them, and
 //! `muster run` Git LFS objects.
 
+pub(crate) mod repository;
 pub(crate) mod snapshot;
 pub(crate) mod source;
 

@@ -25,6 +25,7 @@ const USUAL_WAIT: u64 = 50;
 /// The agent can then submit, watch, steer, compare and pull jobs, with your rights.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
+  muster mcp
   claude mcp add muster -- muster mcp
   codex mcp add muster -- muster mcp")]
 pub(crate) struct Args {}

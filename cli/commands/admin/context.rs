@@ -140,7 +140,7 @@ impl Command {
         let client = Client::connect(&context.home)?;
         let named = async |kind: Kind, name: &str, scope: Scope| {
             let repository = match scope.repo {
-                Some(repo) => Some(crate::commands::repos::repo::resolve(&client, Some(&repo)).await?),
+                Some(repo) => Some(crate::checkout::repository::resolve(&client, Some(&repo)).await?),
                 None => None,
             };
             anyhow::Ok(proto::ContextItem {

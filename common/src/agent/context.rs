@@ -3,10 +3,10 @@
 //! These are stored formats: add fields, with defaults.
 
 use crate::agent::Endpoint;
+use crate::base::files::is_safe_path;
 use crate::base::ids::{RepositoryId, SecretName};
 use crate::base::text::quoted;
 use crate::base::wire;
-use crate::job::artifact::is_safe_path;
 use crate::network::Rule;
 use crate::{Error, require};
 use muster_proto::v1 as proto;

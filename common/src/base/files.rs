@@ -8,6 +8,15 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
 
+const MAX_PATH: usize = 400;
+
+/// Whether a file of this name stays inside the folder that it is written to, and cannot steer git there.
+pub fn is_safe_path(path: &str) -> bool {
+    path.len() <= MAX_PATH
+        && !path.contains(|character: char| character.is_control() || character == '\\')
+        && path.split('/').all(|name| !["", ".", "..", ".git"].contains(&&*name.to_lowercase()))
+}
+
 pub fn create_private_folder(path: &Path) -> Result<()> {
     DirBuilder::new()
         .recursive(true)

@@ -1,5 +1,6 @@
 //! Files that come back from a job's steps beside its result, and what the test reports among them say.
 
+use crate::base::files::is_safe_path;
 use crate::base::text::quoted;
 use crate::base::wire;
 use crate::job::Job;
@@ -13,7 +14,6 @@ pub const MAX_ARTIFACTS: usize = 500;
 pub const MAX_ARTIFACT_BYTES: u64 = 256 << 20;
 pub const MAX_SERVICE_LOG: usize = 1 << 20;
 pub const MAX_PATTERNS: usize = 64;
-const MAX_PATH: usize = 400;
 
 crate::string_enum! {
     pub enum ArtifactKind { File, ServiceLog, ServiceLogOfChecks }
@@ -27,13 +27,6 @@ pub struct Artifact {
     pub size: u64,
     pub sha256: String,
     pub kind: ArtifactKind,
-}
-
-/// Whether a file of this name stays inside the folder that it is written to, and cannot steer git there.
-pub fn is_safe_path(path: &str) -> bool {
-    path.len() <= MAX_PATH
-        && !path.contains(|character: char| character.is_control() || character == '\\')
-        && path.split('/').all(|name| !["", ".", "..", ".git"].contains(&&*name.to_lowercase()))
 }
 
 /// A pattern of `artifacts`, in its plain spelling.

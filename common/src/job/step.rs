@@ -152,7 +152,7 @@ pub fn workdir(text: &str) -> Result<String, Error> {
     let path = text.trim().trim_end_matches('/');
     let path = path.strip_prefix("./").unwrap_or(path);
     require!(
-        path == "." || (crate::job::artifact::is_safe_path(path) && !path.starts_with('~')),
+        path == "." || (crate::base::files::is_safe_path(path) && !path.starts_with('~')),
         "{} is not a folder of the tree; name it from the top, with `/`, as in `services/api`",
         crate::base::text::quoted(text)
     );

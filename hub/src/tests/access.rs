@@ -27,10 +27,13 @@ async fn every_route_needs_a_token_with_the_role_that_the_document_names() {
                 "allow_egress" => json!({"allow": []}),
                 "create_token" => json!({"role": "viewer"}),
                 "set_secret" => json!({"value": "a-value"}),
+                "set_context" => json!({"kind": "instructions", "text": "Be brief."}),
+                _ if path.ends_with("/say") || path.ends_with("/answer") => json!({"text": "yes"}),
                 _ => json!({}),
             };
             let call =
                 call.replace("/artifact", "/artifact?path=a").replace("/service-log", "/service-log?name=a");
+            let call = call.replace("DELETE /context/nobody", "DELETE /context/nobody?kind=skill");
             let (status, refusal) = stranger.call(&call, &body).await;
             assert!(
                 status == 401 && text(&refusal["error"]["message"]).contains("Authorization: Bearer"),

@@ -2,8 +2,9 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use muster_common::agent::mcp::{Tool, Tools};
+use muster_common::base::files::is_safe_path;
 use muster_common::base::text::quoted;
-use muster_common::job::artifact::{MAX_ARTIFACT_BYTES, is_safe_path};
+use muster_common::job::artifact::MAX_ARTIFACT_BYTES;
 use muster_common::job::message::Question;
 use muster_common::network::Rule;
 use schemars::JsonSchema;

@@ -35,6 +35,14 @@ pub(crate) struct Limits {
     pub processes: u32,
 }
 
+impl Limits {
+    /// The size of `/dev/shm`. Killing a process frees none of its files, so if they could take all the memory, the
+    /// supervisor would have none left to end the job with.
+    pub(crate) fn shared_memory_bytes(&self) -> u64 {
+        (self.memory_bytes / 2).min(1 << 30)
+    }
+}
+
 /// The devices that lead out, from the routing tables, so that no packet is sent.
 pub(crate) fn routes() -> Option<BTreeSet<String>> {
     let ipv4 = std::fs::read_to_string("/proc/net/route").ok()?;

@@ -6,9 +6,7 @@ use crate::base::sandbox_dir::SandboxDir;
 use anyhow::{Result, ensure};
 use gix_ignore::glob::wildmatch::Mode;
 use muster_common::base::text::quoted;
-use muster_common::job::artifact::{
-    self, Artifact, ArtifactKind, MAX_ARTIFACT_BYTES, MAX_ARTIFACTS, TestCounts,
-};
+use muster_common::job::artifact::{Artifact, ArtifactKind, MAX_ARTIFACT_BYTES, MAX_ARTIFACTS, TestCounts};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -139,7 +137,7 @@ impl Search {
                 found.tests.into_iter().chain(TestCounts::of_junit(&report)).reduce(TestCounts::plus);
         }
         ensure!(
-            artifact::is_safe_path(&path),
+            muster_common::base::files::is_safe_path(&path),
             "its name is too long, or has a character that not every disk takes"
         );
         let others = || self.kept.iter().filter(|(other, _)| **other != path);

@@ -30,7 +30,7 @@ cases!(a_step_ends_with_its_agent_and_not_with_a_server_that_it_left: claude = "
 cases!(a_subagent_waits_out_a_short_limit_and_is_named_if_cut_off: claude = "claude" HostSandbox);
 cases!(a_denied_tool_is_a_warning: claude = "claude" PlainHost);
 cases!(an_agent_that_only_retries_has_stalled: codex = "codex" PlainHost);
-cases!(copilot_works_continues_and_takes_its_placeholder: copilot = "copilot" HostSandbox);
+cases!(slow copilot_works_continues_and_takes_its_placeholder: copilot = "copilot" HostSandbox);
 
 fn edits_a_repository_and_its_usage_is_recorded(shop: Shop) {
     let (node, model) = (shop.node("worker"), shop.model(obey));

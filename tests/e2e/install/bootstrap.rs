@@ -93,6 +93,7 @@ fn bad_options_are_refused_without_repeating_a_token() {
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn podman_docker_desktop_and_a_system_without_apt_are_each_told_their_step() {
     let lab = Lab::new();
     let script = need!(release::copy_to(lab.path("dist"))).join("bootstrap.sh");
@@ -142,6 +143,7 @@ print(subprocess.Popen(job["ProgramArguments"], env=job["EnvironmentVariables"],
 esac"#;
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn on_a_stand_in_for_macos_a_hub_and_a_node_are_installed_upgraded_and_rolled_back() {
     let (_, python, lab) = (need!(Kind::host()), need!(components::system_program("python3")), Lab::new());
     let dist = need!(release::copy_to(lab.path("dist")));

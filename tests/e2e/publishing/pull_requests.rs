@@ -113,6 +113,7 @@ fn a_prompt_becomes_a_pull_request_and_its_review_updates_the_same_one() {
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn a_hub_that_is_killed_at_any_step_ends_with_exactly_one_pull_request() {
     let (lab, kind) = (Lab::new(), need!(Kind::host()));
     let gitea = Gitea::start(&lab, &need!(gitea::program()));
@@ -211,6 +212,7 @@ fn a_changed_workflow_or_a_failed_check_is_held_until_a_person_approves_that_com
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn the_hub_replaces_its_own_commits_and_never_a_persons() {
     let (lab, kind) = (Lab::new(), need!(Kind::host()));
     let gitea = Gitea::start(&lab, &need!(gitea::program()));
@@ -259,6 +261,7 @@ fn the_hub_replaces_its_own_commits_and_never_a_persons() {
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn an_update_merges_the_target_and_hands_over_only_the_conflicts() {
     let (lab, kind) = (Lab::new(), need!(Kind::host()));
     let gitea = Gitea::start(&lab, &need!(gitea::program()));
@@ -324,6 +327,7 @@ fn an_update_merges_the_target_and_hands_over_only_the_conflicts() {
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn what_the_forge_lacks_is_published_only_with_a_flag() {
     let (lab, kind) = (Lab::new(), need!(Kind::host()));
     let gitea = Gitea::start(&lab, &need!(gitea::program()));
@@ -519,6 +523,7 @@ fn an_approval_does_not_cover_what_was_published_after_the_hold() {
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn a_merge_does_not_release_unfinished_work_and_the_branch_is_what_its_job_says() {
     let (lab, kind) = (Lab::new(), need!(Kind::host()));
     let gitea = Gitea::start(&lab, &need!(gitea::program()));

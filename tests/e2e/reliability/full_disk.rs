@@ -69,7 +69,8 @@ fn a_node_that_is_low_on_disk_frees_its_mirrors_and_caches() {
     repo.job(&cached, "true");
     node.await_clean();
     let held = || ["mirrors", "caches"].map(|name| entries(&node.state.join("node").join(name)).len());
-    assert_eq!(held(), [1, 1]);
+    // A cache has one folder for its commit and one for its files.
+    assert_eq!(held(), [1, 2]);
     disk.fill();
     until("both are freed", || held() == [0, 0]);
     // The filler may have been quick enough to take that room too.

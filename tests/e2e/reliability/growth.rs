@@ -101,6 +101,7 @@ fn what_a_refused_submit_sent_counts_towards_the_limit_until_it_is_freed() {
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn a_large_file_goes_through_a_job_its_checks_and_a_pull() {
     let (kind, lab) = (need!(Kind::host()), Lab::new());
     let (hub, node, repo) = lab.fleet(kind, &[]);

@@ -36,7 +36,9 @@ fn limits_hold(lab: &Lab, node: Machine, kind: Kind, settings: &str) -> Machine 
 
     hub.run(&["--no-repo"], HOG).exits(137).says("memory");
     hub.run(&["--no-repo", "--memory", "50MiB"], &HOG.replace("400", "100")).exits(137).says("memory");
-    assert_ne!(hub.run(&["--no-repo"], "head -c 300000000 /dev/zero > /dev/shm/big && sleep 60").code, 0);
+    let filled =
+        hub.run(&["--no-repo"], "head -c 300000000 /dev/zero > /dev/shm/big || wc -c < /dev/shm/big");
+    assert_eq!(filled.exits(0).stdout.trim(), (75 << 20).to_string());
     let forks = hub.run(&["--no-repo"], "for count in $(seq 100); do sleep 60 & echo $count; done").stdout;
     assert!((20..=60).contains(&forks.lines().count()), "{forks}");
 

@@ -75,7 +75,7 @@ pub(super) fn routes() -> Vec<Route> {
             "DELETE /context/{name}",
             "remove_context",
             Admin,
-            "Remove one",
+            "Remove instructions, a skill or an MCP server",
             async |call: Call, WhichContext { repository, kind }| {
                 let item = proto::ContextItem {
                     repository,

@@ -10,7 +10,6 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-const MAX_SHARED_MEMORY: u64 = 1 << 30;
 const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 const DEVICE_LINKS: [(&str, &str); 5] = [
     ("fd", "/proc/self/fd"),
@@ -59,7 +58,7 @@ pub(super) fn build_root(plan: &NamespacePlan) -> Result<()> {
         // It is there already if the node's owner has shown jobs something beneath it.
         let _ = symlink("../run", plan.root.join("var/run"));
     }
-    build_devices(&plan.root.join("dev"), plan.limits.memory_bytes.min(MAX_SHARED_MEMORY))?;
+    build_devices(&plan.root.join("dev"), plan.limits.shared_memory_bytes())?;
     fs::create_dir(plan.root.join("proc"))?;
     mount::mount(
         "proc",

@@ -38,7 +38,6 @@ const SOCKET_FOLDER: &str = "/.muster/socket";
 /// What a stock image needs in order to prepare its files as root, and then to become its own user.
 const SERVICE_CAPABILITIES: [&str; 8] =
     ["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "NET_BIND_SERVICE", "SETGID", "SETPCAP", "SETUID"];
-const SHARED_MEMORY: i64 = 1 << 30;
 
 pub(super) struct DockerExecutor {
     host: Option<String>,
@@ -159,7 +158,7 @@ impl DockerExecutor {
             memory,
             memory_swap: memory,
             pids_limit: Some(limits.processes.into()),
-            shm_size: Some(SHARED_MEMORY),
+            shm_size: Some(limits.shared_memory_bytes() as i64),
             ..Default::default()
         };
         let folder_name = sandbox.folder.file_name().unwrap_or_default().to_string_lossy();
