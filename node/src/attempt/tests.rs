@@ -307,29 +307,21 @@ fn each_step_gets_only_its_own_secrets_and_hosts() {
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_message_is_given_once_to_a_conversation_and_again_to_an_agent_that_has_none() {
-        for (can_resume, expected) in [(true, [0, 0, 1, 2]), (false, [0; 4])] {
-            let mut record = record("agent");
-            record.grant.agents[0].definition.resume_arguments.retain(|_| can_resume);
-            let (_, plans, _) = play(&record, "told told asks ok");
-            assert_eq!(
-                Vec::from_iter(plans.iter().map(|plan| plan.turn.as_ref().unwrap().delivered)),
-                expected
-            );
-        }
+#[test]
+fn a_message_is_given_once_to_a_conversation_and_again_to_an_agent_that_has_none() {
+    for (can_resume, expected) in [(true, [0, 0, 1, 2]), (false, [0; 4])] {
+        let mut record = record("agent");
+        record.grant.agents[0].definition.resume_arguments.retain(|_| can_resume);
+        let (_, plans, _) = play(&record, "told told asks ok");
+        assert_eq!(Vec::from_iter(plans.iter().map(|plan| plan.turn.as_ref().unwrap().delivered)), expected);
     }
+}
 
-    #[test]
-    fn an_agent_that_only_asks_is_parked_twenty_times_and_then_fails() {
-        let (actions, _, reason) = play(&record("agent"), &["asks"; 41].join(" "));
-        assert_eq!(
-            (actions.matches("park").count(), reason.as_deref()),
-            (20, Some("its agent asked question after question"))
-        );
-    }
+#[test]
+fn an_agent_that_only_asks_is_parked_twenty_times_and_then_fails() {
+    let (actions, _, reason) = play(&record("agent"), &["asks"; 41].join(" "));
+    assert_eq!(
+        (actions.matches("park").count(), reason.as_deref()),
+        (20, Some("its agent asked question after question"))
+    );
 }
