@@ -85,6 +85,12 @@ impl ProcessTree {
         }
     }
 
+    /// Asks the main process alone to end. It must not have been reaped.
+    pub(super) fn terminate_main(&self) {
+        let _ = process::kill_process(self.main, Signal::TERM);
+        self.signal(Signal::CONT);
+    }
+
     pub(crate) fn signal(&self, signal: Signal) {
         if process::getpid().is_init() {
             // For PID 1 this means every other process in the namespace.

@@ -274,22 +274,35 @@ impl Supervisor<'_> {
 
     /// TERM, and then the grace period, as far as the lease has room for it.
     fn stop(&mut self, processes: &mut ProcessTree, mut exit: Exit) -> Exit {
+        let end_of_grace = Instant::now() + self.start.grace;
+        // An agent that saw its tool die first would take that for the tool's result, and ask the model what to do next.
+        if self.record.watcher.as_ref().is_some_and(|watcher| watcher.steerer.is_dialogue_over().is_some()) {
+            processes.terminate_main();
+            self.wait_until(processes, end_of_grace - self.start.grace / 2, |processes| {
+                processes.status.is_some()
+            });
+        }
         processes.signal(Signal::TERM);
         processes.signal(Signal::CONT);
-        let end_of_grace = Instant::now() + self.start.grace;
-        let is_cut_short =
-            |lease: Option<Lease>| lease.is_some_and(|lease| lease.grace_left(uptime()).is_zero());
-        while self.has_grace
-            && !processes.is_extinct
-            && Instant::now() < end_of_grace
-            && !is_cut_short(self.lease)
-        {
-            self.poll_once(processes, Some(end_of_grace));
-        }
+        self.wait_until(processes, end_of_grace, |processes| processes.is_extinct);
         if !processes.is_extinct && Instant::now() >= end_of_grace {
             exit.add_reason(&format!("killed after {} of grace", format_duration(self.start.grace)));
         }
         exit
+    }
+
+    fn wait_until(
+        &mut self,
+        processes: &mut ProcessTree,
+        deadline: Instant,
+        is_done: fn(&ProcessTree) -> bool,
+    ) {
+        let is_cut_short =
+            |lease: Option<Lease>| lease.is_some_and(|lease| lease.grace_left(uptime()).is_zero());
+        while self.has_grace && !is_done(processes) && Instant::now() < deadline && !is_cut_short(self.lease)
+        {
+            self.poll_once(processes, Some(deadline));
+        }
     }
 
     /// Waits until something happens, and deals with it.
