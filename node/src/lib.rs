@@ -16,9 +16,10 @@ pub use base::helper::{INTERNAL, PROGRESS};
 pub use base::identity::Identity;
 pub use base::secrets::NodeSecrets;
 pub use daemon::serve::{serve, undelivered_attempts};
-pub use daemon::unenrol::forget_fleet;
+pub use daemon::unenrol::{erase, forget_fleet};
 #[cfg(fuzzing)]
 pub use network::proxy::fuzz::proxy_request;
+pub use sandbox::agents::find as find_agent;
 pub use sandbox::executor::{Choice, choose_executor};
 
 use anyhow::{Result, bail};

@@ -96,6 +96,32 @@ pub fn is_id_prefix(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| ID_ALPHABET.contains(&byte))
 }
 
+/// A slip of the finger must not pick something to change or erase.
+const SHORTEST_ID_TO_ACT_ON: usize = 3;
+
+/// The id, or the start of one, in what a person has typed: any letter case, or the name of a job's branch. Other
+/// text, such as a URL, comes back as it is.
+pub fn typed_id(typed: &str) -> String {
+    let lower = typed.trim().to_ascii_lowercase();
+    let id = match lower.rsplit_once("muster/").filter(|_| !lower.contains(':')) {
+        // A side branch has its name after the id.
+        Some((remote, branch)) if remote.is_empty() || remote.ends_with('/') => {
+            branch.split_once('-').map(|(id, _)| id).filter(|id| is_id(id)).unwrap_or(branch)
+        }
+        _ => &lower,
+    };
+    if is_id_prefix(id) { id } else { typed }.to_owned()
+}
+
+pub fn check_long_enough_to_act(id: &str) -> Result<(), Error> {
+    crate::require!(
+        !is_id_prefix(id) || id.len() >= SHORTEST_ID_TO_ACT_ON,
+        "{} is too short to act on; give at least {SHORTEST_ID_TO_ACT_ON} characters of the id",
+        text::quoted(id)
+    );
+    Ok(())
+}
+
 fn is_commit(text: &str) -> bool {
     text.len() == 40 && is_hex(text)
 }
@@ -219,6 +245,29 @@ mod tests {
         for text in ["", "a/../b", "-rf", "a:b", "a b", "a\0", "*"] {
             assert!(text.parse::<BranchName>().is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn an_id_is_found_in_what_people_type_and_other_text_is_left_alone() {
+        for (typed, id) in [
+            ("7F3K", "7f3k"),
+            (" 7f3k\r", "7f3k"),
+            ("Muster/7F3K", "7f3k"),
+            ("origin/muster/7f3k9xq27f3k", "7f3k9xq27f3k"),
+            ("refs/heads/muster/7f3k9xq27f3k-tag-v2", "7f3k9xq27f3k"),
+        ] {
+            assert_eq!(typed_id(typed), id);
+        }
+        for other in [
+            "https://Example.com/Team/muster/12",
+            "https://x/A/b/pull/7",
+            "xmuster/7f3k",
+            "muster/",
+            "muster/7-x",
+        ] {
+            assert_eq!(typed_id(other), other);
+        }
+        assert_eq!(["7", "7f", "7f3"].map(|id| check_long_enough_to_act(id).is_ok()), [false, false, true]);
     }
 
     #[test]

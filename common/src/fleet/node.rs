@@ -51,9 +51,10 @@ pub fn has(node: &proto::Node, capability: Capability) -> bool {
 pub fn protection(node: &proto::Node) -> String {
     match (has(node, Capability::Sandbox), has(node, Capability::Container)) {
         (true, true) => "jobs run in containers, confined by Landlock".to_owned(),
-        (true, false) => "jobs are confined by Landlock and namespaces".to_owned(),
+        (true, false) => "jobs run in the host sandbox, confined by Landlock and namespaces".to_owned(),
         (false, _) => {
-            "it has no sandbox, and takes only jobs that ask for --isolation host or any".to_owned()
+            "it has no sandbox, so jobs run unconfined, and only if they ask for --isolation host or any"
+                .to_owned()
         }
     }
 }

@@ -15,6 +15,16 @@ impl Posture {
         matches!(self, Self::LinuxDockerLandlock | Self::LinuxLandlock)
     }
 
+    /// With the words for where its jobs run, since `linux_host` is not the host sandbox.
+    pub fn explained(self) -> String {
+        let place = match self {
+            Self::LinuxDockerLandlock => "container",
+            Self::LinuxLandlock => "host sandbox",
+            Self::LinuxHost | Self::MacosHost => "unconfined",
+        };
+        format!("{self} ({place})")
+    }
+
     /// The posture of an unconfined job on a node that has this one.
     pub fn unconfined(self) -> Self {
         if self == Self::MacosHost { Self::MacosHost } else { Self::LinuxHost }

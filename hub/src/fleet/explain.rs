@@ -1,15 +1,17 @@
-//! Puts into words why a job waits, or why it would wait for ever.
+//! Puts into words why a job waits, why it would wait for ever, and what an agent's job needs.
 
 use super::{Fleet, JobRecord};
 use crate::fleet::scheduler::Obstacle;
 use jiff::Timestamp;
+use muster_common::agent::Agent;
 use muster_common::base::ids::Name;
 use muster_common::base::text::{count, one_line, shorten};
+use muster_common::base::wire;
 use muster_common::fleet::posture::Isolation;
 use muster_common::job::JobState;
 use muster_common::job::spec::{JobSpec, StepKind};
 use muster_common::{Error, Wording, wording};
-use muster_proto::v1::{Explanation, NodeVerdict};
+use muster_proto::v1::{self as proto, Explanation, NodeVerdict};
 
 /// A refusal travels in a header, which has little room.
 const NODES_IN_A_REFUSAL: usize = 4;
@@ -32,7 +34,7 @@ fn list_nodes(unfit: &[(&Name, Vec<Obstacle>)], with_flags: bool) -> String {
 }
 
 fn how_to_run_unconfined(spec: &JobSpec) -> Wording {
-    let step = "To run it with no sandbox, as the node's user";
+    let step = "To run it unconfined, as the node's user";
     if spec.has(StepKind::Agent) {
         return wording!([isolation], "{step} and with their login, add {isolation} host.");
     }
@@ -50,7 +52,50 @@ fn how_to_run_unconfined(spec: &JobSpec) -> Wording {
     )
 }
 
+fn wait_for_nodes(verdicts: &[(&Name, Vec<Obstacle>)]) -> String {
+    let suitable = verdicts.iter().filter(|(_, obstacles)| !obstacles.iter().any(Obstacle::is_lasting));
+    let takes_no_work = |(name, obstacles): &'_ (&Name, Vec<Obstacle>)| {
+        Some(((*name).clone(), obstacles.iter().find(|obstacle| !obstacle.is_load())?.clone()))
+    };
+    let away: Vec<_> = suitable.clone().filter_map(takes_no_work).collect();
+    let list = || {
+        let named = away.iter().take(NODES_IN_A_REFUSAL).map(|(name, why)| format!("{name} {why}"));
+        let rest = away.len().checked_sub(NODES_IN_A_REFUSAL).filter(|rest| *rest > 0);
+        named.chain(rest.map(|rest| format!("and {rest} more"))).collect::<Vec<_>>().join(", ")
+    };
+    match (suitable.count() - away.len(), &away[..]) {
+        (0, []) => "it waits for a node that suits it; none is enrolled".to_owned(),
+        (0, [(name, why)]) => {
+            let step = match why {
+                Obstacle::Offline => "; start it on its machine, with its service or `muster up`".to_owned(),
+                Obstacle::Draining => format!("; `muster node resume {name}` gives it jobs again"),
+                _ => String::new(),
+            };
+            format!("it waits because the only node that suits it, {name}, {why}{step}")
+        }
+        (0, _) => format!("it waits because no node that suits it takes work: {}", list()),
+        (busy, []) => format!("it waits for room on {}", count(busy, "suitable node")),
+        (busy, _) => format!("it waits for room on {}, while {}", count(busy, "suitable node"), list()),
+    }
+}
+
 impl Fleet {
+    /// What each agent needs of a node and of its submitter.
+    pub(crate) fn describe_agents(&self) -> Vec<proto::Agent> {
+        let agents = &self.settings.agents;
+        let describe = |agent: &Agent| proto::Agent {
+            name: agent.name.clone(),
+            program: agent.program.clone(),
+            runs_unconfined: agent.host_arguments.is_some(),
+            keys: Vec::from_iter(agent.keys.iter().map(|key| proto::AgentKey {
+                name: key.name.clone(),
+                subscription: agents.is_subscription_key(&key.name),
+                hosts: wire::strings(agent.hosts_of(key)),
+            })),
+        };
+        agents.all().map(describe).collect()
+    }
+
     /// Why no enrolled node could ever take such a job, if none could.
     pub(super) fn refusal(&self, record: &JobRecord) -> Option<Error> {
         let needs = &record.needs();
@@ -93,23 +138,20 @@ impl Fleet {
             }
             (JobState::Queued, _) => {
                 let needs = record.needs();
-                nodes.extend(self.scheduler.explain(&needs).map(|(name, obstacles)| NodeVerdict {
+                let verdicts: Vec<_> = self.scheduler.explain(&needs).collect();
+                nodes.extend(verdicts.iter().map(|(name, obstacles)| NodeVerdict {
                     node: name.to_string(),
                     could_ever: !obstacles.iter().any(Obstacle::is_lasting),
-                    reasons: reasons(&obstacles, with_flags),
+                    reasons: reasons(obstacles, with_flags),
                 }));
-                let waits = match nodes.iter().filter(|node| node.could_ever).count() {
-                    0 => "it waits for a node that suits it; none is enrolled".to_owned(),
-                    _ if needs.has_agent
-                        && let Some(limit) = self.agent_limit(now) =>
-                    {
-                        format!("it waits because {limit}")
-                    }
-                    suitable => format!("it waits for room on {}", count(suitable, "suitable node")),
+                let is_placeable_agent = needs.has_agent && nodes.iter().any(|node| node.could_ever);
+                let waits = match self.agent_limit(now).filter(|_| is_placeable_agent) {
+                    Some(limit) => format!("it waits because {limit}"),
+                    None => wait_for_nodes(&verdicts),
                 };
                 match self.scheduler.ahead_of(&needs, record.sequence) {
                     0 => waits,
-                    ahead => format!("{waits}, behind {} like it", count(ahead, "job")),
+                    ahead => format!("{waits}. It is behind {} like it", count(ahead, "job")),
                 }
             }
             (JobState::Running, Some(name))
@@ -144,5 +186,30 @@ impl Fleet {
         let crowded =
             |most| format!("the hub runs at most {} at once (max_agents)", count(most as usize, "agent job"));
         self.budget_stop(now).or(most.map(crowded))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use Obstacle::{Draining, NoFreeSlot, NotTheNamedNode, Offline};
+
+    #[test]
+    fn a_wait_is_put_down_to_room_only_where_a_node_takes_work() {
+        let names = ["a", "b", "c", "d", "e"].map(Name::from_hint);
+        let unfit = || vec![NotTheNamedNode, Offline];
+        let full = || vec![NoFreeSlot { has: 1 }];
+        for (nodes, expected) in [
+            (vec![unfit()], "none is enrolled"),
+            (vec![unfit(), vec![Offline]], "the only node that suits it, b, is offline; start it"),
+            (vec![vec![Draining]], "a, is draining; `muster node resume a`"),
+            (vec![vec![Offline], vec![Draining]], "takes work: a is offline, b is draining"),
+            (vec![vec![Offline]; 5], "d is offline, and 1 more"),
+            (vec![full(), full(), unfit()], "room on 2 suitable nodes"),
+            (vec![full(), vec![Offline]], "room on 1 suitable node, while b is offline"),
+        ] {
+            let said = wait_for_nodes(&names.iter().zip(nodes).collect::<Vec<_>>());
+            assert!(said.contains(expected), "{said}");
+        }
     }
 }

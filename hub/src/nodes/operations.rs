@@ -169,6 +169,7 @@ impl Nodes {
             caller_role: caller.role.to_string(),
             nodes_by_state: count_nodes.await?,
             version_drift: self.fleet.apply(|fleet, _| fleet.version_drift()).await?,
+            agents: self.fleet.apply(|fleet, _| fleet.describe_agents()).await?,
             jobs_by_state: self.store.visible_to(caller)?.job_counts().await?,
         })
     }

@@ -46,7 +46,7 @@ fn can_run(file: &Path) -> bool {
 }
 
 /// Where the program of that name is installed, on the node's PATH or else where installers put it.
-pub(crate) fn find(name: &str) -> Option<PathBuf> {
+pub fn find(name: &str) -> Option<PathBuf> {
     let (path, home) = (std::env::var_os("PATH").unwrap_or_default(), std::env::home_dir());
     let in_home = home.iter().flat_map(|home| {
         let mut of_nvm = folders::entries(&home.join(".nvm/versions/node")).unwrap_or_default();

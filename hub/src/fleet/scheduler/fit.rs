@@ -234,8 +234,8 @@ impl fmt::Display for Obstacle {
             Self::LacksAgent(Program { agent, name, .. }, place) => {
                 let (whose, how) = match place {
                     Place::Container => ("in its image or on its host", format!(", or give {image}")),
-                    Place::HostSandbox => ("in its sandbox", String::new()),
-                    Place::Unconfined => ("on its host", String::new()),
+                    Place::HostSandbox => ("in its host sandbox", String::new()),
+                    Place::Unconfined => ("on its host, for an unconfined job", String::new()),
                 };
                 write!(
                     out,
@@ -248,7 +248,11 @@ impl fmt::Display for Obstacle {
             Self::LacksTool(name, place) => write!(
                 out,
                 "has no `{name}` {}; install it and restart the node, or see `muster doctor`",
-                if *place == Place::Unconfined { "on its host" } else { "in its sandbox" }
+                if *place == Place::Unconfined {
+                    "on its host, for an unconfined job"
+                } else {
+                    "in its host sandbox"
+                }
             ),
             Self::WouldExposeSecrets(person) => {
                 write!(out, "lets {person} run unconfined, who may not use this job's secrets")

@@ -40,7 +40,10 @@ pub(crate) async fn diagnose(
         .is_ok_and(|evidence| evidence.probes.get(&Probe::AllowedHost) == Some(&Outcome::Denied));
     let no_sandbox = attestation.ok().and_then(|evidence| evidence.no_sandbox.clone());
     let mut problems = Vec::from_iter(no_sandbox.filter(|_| cfg!(target_os = "linux")).map(|why| {
-        format!("it has no sandbox, so it takes only jobs with --isolation host: {}", shorten(&why, 1200))
+        format!(
+            "it has no sandbox, so it takes only jobs that run unconfined, with --isolation host: {}",
+            shorten(&why, 1200)
+        )
     }));
     problems.extend(needs_variables.then(|| {
     "its jobs reach a host only with programs that follow HTTP_PROXY; plain DNS and TCP need `kernel.yama.ptrace_scope` of 0 or 1, \

@@ -251,7 +251,7 @@ fn check_place(named: &Path, real: &Path, state: &Path, hidden: &[PathBuf]) -> R
 #[async_trait]
 impl Executor for HostExecutor {
     async fn prepare(&self, image: Option<&str>, _: Progress<'_>) -> Result<ResolvedImage> {
-        ensure!(image.is_none(), "the host executor runs no images");
+        ensure!(image.is_none(), "an image needs a container, and this node runs none");
         Ok(ResolvedImage {
             image_digest: None,
             image_build: None,

@@ -156,10 +156,29 @@ pub(crate) struct Executors {
     pub runtime: Arc<runtime::Runtime>,
 }
 
+fn node_label(key: &PrivateKey) -> String {
+    keys::sha256_hex(key.public_key())[..16].to_owned()
+}
+
+/// Removes what a node has made outside its folder. Its jobs must have ended.
+pub(crate) async fn remove_traces(settings: &Settings, folders: &Folders, key: &PrivateKey) -> Result<()> {
+    let label = node_label(key);
+    let has_entries = |folder| crate::base::folders::entries(folder).is_ok_and(|found| !found.is_empty());
+    if has_entries(&folders.sandboxes) || has_entries(&folders.spares) {
+        cgroups::Cgroups::find(&label).iter().for_each(cgroups::Cgroups::sweep);
+    }
+    match docker::Engine::connect(settings.docker_host.as_deref()).await {
+        Ok(engine) => docker::remove_all(&engine, folders, label).await,
+        Err(error) if has_entries(&folders.images) => Err(error.context("the node has built images")),
+        // A container of a stopped engine has ended, and most machines that have no engine never had one.
+        Err(_) => Ok(()),
+    }
+}
+
 impl Executors {
     pub(crate) fn new(home: &Home, folders: &Folders, settings: &Settings, key: &PrivateKey) -> Result<Self> {
         let runtime = Arc::new(runtime::Runtime::install(folders)?);
-        let node_label = keys::sha256_hex(key.public_key())[..16].to_owned();
+        let node_label = node_label(key);
         let daemon = User::current();
         Ok(Self {
             host_sandbox: host::HostExecutor::confined(home, settings, runtime.clone(), &node_label)?,
@@ -205,15 +224,20 @@ pub async fn choose_executor(settings: &Settings) -> Result<Choice> {
             bail!("only Linux nodes run jobs in containers; use --executor host")
         }
         (Docker, None) => bail!("the docker executor needs an image for its jobs; give one with --image"),
-        (asked @ (Docker | Host), _) => (asked, "it was asked for".to_owned()),
-        (Auto, _) if !cfg!(target_os = "linux") => {
-            (Host, "only Linux nodes run jobs in containers".to_owned())
+        (Auto | Host, _) if !cfg!(target_os = "linux") => {
+            (Host, "only Linux nodes have a sandbox".to_owned())
         }
+        (asked @ (Docker | Host), _) => (asked, "it was asked for".to_owned()),
         (Auto, None) => (Host, "no image is configured (with --image, Docker is tried first)".to_owned()),
         (Auto, Some(image)) => match docker::Engine::connect(settings.docker_host.as_deref()).await {
             Ok(engine) => (Docker, format!("{} answers and the image {image} is configured", engine.name)),
             Err(error) => (Host, format!("{error:#}")),
         },
     };
-    Ok(Choice { executor, why: format!("using the {executor} executor, because {why}") })
+    let chosen = match executor {
+        Docker => "using the docker executor",
+        _ if cfg!(target_os = "linux") => "using the host sandbox",
+        _ => "jobs run unconfined",
+    };
+    Ok(Choice { executor, why: format!("{chosen}, because {why}") })
 }

@@ -78,7 +78,7 @@ impl DockerExecutor {
     }
 
     pub(super) fn own_containers(&self) -> HashMap<String, Vec<String>> {
-        [("label".to_owned(), vec![format!("{NODE_LABEL}={}", self.node_label)])].into()
+        labelled(&self.node_label)
     }
 
     fn known_engine(&self) -> Option<Arc<Engine>> {
@@ -281,6 +281,33 @@ impl Executor for DockerExecutor {
             false
         })
     }
+}
+
+fn labelled(node_label: &str) -> HashMap<String, Vec<String>> {
+    [("label".to_owned(), vec![format!("{NODE_LABEL}={node_label}")])].into()
+}
+
+/// Removes a node's containers, and the images that it has built. Images that it has pulled may be in others' use.
+pub(super) async fn remove_all(engine: &Engine, folders: &Folders, node_label: String) -> Result<()> {
+    let options =
+        ListContainersOptions { all: true, filters: Some(labelled(&node_label)), ..Default::default() };
+    let containers = call("list containers", engine.docker.list_containers(Some(options))).await?;
+    for id in containers.into_iter().flatten().filter_map(|container| container.id) {
+        // Its removal may be under way already.
+        if let Err(error) = remove(engine, &id).await
+            && call("inspect a container", engine.docker.inspect_container(&id, None)).await?.is_some_and(
+                |found| {
+                    found
+                        .state
+                        .and_then(|state| state.status)
+                        .is_none_or(|status| status.to_string() != "removing")
+                },
+            )
+        {
+            return Err(error);
+        }
+    }
+    build::remove_images(engine, folders, node_label).await
 }
 
 async fn remove(engine: &Engine, container: &str) -> Result<()> {

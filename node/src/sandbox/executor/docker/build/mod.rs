@@ -50,6 +50,10 @@ pub(super) struct Builder {
     activity: RwLock<()>,
 }
 
+pub(super) async fn remove_images(engine: &Engine, folders: &Folders, node_label: String) -> Result<()> {
+    ImageCache::new(folders, node_label, 0).tidy(engine, true).await
+}
+
 impl Builder {
     pub(super) fn new(settings: &Settings, folders: &Folders, node_label: String) -> Self {
         Self {
