@@ -36,13 +36,15 @@ pub(crate) struct Client {
 const RESTART_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(20);
 
 impl Client {
-    pub(crate) fn connect(home: &Home) -> Result<Self> {
+    /// It starts no hub. A command that needs one calls `Context::hub`.
+    pub(crate) fn of_login(home: &Home) -> Result<Self> {
         let login = Credentials::load(&home.login_file())?.context(
             "no hub is configured; `muster up` starts one here, and `muster login TOKEN` uses another",
         )?;
-        let is_own = muster_hub::Listening::of(home)
-            .is_some_and(|own| own.local.authority_sha256 == login.hub.authority_sha256);
-        Ok(Self { is_hub_stopped: is_own && home.stop_mark().exists(), ..Self::with(login)? })
+        Ok(Self {
+            is_hub_stopped: is_own_hub(home, &login) && home.stop_mark().exists(),
+            ..Self::with(login)?
+        })
     }
 
     /// Tries again while the hub restarts. The call must be safe to repeat.
@@ -139,7 +141,6 @@ impl Client {
         UpkeepClient::new(self.channel.clone())
     }
 
-    /// `id` may be a unique prefix.
     pub(crate) async fn status(&self) -> Result<muster_proto::v1::GetStatusResponse> {
         Ok(self.fleet().get_status(muster_proto::v1::GetStatusRequest {}).await?.into_inner())
     }
@@ -153,9 +154,16 @@ impl Client {
             .repositories)
     }
 
+    /// `id` may be a unique prefix.
     pub(crate) async fn job(&self, id: &str) -> Result<Job> {
         Ok(self.jobs().get(JobRequest { id: id.to_owned() }).await?.into_inner().try_into()?)
     }
+}
+
+/// Whether these are for the hub that runs, or last ran, from this home.
+pub(crate) fn is_own_hub(home: &Home, credentials: &Credentials) -> bool {
+    muster_hub::Listening::of(home)
+        .is_some_and(|own| own.local.authority_sha256 == credentials.hub.authority_sha256)
 }
 
 pub(crate) fn words<T: std::fmt::Display>(list: &[T]) -> Words {

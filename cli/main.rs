@@ -9,7 +9,6 @@ mod ui;
 mod views;
 
 use anyhow::Result;
-use clap::Parser;
 use muster_common::base::home::Home;
 use muster_common::config::settings::Settings;
 use std::os::fd::{BorrowedFd, RawFd};
@@ -32,7 +31,7 @@ fn run() -> Result<u8> {
     if arguments.next().as_deref() == Some(muster_node::INTERNAL) {
         return muster_node::run_helper(&arguments.collect::<Vec<_>>()).map(|()| 0);
     }
-    let cli = commands::Cli::parse();
+    let cli = commands::Cli::read()?;
     let home = Home::from_environment()?;
     muster_common::client::address_book::keep_in(&home);
     let settings = match Settings::load(&home) {

@@ -1,11 +1,13 @@
 //! The user's own git repository. Muster only adds to it: `muster pull` objects, branches and commits on them, and
 //! `muster run` Git LFS objects.
 
+pub(crate) mod jobs;
+pub(crate) mod misplaced;
 pub(crate) mod repository;
 pub(crate) mod snapshot;
 pub(crate) mod source;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use muster_common::base::ids::{CommitId, Name};
 use muster_common::base::text::quoted;
 use muster_common::git::gitmodules::is_plain_path;
@@ -29,13 +31,20 @@ impl Checkout {
     pub(crate) async fn open(path: &Path, next_step: &str) -> Result<Self> {
         let path = std::path::absolute(path)?;
         ensure!(path.is_dir(), "{} is not a folder; {next_step}", path.display());
+        let found = Self::around(&path).await?;
+        found.with_context(|| format!("{} is not in a git repository; {next_step}", path.display()))
+    }
+
+    /// `None` if the folder is in no repository.
+    pub(crate) async fn around(folder: &Path) -> Result<Option<Self>> {
+        let path = std::path::absolute(folder)?;
         let git = Git::in_folder(&path);
         let facts =
             git.run(&["rev-parse", "--show-object-format", "--is-inside-work-tree", "--show-cdup"]).await;
-        let facts = facts.map_err(|error| match error.to_string().contains("not a git repository") {
-            true => anyhow!("{} is not in a git repository; {next_step}", path.display()),
-            false => error,
-        })?;
+        let facts = match facts {
+            Err(error) if error.to_string().contains("not a git repository") => return Ok(None),
+            facts => facts?,
+        };
         let mut facts = facts.lines();
         if let Some(format) = facts.next().filter(|format| *format != "sha1") {
             bail!(
@@ -46,7 +55,12 @@ impl Checkout {
         }
         let (is_bare, way_up) = (facts.next() != Some("true"), facts.next().unwrap_or_default());
         // From a subfolder, some versions of `git index-pack` put their pack in the wrong place.
-        Ok(Self { git: Git::in_folder(&path.join(way_up)), path, is_bare, is_subfolder: !way_up.is_empty() })
+        Ok(Some(Self {
+            git: Git::in_folder(&path.join(way_up)),
+            path,
+            is_bare,
+            is_subfolder: !way_up.is_empty(),
+        }))
     }
 
     pub(crate) async fn resolve(&self, reference: Option<&str>) -> Result<CommitId> {

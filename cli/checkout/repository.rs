@@ -11,15 +11,14 @@ use muster_proto::v1::open_request::Identity;
 use std::path::Path;
 
 pub(crate) async fn resolve(client: &Client, repo: Option<&str>) -> Result<String> {
-    match repo {
-        Some(prefix) if ids::is_id_prefix(prefix) && !Path::new(prefix).exists() => {
-            find(client, prefix).await
-        }
-        place => open(client, place).await,
+    match repo.filter(|given| !Path::new(given).exists()).map(str::to_ascii_lowercase) {
+        Some(prefix) if ids::is_id_prefix(&prefix) => find(client, &prefix).await,
+        _ => open(client, repo).await,
     }
 }
 
 async fn find(client: &Client, prefix: &str) -> Result<String> {
+    ids::check_long_enough_to_act(prefix)?;
     let mut ids = client
         .all_repositories()
         .await?

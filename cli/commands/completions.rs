@@ -15,7 +15,7 @@ pub(crate) struct Args {
 }
 
 impl Args {
-    pub(super) fn run(self) -> Result<u8> {
+    pub(super) async fn run(self, _: crate::Context) -> Result<u8> {
         let mut script = Vec::new();
         clap_complete::generate(self.shell, &mut super::Cli::command(), "muster", &mut script);
         output::bytes(&script).map(|()| 0)

@@ -11,7 +11,7 @@ pub(crate) struct Args {
 }
 
 impl Args {
-    pub(super) fn run(self) -> Result<u8> {
+    pub(super) async fn run(self, _: crate::Context) -> Result<u8> {
         std::fs::create_dir_all(&self.folder)
             .and_then(|()| clap_mangen::generate_to(super::Cli::command(), &self.folder))
             .with_context(|| format!("cannot write man pages in {}", self.folder.display()))?;

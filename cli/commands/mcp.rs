@@ -1,7 +1,7 @@
 //! `muster mcp`
 
 use crate::Context;
-use crate::client::Client;
+use crate::checkout::jobs::JobName;
 use crate::views::follow::{self, Reconnect};
 use anyhow::{Result, ensure};
 use muster_common::agent::mcp::{Tool, Tools};
@@ -37,7 +37,7 @@ struct JobFile(#[schemars(with = "Options")] serde_json::Map<String, Value>);
 
 #[derive(Deserialize, JsonSchema)]
 struct Named {
-    /// The job's id, or any unique start of it.
+    /// The job's id, any unique start of it, or `last` for the user's newest job in this repository.
     id: String,
 }
 
@@ -113,8 +113,8 @@ async fn submit(context: Arc<Context>, JobFile(keys): JobFile) -> Result<String>
 }
 
 async fn watch(context: Arc<Context>, Watch { id, seconds }: Watch) -> Result<String> {
-    let client = Client::connect(&context.home)?;
-    let id = client.job(&id).await?.id;
+    let client = context.hub().await?;
+    let id = client.job(&JobName::from(id).id_to_read(&client).await?).await?.id;
     let needs_caller =
         |job: &Job| (job.state.has_ended() && !job.is_publishing()) || job.question().is_some();
     let watched = follow::watch_until(&client, &id, Reconnect::silent(), needs_caller);

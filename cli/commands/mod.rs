@@ -3,27 +3,33 @@
 pub(crate) mod admin;
 mod completions;
 pub(crate) mod fleet;
+mod help;
 pub(crate) mod jobs;
 mod manual;
 mod mcp;
 pub(crate) mod repos;
+mod slips;
 
 use crate::Context;
+use crate::checkout::jobs::JobName;
 use anyhow::Result;
+use clap::Parser;
 use muster_common::base::home::Daemon;
 
+const WIDTH: usize = 110;
 const EXAMPLES: &str = "\
 Examples:
-  muster init                                  Set this repository up for its jobs
-  muster run -- sh -c 'echo hello > NOTE.md'   Run a command on this checkout's commit, confined
-  muster diff 7f3k                             See what it changed; the start of an id will do
-  muster pull 7f3k                             Get the change as a branch
+  muster init                                      Set this repository up for an agent
+  muster run --agent claude 'Fix the flaky test'   Give it a task, confined, on this checkout's commit
+  muster run -- sh -c 'echo hello > NOTE.md'       Or run a command
+  muster diff last                                 See what it changed; the start of an id will do too
+  muster pull last                                 Get the change as a branch
 
-State lives in MUSTER_HOME, and settings in muster.toml there.";
+`muster help COMMAND` has each command's flags. State lives in MUSTER_HOME, and settings in muster.toml there.";
 
 /// Run commands and coding agents, confined, on machines that you own
-#[derive(clap::Parser)]
-#[command(name = "muster", version, after_help = EXAMPLES, max_term_width = 110)]
+#[derive(Parser)]
+#[command(name = "muster", version, after_help = EXAMPLES, max_term_width = WIDTH)]
 pub(crate) struct Cli {
     /// Print JSON
     #[arg(long, global = true, help_heading = "Output")]
@@ -32,81 +38,131 @@ pub(crate) struct Cli {
     pub command: Command,
 }
 
-#[derive(clap::Args)]
-struct JobArg {
-    /// The job's id, or any unique start of it
-    id: String,
+impl Cli {
+    /// For help, and for a mistake that the parser explains well, it prints that and exits.
+    pub(crate) fn read() -> Result<Self> {
+        let complaint = match Self::try_parse() {
+            Ok(cli) => return Ok(cli),
+            Err(complaint) => complaint,
+        };
+        match slips::explain(&slips::typed(), &complaint) {
+            Some(slip) => Err(slip.into()),
+            None => help::grouped().try_get_matches().err().unwrap_or(complaint).exit(),
+        }
+    }
 }
 
-#[derive(clap::Subcommand)]
-pub(crate) enum Command {
-    Init(repos::init::Args),
-    Run(Box<jobs::run::Args>),
-    Jobs(jobs::list::Args),
-    Show(jobs::show::Args),
-    Logs(jobs::logs::Args),
-    Say(jobs::say::Say),
-    Answer(jobs::say::Answer),
-    Attach(jobs::say::Attach),
-    Diff(jobs::diff::Args),
-    Pull(jobs::pull::Args),
-    Artifacts(jobs::artifacts::Args),
-    Shell(jobs::shell::Args),
-    Forward(jobs::forward::Args),
-    Compare(jobs::compare::Args),
-    Wait(jobs::wait::Args),
-    Cancel(jobs::cancel::Args),
-    Rm(jobs::rm::Args),
-    Retry(jobs::retry::Args),
-    Continue(jobs::continue_job::Args),
-    #[command(subcommand)]
-    Schedule(jobs::schedule::Command),
-    Publish(jobs::publish::Args),
-    Approve(jobs::approve::Args),
-    Why(jobs::why::Args),
-    Usage(admin::usage::Args),
-    #[command(subcommand)]
-    Egress(jobs::egress::Command),
-    Receipt(jobs::receipt::Args),
-    Verify(jobs::verify::Args),
-    #[command(subcommand)]
-    Secret(admin::secret::Command),
-    #[command(subcommand)]
-    Policy(admin::policy::Command),
-    #[command(subcommand)]
-    Repo(repos::repo::Command),
-    #[command(subcommand)]
-    Forge(repos::forge::Command),
-    #[command(subcommand)]
-    Context(admin::context::Command),
-    Mcp(mcp::Args),
-    Up(fleet::up::Args),
-    Down(fleet::down::Args),
-    Status(fleet::status::Args),
-    Console(fleet::console::Args),
-    Doctor(fleet::doctor::Args),
-    Nodes(fleet::nodes::Args),
-    Events(fleet::events::Args),
-    Audit(admin::audit::Args),
-    Gc(fleet::gc::Args),
-    Container(fleet::container::Args),
-    #[command(subcommand)]
-    Node(fleet::node::Command),
-    #[command(subcommand)]
-    Hub(fleet::hub::Command),
-    #[command(subcommand)]
-    Token(admin::token::Command),
-    Login(admin::login::Args),
-    Logout(admin::logout::Args),
-    #[command(subcommand)]
-    User(admin::user::Command),
-    #[command(subcommand)]
-    ApiToken(admin::api_token::Command),
-    #[command(subcommand)]
-    Webhook(admin::webhook::Command),
-    Completions(completions::Args),
-    #[command(hide = true)]
-    Manual(manual::Args),
+#[derive(clap::Args)]
+struct JobArg {
+    /// The job's id or any unique start of it, its branch muster/ID, or `last` for your newest job in this repository
+    #[arg(value_name = "ID")]
+    name: JobName,
+}
+
+/// Declares each command once, under its heading in the help. Its type has a method `run`.
+macro_rules! commands {
+    ($($heading:literal { $($(#[$meta:meta])* $name:ident($type:ty),)+ })+) => {
+        #[derive(clap::Subcommand)]
+        pub(crate) enum Command {
+            $($($(#[$meta])* $name($type),)+)+
+        }
+
+        /// Each heading with its commands, in the parser's order.
+        const GROUPS: &[(&str, &[&str])] = &[$(($heading, &[$(stringify!($name)),+])),+];
+
+        impl Command {
+            pub(crate) async fn run(self, context: Context) -> Result<u8> {
+                match self {
+                    $($(Self::$name(command) => command.run(context).await,)+)+
+                }
+            }
+        }
+    };
+}
+
+commands! {
+    "Everyday commands" {
+        Init(repos::init::Args),
+        Run(Box<jobs::run::Args>),
+        Jobs(jobs::list::Args),
+        Show(jobs::show::Args),
+        Logs(jobs::logs::Args),
+        Diff(jobs::diff::Args),
+        Pull(jobs::pull::Args),
+        Continue(jobs::continue_job::Args),
+        Publish(jobs::publish::Args),
+        Cancel(jobs::cancel::Args),
+        Console(fleet::console::Args),
+    }
+    "Commands for a job that has not ended" {
+        Say(jobs::say::Say),
+        Answer(jobs::say::Answer),
+        Attach(jobs::say::Attach),
+        Wait(jobs::wait::Args),
+        Why(jobs::why::Args),
+        Shell(jobs::shell::Args),
+        Forward(jobs::forward::Args),
+        #[command(subcommand)]
+        Egress(jobs::egress::Command),
+    }
+    "Commands for results" {
+        Approve(jobs::approve::Args),
+        Artifacts(jobs::artifacts::Args),
+        Compare(jobs::compare::Args),
+        Retry(jobs::retry::Args),
+        Receipt(jobs::receipt::Args),
+        Verify(jobs::verify::Args),
+        Rm(jobs::rm::Args),
+    }
+    "Commands for agents and repositories" {
+        Agents(fleet::agents::Args),
+        #[command(subcommand)]
+        Secret(admin::secret::Command),
+        #[command(subcommand)]
+        Repo(repos::repo::Command),
+        #[command(subcommand)]
+        Forge(repos::forge::Command),
+        #[command(subcommand)]
+        Context(admin::context::Command),
+        #[command(subcommand)]
+        Policy(admin::policy::Command),
+        Usage(admin::usage::Args),
+    }
+    "Commands for automation" {
+        #[command(subcommand)]
+        Schedule(jobs::schedule::Command),
+        Events(fleet::events::Args),
+        #[command(subcommand)]
+        Webhook(admin::webhook::Command),
+        #[command(subcommand)]
+        ApiToken(admin::api_token::Command),
+        Mcp(mcp::Args),
+    }
+    "Commands for machines" {
+        Up(fleet::up::Args),
+        Down(fleet::down::Args),
+        Status(fleet::status::Args),
+        Doctor(fleet::doctor::Args),
+        Nodes(fleet::nodes::Args),
+        #[command(subcommand)]
+        Node(fleet::node::Command),
+        #[command(subcommand)]
+        Hub(fleet::hub::Command),
+        Gc(fleet::gc::Args),
+        Container(fleet::container::Args),
+        Completions(completions::Args),
+        #[command(hide = true)]
+        Manual(manual::Args),
+    }
+    "Commands for people" {
+        Login(admin::login::Args),
+        Logout(admin::logout::Args),
+        #[command(subcommand)]
+        Token(admin::token::Command),
+        #[command(subcommand)]
+        User(admin::user::Command),
+        Audit(admin::audit::Args),
+    }
 }
 
 impl Command {
@@ -114,7 +170,7 @@ impl Command {
     pub(crate) fn needs_settings(&self) -> bool {
         !matches!(
             self,
-            Self::Down(_)
+            Self::Down(fleet::down::Args { erase: false, .. })
                 | Self::Cancel(_)
                 | Self::Rm(_)
                 | Self::Jobs(_)
@@ -140,64 +196,6 @@ impl Command {
             _ => None,
         }
     }
-
-    pub(crate) async fn run(self, context: Context) -> Result<u8> {
-        match self {
-            Self::Init(args) => args.run(context).await,
-            Self::Run(args) => args.run(context).await,
-            Self::Jobs(args) => args.run(context).await,
-            Self::Show(args) => args.run(context).await,
-            Self::Logs(args) => args.run(context).await,
-            Self::Diff(args) => args.run(context).await,
-            Self::Pull(args) => args.run(context).await,
-            Self::Artifacts(args) => args.run(context).await,
-            Self::Shell(args) => args.run(context).await,
-            Self::Forward(args) => args.run(context).await,
-            Self::Compare(args) => args.run(context).await,
-            Self::Wait(args) => args.run(context).await,
-            Self::Cancel(args) => args.run(context).await,
-            Self::Retry(args) => args.run(context).await,
-            Self::Continue(args) => args.run(context).await,
-            Self::Schedule(command) => command.run(context).await,
-            Self::Publish(args) => args.run(context).await,
-            Self::Approve(args) => args.run(context).await,
-            Self::Why(args) => args.run(context).await,
-            Self::Usage(args) => args.run(context).await,
-            Self::Egress(command) => command.run(context).await,
-            Self::Receipt(args) => args.run(context).await,
-            Self::Verify(args) => args.run(context).await,
-            Self::Secret(command) => command.run(context).await,
-            Self::Policy(command) => command.run(context).await,
-            Self::Repo(command) => command.run(context).await,
-            Self::Forge(command) => command.run(context).await,
-            Self::Up(args) => args.run(context).await,
-            Self::Down(args) => args.run(context).await,
-            Self::Status(args) => args.run(context).await,
-            Self::Console(args) => args.run(context).await,
-            Self::Say(args) => args.run(context).await,
-            Self::Answer(args) => args.run(context).await,
-            Self::Attach(args) => args.run(context).await,
-            Self::Context(command) => command.run(context).await,
-            Self::Mcp(args) => args.run(context).await,
-            Self::Doctor(args) => args.run(context).await,
-            Self::Nodes(args) => args.run(context).await,
-            Self::Events(args) => args.run(context).await,
-            Self::Audit(args) => args.run(context).await,
-            Self::ApiToken(command) => command.run(context).await,
-            Self::Webhook(command) => command.run(context).await,
-            Self::Gc(args) => args.run(context).await,
-            Self::Container(args) => args.run(context).await,
-            Self::Node(command) => command.run(context).await,
-            Self::Hub(command) => command.run(context).await,
-            Self::Token(command) => command.run(context).await,
-            Self::Login(args) => args.run(context).await,
-            Self::Logout(args) => args.run(context).await,
-            Self::Rm(args) => args.run(context).await,
-            Self::User(command) => command.run(context).await,
-            Self::Completions(args) => args.run(),
-            Self::Manual(args) => args.run(),
-        }
-    }
 }
 
 #[cfg(test)]
@@ -221,7 +219,7 @@ mod tests {
                 .filter(|command| command.get_name() != "help")
                 .for_each(|command| add_help(command, all));
         }
-        let (mut command, mut all) = (Cli::command(), String::new());
+        let (mut command, mut all) = (super::help::grouped(), String::new());
         command.build();
         add_help(&mut command, &mut all);
         insta::assert_snapshot!(all);

@@ -1,9 +1,10 @@
 //! Running the hub and the node: in the foreground, or in the background for `muster up`.
 
+use super::launch::{self, Launch};
 use super::start_report::StartReport;
 use crate::Context;
 use anyhow::{Context as _, Result, bail};
-use muster_common::base::files;
+use muster_common::base::files::{self, StateFile};
 use muster_common::base::home::{Daemon, Home};
 use rustix::process::{self, Pid, Signal};
 use std::fs::File;
@@ -17,11 +18,22 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 /// Longer than any of the node's own deadlines, so that it gets to say what went wrong.
 const MAX_SILENCE: Duration = Duration::from_secs(180);
 
+// Who has started a daemon.
+#[derive(clap::Args)]
+pub(crate) struct Starter {
+    #[arg(long, hide = true)]
+    by_up: bool,
+}
+
 /// Sets this process up as a daemon. The future completes when TERM or INT comes.
 pub(crate) fn enter_foreground(
     context: &Context,
     daemon: Daemon,
+    Starter { by_up }: Starter,
 ) -> Result<impl Future<Output = ()> + use<>> {
+    if !by_up && context.home.running(daemon).is_none() {
+        let _ = std::fs::remove_file(launch::path(&context.home, daemon));
+    }
     super::logging::start(context, daemon);
 
     // Each node, and each running job, takes a few descriptors.
@@ -53,9 +65,17 @@ pub(crate) struct Started {
 impl Started {
     pub(crate) fn spawn(home: &Home, daemon: Daemon, flags: &[String]) -> Result<Self> {
         let log = super::logging::open(&home.log_file(daemon))?;
+        let launch = Launch::now(home, flags);
+        if let Some(names) = Launch::of(home, daemon).and_then(|last| last.lost(&launch)) {
+            crate::ui::output::say(&format!(
+                "warning: the {daemon} now starts without {names}, which it last had"
+            ));
+        }
+        // On a full disk the daemon must still start, so that room can be made.
+        let _ = launch.save(&launch::path(home, daemon));
         let mut command = Command::new(std::env::current_exe()?);
         command
-            .args([&daemon.to_string(), "serve"])
+            .args([&daemon.to_string(), "serve", "--by-up"])
             .args(flags)
             .env("MUSTER_HOME", home.path())
             .current_dir("/");
@@ -120,10 +140,14 @@ pub(crate) async fn stop(home: &Home, daemon: Daemon) -> Result<bool> {
     bail!("the {daemon}, process {number}, does not stop")
 }
 
+pub(super) fn turn_file(home: &Home) -> std::path::PathBuf {
+    home.path().join("up.lock")
+}
+
 /// Held while daemons are being started or stopped, so that two commands do not both try.
 pub(crate) fn take_turn(home: &Home) -> Result<File> {
     files::create_private_folder(home.path())?;
-    let lock = File::create(home.path().join("up.lock"))?;
+    let lock = File::create(turn_file(home))?;
     lock.lock()?;
     Ok(lock)
 }

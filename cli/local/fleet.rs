@@ -1,130 +1,24 @@
 //! Starts the hub and the node of this home in the background.
 
+use super::daemons::{self, Started};
+use super::launch::Launch;
+use super::node_flags::{NodeFlags, ServeFlags};
 use crate::Context;
-use crate::client::Client;
-use crate::local::daemons::{self, Started};
-use crate::ui::output;
+use crate::client::{Client, is_own_hub};
 use crate::ui::output::Spinner;
-use anyhow::{Context as _, Result, bail, ensure};
-use clap::Parser;
+use crate::ui::{failure, output};
+use anyhow::{Result, bail, ensure};
 use muster_common::base::home::{Daemon, Home};
-use muster_common::config::settings::{ExecutorChoice, Settings, values};
+use muster_common::config::settings::values;
 use muster_common::fleet::node::{NodeState, protection};
 use muster_common::fleet::role::Role;
 use muster_common::fleet::token::Token;
 use muster_hub::Listening;
 use muster_node::Identity;
 use muster_proto::v1::{CreateTokenRequest, Node, NodeRequest};
-use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System, UpdateKind};
 
 /// A free port that other machines cannot reach.
 const PRIVATE_ADDRESS: &str = "127.0.0.1:0";
-
-/// The flags that `up` and `node serve` share.
-#[derive(clap::Args, Default, PartialEq)]
-pub(crate) struct NodeFlags {
-    /// auto, docker or host. auto takes Docker if an engine answers and an image is configured [default: auto]
-    #[arg(long, value_parser = values::executor)]
-    executor: Option<ExecutorChoice>,
-    /// The image for jobs that name none
-    #[arg(long, value_name = "REF", value_parser = values::image)]
-    image: Option<String>,
-    /// How many jobs run at once [default: one for each CPU]
-    #[arg(long, value_name = "N", value_parser = values::slots)]
-    slots: Option<u32>,
-}
-
-impl NodeFlags {
-    pub(crate) fn over(&self, settings: &Settings) -> Settings {
-        Settings {
-            executor: self.executor.unwrap_or(settings.executor),
-            image: self.image.clone().or(settings.image.clone()),
-            slots: self.slots.or(settings.slots),
-            ..settings.clone()
-        }
-    }
-}
-
-/// The flags of a `muster node serve`.
-#[derive(Parser, Default)]
-#[command(no_binary_name = true)]
-struct ServeFlags {
-    #[command(flatten)]
-    node: NodeFlags,
-    #[arg(long)]
-    label: Vec<String>,
-    #[arg(long)]
-    allow_host: Vec<String>,
-    #[arg(long)]
-    json: bool,
-}
-
-impl ServeFlags {
-    /// From the process itself, so it does not matter who started it.
-    fn of_running_node(home: &Home) -> Result<Self> {
-        let Some(pid) = home.running(Daemon::Node).map(Pid::from_u32) else { return Ok(Self::default()) };
-        let (mut system, only_command) =
-            (System::new(), ProcessRefreshKind::nothing().with_cmd(UpdateKind::Always));
-        system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, only_command);
-        let words = system.process(pid).into_iter().flat_map(|process| process.cmd());
-        Self::try_parse_from(words.skip_while(|word| *word != "serve").skip(1)).ok().context(
-            "the running node has flags that this Muster does not know; stop it with `muster down` first",
-        )
-    }
-
-    fn with(self, given: &NodeFlags) -> Self {
-        let node = NodeFlags {
-            executor: given.executor.or(self.node.executor),
-            image: given.image.clone().or(self.node.image),
-            slots: given.slots.or(self.node.slots),
-        };
-        Self { node, ..self }
-    }
-
-    /// Settings are not made into flags: the node reads those itself, and a flag would outlive a change to them.
-    fn words(&self, settings: &Settings, user: &str) -> Vec<String> {
-        let NodeFlags { executor, image, slots } = &self.node;
-        let mut words = Vec::from_iter(executor.map(|executor| format!("--executor={executor}")));
-        words.extend(image.iter().map(|image| format!("--image={image}")));
-        words.extend(slots.map(|slots| format!("--slots={slots}")));
-        words.extend(self.label.iter().map(|label| format!("--label={label}")));
-        // The user alone is this command's own default, which gives way to the setting.
-        if self.allow_host.iter().all(|person| person == user) {
-            words.extend(settings.allow_host.is_none().then(|| format!("--allow-host={user}")));
-        } else {
-            words.extend(self.allow_host.iter().map(|person| format!("--allow-host={person}")));
-        }
-        words
-    }
-}
-
-/// The login's hub. If there is no login, it does what `muster up` does first.
-pub(crate) async fn unless_configured(context: &Context, image: Option<String>) -> Result<Client> {
-    let home = &context.home;
-    // Another command may be half way through that, with a hub but no node yet.
-    let _turn = if Listening::of(home).is_some() || !home.login_file().exists() {
-        Some(daemons::take_turn(home)?)
-    } else {
-        None
-    };
-    let is_own = |client: Client| {
-        Listening::of(home).is_some_and(|own| own.local.authority_sha256 == client.login.hub.authority_sha256)
-    };
-    if home.login_file().exists()
-        && !(unfinished_mark(home).exists() && Client::connect(home).is_ok_and(is_own))
-    {
-        return Client::connect(home);
-    }
-    // Ctrl-C may come between the hub and the node. The next command then does the rest.
-    std::fs::write(unfinished_mark(home), "")?;
-    output::say(
-        "no hub is configured, so this starts a hub and a node here, as `muster up` does; `muster down` stops them",
-    );
-    let image = image.filter(|image| muster_common::job::spec::dockerfile_in(image).is_none());
-    let node =
-        NodeFlags { image: image.filter(|_| context.settings.image.is_none()), ..NodeFlags::default() };
-    UpFlags { node, ..UpFlags::default() }.start(context).await
-}
 
 #[derive(clap::Args, Default)]
 pub(crate) struct UpFlags {
@@ -139,55 +33,52 @@ pub(crate) struct UpFlags {
 }
 
 impl UpFlags {
+    pub(super) fn with_image(image: Option<String>) -> Self {
+        Self { node: NodeFlags::with_image(image), ..Self::default() }
+    }
+
     pub(crate) async fn start(&self, context: &Context) -> Result<Client> {
         let home = &context.home;
-        let flags = ServeFlags::of_running_node(home)?.with(&self.node);
-        let settings = flags.node.over(&context.settings);
+        let flags = ServeFlags::kept(home)?.with(&self.node);
+        let settings = flags.node.over(&context.settings)?;
+        let choice = muster_node::choose_executor(&settings).await?;
+        ensure!(
+            Identity::load(home)?.is_none_or(|node| is_own_hub(home, &node.credentials)),
+            "{} holds a node of another hub; start that with `muster node serve`, or set another MUSTER_HOME",
+            home.path().display()
+        );
+        let [hub_is_stale, node_is_stale] =
+            [Daemon::Hub, Daemon::Node].map(|daemon| has_old_settings(home, daemon));
         let keeps_node = self.node == NodeFlags::default()
             && self.listen.is_none()
             && self.console.is_none()
+            && !node_is_stale
             && home.running(Daemon::Node).is_some();
-        let choice = muster_node::choose_executor(&settings).await?;
-        if let Some(Identity { credentials, .. }) = Identity::load(home)? {
-            ensure!(
-                Listening::of(home)
-                    .is_some_and(|own| own.local.authority_sha256 == credentials.hub.authority_sha256),
-                "{} holds a node of another hub; start that with `muster node serve`, or set another MUSTER_HOME",
-                home.path().display()
-            );
-        }
-        let client = self.start_hub(context).await?;
+        let client = self.start_hub(context, hub_is_stale).await?;
         let identity = enrol_node(home, &client).await?;
         let name = identity.credentials.name.as_str();
 
         let mut node = get_node(&client, name).await?;
-        if !keeps_node || node.state == NodeState::Offline.to_string() {
+        if !keeps_node || node.state == NodeState::Offline.to_string() || lacks_an_agent(context, &node) {
             output::say(&choice.why);
             node =
                 start_node(home, &client, name, &flags.words(&settings, client.login.name.as_str())).await?;
         }
-        if node.state == NodeState::Quarantined.to_string() {
-            bail!("node {name} is quarantined, and takes no work until this is mended: {}", node.reason());
+        for flag in flags.hiding(&context.settings, &self.node) {
+            output::say(&format!(
+                "warning: the node keeps {flag} from before, which overrides its setting; `muster down` and `muster up` drop that"
+            ));
         }
-        let address = client.login.hub.addresses.join(", ");
-        output::say(&format!(
-            "the hub is at {address}, and node {name} is {}: {}",
-            node.state,
-            protection(&node)
-        ));
-        let takes_no_work =
-            [NodeState::Draining, NodeState::InUse].iter().any(|state| node.state == state.to_string());
-        if let Some(why) = node.reason.as_ref().filter(|_| takes_no_work) {
-            output::say(&format!("warning: it takes no new work: {why}"));
-        }
+        report(&client, &node)?;
         let _ = std::fs::remove_file(unfinished_mark(home));
         Ok(client)
     }
 
-    async fn start_hub(&self, context: &Context) -> Result<Client> {
+    async fn start_hub(&self, context: &Context, is_stale: bool) -> Result<Client> {
         let home = &context.home;
         let earlier = Listening::of(home);
-        if let (Some(earlier), Ok(client)) = (&earlier, Client::connect(home))
+        if let (Some(earlier), Ok(client)) = (&earlier, Client::of_login(home))
+            && !is_stale
             && home.running(Daemon::Hub) == Some(earlier.pid)
             && self.listen.as_ref().is_none_or(|listen| *listen == earlier.requested)
             && self
@@ -203,13 +94,8 @@ impl UpFlags {
         let mut flags =
             Vec::from_iter(self.listen.as_deref().or(default).map(|address| format!("--listen={address}")));
         flags.extend(self.console.iter().map(|address| format!("--console={address}")));
-        let other_login = Client::connect(home).ok().map(|client| client.login.hub);
-        daemons::stop(home, Daemon::Hub).await?;
-        let mut hub = Started::spawn(home, Daemon::Hub, &flags)?;
-        while Listening::of(home).is_none_or(|listening| listening.pid != hub.pid()) {
-            hub.pause().await?;
-        }
-        let client = Client::connect(home)?;
+        let other_login = Client::of_login(home).ok().map(|client| client.login.hub);
+        let client = restart_hub(home, &flags).await?;
         if other_login.is_some_and(|other| other.authority_sha256 != client.login.hub.authority_sha256) {
             output::say(&format!(
                 "the login to your other hub was moved aside; it is beside {}",
@@ -220,7 +106,88 @@ impl UpFlags {
     }
 }
 
-fn unfinished_mark(home: &Home) -> std::path::PathBuf {
+/// Starts the hub, and the node if `muster up` last ran that too. It enrols none, so a node that has left stays away.
+pub(super) async fn start_as_before(context: &Context) -> Result<()> {
+    let home = &context.home;
+    // The hub keeps its addresses by itself, unless a setting names others. A flag may have overridden that setting.
+    let earlier = Listening::of(home).map(|hub| format!("--listen={}", hub.requested));
+    let is_unchanged =
+        Launch::of(home, Daemon::Hub).is_some_and(|last| last.change(&Launch::now(home, &[])).is_none());
+    let client = restart_hub(home, earlier.filter(|_| is_unchanged).as_slice()).await?;
+    let start = async {
+        let node = Identity::load(home)?.filter(|node| is_own_hub(home, &node.credentials));
+        let is_wanted = Launch::of(home, Daemon::Node).is_some() && home.running(Daemon::Node).is_none();
+        let Some(node) = node.filter(|_| is_wanted) else { return Ok(()) };
+        if get_node(&client, node.credentials.name.as_str()).await?.state == NodeState::Revoked.to_string() {
+            return Ok(());
+        }
+        let flags = ServeFlags::of_last_launch(home)?.words(&context.settings, client.login.name.as_str());
+        let name = enrol_node(home, &client).await?.credentials.name;
+        report(&client, &start_node(home, &client, name.as_str(), &flags).await?)
+    };
+    // Most commands need only the hub.
+    if let Err(error) = start.await {
+        output::say(&format!("warning: {}", failure::describe(&error)));
+    }
+    Ok(())
+}
+
+/// Whether a running daemon is to be restarted for its settings. It says why, or why not.
+fn has_old_settings(home: &Home, daemon: Daemon) -> bool {
+    if home.running(daemon).is_none() {
+        return false;
+    }
+    let Some(launch) = Launch::of(home, daemon) else {
+        let changed_at = |path: std::path::PathBuf| path.metadata().and_then(|file| file.modified()).ok();
+        // A daemon empties its lock as it starts.
+        if changed_at(home.settings_file()) > changed_at(home.folder(daemon).join("lock")) {
+            output::say(&format!(
+                "warning: muster.toml has changed, and `muster up` did not start the {daemon}; restart that yourself"
+            ));
+        }
+        return false;
+    };
+    let now = Launch::now(home, &[]);
+    launch
+        .change(&now)
+        .inspect(|what| output::say(&format!("restarting the {daemon}, because {what} has changed")))
+        .is_some()
+}
+
+/// Whether an agent has been installed since the node last looked.
+fn lacks_an_agent(Context { home, settings, .. }: &Context, node: &Node) -> bool {
+    let mut unknown = settings.agents.all().filter(|agent| !node.host_agents.contains(&agent.name));
+    let new = unknown.find(|agent| muster_node::find_agent(&agent.program).is_some());
+    new.filter(|_| Launch::of(home, Daemon::Node).is_some())
+        .inspect(|agent| output::say(&format!("restarting the node, so that it finds {}", agent.name)))
+        .is_some()
+}
+
+fn report(client: &Client, node: &Node) -> Result<()> {
+    let name = &node.name;
+    if node.state == NodeState::Quarantined.to_string() {
+        bail!("node {name} is quarantined, and takes no work until this is mended: {}", node.reason());
+    }
+    let address = client.login.hub.addresses.join(", ");
+    output::say(&format!("the hub is at {address}, and node {name} is {}: {}", node.state, protection(node)));
+    let takes_no_work =
+        [NodeState::Draining, NodeState::InUse].iter().any(|state| node.state == state.to_string());
+    if let Some(why) = node.reason.as_ref().filter(|_| takes_no_work) {
+        output::say(&format!("warning: it takes no new work: {why}"));
+    }
+    Ok(())
+}
+
+async fn restart_hub(home: &Home, flags: &[String]) -> Result<Client> {
+    daemons::stop(home, Daemon::Hub).await?;
+    let mut hub = Started::spawn(home, Daemon::Hub, flags)?;
+    while Listening::of(home).is_none_or(|listening| listening.pid != hub.pid()) {
+        hub.pause().await?;
+    }
+    Client::of_login(home)
+}
+
+pub(super) fn unfinished_mark(home: &Home) -> std::path::PathBuf {
     home.path().join("starting")
 }
 

@@ -13,7 +13,7 @@ pub(crate) enum StartReport {
     Failed(String),
 }
 
-fn path(home: &Home, daemon: Daemon) -> PathBuf {
+pub(super) fn path(home: &Home, daemon: Daemon) -> PathBuf {
     home.path().join(format!("{daemon}-start.json"))
 }
 

@@ -1,6 +1,7 @@
 //! The user's own terminal.
 
 use anyhow::{Context, Result};
+use muster_common::base::text::one_line;
 use muster_common::job::grant::MAX_SECRET;
 use muster_common::{Error, require};
 use muster_proto::v1::WindowSize;
@@ -8,25 +9,28 @@ use rustix::stdio::{stdin, stdout};
 use rustix::termios::{self, LocalModes, OptionalActions, Termios};
 use std::io::{BufRead, IsTerminal, Read, Write};
 
-/// Passes every key on as it is typed, Ctrl-C too. Dropping it puts the terminal back as it was.
-pub(crate) struct RawMode {
-    before: Termios,
-}
+/// Dropping it puts the terminal back as it was.
+pub(crate) struct Saved(Termios);
 
-impl RawMode {
-    pub(crate) fn enter() -> Result<Self> {
-        let before = termios::tcgetattr(stdin()).context("cannot read the terminal's settings")?;
-        let mut raw = before.clone();
-        raw.make_raw();
-        termios::tcsetattr(stdin(), OptionalActions::Now, &raw).context("cannot set the terminal up")?;
-        Ok(Self { before })
+impl Saved {
+    fn now() -> Result<Self> {
+        Ok(Self(termios::tcgetattr(stdin()).context("cannot read the terminal's settings")?))
     }
 }
 
-impl Drop for RawMode {
+impl Drop for Saved {
     fn drop(&mut self) {
-        let _ = termios::tcsetattr(stdin(), OptionalActions::Now, &self.before);
+        let _ = termios::tcsetattr(stdin(), OptionalActions::Now, &self.0);
     }
+}
+
+/// Passes every key on as it is typed, Ctrl-C too.
+pub(crate) fn enter_raw_mode() -> Result<Saved> {
+    let before = Saved::now()?;
+    let mut raw = before.0.clone();
+    raw.make_raw();
+    termios::tcsetattr(stdin(), OptionalActions::Now, &raw).context("cannot set the terminal up")?;
+    Ok(before)
 }
 
 pub(crate) fn window_size() -> Option<WindowSize> {
@@ -49,6 +53,35 @@ pub(crate) fn read_hidden(prompt: &str) -> Result<String> {
         Error::invalid("a secret must be UTF-8 text with no NUL byte; encode it, with base64 for one")
     })?;
     Ok(text.strip_suffix("\r\n").or(text.strip_suffix('\n')).unwrap_or(&text).to_owned())
+}
+
+/// Whether a person is there to see a question and to answer it.
+pub(crate) fn is_attended() -> bool {
+    std::io::stdin().is_terminal() && std::io::stderr().is_terminal()
+}
+
+pub(crate) async fn confirm(question: &str) -> Result<bool> {
+    Ok(["y", "yes"].contains(&ask(&format!("{question} [y/N]")).await?.to_lowercase().as_str()))
+}
+
+pub(crate) async fn ask(question: &str) -> Result<String> {
+    answer(question, |prompt| {
+        let _ = std::io::stderr().write_all(prompt.as_bytes());
+        Ok(std::io::stdin().lines().next().transpose()?.unwrap_or_default())
+    })
+    .await
+}
+
+pub(crate) async fn ask_hidden(question: &str) -> Result<String> {
+    answer(question, read_hidden).await
+}
+
+/// One trimmed line, which is empty at the end of the input. It may be dropped while it waits.
+async fn answer(question: &str, read: fn(&str) -> Result<String>) -> Result<String> {
+    let (_before, prompt) = (Saved::now()?, format!("muster: {} ", one_line(question)));
+    // What was typed before the question is not an answer to it.
+    termios::tcflush(stdin(), termios::QueueSelector::IFlush)?;
+    Ok(tokio::task::spawn_blocking(move || read(&prompt)).await??.trim().to_owned())
 }
 
 fn without_echo(prompt: &str, read: impl FnOnce() -> std::io::Result<usize>) -> Result<usize> {

@@ -184,6 +184,7 @@ pub(crate) async fn explain_wait(client: Client, id: JobId) -> Option<()> {
     let why = client.jobs().explain(JobRequest { id: id.to_string() }).await.ok()?.into_inner();
     if why.job?.state == JobState::Queued.to_string() {
         let nearest = why.nodes.iter().find(|node| node.could_ever && !node.reasons.is_empty());
+        let nearest = nearest.filter(|node| !why.summary.contains(&node.reasons[0]));
         let example =
             nearest.map(|node| format!(" ({} {})", node.node, node.reasons.join("; "))).unwrap_or_default();
         output::say(&format!("job {id} is queued: {}{example}", why.summary));

@@ -1,5 +1,6 @@
 //! How jobs and their results are shown.
 
+pub(crate) mod agents;
 pub(crate) mod comparison;
 pub(crate) mod follow;
 pub(crate) mod node;

@@ -6,6 +6,7 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use muster_common::base::wire;
 use muster_common::fleet::node::{cpus, protection};
+use muster_common::fleet::posture::Posture;
 use muster_common::json;
 use muster_proto::v1::{ContainerStatus, Node};
 use serde_json::Value;
@@ -13,6 +14,10 @@ use serde_json::Value;
 pub(crate) fn version(node: &Node) -> Option<String> {
     let drift = node.hub_version.as_ref().map(|hub| format!(" (hub: {hub})"));
     node.version.as_ref().map(|version| format!("{version}{}", drift.unwrap_or_default()))
+}
+
+pub(crate) fn posture(node: &Node) -> Option<String> {
+    node.posture.as_ref().map(|word| word.parse().map_or_else(|_| word.clone(), Posture::explained))
 }
 
 pub(crate) fn labels(node: &Node) -> String {
@@ -52,7 +57,7 @@ pub(crate) fn show(context: &Context, node: &Node, containers: &[ContainerStatus
             ("unconfined for", node.posture.as_ref().map(|_| allow_host)),
             ("agents", node.posture.as_ref().map(|_| output::list_or(&node.agents, "none"))),
             (
-                "agents on host",
+                "agents, unconfined",
                 (node.host_agents != node.agents).then(|| output::list_or(&node.host_agents, "none")),
             ),
             ("labels", Some(labels(node))),

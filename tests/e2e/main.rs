@@ -9,6 +9,7 @@ mod access;
 mod agents;
 mod api;
 mod automation;
+mod command_line;
 mod console;
 mod fakes;
 mod fleet;

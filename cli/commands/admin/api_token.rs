@@ -1,7 +1,6 @@
 //! `muster api-token`
 
 use crate::Context;
-use crate::client::Client;
 use crate::ui::output;
 use anyhow::Result;
 use jiff::Timestamp;
@@ -51,7 +50,7 @@ fn row(token: ApiToken) -> Vec<String> {
 
 impl Command {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
-        let mut hub = Client::connect(&context.home)?.api_tokens();
+        let mut hub = context.hub().await?.api_tokens();
         match self {
             Self::Create { name, role, ttl } => {
                 let ttl_ms = u64::try_from(ttl.as_millis()).unwrap_or(u64::MAX);

@@ -1,7 +1,6 @@
 //! `muster audit`
 
 use crate::Context;
-use crate::client::Client;
 use crate::ui::output;
 use anyhow::Result;
 use jiff::Timestamp;
@@ -83,7 +82,7 @@ impl Args {
             outcome: self.outcome.map(|outcome| outcome.to_string()),
             since_at: self.since.map(Timestamp::as_millisecond),
         };
-        let mut hub = Client::connect(&context.home)?.audit();
+        let mut hub = context.hub().await?.audit();
         let (mut array, mut rows) = (output::JsonArray::default(), Vec::new());
         while left > 0 {
             request.limit = Some(left.min(PAGE));

@@ -1,7 +1,6 @@
 //! `muster context`
 
 use crate::Context;
-use crate::client::Client;
 use crate::submit::attachments::{self, Local};
 use crate::ui::output;
 use anyhow::{Context as _, Result};
@@ -137,7 +136,7 @@ fn row(item: &proto::ContextItem) -> Vec<String> {
 
 impl Command {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
-        let client = Client::connect(&context.home)?;
+        let client = context.hub().await?;
         let named = async |kind: Kind, name: &str, scope: Scope| {
             let repository = match scope.repo {
                 Some(repo) => Some(crate::checkout::repository::resolve(&client, Some(&repo)).await?),

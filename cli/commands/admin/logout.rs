@@ -1,7 +1,7 @@
 //! `muster logout`
 
 use crate::Context;
-use crate::client::{self, Client};
+use crate::client::{self};
 use crate::ui::output;
 use anyhow::{Context as _, Result};
 use muster_proto::v1::LogOutRequest;
@@ -19,7 +19,8 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
-        let client = Client::connect(&context.home)?;
+        let client =
+            if self.local { client::Client::of_login(&context.home)? } else { context.hub().await? };
         if !self.local
             && let Err(error) = client.access().log_out(LogOutRequest {}).await.map_err(anyhow::Error::from)
             && !client::is_revoked(&error)

@@ -1,7 +1,7 @@
 //! `muster policy`
 
 use crate::Context;
-use crate::client::{Client, words};
+use crate::client::words;
 use crate::ui::output;
 use anyhow::Result;
 use muster_common::Error;
@@ -57,7 +57,7 @@ fn group_name(text: &str) -> Result<Name, Error> {
 
 impl Command {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
-        let mut hub = Client::connect(&context.home)?.policy();
+        let mut hub = context.hub().await?.policy();
         let policy = match self {
             Self::Show => hub.get_policy(GetPolicyRequest {}).await,
             Self::Group { name, rules, .. } => {

@@ -1,7 +1,7 @@
 //! `muster secret`
 
 use crate::Context;
-use crate::client::{Client, words_if_any};
+use crate::client::words_if_any;
 use crate::ui::terminal::read_hidden;
 use crate::ui::{failure, output};
 use anyhow::{Context as _, Result, bail, ensure};
@@ -91,7 +91,7 @@ impl Command {
         match self {
             Self::Set(set) => set.run(context).await,
             Self::List => {
-                let mut policy = Client::connect(&context.home)?.policy();
+                let mut policy = context.hub().await?.policy();
                 let secrets = policy.list_secrets(ListSecretsRequest {}).await?.into_inner().secrets;
                 if context.json {
                     return output::json(&secrets.iter().map(json::Secret::value).collect()).map(|()| 0);
@@ -105,7 +105,7 @@ impl Command {
                     OnNode::open(&context.home, name.clone(), user)?.remove().await?;
                 } else {
                     let request = RemoveSecretRequest { name: name.to_string() };
-                    Client::connect(&context.home)?.policy().remove_secret(request).await?;
+                    context.hub().await?.policy().remove_secret(request).await?;
                 }
                 output::either(
                     context.json,
@@ -134,7 +134,7 @@ impl Set {
             require!(user.len() <= 1, "a secret on a node has one owner; give --user once");
             OnNode::open(&context.home, name, user.into_iter().next())?.set(host, read).await?
         } else {
-            let mut policy = Client::connect(&context.home)?.policy();
+            let mut policy = context.hub_or_first().await?.policy();
             if policy
                 .list_secrets(ListSecretsRequest {})
                 .await?

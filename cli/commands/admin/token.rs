@@ -1,7 +1,6 @@
 //! `muster token`
 
 use crate::Context;
-use crate::client::Client;
 use crate::ui::output;
 use anyhow::Result;
 use jiff::Timestamp;
@@ -37,8 +36,8 @@ pub(crate) enum Command {
         /// How often it can be used
         #[arg(long, value_name = "N", default_value_t = 1)]
         uses: u32,
-        /// Quarantine a node that joins with it whenever it attests any other posture: linux_docker_landlock,
-        /// linux_landlock, linux_host or macos_host
+        /// Quarantine a node that joins with it whenever it attests any other posture: linux_docker_landlock
+        /// (container), linux_landlock (host sandbox), linux_host or macos_host (unconfined)
         #[arg(long, value_parser = |text: &str| wire::word::<Posture>(text, "posture"))]
         posture: Option<Posture>,
         /// Let its holder read the jobs of every repository, and not only of those that list them
@@ -75,7 +74,7 @@ fn row(token: Token) -> Vec<String> {
 
 impl Command {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
-        let mut access = Client::connect(&context.home)?.access();
+        let mut access = context.hub().await?.access();
         match self {
             Self::Create { role, name, ttl, uses, posture, all_repositories } => {
                 let request = CreateTokenRequest {

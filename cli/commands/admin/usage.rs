@@ -1,7 +1,6 @@
 //! `muster usage`
 
 use crate::Context;
-use crate::client::Client;
 use crate::ui::output;
 use anyhow::Result;
 use jiff::Timestamp;
@@ -50,7 +49,7 @@ impl Args {
         self.by.sort();
         self.by.dedup();
         let request = GetUsageRequest { by: wire::strings(&self.by), since: Some(self.since.to_string()) };
-        let report = Client::connect(&context.home)?.jobs().get_usage(request.clone()).await?.into_inner();
+        let report = context.hub().await?.jobs().get_usage(request.clone()).await?.into_inner();
         if context.json {
             return output::json(&muster_common::json::Usage::value(&request, &report)).map(|()| 0);
         }

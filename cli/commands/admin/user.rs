@@ -1,7 +1,6 @@
 //! `muster user`
 
 use crate::Context;
-use crate::client::Client;
 use crate::ui::output;
 use anyhow::Result;
 use muster_common::base::ids::Name;
@@ -24,7 +23,7 @@ pub(crate) enum Command {
 
 impl Command {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
-        let mut access = Client::connect(&context.home)?.access();
+        let mut access = context.hub().await?.access();
         if let Self::Revoke { name } = self {
             access.revoke_user(RevokeUserRequest { name: name.to_string() }).await?;
             return output::either(

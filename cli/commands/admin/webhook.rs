@@ -1,7 +1,6 @@
 //! `muster webhook`
 
 use crate::Context;
-use crate::client::Client;
 use crate::ui::output;
 use anyhow::{Context as _, Result};
 use jiff::Timestamp;
@@ -73,7 +72,7 @@ fn given_or_read(url: String) -> Result<String> {
 
 impl Command {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
-        let mut hub = Client::connect(&context.home)?.webhooks();
+        let mut hub = context.hub().await?.webhooks();
         let (webhook, line) = match self {
             Self::Add { name, url, format, topic, state } => {
                 let request = AddWebhookRequest {

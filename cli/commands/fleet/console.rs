@@ -1,6 +1,7 @@
 //! `muster console`
 
 use crate::Context;
+use crate::checkout::jobs::JobName;
 use crate::client::Client;
 use crate::ui::output;
 use anyhow::{Context as _, Result};
@@ -24,8 +25,8 @@ use tokio_stream::StreamExt;
   muster console 7f3k            Go straight to a job
   muster console --tunnel 7412   Tunnel from this port, which a bookmark can hold")]
 pub(crate) struct Args {
-    /// A job's id, or any unique start of it
-    id: Option<String>,
+    /// A job's id, any unique start of it, or `last`
+    id: Option<JobName>,
     /// Tunnel from this port of 127.0.0.1, even if the console could be reached without. 0 takes a free port
     #[arg(long, value_name = "PORT")]
     tunnel: Option<u16>,
@@ -33,8 +34,12 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
-        let client = Client::connect(&context.home)?;
-        let link = client.console().create_link(CreateLinkRequest { job: self.id }).await?.into_inner();
+        let client = context.hub_or_first().await?;
+        let job = match &self.id {
+            Some(name) => Some(name.id_to_read(&client).await?),
+            None => None,
+        };
+        let link = client.console().create_link(CreateLinkRequest { job }).await?.into_inner();
         if self.tunnel.is_none() && is_in_reach(&link).await {
             return present(&context, &link, &link.url).map(|()| 0);
         }

@@ -10,6 +10,7 @@ use muster_common::base::ids::Name;
 use muster_common::base::text::shorten;
 use muster_common::client::credentials::Credentials;
 use muster_common::fleet::doctor::{Diagnosis, Row};
+use muster_common::fleet::posture::Posture;
 use muster_common::fleet::role::Role;
 use muster_node::Identity;
 use muster_proto::v1::NodeRequest;
@@ -17,7 +18,7 @@ use muster_proto::v1::NodeRequest;
 const EXIT_HAS_PROBLEMS: u8 = 1;
 const WIDEST_CELL: usize = 48;
 
-/// Show a node's host and its sandbox side by side, with a next step for each difference
+/// Show what a node has unconfined and in its sandbox, with a next step for each difference
 ///
 /// The node's daemon looks, so this is what jobs get, whatever your own shell has. It shows the names of credentials
 /// and never their values. Exits with 1 if the node has a problem; a difference alone is none.
@@ -34,8 +35,9 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
+        context.resume().await?;
         let (client, name) = match self.node {
-            Some(name) => (Client::connect(&context.home)?, name),
+            Some(name) => (context.hub().await?, name),
             None => own_node(&context.home).await?,
         };
         let spinner = output::Spinner::new(&format!("{name} is looking at its host and its sandbox"));
@@ -82,11 +84,19 @@ async fn own_node(home: &Home) -> Result<(Client, Name)> {
 
 fn show(name: &Name, diagnosis: &Diagnosis) -> Result<()> {
     let Diagnosis { sandbox, rows, problems } = diagnosis;
-    let kind = sandbox.clone().unwrap_or_else(|| "none to show".to_owned());
+    let posture = sandbox.as_ref().and_then(|text| text.split(',').next()?.parse::<Posture>().ok());
+    let kind = match (sandbox, posture) {
+        (Some(text), Some(posture)) => text.replacen(&posture.to_string(), &posture.explained(), 1),
+        (text, _) => text.clone().unwrap_or_else(|| "none to show".to_owned()),
+    };
     output::fields([("node", Some(name.to_string())), ("sandbox", Some(kind))])?;
     output::line("")?;
-    let heading =
-        ["TOPIC", "NAME", "HOST", if sandbox.is_some() { "SANDBOX" } else { "" }].map(str::to_owned);
+    let confined = match posture {
+        Some(Posture::LinuxLandlock) => "HOST SANDBOX",
+        _ if sandbox.is_some() => "SANDBOX",
+        _ => "",
+    };
+    let heading = ["TOPIC", "NAME", "HOST (UNCONFINED)", confined].map(str::to_owned);
     let lines = rows.iter().flat_map(|row| lines(row, sandbox.is_some()));
     output::table([heading.to_vec()].into_iter().chain(lines))?;
 

@@ -1,7 +1,6 @@
 //! `muster events`
 
 use crate::Context;
-use crate::client::Client;
 use crate::ui::output;
 use anyhow::Result;
 use muster_common::base::backoff::Backoff;
@@ -50,7 +49,7 @@ impl Args {
             topics: wire::strings(&self.topic),
             follow: self.follow,
         };
-        let mut hub = Client::connect(&context.home)?.events();
+        let mut hub = context.hub().await?.events();
         let (mut array, mut backoff) = (output::JsonArray::default(), Backoff::default());
         let (mut has_begun, mut is_empty) = (false, true);
         loop {

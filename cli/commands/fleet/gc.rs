@@ -1,7 +1,7 @@
 //! `muster gc`
 
 use crate::Context;
-use crate::client::{Client, connect_as};
+use crate::client::connect_as;
 use crate::ui::output;
 use crate::ui::output::Spinner;
 use anyhow::Result;
@@ -34,7 +34,7 @@ pub(crate) struct Args {
 impl Args {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
         let older_than_ms = self.older_than.map(|age| age.as_millis() as u64);
-        let client = match Client::connect(&context.home) {
+        let client = match context.hub().await {
             Ok(client) if client.login.role == Role::Admin => client,
             person => match Identity::load(&context.home)? {
                 Some(node) => connect_as(&node.credentials).await?,

@@ -1,5 +1,6 @@
 //! Commands that run and inspect hubs and nodes.
 
+pub(crate) mod agents;
 pub(crate) mod console;
 pub(crate) mod container;
 pub(crate) mod doctor;

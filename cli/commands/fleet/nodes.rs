@@ -1,9 +1,8 @@
 //! `muster nodes`, and how a node is shown.
 
 use crate::Context;
-use crate::client::Client;
 use crate::ui::output;
-use crate::views::node::{labels, version};
+use crate::views::node::{labels, posture, version};
 use anyhow::Result;
 use muster_common::base::text::shorten;
 use muster_common::fleet::node::has;
@@ -21,7 +20,7 @@ pub(crate) struct Args {}
 
 impl Args {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
-        let listed = Client::connect(&context.home)?.fleet().list_nodes(ListNodesRequest {}).await?;
+        let listed = context.hub().await?.fleet().list_nodes(ListNodesRequest {}).await?;
         let nodes: Vec<Node> = listed.into_inner().collect::<Result<_, _>>().await?;
         if context.json {
             output::json(&nodes.iter().map(json::Node::value).collect())?;
@@ -42,14 +41,14 @@ fn row(node: &Node) -> Vec<String> {
         && node.posture.is_some()
         && !has(node, Capability::Sandbox)
     {
-        "no sandbox"
+        "no sandbox, so its jobs run unconfined"
     } else {
         node.reason()
     };
     vec![
         node.name.clone(),
         node.state.clone(),
-        output::or_dash(node.posture.as_ref()),
+        output::or_dash(posture(node)),
         format!("{}/{}", node.used.unwrap_or_default().slots, node.offered.unwrap_or_default().slots),
         output::or_dash(Some(node.agents.join(",")).filter(|agents| !agents.is_empty())),
         output::or_dash(version(node)),

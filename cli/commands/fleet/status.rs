@@ -1,7 +1,6 @@
 //! `muster status`
 
 use crate::Context;
-use crate::client::Client;
 use crate::ui::output;
 use anyhow::Result;
 use muster_common::base::text::count;
@@ -28,7 +27,7 @@ fn version_drift(status: &GetStatusResponse) -> Option<String> {
 
 impl Args {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
-        let client = Client::connect(&context.home)?;
+        let client = context.hub().await?;
         let status = client.status().await?;
         if context.json {
             output::json(&crate::views::status::to_json(&client, &status))?;

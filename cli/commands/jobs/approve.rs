@@ -29,8 +29,8 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
-        let client = Client::connect(&context.home)?;
-        let job = client.job(&self.job.id).await?;
+        let client = context.hub().await?;
+        let job = client.job(&self.job.name.id(&client).await?).await?;
         let awaiting_approval = job
             .publication
             .as_ref()

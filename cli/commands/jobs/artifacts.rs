@@ -31,8 +31,8 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
-        let client = Client::connect(&context.home)?;
-        let job = client.job(&self.job.id).await?;
+        let client = context.hub().await?;
+        let job = client.job(&self.job.name.id_to_read(&client).await?).await?;
         let (is_ours, mut fetched) = (self.to.is_none(), Vec::new());
         let folder = self.to.unwrap_or_else(|| Path::new("muster-artifacts").join(job.id.as_str()));
         if is_ours && job.files().next().is_some() {

@@ -1,7 +1,6 @@
 //! `muster cancel`
 
 use crate::Context;
-use crate::client::Client;
 use crate::commands::JobArg;
 use crate::ui::output;
 use crate::ui::output::Spinner;
@@ -30,12 +29,17 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
-        let client = Client::connect(&context.home)?;
-        let mut job: Job =
-            client.jobs().cancel(JobRequest { id: self.job.id }).await?.into_inner().try_into()?;
+        let client = context.hub().await?;
+        let id = self.job.name.id(&client).await?;
+        // Any refusal is left to the request itself, which the hub records.
+        let had_ended = client.job(&id).await.is_ok_and(|job| job.state.has_ended());
+        let mut job: Job = client.jobs().cancel(JobRequest { id }).await?.into_inner().try_into()?;
         if !job.state.has_ended() && !self.detach {
             let _spinner = Spinner::new(&format!("stopping job {}", job.id));
             job = tokio::time::timeout(TIMEOUT, follow::end(&client, &job.id)).await.unwrap_or(Ok(job))?;
+        }
+        if had_ended {
+            output::say(&format!("job {} had already ended, so there was nothing to cancel", job.id));
         }
         if context.json {
             output::json(&job.to_json())?;

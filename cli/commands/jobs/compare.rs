@@ -1,6 +1,7 @@
 //! `muster compare`
 
 use crate::Context;
+use crate::checkout::jobs::JobName;
 use crate::client::Client;
 use crate::views::comparison;
 use anyhow::Result;
@@ -14,16 +15,16 @@ use muster_proto::v1::ListJobsRequest;
   muster compare 7f3k
   muster compare 7f3k 9xq2 --json")]
 pub(crate) struct Args {
-    /// The jobs' ids, or unique starts of them. One variant alone stands for all variants of its task
+    /// The jobs' ids, unique starts of them, or `last`. One variant alone stands for all variants of its task
     #[arg(required = true, value_name = "ID")]
-    ids: Vec<String>,
+    ids: Vec<JobName>,
 }
 
 impl Args {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
-        let (client, mut jobs) = (Client::connect(&context.home)?, Vec::<Job>::new());
-        for id in &self.ids {
-            let job = client.job(id).await?;
+        let (client, mut jobs) = (context.hub().await?, Vec::<Job>::new());
+        for name in &self.ids {
+            let job = client.job(&name.id_to_read(&client).await?).await?;
             if jobs.iter().all(|other| other.id != job.id) {
                 jobs.push(job);
             }

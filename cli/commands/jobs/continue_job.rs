@@ -1,7 +1,6 @@
 //! `muster continue`
 
 use crate::Context;
-use crate::client::Client;
 use crate::commands::JobArg;
 use crate::submit::{attachments, input};
 use crate::ui::output::Spinner;
@@ -49,12 +48,14 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
-        let client = Client::connect(&context.home)?;
-        let prompt = input::prompt(self.prompt.as_slice(), true)?.unwrap_or_default();
+        self.prompt.iter().try_for_each(|prompt| input::refuse_file_name(prompt, "muster continue ID"))?;
+        let prompt = input::prompt(self.prompt.as_slice())?.unwrap_or_default();
+        let client = context.hub().await?;
+        let id = self.job.name.id(&client).await?;
         let files = attachments::send(&client, attachments::find(&self.attach)?).await?;
         let request = ContinueRequest {
             attachments: files.into_iter().map(Into::into).collect(),
-            id: self.job.id,
+            id,
             prompt,
             request_key: ids::random_id(),
             queue: self.queue,

@@ -1,7 +1,6 @@
 //! `muster diff`
 
 use crate::Context;
-use crate::client::Client;
 use crate::commands::JobArg;
 use crate::ui::output;
 use crate::views::patch::take_whole_lines;
@@ -34,8 +33,8 @@ impl Args {
             (false, true) => DiffFormat::Stat,
             (false, false) => DiffFormat::Unspecified,
         };
-        let client = Client::connect(&context.home)?;
-        let mut job = client.job(&self.job.id).await?;
+        let client = context.hub().await?;
+        let mut job = client.job(&self.job.name.id_to_read(&client).await?).await?;
         job.source().map_err(anyhow::Error::msg)?;
         if !job.state.has_ended() {
             let taken =

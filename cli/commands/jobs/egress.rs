@@ -43,7 +43,7 @@ pub(crate) struct Allow {
 
 impl Command {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
-        let client = Client::connect(&context.home)?;
+        let client = context.hub().await?;
         match self {
             Self::List(list) => list.run(&context, &client).await,
             Self::Allow(allow) => allow.run(&context, &client).await,
@@ -59,7 +59,11 @@ fn row(Contact { verdict, host, port, method, path, reason, count }: Contact) ->
 
 impl List {
     async fn run(self, context: &Context, client: &Client) -> Result<u8> {
-        let egress = client.jobs().get_egress(JobRequest { id: self.job.id }).await?.into_inner();
+        let egress = client
+            .jobs()
+            .get_egress(JobRequest { id: self.job.name.id_to_read(client).await? })
+            .await?
+            .into_inner();
         let contacts: Vec<Contact> = wire::convert_all(egress.contacts)?;
         if context.json {
             return output::json(&serde_json::to_value(contacts)?).map(|()| 0);
@@ -80,11 +84,10 @@ impl List {
 
 impl Allow {
     async fn run(self, context: &Context, client: &Client) -> Result<u8> {
-        let allow = wire::strings(self.rules);
-        let request =
-            AllowEgressRequest { id: self.job.id.clone(), allow: allow.clone(), decline: Vec::new() };
+        let (id, allow) = (self.job.name.id(client).await?, wire::strings(self.rules));
+        let request = AllowEgressRequest { id: id.clone(), allow: allow.clone(), decline: Vec::new() };
         let egress = client.jobs().allow_egress(request).await?.into_inner();
-        let job = client.job(&self.job.id).await?;
+        let job = client.job(&id).await?;
         let when = match (egress.in_effect, job.state) {
             (true, _) => "in effect now",
             (false, JobState::Queued) => "not in effect yet: it will be when the job starts",

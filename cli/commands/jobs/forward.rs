@@ -47,8 +47,8 @@ fn ports(text: &str) -> Result<(u16, u16), Error> {
 
 impl Args {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
-        let (client, (port, local)) = (Client::connect(&context.home)?, self.ports);
-        let id = client.job(&self.job.id).await?.id;
+        let (client, (port, local)) = (context.hub().await?, self.ports);
+        let id = client.job(&self.job.name.id(&client).await?).await?.id;
         open(&client, id.as_str(), 0).await?;
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, local)).await;
         let listener = listener

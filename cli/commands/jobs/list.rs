@@ -1,7 +1,6 @@
 //! `muster jobs`
 
 use crate::Context;
-use crate::client::Client;
 use crate::ui::output;
 use crate::views::summary;
 use anyhow::Result;
@@ -57,7 +56,7 @@ impl Args {
             limit: self.limit.or(cut),
             ..Default::default()
         };
-        let mut jobs = Client::connect(&context.home)?.jobs().list(request).await?.into_inner();
+        let mut jobs = context.hub().await?.jobs().list(request).await?.into_inner();
         let (mut array, mut rows) = (output::JsonArray::default(), Vec::new());
         while let Some(job) = jobs.message().await? {
             let job = Job::try_from(job)?;

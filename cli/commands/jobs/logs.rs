@@ -33,8 +33,8 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
-        let client = Client::connect(&context.home)?;
-        let job = client.job(&self.job.id).await?;
+        let client = context.hub().await?;
+        let job = client.job(&self.job.name.id_to_read(&client).await?).await?;
         if let Some(name) = &self.service {
             return print_service(&client, &job, name, context.json).await.map(|()| 0);
         }

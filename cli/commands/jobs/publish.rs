@@ -1,7 +1,6 @@
 //! `muster publish`
 
 use crate::Context;
-use crate::client::Client;
 use crate::commands::JobArg;
 use crate::views::publication;
 use anyhow::Result;
@@ -33,9 +32,9 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
-        let client = Client::connect(&context.home)?;
+        let client = context.hub().await?;
         let request = PublishRequest {
-            id: self.job.id,
+            id: self.job.name.id(&client).await?,
             mode: self.mode.map(|mode| mode.to_string()),
             base: self.base.map(String::from),
             allow_unpushed: self.allow_unpushed,

@@ -1,7 +1,6 @@
 //! `muster receipt`
 
 use crate::Context;
-use crate::client::Client;
 use crate::commands::JobArg;
 use crate::ui::output;
 use anyhow::Result;
@@ -19,8 +18,12 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
-        let mut jobs = Client::connect(&context.home)?.jobs();
-        let receipt = jobs.get_receipt(JobRequest { id: self.job.id }).await?.into_inner();
+        let client = context.hub().await?;
+        let receipt = client
+            .jobs()
+            .get_receipt(JobRequest { id: self.job.name.id_to_read(&client).await? })
+            .await?
+            .into_inner();
         output::json(&serde_json::from_str(&receipt.json)?).map(|()| 0)
     }
 }

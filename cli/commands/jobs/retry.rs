@@ -1,7 +1,6 @@
 //! `muster retry`
 
 use crate::Context;
-use crate::client::Client;
 use crate::commands::JobArg;
 use crate::views::follow;
 use anyhow::Result;
@@ -33,9 +32,9 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
-        let (client, interrupts) = (Client::connect(&context.home)?, follow::interrupts()?);
+        let (client, interrupts) = (context.hub().await?, follow::interrupts()?);
         let request = RetryRequest {
-            id: self.job.id,
+            id: self.job.name.id(&client).await?,
             request_key: ids::random_id(),
             queue: self.queue,
             afresh: self.afresh,

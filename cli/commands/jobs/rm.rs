@@ -1,7 +1,7 @@
 //! `muster rm`
 
 use crate::Context;
-use crate::client::Client;
+use crate::checkout::jobs::JobName;
 use crate::ui::output;
 use anyhow::Result;
 use muster_proto::v1::{JobRequest, Removal};
@@ -14,17 +14,17 @@ use muster_proto::v1::{JobRequest, Removal};
   muster rm 7f3k
   muster rm 7f3k 9xq2")]
 pub(crate) struct Args {
-    /// The jobs' ids, or any unique start of each
+    /// The jobs' ids, any unique start of each, or `last`
     #[arg(required = true, value_name = "ID")]
-    ids: Vec<String>,
+    ids: Vec<JobName>,
 }
 
 impl Args {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
-        let client = Client::connect(&context.home)?;
+        let client = context.hub().await?;
         let mut jobs = Vec::new();
-        for id in &self.ids {
-            let job = client.job(id).await?;
+        for name in &self.ids {
+            let job = client.job(&name.id(&client).await?).await?;
             jobs.push((job.submitted_at, job.id));
         }
         // A follow-up must go before the job that it follows.

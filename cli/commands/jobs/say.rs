@@ -11,6 +11,7 @@ use anyhow::Result;
 use muster_common::base::{ids, wire};
 use muster_common::job::{Job, JobState};
 use muster_proto::v1::SayRequest;
+use tonic::{Code, Status};
 
 /// Give a job's agent a message, which it reads when its next tool has returned
 ///
@@ -77,28 +78,47 @@ async fn send(client: &Client, id: &str, text: String, now: bool, is_answer: boo
     Ok((job, outcome))
 }
 
-async fn send_typed(context: Context, id: &str, text: String, now: bool, is_answer: bool) -> Result<u8> {
-    let text = input::prompt(&[text], true)?.unwrap_or_default();
-    let (job, outcome) = send(&Client::connect(&context.home)?, id, text, now, is_answer).await?;
+async fn send_typed(context: Context, job: JobArg, text: String, now: bool, is_answer: bool) -> Result<u8> {
+    // A file's name is a fair answer to a question.
+    if !is_answer {
+        input::refuse_file_name(&text, "muster say ID")?;
+    }
+    let text = input::prompt(&[text])?.unwrap_or_default();
+    let client = context.hub().await?;
+    let id = job.name.id(&client).await?;
+    let sent = send(&client, &id, text, now, is_answer).await;
+    let is_refused =
+        |error: &anyhow::Error| error.downcast_ref().map(Status::code) == Some(Code::FailedPrecondition);
+    if is_answer
+        && sent.as_ref().is_err_and(is_refused)
+        && let Ok(job) = client.job(&id).await
+    {
+        muster_common::refuse_unless!(
+            job.spec.tasks().next().is_some(),
+            "job {0} has no agent, and so no open question; `muster logs {0}` shows its output",
+            job.id
+        );
+    }
+    let (job, outcome) = sent?;
     output::either(context.json, &job.to_json(), &muster_common::base::text::one_line(&outcome))
 }
 
 impl Say {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
-        send_typed(context, &self.job.id, self.text, self.now, false).await
+        send_typed(context, self.job, self.text, self.now, false).await
     }
 }
 
 impl Answer {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
-        send_typed(context, &self.job.id, self.text, false, true).await
+        send_typed(context, self.job, self.text, false, true).await
     }
 }
 
 impl Attach {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
-        let client = Client::connect(&context.home)?;
-        let mut job = client.job(&self.job.id).await?;
+        let client = context.hub().await?;
+        let mut job = client.job(&self.job.name.id(&client).await?).await?;
         muster_common::refuse_unless!(
             job.spec.tasks().next().is_some(),
             "job {0} has no agent; `muster logs {0} --follow` follows it",

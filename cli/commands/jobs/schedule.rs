@@ -63,8 +63,7 @@ impl Command {
         match self {
             Self::Add(add) => add.run(&context).await,
             Self::List => {
-                let listed =
-                    Client::connect(&context.home)?.schedules().list(ListSchedulesRequest {}).await?;
+                let listed = context.hub().await?.schedules().list(ListSchedulesRequest {}).await?;
                 let schedules = listed.into_inner().schedules;
                 if context.json {
                     return output::json(&schedules.iter().map(json::Schedule::value).collect()).map(|()| 0);
@@ -75,7 +74,7 @@ impl Command {
             }
             Self::Rm { name } => {
                 let request = RemoveScheduleRequest { name: name.to_string() };
-                Client::connect(&context.home)?.schedules().remove(request).await?;
+                context.hub().await?.schedules().remove(request).await?;
                 output::either(context.json, &json!({"name": name}), &format!("removed {name}"))
             }
         }
@@ -94,7 +93,7 @@ impl Add {
             "a schedule keeps no files; commit them, and take `attach` out of the file"
         );
         require!(!options.dirty, "a schedule cannot see your checkout; take `dirty` out of the file");
-        let client = Client::connect(&context.home)?;
+        let client = context.hub_or_first().await?;
         let (mut source, refresh) = resolve_source(&client, &options).await?;
         crate::checkout::source::add_companions(&client, source.as_mut(), &options.with).await?;
         let (remote_url, remote_ref) = match &refresh {

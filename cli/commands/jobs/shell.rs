@@ -5,7 +5,7 @@ use crate::client::Client;
 use crate::commands::JobArg;
 use crate::ui::output;
 use crate::ui::output::Spinner;
-use crate::ui::terminal::{self, RawMode};
+use crate::ui::terminal;
 use anyhow::{Context as _, Result, bail};
 use muster_common::base::text::one_line;
 use muster_common::base::wire;
@@ -55,7 +55,7 @@ pub(crate) struct Args {
 impl Args {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
         require!(!context.json, "a shell prints what its command prints; leave out --json");
-        let client = Client::connect(&context.home)?;
+        let client = context.hub().await?;
         // Caught, so that the terminal is put back. The node ends the shell when this program has gone.
         let mut signals = JoinSet::new();
         for kind in
@@ -91,7 +91,7 @@ impl Args {
         });
         let (outgoing, queue) = mpsc::channel(QUEUE);
         let messages = tokio_stream::once(Input::Open(OpenShell {
-            job: self.job.id,
+            job: self.job.name.id(&client).await?,
             command: self.command,
             terminal,
             on_host: self.host,
@@ -110,7 +110,7 @@ impl Args {
             _ => bail!("the node did not say where the shell runs"),
         }
 
-        let raw_mode = has_terminal.then(RawMode::enter).transpose()?;
+        let raw_mode = has_terminal.then(terminal::enter_raw_mode).transpose()?;
         let room = Semaphore::new(WINDOW);
         let mut is_mid_line = false;
         let follow_window = async {

@@ -1,7 +1,6 @@
 //! `muster show`
 
 use crate::Context;
-use crate::client::Client;
 use crate::commands::JobArg;
 use crate::ui::output;
 use crate::views::{publication, summary};
@@ -9,6 +8,7 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use muster_common::base::text::plain_lines;
 use muster_common::fleet::node::cpus;
+use muster_common::fleet::posture::{Isolation, Posture};
 use muster_common::job::Job;
 use muster_common::job::publish::Approval;
 use muster_common::job::step::{Place, Step};
@@ -26,13 +26,14 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
-        let job = Client::connect(&context.home)?.job(&self.job.id).await?;
+        let client = context.hub().await?;
+        let job = client.job(&self.job.name.id_to_read(&client).await?).await?;
         if context.json {
             return output::json(&job.to_json()).map(|()| 0);
         }
         let (spec, source) = (&job.spec, job.spec.source.as_ref());
         let list = |items: Vec<String>| Some(items.join(", "));
-        let unconfined = |is_confined| if is_confined { "" } else { " (unconfined)" };
+        let unconfined = if spec.isolation == Isolation::Host { " (unconfined)" } else { "" };
         let uncommitted = |has_snapshot| if has_snapshot { " (with uncommitted changes)" } else { "" };
         let duration = |ms| humantime::format_duration(Duration::from_millis(ms)).to_string();
         let fields = [
@@ -84,8 +85,8 @@ impl Args {
             ("variants", spec.group.as_ref().map(|_| format!("muster compare {}", job.id))),
             ("attempt", (job.attempt > 0).then(|| job.attempt.to_string())),
             ("node", job.node.as_ref().map(ToString::to_string)),
-            ("posture", job.posture.map(|posture| format!("{posture}{}", unconfined(posture.is_confined())))),
-            ("isolation", Some(spec.isolation.to_string())),
+            ("posture", job.posture.map(Posture::explained)),
+            ("isolation", Some(format!("{}{unconfined}", spec.isolation))),
             ("image", spec.image.clone()),
             (
                 "services",

@@ -126,7 +126,7 @@ fn summarise(receipt: &Receipt, verdict: &str) -> Result<()> {
         ("receipt", Some(format!("{verdict}; signed by node {} and the hub", receipt.node))),
         ("job", Some(format!("{}, attempt {}, by {}", receipt.job, receipt.attempt, receipt.submitter))),
         ("ending", Some(format!("{ending}, at {:.0}", receipt.finished_at))),
-        ("posture", Some(receipt.posture.to_string())),
+        ("posture", Some(receipt.posture.explained())),
         ("image", receipt.setting.image_digest.clone()),
         ("built", receipt.setting.image_build.as_ref().map(built)),
     ];
@@ -147,7 +147,7 @@ fn summarise(receipt: &Receipt, verdict: &str) -> Result<()> {
     });
     let earlier = receipt.earlier_attempts.iter().map(|earlier| {
         let EarlierAttempt { job, attempt, node, posture, .. } = earlier;
-        ("goes on from", Some(format!("job {job}, attempt {attempt}, on {node} ({posture})")))
+        ("goes on from", Some(format!("job {job}, attempt {attempt}, on {node}, {}", posture.explained())))
     });
     let tail = [
         ("base", receipt.base_commit.as_ref().map(ToString::to_string)),

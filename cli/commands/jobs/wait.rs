@@ -1,7 +1,6 @@
 //! `muster wait`
 
 use crate::Context;
-use crate::client::Client;
 use crate::commands::JobArg;
 use crate::ui::output::Spinner;
 use crate::views::follow::{self, Reconnect};
@@ -20,11 +19,11 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
-        let client = Client::connect(&context.home)?;
-        let mut job = client.job(&self.job.id).await?;
+        let client = context.hub().await?;
+        let mut job = client.job(&self.job.name.id_to_read(&client).await?).await?;
         if !job.state.has_ended() {
             let spinner = Spinner::new(&format!("waiting for job {}", job.id));
-            let tell = |job: &_| spinner.set(&format!("job {} {}", self.job.id, summary::status(job)));
+            let tell = |now: &_| spinner.set(&format!("job {} {}", job.id, summary::status(now)));
             job = follow::watch(&client, &job.id, Reconnect::default(), tell).await?;
         }
         follow::conclude(&context, &publication::last_try(&client, job).await?, Screen::default())

@@ -1,7 +1,6 @@
 //! `muster why`
 
 use crate::Context;
-use crate::client::Client;
 use crate::commands::JobArg;
 use crate::ui::output;
 use anyhow::Result;
@@ -19,9 +18,10 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
-        let mut why = Client::connect(&context.home)?
+        let client = context.hub().await?;
+        let mut why = client
             .jobs()
-            .explain(JobRequest { id: self.job.id })
+            .explain(JobRequest { id: self.job.name.id_to_read(&client).await? })
             .await?
             .into_inner();
         if context.json {

@@ -1,13 +1,13 @@
 //! `muster forge`
 
+use super::{add_forge, bare, kind_by_name};
 use crate::Context;
-use crate::client::Client;
 use crate::ui::output;
 use anyhow::Result;
 use muster_common::Error;
 use muster_common::base::wire::{self};
 use muster_common::job::publish::ForgeKind;
-use muster_proto::v1::{AddForgeRequest, Forge, ListForgesRequest, RemoveForgeRequest};
+use muster_proto::v1::{Forge, ListForgesRequest, RemoveForgeRequest};
 use serde_json::{Value, json};
 
 /// Give the hub a token for GitHub, GitLab, Gitea or Forgejo, to publish with (admins only)
@@ -53,28 +53,24 @@ fn row(forge: Forge) -> Vec<String> {
 }
 
 fn guess_kind(url: &str, known: &[Forge]) -> Result<String, Error> {
-    let bare = |url: &str| url.rsplit("://").next().unwrap_or_default().trim_end_matches('/').to_lowercase();
     let as_before = known.iter().find(|forge| bare(&forge.url) == bare(url)).map(|forge| forge.kind.clone());
-    let by_name = || Some(bare(url).split('.').next()?.parse::<ForgeKind>().ok()?.to_string());
+    let by_name = || kind_by_name(url).map(|kind| kind.to_string());
     let unknown = || Error::invalid("say which forge this is, with --kind github, gitlab, gitea or forgejo");
     as_before.or_else(by_name).ok_or_else(unknown)
 }
 
 impl Command {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
-        let mut hub = Client::connect(&context.home)?.publishing();
+        let client =
+            if let Self::Add { .. } = self { context.hub_or_first().await? } else { context.hub().await? };
+        let mut hub = client.publishing();
         // For `add` too, so that nobody types a token only to learn that they are no admin.
         let forges = hub.list_forges(ListForgesRequest {}).await?.into_inner().forges;
         match self {
             Self::Add { url, kind } => {
                 let kind = kind.map_or_else(|| guess_kind(&url, &forges), |kind| Ok(kind.to_string()))?;
-                let token = muster_common::job::grant::clean_value(
-                    "TOKEN",
-                    &crate::ui::terminal::read_hidden("Token: ")?,
-                )?;
-                let added = hub.add_forge(AddForgeRequest { url, kind, token }).await?.into_inner();
-                added.warnings.iter().for_each(|warning| output::say(&format!("warning: {warning}")));
-                let forge = wire::required(added.forge, "forge")?;
+                let forge =
+                    add_forge(&client, url, kind, &crate::ui::terminal::read_hidden("Token: ")?).await?;
                 let text = format!(
                     "the hub publishes to {} as {}, for the repositories from `muster repo add`",
                     forge.url, forge.account

@@ -134,7 +134,10 @@ fn row(repository: &Repository) -> Vec<String> {
 
 impl Command {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
-        let client = Client::connect(&context.home)?;
+        let client = match self {
+            Self::Add { .. } | Self::Set(_) => context.hub_or_first().await?,
+            Self::List | Self::Rm { .. } => context.hub().await?,
+        };
         let request = match self {
             Self::Add { repo } => {
                 SetRepositoryRequest { id: open(&client, repo.as_deref()).await?, ..Default::default() }

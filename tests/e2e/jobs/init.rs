@@ -262,13 +262,16 @@ fn a_file_that_is_there_is_kept_and_mistakes_start_no_hub() {
     machine.muster(&["init"]).exits(125).says("not in a git repository");
     Repo::made_by(&machine, "empty", "git init -q empty").muster(&["init"]).exits(125).says("has no commit");
     let repo = Repo::new(&machine, "repo");
-    assert_has(&repo.muster(&["init"]).exits(0).says("found no Rust").stdout, "write setup and checks");
+    assert_has(
+        &repo.muster(&["init", "--no-run"]).exits(0).says("found no Rust").stdout,
+        "write setup and checks",
+    );
     write_file(&repo, "allow = 'example.com'");
     repo.muster(&["init"]).exits(2).says(".muster.toml:1: allow");
     repo.muster(&["init", "--hold", "2h"]).exits(2).says("at most 1h");
     assert_eq!(repo.shell("cat .muster.toml; ln -sf a.txt .muster.toml"), "allow = 'example.com'");
     repo.muster(&["init"]).exits(125).says("symbolic link");
-    repo.ok(&["init", "--force"]);
+    repo.ok(&["init", "--force", "--no-run"]);
     assert_eq!(repo.shell("test ! -L .muster.toml; cat a.txt"), "one");
     assert!(!machine.home().login_file().exists());
 }

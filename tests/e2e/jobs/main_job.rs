@@ -73,13 +73,13 @@ fn the_first_runs_start_one_hub_between_them_and_down_and_up_lose_nothing() {
     let runs = [(); 3].map(|()| repo.begin(&["run", "--", "sh", "-c", "echo hello > NOTE.md"]));
     let said: String = runs.map(|run| run.finish().exits(0).stderr).concat();
     assert_eq!(said.matches("no hub is configured").count(), 1);
-    assert_has(&said, "using the host executor, because no image is configured");
+    assert_has(&said, "using the host sandbox, because no image is configured");
     let status = repo.json(&["status"]);
     assert_eq!((&status["nodes"], &status["jobs"]), (&json!({"ready": 1}), &json!({"succeeded": 3})));
 
     repo.muster(&["down"]).exits(0).says("stopped the node and the hub");
     assert_eq!([Daemon::Hub, Daemon::Node].map(|daemon| repo.home().running(daemon)), [None, None]);
-    repo.muster(&["jobs"]).exits(125).says("cannot reach the hub").says("muster up");
+    repo.muster(&["jobs"]).exits(0).says("the hub is not running, so this starts it");
     assert_eq!(repo.json(&["up"]), status, "the port, the node and the jobs are the same");
     assert_eq!(repo.file(&repo.json(&["jobs"])[0], "NOTE.md"), "hello");
 }
@@ -93,7 +93,7 @@ fn up_takes_docker_when_an_engine_answers_and_an_image_is_configured() {
     no_engine
         .muster(&["up", "--image", image])
         .exits(0)
-        .says("using the host executor, because no Docker Engine answers");
+        .says("using the host sandbox, because no Docker Engine answers");
     no_engine.muster(&["up", "--image", image, "--executor", "docker"]).exits(125).says("quarantined");
     machine
         .muster(&["up", "--executor", "auto", "--slots", "3"])

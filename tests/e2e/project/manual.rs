@@ -29,7 +29,9 @@ struct Help {
 
 fn read_help(machine: &Machine, path: &str, all: &mut BTreeMap<String, Help>) {
     let text = machine.ok(&[path.split(' ').skip(1).collect(), vec!["--help"]].concat());
-    let listed = text.split("\n\n").filter_map(|part| part.strip_prefix("Commands:\n")).flat_map(str::lines);
+    let parts = text.split("\n\n").filter_map(|part| part.split_once(":\n"));
+    let lists = parts.filter(|(head, _)| head.starts_with("Commands") || *head == "Everyday commands");
+    let listed = lists.flat_map(|(_, list)| list.lines());
     let names =
         listed.filter(|line| !line.starts_with("   ")).filter_map(|line| line.split_whitespace().next());
     let commands: BTreeSet<_> = names.filter(|name| *name != "help").map(str::to_owned).collect();

@@ -108,7 +108,7 @@ impl State {
 
     /// Tells the hub, if there is one and it answers. It makes no event of what it knows already.
     pub(super) async fn publish(&self, home: &Home) {
-        if let Ok(client) = Client::connect(home) {
+        if let Ok(client) = Client::of_login(home) {
             let _ = tokio::time::timeout(HUB_TIMEOUT, client.events().report_workbench(self.0.clone())).await;
         }
     }

@@ -47,6 +47,8 @@ pub(crate) struct Serve {
     advertise: Vec<String>,
     #[command(flatten)]
     stores: Stores,
+    #[command(flatten)]
+    starter: daemons::Starter,
 }
 
 #[derive(clap::Args)]
@@ -98,7 +100,8 @@ impl Serve {
             context.settings.advertise = self.advertise;
         }
         self.stores.put_over(&mut context.settings)?;
-        let (program, stop) = (std::env::current_exe()?, daemons::enter_foreground(&context, Daemon::Hub)?);
+        let (program, stop) =
+            (std::env::current_exe()?, daemons::enter_foreground(&context, Daemon::Hub, self.starter)?);
         let _ = std::fs::remove_file(context.home.stop_mark());
         match muster_hub::serve(&context.home, &context.settings, stop).await? {
             Ending::Stopped => std::process::exit(0),
@@ -130,7 +133,7 @@ impl Migrate {
 }
 
 fn print_authority(context: &Context) -> Result<u8> {
-    let login = Client::connect(&context.home)?.login;
+    let login = Client::of_login(&context.home)?.login;
     if context.json {
         output::json(&json!({"certificate": login.authority_pem, "sha256": login.hub.authority_sha256}))?;
     } else {

@@ -38,6 +38,7 @@ pub(crate) struct Args {
 impl Args {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
         let credentials = own_credentials(&context.home)?;
+        context.resume().await?;
         let (client, node) = self.await_verdict(&context.home, &credentials).await?;
         let name = &node.name;
         if node.state == NodeState::Quarantined.to_string() {

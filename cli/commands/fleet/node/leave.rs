@@ -33,7 +33,11 @@ impl Args {
         let home = &context.home;
         let credentials = own_credentials(home)?;
         let name = &credentials.name;
-        let hub_knows = match self.tell_hub(home, &credentials).await {
+        let told = async {
+            context.resume().await?;
+            self.tell_hub(home, &credentials).await
+        };
+        let hub_knows = match told.await {
             Ok(()) => true,
             Err(error) if is_revoked(&error) => true,
             Err(error) if self.force => {

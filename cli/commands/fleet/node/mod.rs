@@ -4,16 +4,13 @@ mod check;
 mod leave;
 
 use crate::Context;
-use crate::client::Client;
 use crate::local::daemons;
-use crate::local::fleet::NodeFlags;
+use crate::local::node_flags::NodeFlags;
 use crate::ui::output;
 use crate::ui::token::TokenArgs;
 use anyhow::{Result, ensure};
 use muster_common::base::home::Daemon;
 use muster_common::base::ids::Name;
-use muster_common::config::settings::values;
-use muster_common::job::spec;
 use muster_node::Identity;
 use muster_proto::v1::{MoveJobsResponse, NodeRequest};
 use serde_json::json;
@@ -66,7 +63,7 @@ pub(crate) struct Join {
     /// [default: the host name]
     #[arg(long)]
     name: Option<Name>,
-    /// Who may run jobs here if this machine has no sandbox [default: the admins]
+    /// Who may run jobs here, unconfined, if this machine has no sandbox [default: the admins]
     #[arg(long, value_name = "PERSON")]
     owner: Option<Name>,
     /// Succeed, and leave the token unspent, if this machine is a node of that hub already
@@ -82,17 +79,16 @@ pub(crate) struct Join {
 pub(crate) struct Serve {
     #[command(flatten)]
     flags: NodeFlags,
-    /// A label that jobs can ask for
-    #[arg(long, value_name = "K=V", value_parser = values::key_value)]
-    label: Vec<(String, String)>,
     /// Let this person, or @admins, run jobs unconfined. That gives them this user's files and logins
     #[arg(long, value_name = "PERSON")]
     allow_host: Vec<String>,
+    #[command(flatten)]
+    starter: daemons::Starter,
 }
 
 impl Command {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
-        let fleet = || Client::connect(&context.home).map(|client| client.fleet());
+        let fleet = async || context.hub().await.map(|client| client.fleet());
         let request = |name: Name| NodeRequest { name: name.into() };
         let in_full = matches!(self, Self::Show { .. });
         let node = match self {
@@ -100,18 +96,18 @@ impl Command {
             Self::Serve(serve) => return serve.run(context).await,
             Self::Check(check) => return check.run(context).await,
             Self::Leave(leave) => return leave.run(context).await,
-            Self::Show { name } => fleet()?.get_node(request(name)).await,
+            Self::Show { name } => fleet().await?.get_node(request(name)).await,
             Self::Drain { name, move_jobs: true } => {
-                return report_moves(&context, fleet()?.move_jobs(request(name)).await?.into_inner());
+                return report_moves(&context, fleet().await?.move_jobs(request(name)).await?.into_inner());
             }
-            Self::Drain { name, .. } => fleet()?.drain_node(request(name)).await,
-            Self::Resume { name } => fleet()?.resume_node(request(name)).await,
-            Self::Revoke { name } => fleet()?.revoke_node(request(name)).await,
+            Self::Drain { name, .. } => fleet().await?.drain_node(request(name)).await,
+            Self::Resume { name } => fleet().await?.resume_node(request(name)).await,
+            Self::Revoke { name } => fleet().await?.revoke_node(request(name)).await,
         };
         let node = node?.into_inner();
         if in_full {
             let request = muster_proto::v1::ListContainersRequest { node: Some(node.name.clone()) };
-            let containers = Client::connect(&context.home)?.events().list_containers(request).await?;
+            let containers = context.hub().await?.events().list_containers(request).await?;
             return crate::views::node::show(&context, &node, &containers.get_ref().containers).map(|()| 0);
         }
         output::either(
@@ -176,14 +172,16 @@ impl Join {
 
 impl Serve {
     async fn run(self, context: Context) -> Result<u8> {
-        let mut settings = self.flags.over(&context.settings);
-        settings.labels.extend(self.label);
-        spec::check_labels(&settings.labels)?;
+        let mut settings = self.flags.over(&context.settings)?;
         if !self.allow_host.is_empty() {
             settings.allow_host = Some(self.allow_host.try_into()?);
         }
-        muster_node::serve(&context.home, settings, daemons::enter_foreground(&context, Daemon::Node)?)
-            .await
-            .map(|()| 0)
+        muster_node::serve(
+            &context.home,
+            settings,
+            daemons::enter_foreground(&context, Daemon::Node, self.starter)?,
+        )
+        .await
+        .map(|()| 0)
     }
 }

@@ -17,7 +17,7 @@ use muster_common::git::program::Git;
 use muster_common::job::Job;
 use muster_proto::v1::{MarkPulledRequest, ReadResultRequest};
 use std::io::{Seek, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 /// Fetch a job's work into the local branch muster/ID
 ///
@@ -38,8 +38,8 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
-        let client = Client::connect(&context.home)?;
-        let job = client.job(&self.job.id).await?;
+        let client = context.hub().await?;
+        let job = client.job(&self.job.name.id_in(&client, &self.repo).await?).await?;
         job.finished_source().map_err(anyhow::Error::msg)?;
         let branches = job.branches();
         job.result_warnings().iter().for_each(|warning| output::say(warning));
@@ -68,12 +68,30 @@ impl Args {
                 MarkPulledRequest { id: job.id.to_string(), commits: wire::strings(job.work.tips()) };
             // Without this the hub merely keeps the result.
             let _ = client.upkeep().mark_pulled(pulled).await;
+            if !context.json && checkout.top().is_some() {
+                output::say(&next_steps(git, &self.repo, &branches[0].0).await?);
+            }
         }
         if context.json {
             output::json(&job.to_json())?;
         }
         Ok(0)
     }
+}
+
+async fn next_steps(git: &Git, place: &Path, branch: &str) -> Result<String> {
+    let reference = format!("refs/heads/{branch}");
+    if git.ask(&["merge-base", "--is-ancestor", &reference, "HEAD"]).await?.is_some() {
+        return Ok(format!("what you have checked out has all of {branch} already"));
+    }
+    let git = match place.to_string_lossy().into_owned() {
+        here if here == "." => "git".to_owned(),
+        other => output::command_line(&["git".into(), "-C".into(), other]),
+    };
+    Ok(format!(
+        "the work is on a branch of its own, and your files are as they were\n  \
+         read it:  {git} diff HEAD...{branch}\n  try it:   {git} switch {branch}\n  take it:  {git} merge {branch}"
+    ))
 }
 
 async fn is_whole(git: &Git, commits: &[&CommitId]) -> Result<bool> {
@@ -131,6 +149,14 @@ async fn make_branch(git: &Git, branch: &str, commit: &CommitId, is_shared: bool
     };
     if git.ask(&["rev-parse", "--verify", "--quiet", &reference]).await?.is_none() {
         let created = git.run(&["update-ref", "-m", "muster pull", &reference, commit.as_str(), ""]).await;
+        if created.is_err()
+            && git.ask(&["rev-parse", "--verify", "--quiet", "refs/heads/muster"]).await?.is_some()
+        {
+            bail!(
+                "git cannot make {branch} beside your branch named `muster`; rename that with \
+                 `git branch -m muster NAME` and pull again, or take the work with `git branch NAME {commit}`"
+            );
+        }
         created.with_context(|| {
             format!("the job's work is commit {commit}, but the branch {branch} cannot be made")
         })?;

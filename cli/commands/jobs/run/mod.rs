@@ -2,16 +2,19 @@
 
 mod variants;
 
-use crate::checkout::source;
+use crate::Context;
+use crate::checkout::jobs::JobName;
+use crate::checkout::source::{self, ResolvedSource};
+use crate::checkout::{Checkout, misplaced};
 use crate::client::Client;
+use crate::commands::slips;
 use crate::submit::{attachments, flags, input, jobs as submit};
 use crate::views::follow;
-use crate::{Context, local};
 use anyhow::Result;
 use muster_common::config::job_file::Options;
 use muster_common::job::Job;
 use muster_common::job::spec::JobSpec;
-use muster_common::require;
+use muster_common::{Error, require};
 use std::path::PathBuf;
 
 /// Run a command or a coding agent on a node, in a worktree of its own
@@ -55,7 +58,15 @@ impl Args {
                 || file.as_deref().is_none_or(|file| file != input::STANDARD_INPUT),
             "standard input can hold the prompt or the job file, not both"
         );
-        let prompt = input::prompt(&prompt, !given.agent.is_empty() || file.is_some())?;
+        if !prompt.is_empty() && given.agent.is_empty() && file.is_none() {
+            let slip = slips::work_in_the_wrong_place(&slips::typed(), false);
+            return Err(slip.unwrap_or_else(|| Error::invalid(slips::BOTH.trim_end_matches(':'))).into());
+        }
+        if let [prompt] = &prompt[..] {
+            let agent = given.agent.first().map_or("NAME", String::as_str);
+            input::refuse_file_name(prompt, &format!("muster run --agent {agent}"))?;
+        }
+        let prompt = input::prompt(&prompt)?;
         let file = file.as_deref().map(input::job_file).transpose()?;
         let options = Options { prompt, ..given }.over(file.unwrap_or_default());
         let (client, jobs, interrupts) = submit(&context, &options, follow::interrupts).await?;
@@ -90,13 +101,19 @@ async fn resolve_source(
     specs: &mut [JobSpec],
 ) -> Result<(Client, source::Warning)> {
     if let Some(prefix) = &options.after {
-        let client = Client::connect(&context.home)?;
-        let earlier = client.patiently(|| client.job(prefix)).await?.id;
+        let client = context.hub().await?;
+        let name = JobName::from(prefix.clone());
+        let earlier = client.patiently(|| async { client.job(&name.id(&client).await?).await }).await?.id;
         specs.iter_mut().for_each(|spec| spec.after = Some(earlier.clone()));
         return Ok((client, source::Warning::default()));
     }
     let (located, warning) = source::locate(options).await?;
-    let client = local::fleet::unless_configured(context, options.image.clone()).await?;
+    if let ResolvedSource::Local { checkout: Checkout { git, .. }, .. } | ResolvedSource::Target { git, .. } =
+        &located
+    {
+        misplaced::warn(context, git.folder());
+    }
+    let client = context.hub_for_jobs(options.image.clone()).await?;
     let mut source = client.patiently(|| located.clone().send(&client, options.omit.clone())).await?;
     source::add_companions(&client, source.as_mut(), &options.with).await?;
     specs.iter_mut().for_each(|spec| spec.source.clone_from(&source));

@@ -1,9 +1,11 @@
 //! `muster init`
 
+mod agent;
 mod answers;
 mod detect;
 mod draft;
 mod environment;
+mod forge;
 mod hosts;
 mod python;
 mod recipes;
@@ -11,13 +13,13 @@ mod report;
 mod tree;
 mod trial;
 
-use crate::checkout::Checkout;
+use crate::Context;
 use crate::checkout::source::ResolvedSource;
+use crate::checkout::{Checkout, misplaced};
 use crate::client::Client;
 use crate::submit::jobs as submit;
-use crate::ui::{failure, output};
-use crate::views::follow;
-use crate::{Context, local};
+use crate::ui::{failure, output, terminal};
+use crate::views::{follow, summary};
 use answers::Answers;
 use anyhow::{Context as _, Result, ensure};
 use draft::Image;
@@ -28,7 +30,8 @@ use muster_common::config::settings::{ExecutorChoice, values};
 use muster_common::fleet::node::NodeState;
 use muster_common::fleet::posture::Capability;
 use muster_common::fleet::role::Role;
-use muster_common::job::spec::JobSpec;
+use muster_common::job::spec::{JobSpec, StepKind};
+use muster_common::job::{EXIT_CANCELLED, JobState};
 use muster_common::network::Selector;
 use muster_common::{Error, require};
 use muster_proto::v1::{ListNodesRequest, Repository};
@@ -37,13 +40,14 @@ use std::path::Path;
 use std::time::Duration;
 use trial::Trial;
 
-/// Set up this repository: write .muster.toml, try it as a job, and settle which hosts its jobs may reach
+/// Set this repository up for an agent: its checks, the hosts that it needs, a key and its forge
 ///
 /// Finds the toolchains, the devcontainer and the Compose services in HEAD, and writes their setup, checks and caches into
 /// .muster.toml, unless there is one. It says what it had to guess. Then
 /// it runs that file's setup and checks once. An admin is asked about each host that they want while the connection
-/// waits, and the approved ones are added to the repository's defaults. Exits with the job's exit code. With no hub
-/// configured, it starts one as `muster up` does.
+/// waits, and the approved ones are added to the repository's defaults. Once that job passes, it looks for
+/// agents, and on a terminal it asks an admin for an agent's key and a token for the forge of `origin`. Exits with the
+/// job's exit code. With no hub configured, it starts one as `muster up` does.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   muster init
@@ -53,7 +57,7 @@ pub(crate) struct Args {
     /// Approve the hosts that this covers without asking. It becomes a default if the job uses it
     #[arg(long, value_name = "RULE|@GROUP", conflicts_with = "no_run")]
     allow: Vec<Selector>,
-    /// Approve every public host, and the build of the file's image, without asking. A private address still takes an answer or --allow
+    /// Approve every public host, and the build of the file's image, without asking. A private address still takes an answer or --allow. No key or token is asked for
     #[arg(short, long, conflicts_with = "no_run")]
     yes: bool,
     /// How long a connection waits for an answer
@@ -84,6 +88,7 @@ impl Args {
         let commit = checkout.resolve(None).await.ok();
         let commit = commit.context("this repository has no commit for a job to start from; make one")?;
         let mut report = Report { file: Path::new(&top).join(DEFAULTS_FILE), ..Report::default() };
+        misplaced::warn(&context, Path::new(&top));
         let tree = tree::Tree::of(&checkout.git, &commit).await?;
         if self.force || report.file.symlink_metadata().is_err() {
             (report.projects, report.notes) = detect::projects(&tree).await;
@@ -111,6 +116,7 @@ impl Args {
             checkout.git.ask(&["cat-file", "-e", &format!("{commit}:{DEFAULTS_FILE}")]).await?.is_some();
         report.is_committed = is_in_head && changes(DEFAULTS_FILE).await?.is_empty();
         report.has_steps = !defaults.trial(&[]).steps.is_empty();
+        report.has_checks = defaults.trial(&[]).has(StepKind::Check);
         if report.has_steps && !self.no_run {
             if !changes(":(exclude).muster.toml").await?.is_empty() {
                 output::say(
@@ -125,7 +131,7 @@ impl Args {
                 }
                 None => (trial.dockerfile().is_some(), trial.image.clone()),
             };
-            let client = local::fleet::unless_configured(&context, node_image).await?;
+            let client = context.hub_for_jobs(node_image).await?;
             let source = ResolvedSource::Local {
                 checkout: checkout.clone(),
                 commit: commit.clone(),
@@ -141,7 +147,36 @@ impl Args {
             )
             .await?;
         }
+        if !context.json {
+            report.job.iter().for_each(|job| output::say(&summary::closing(job)));
+        }
+        if !self.no_run && report.job.as_ref().is_none_or(|job| job.state == JobState::Succeeded) {
+            let mut interrupts = follow::interrupts()?;
+            let prepared = tokio::select! {
+                prepared = self.prepare_first_job(&context, &checkout, defaults.trial(&[]).image, &mut report) => prepared,
+                _ = interrupts.recv() => return Ok(EXIT_CANCELLED),
+            };
+            // The file is written and tried by now, and this must not hide that.
+            if let Err(why) = prepared.map_err(|error| failure::describe(&error)) {
+                output::say(&format!("warning: agents and the forge are not set up: {why}"));
+            }
+        }
         report.print(context.json)
+    }
+
+    async fn prepare_first_job(
+        &self,
+        context: &Context,
+        checkout: &Checkout,
+        image: Option<String>,
+        report: &mut Report,
+    ) -> Result<()> {
+        let client = context.hub_for_jobs(image).await?;
+        let may_ask =
+            client.login.role == Role::Admin && terminal::is_attended() && !context.json && !self.yes;
+        report.agents = agent::set_up(&client, may_ask).await?;
+        report.forge = forge::set_up(&client, checkout, may_ask).await?;
+        Ok(())
     }
 
     async fn write(
@@ -239,10 +274,12 @@ impl Args {
         let interrupts = follow::interrupts()?;
         let job =
             submit::all(&client, vec![spec], &Options::default()).await?.pop().context("no job was made")?;
-        tokio::spawn(follow::cancel_on_interrupt(client.clone(), vec![job.id.clone()], interrupts));
+        let canceller =
+            tokio::spawn(follow::cancel_on_interrupt(client.clone(), vec![job.id.clone()], interrupts));
         let (ended, decisions) = Trial::new(&client, &job, &id).follow(!context.json, answers).await;
         let known = if is_admin { hosts::save(&client, &id, &decisions).await? } else { known };
         let job = ended?;
+        canceller.abort();
         if is_admin {
             let is_used = |given| decisions.iter().any(|decision| decision.allowed.as_ref() == Some(given));
             for given in self.allow.iter().filter(|given| !is_used(given)) {
@@ -272,8 +309,7 @@ async fn runs_containers(context: &Context, image: Option<String>) -> bool {
         return choice.is_ok_and(|choice| choice.executor == ExecutorChoice::Docker);
     }
     let ask = async {
-        let mut nodes =
-            Client::connect(&context.home)?.fleet().list_nodes(ListNodesRequest {}).await?.into_inner();
+        let mut nodes = context.hub().await?.fleet().list_nodes(ListNodesRequest {}).await?.into_inner();
         while let Some(node) = nodes.message().await? {
             if node.state == NodeState::Ready.to_string()
                 && node.capabilities.contains(&Capability::Container.to_string())

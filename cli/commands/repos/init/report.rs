@@ -1,8 +1,10 @@
 //! What `muster init` did, and what is left to do.
 
 use super::detect::Project;
+use super::forge::Forge;
 use crate::ui::output;
-use crate::views::{follow, summary};
+use crate::views::agents::Readiness;
+use crate::views::follow;
 use anyhow::Result;
 use muster_common::config::job_file::DEFAULTS_FILE;
 use muster_common::job::{Job, JobState};
@@ -17,6 +19,7 @@ pub(super) struct Report {
     pub is_written: bool,
     pub is_committed: bool,
     pub has_steps: bool,
+    pub has_checks: bool,
     pub projects: Vec<Project>,
     /// What was guessed, or found and left out.
     pub notes: Vec<String>,
@@ -24,6 +27,9 @@ pub(super) struct Report {
     pub job: Option<Job>,
     pub declined: Vec<Rule>,
     pub for_admin: Option<String>,
+    /// The best choice is first. It is empty if nobody has looked.
+    pub agents: Vec<Readiness>,
+    pub forge: Option<Forge>,
 }
 
 impl Report {
@@ -32,7 +38,6 @@ impl Report {
         if as_json {
             output::json(&self.to_json())?;
         } else {
-            self.job.iter().for_each(|job| output::say(&summary::closing(job)));
             let hosts = self.repository.iter().flat_map(|repository| {
                 [
                     ("its jobs may reach:", &repository.allow),
@@ -58,6 +63,7 @@ impl Report {
             Some(_) => None,
         };
         steps.extend(again.map(|label| (label, "muster init".to_owned())));
+        let publishes = self.forge.as_ref().is_some_and(|forge| forge.ready);
         if !self.is_committed {
             let here = std::env::current_dir().is_ok_and(|here| self.file.parent() == Some(&here));
             let file = output::command_line(&[if here {
@@ -66,13 +72,32 @@ impl Report {
                 self.file.display().to_string()
             }]);
             let commit = format!("git add {file} && git commit -m 'Set up Muster' {file}");
-            steps.push(("jobs read it once it is committed:", commit));
+            // A job for a pull request starts from what the forge has.
+            steps.push(match publishes {
+                true => ("jobs read it once it is pushed:", commit + " && git push"),
+                false => ("jobs read it once it is committed:", commit),
+            });
         }
-        if again.is_none() {
-            steps.push((
-                "give an agent a task:",
-                "muster run --agent claude --fix 2 'Fix the flaky test'".to_owned(),
-            ));
+        let unready = self.forge.iter().filter(|forge| !forge.ready);
+        steps.extend(unready.map(|forge| ("for pull requests:", forge.commands.clone())));
+        match self.agents.first() {
+            Some(agent) if agent.ready || (agent.is_installed() && agent.key_to_store.is_some()) => {
+                let store = agent.key_to_store.iter().map(|name| format!("muster secret set {name}"));
+                steps.extend(store.map(|command| ("store the agent's key, as an admin:", command)));
+                let fix = if self.has_checks { " --fix 2" } else { "" };
+                let publish = if publishes { " --publish pr" } else { "" };
+                steps.push((
+                    "give an agent a task:",
+                    format!("{}{fix}{publish} 'Fix the flaky test'", agent.command()),
+                ));
+            }
+            Some(agent) if !agent.is_installed() => {
+                steps.push((
+                    "install an agent, such as claude or codex, and then:",
+                    "muster up && muster init".to_owned(),
+                ));
+            }
+            _ => steps.push(("see what the agents need:", "muster agents".to_owned())),
         }
         steps
     }
@@ -87,6 +112,8 @@ impl Report {
             "job": self.job.as_ref().map(Job::to_json),
             "notes": self.notes,
             "declined": self.declined,
+            "agents": self.agents,
+            "forge": self.forge,
             "next": self.next_steps().into_iter().map(|(_, command)| command).collect::<Vec<_>>(),
         })
     }
