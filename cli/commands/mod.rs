@@ -20,12 +20,13 @@ const WIDTH: usize = 110;
 const EXAMPLES: &str = "\
 Examples:
   muster init                                      Set this repository up for an agent
-  muster run --agent claude 'Fix the flaky test'   Give it a task, confined, on this checkout's commit
+  muster run --agent claude 'Fix the flaky test'   Give it a task on this checkout's commit
   muster run -- sh -c 'echo hello > NOTE.md'       Or run a command
-  muster diff last                                 See what it changed; the start of an id will do too
+  muster diff last                                 See what your newest job changed
   muster pull last                                 Get the change as a branch
 
-`muster help COMMAND` has each command's flags. State lives in MUSTER_HOME, and settings in muster.toml there.";
+`muster help COMMAND` has each command's flags.
+State lives in MUSTER_HOME, and settings in muster.toml there.";
 
 /// Run commands and coding agents, confined, on machines that you own
 #[derive(Parser)]

@@ -6,6 +6,8 @@ use muster_common::Error;
 use muster_common::base::text::{one_line, shorten};
 use std::path::Path;
 
+const BOTH: &str = "a command goes after `--`, and a prompt needs --agent:";
+
 /// The words after the program's name.
 pub(super) fn typed() -> Vec<String> {
     std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect()
@@ -99,8 +101,6 @@ pub(super) fn work_in_the_wrong_place(words: &[String], is_unparsed: bool) -> Op
     };
     Some(lines.into_iter().fold(Error::invalid(fault), Error::hint_below))
 }
-
-pub(super) const BOTH: &str = "a command goes after `--`, and a prompt needs --agent:";
 
 /// The place of the first word that is not a flag of `run` or a flag's value. `None` after `--` or an unknown flag.
 fn first_operand(words: &[String]) -> Option<usize> {

@@ -8,6 +8,7 @@ use crate::client::{Client, is_own_hub};
 use crate::ui::output;
 use anyhow::{Result, bail};
 use muster_common::base::home::{Daemon, Home};
+use muster_common::config::settings::Settings;
 use muster_hub::Listening;
 use muster_node::Identity;
 use std::os::unix::fs::MetadataExt;
@@ -66,12 +67,14 @@ impl Context {
         if home.running(Daemon::Hub).is_some() || !uses_own_hub(home) {
             return Ok(());
         }
+        // Some commands go on past a mistake in the settings, which the hub would not.
+        Settings::load(home)?;
         let now = Launch::now(home, &[]);
         let lost = |daemon| Launch::of(home, daemon).filter(|_| home.running(daemon).is_none())?.lost(&now);
         if let Some(names) = lost(Daemon::Hub).or_else(|| lost(Daemon::Node)) {
             bail!(
                 "the hub is not running, and was last started with {names}, which this command lacks; \
-                 set that again, or start it without by `muster up`"
+                 set that again, or run `muster up` to do without it"
             );
         }
         output::say("the hub is not running, so this starts it as it last ran; `muster down` stops it");

@@ -87,7 +87,7 @@ async def main():
         assert "+say" in await call("diff", id=ids[1]) and "answers" in await call("logs", id=ids[0])
         assert "no job" in await call("show", True, id="--help")
         assert "agnet" in await call("submit", True, agnet="scripted")
-        print(await call("pull", id=ids[0]))
+        print((await call("pull", id=ids[0])).splitlines()[0])
 
 asyncio.run(main())
 "#;

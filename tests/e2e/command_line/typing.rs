@@ -43,6 +43,8 @@ fn a_slip_gets_its_next_step_and_starts_no_hub() {
     let repo = Repo::new(&lab.machine("laptop"), "repo");
     for (line, step) in [
         ("run ls -la", "muster run -- ls -la"),
+        ("run make -f a.txt", "muster run -- make -f a.txt"),
+        ("run -- job.toml", "muster run --file job.toml"),
         ("run job.toml", "muster run --file job.toml"),
         ("run --agent claude a.txt", "muster run --agent claude - < a.txt"),
         ("run --agent claude --file a.txt", "--agent NAME - < a.txt"),

@@ -9,8 +9,10 @@ use crate::checkout::{Checkout, misplaced};
 use crate::client::Client;
 use crate::commands::slips;
 use crate::submit::{attachments, flags, input, jobs as submit};
+use crate::ui::output;
 use crate::views::follow;
 use anyhow::Result;
+use muster_common::base::text::one_line;
 use muster_common::config::job_file::Options;
 use muster_common::job::Job;
 use muster_common::job::spec::JobSpec;
@@ -58,16 +60,27 @@ impl Args {
                 || file.as_deref().is_none_or(|file| file != input::STANDARD_INPUT),
             "standard input can hold the prompt or the job file, not both"
         );
+        let slip = || slips::work_in_the_wrong_place(&slips::typed(), false);
         if !prompt.is_empty() && given.agent.is_empty() && file.is_none() {
-            let slip = slips::work_in_the_wrong_place(&slips::typed(), false);
-            return Err(slip.unwrap_or_else(|| Error::invalid(slips::BOTH.trim_end_matches(':'))).into());
+            return Err(slip().unwrap_or_else(|| Error::invalid("a prompt needs --agent NAME")).into());
+        }
+        if let [word] = &given.command[..] {
+            require!(
+                word.contains('/') || !word.to_lowercase().ends_with(".toml"),
+                "a job file goes after --file:\n  muster run --file {}",
+                one_line(&output::command_line(&given.command))
+            );
         }
         if let [prompt] = &prompt[..] {
             let agent = given.agent.first().map_or("NAME", String::as_str);
             input::refuse_file_name(prompt, &format!("muster run --agent {agent}"))?;
         }
         let prompt = input::prompt(&prompt)?;
-        let file = file.as_deref().map(input::job_file).transpose()?;
+        // In `muster run make -f Makefile`, the flag was never Muster's.
+        let file = file.as_deref().map(input::job_file).transpose().map_err(|fault| match slip() {
+            Some(slip) => fault.hint_below(format!("If that is no job file, {slip}")),
+            None => fault,
+        })?;
         let options = Options { prompt, ..given }.over(file.unwrap_or_default());
         let (client, jobs, interrupts) = submit(&context, &options, follow::interrupts).await?;
         match <[_; 1]>::try_from(jobs) {
