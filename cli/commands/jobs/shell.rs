@@ -91,7 +91,7 @@ impl Args {
         });
         let (outgoing, queue) = mpsc::channel(QUEUE);
         let messages = tokio_stream::once(Input::Open(OpenShell {
-            job: self.job.name.id(&client).await?,
+            job: self.job.name.id(client).await?,
             command: self.command,
             terminal,
             on_host: self.host,

@@ -60,8 +60,7 @@ pub(super) async fn set_up(client: &Client, checkout: &Checkout, may_ask: bool) 
     }
     let quoted = |word: &String| output::command_line(std::slice::from_ref(word));
     let kind = if kind.is_some() { "" } else { " --kind KIND" };
-    let add =
-        (!has_token).then(|| format!("muster forge add {}{kind} && ", quoted(&url))).unwrap_or_default();
+    let add = if has_token { String::new() } else { format!("muster forge add {}{kind} && ", quoted(&url)) };
     let set = upstream.map_or("add".to_owned(), |upstream| format!("set --upstream {}", quoted(&upstream)));
     Ok(Some(Forge { url, ready, commands: format!("{add}muster repo {set}") }))
 }
