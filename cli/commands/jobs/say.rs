@@ -11,7 +11,6 @@ use anyhow::Result;
 use muster_common::base::{ids, wire};
 use muster_common::job::{Job, JobState};
 use muster_proto::v1::SayRequest;
-use tonic::{Code, Status};
 
 /// Give a job's agent a message, which it reads when its next tool has returned
 ///
@@ -86,20 +85,7 @@ async fn send_typed(context: Context, job: JobArg, text: String, now: bool, is_a
     let text = input::prompt(&[text])?.unwrap_or_default();
     let client = context.hub().await?;
     let id = job.name.id(&client).await?;
-    let sent = send(&client, &id, text, now, is_answer).await;
-    let is_refused =
-        |error: &anyhow::Error| error.downcast_ref().map(Status::code) == Some(Code::FailedPrecondition);
-    if is_answer
-        && sent.as_ref().is_err_and(is_refused)
-        && let Ok(job) = client.job(&id).await
-    {
-        muster_common::refuse_unless!(
-            job.spec.tasks().next().is_some(),
-            "job {0} has no agent, and so no open question; `muster logs {0}` shows its output",
-            job.id
-        );
-    }
-    let (job, outcome) = sent?;
+    let (job, outcome) = send(&client, &id, text, now, is_answer).await?;
     output::either(context.json, &job.to_json(), &muster_common::base::text::one_line(&outcome))
 }
 

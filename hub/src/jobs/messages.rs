@@ -64,6 +64,10 @@ impl Messages {
             if action == Action::AnswerJob
                 && question.is_none_or(|open| *seen_question.get_or_insert(open) != open)
             {
+                muster_common::refuse_unless!(
+                    record.job.spec.tasks().next().is_some(),
+                    "job {id} has no agent, and so no open question; `muster logs {id}` shows its output"
+                );
                 return Err(Error::refused(format!("job {id} has no open question"))
                     .hint(format!("`muster say {id} TEXT` gives its agent a message")));
             }

@@ -84,7 +84,7 @@ fn what_cannot_run_or_be_enforced_is_refused_with_its_mend() {
     for (agent, flags, expected) in [
         ("scriptd", &[][..], "did you mean `scripted`?"),
         ("absent", &[], "worker has no absent in its host sandbox; install `no-such-agent`"),
-        ("mute", &["--isolation", "host"], "does not run on a plain host"),
+        ("mute", &["--isolation", "host"], "does not run unconfined"),
         ("mute", &["--max-tokens", "5"], "--max-tokens cannot be enforced"),
         ("scripted", &["--max-cost", "5", "--model", "mine"], r#"[prices."mine"]"#),
         ("scripted", &["--fix", "1"], "--check"),

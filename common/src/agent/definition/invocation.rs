@@ -117,7 +117,7 @@ impl Agent {
         let name = &self.name;
         let host_arguments = self.host_arguments.as_deref().ok_or_else(|| {
             Error::invalid(format!(
-                "{name} has no allow-list mode that Muster knows of, so it does not run on a plain host"
+                "{name} has no allow-list mode that Muster knows of, so it does not run unconfined"
             ))
             .hint(format!(
                 "run it in a sandbox, or set host_arguments under [agents.{name}] in the hub's muster.toml"
@@ -142,7 +142,7 @@ impl Agent {
         let is_blanket =
             |word: &&str| BLANKET.contains(word) || (*word == "-f" && self.program.ends_with("cursor-agent"));
         match words.find(is_blanket) {
-            Some(word) => Err(Error::invalid(format!("{name} would run with `{word}`, which skips its permission checks, and a plain host has no sandbox")).hint(format!("run it in a sandbox, or move that to sandbox_arguments or sandbox_env under [agents.{name}]"))),
+            Some(word) => Err(Error::invalid(format!("{name} would run with `{word}`, which skips its permission checks, and an unconfined step has no sandbox")).hint(format!("run it in a sandbox, or move that to sandbox_arguments or sandbox_env under [agents.{name}]"))),
             None => Ok(host_arguments),
         }
     }

@@ -170,8 +170,8 @@ keys! {
         max_tokens: Option<u64> = One(values::tokens), "N";
     }
     Some("Placement") => {
-        /// sandbox: confined; container: only in a container; host: unconfined; any: the strongest that its node has
-        /// [default: sandbox]
+        /// sandbox: in a container or the host sandbox; container: only in a container; host: unconfined; any: the
+        /// strongest that its node has [default: sandbox]
         isolation: Option<Isolation> = One(read::isolation), "ISOLATION";
         /// Run in a container of this image, or of a Dockerfile or devcontainer.json in the repository [default: the node's]
         image: Option<String> = One(values::job_image), "REF|./DOCKERFILE";

@@ -24,8 +24,7 @@ impl Gate {
             let steps = receipt.steps.iter().chain(earlier().flat_map(|attempt| &attempt.account.steps));
             let mut places = steps.map(|step| step.ran_in).chain(postures.map(Place::of));
             if let Some(place) = places.find(|place| !place.meets(isolation)) {
-                let how =
-                    if place == Place::Unconfined { "unconfined" } else { "in a sandbox with no container" };
+                let how = if place == Place::Unconfined { "unconfined" } else { "in the host sandbox" };
                 objections.push(format!("the job ran {how}, and {isolation} isolation is required"));
             }
             let shells = receipt.shells.iter().chain(earlier().flat_map(|attempt| &attempt.account.shells));

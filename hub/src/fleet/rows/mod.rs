@@ -66,6 +66,9 @@ impl JobStore {
         prefix: &str,
     ) -> Result<JobRecord, Error> {
         authorize(caller, action, Resource::Hub)?;
+        if action != Action::ReadJob {
+            ids::check_long_enough_to_act(&ids::typed_id(prefix))?;
+        }
         let record = self.visible_to(caller)?.find(prefix).await?;
         authorize(caller, action, &record.job)?;
         crate::telemetry::note_job(&record.job.id);
@@ -102,6 +105,7 @@ impl JobStore {
 
 impl VisibleJobs {
     async fn find(&self, prefix: &str) -> Result<JobRecord, Error> {
+        let prefix = &ids::typed_id(prefix);
         let mut found =
             if ids::is_id_prefix(prefix) { self.jobs_starting_with(prefix).await? } else { Vec::new() };
         if found.len() > 1 {
