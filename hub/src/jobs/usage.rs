@@ -102,8 +102,8 @@ impl Jobs {
         if scope(person) == Scope::All || self.settings.daily_budget.is_some() {
             return Ok(self.fleet.apply(|fleet, now| fleet.spent_today(now)).await?);
         }
-        let rows =
-            self.store.visible_to(person)?.spending_since(crate::fleet::day_of(crate::clock::now())).await?;
-        Ok(Money(rows.iter().filter_map(|row| row.booking.cost).map(|cost| cost.0).sum()))
+        let today = crate::fleet::day_of(crate::clock::now());
+        let totals = self.store.visible_to(person)?.day_totals_since(today).await?;
+        Ok(totals.iter().fold(Money(0), |sum, total| sum + total.cost))
     }
 }

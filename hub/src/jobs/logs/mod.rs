@@ -105,6 +105,14 @@ impl AttemptLog {
         self.logs.log_chunk_start(&self.attempt, offset).await
     }
 
+    /// When the hub got the parts of this range, each with the offset from which that holds.
+    pub(crate) async fn times(
+        &self,
+        range: std::ops::Range<u64>,
+    ) -> StoreResult<Vec<(u64, jiff::Timestamp)>> {
+        self.logs.log_times(&self.attempt, range).await
+    }
+
     pub(crate) async fn read(&self, offset: u64) -> StoreResult<Option<LogChunk>> {
         self.logs.read(&self.attempt, offset).await
     }
@@ -287,6 +295,9 @@ mod tests {
             logs.append(&attempt, at(2), frames("c", size), false).await.unwrap();
             logs.db.write(rows.0).await.unwrap();
             assert_eq!(letters(&logs, &attempt).await, "abcd");
+            let times = logs.log_times(&attempt, at(1)..at(4)).await.unwrap();
+            assert!(times[0].0 == 0 && times.len() > 1, "{times:?}");
+            assert!(times.is_sorted_by_key(|(start, _)| *start));
         }
     }
 

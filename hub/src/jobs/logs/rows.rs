@@ -2,12 +2,13 @@
 
 use super::Logs;
 use crate::fleet::rows::outcomes::LastRows;
-use crate::storage::db::StoreResult;
 use crate::storage::db::engine::{Statement, Value, sql};
+use crate::storage::db::{StoreResult, timestamp};
 use crate::storage::freed::note_freed;
 use jiff::Timestamp;
 use muster_common::Error;
 use muster_common::base::ids::{AttemptId, JobId};
+use std::ops::Range;
 
 pub(crate) enum ChunkContent {
     Inline(Vec<u8>),
@@ -17,14 +18,14 @@ pub(crate) enum ChunkContent {
 impl LastRows {
     /// Adds as much of these frames as the log lacks by then: a call that was given up may still add some of them.
     pub(crate) fn end_log(&mut self, attempt: &AttemptId, offset: u64, frames: Vec<u8>) {
-        let insert = sql("INSERT INTO log_chunks (job, attempt, start, length, data)
-             SELECT $1, $2, stored, $4 - stored, substr($5, CAST(stored - $3 + 1 AS INTEGER))
+        let insert = sql("INSERT INTO log_chunks (job, attempt, start, length, data, received_at)
+             SELECT $1, $2, stored, $4 - stored, substr($5, CAST(stored - $3 + 1 AS INTEGER)), $6
              FROM (SELECT COALESCE((SELECT start + length FROM log_chunks WHERE job = $1 AND attempt = $2
                                     ORDER BY start DESC LIMIT 1), 0) AS stored) AS log
              WHERE stored >= $3 AND stored < $4");
         let (start, end) = (offset as i64, offset as i64 + frames.len() as i64);
         let insert = insert.text(&attempt.job).integer(attempt.number).integer(start).integer(end);
-        self.0.push(insert.value(Value::Bytes(Some(frames))));
+        self.0.push(insert.value(Value::Bytes(Some(frames))).integer(crate::clock::now().as_millisecond()));
     }
 }
 
@@ -60,17 +61,30 @@ impl Logs {
             ChunkContent::Inline(data) => (Some(data), None),
             ChunkContent::Blob(key) => (None, Some(key)),
         };
-        let insert = sql(
-            "INSERT INTO log_chunks (job, attempt, start, length, data, blob) VALUES ($1, $2, $3, $4, $5, $6)
-             ON CONFLICT DO NOTHING",
-        )
+        let insert = sql("INSERT INTO log_chunks (job, attempt, start, length, data, blob, received_at)
+             VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT DO NOTHING")
         .text(&attempt.job)
         .integer(attempt.number)
         .integer(start as i64)
         .integer(length as i64)
         .value(Value::Bytes(data))
-        .optional_text(blob);
+        .optional_text(blob)
+        .integer(crate::clock::now().as_millisecond());
         self.db.write(vec![insert.or_conflict("the log has a chunk at that offset")]).await
+    }
+
+    /// When each chunk that holds a part of the range came, with its start. An earlier release kept no times.
+    pub(super) async fn log_times(
+        &self,
+        attempt: &AttemptId,
+        range: Range<u64>,
+    ) -> StoreResult<Vec<(u64, Timestamp)>> {
+        let query = sql("SELECT start, received_at FROM log_chunks
+             WHERE job = $1 AND attempt = $2 AND start >= $3 AND start < $4 AND received_at IS NOT NULL ORDER BY start");
+        let [start, end] = [self.log_chunk_start(attempt, range.start).await?, range.end]
+            .map(|offset| i64::try_from(offset).unwrap_or(i64::MAX));
+        let query = query.text(&attempt.job).integer(attempt.number).integer(start).integer(end);
+        self.db.all(query, |row| Ok((row.number(0)?, timestamp(row.get(1)?)?))).await
     }
 
     /// The first chunks of those that start in the `span` bytes from `offset` on, each with its start and its length.
