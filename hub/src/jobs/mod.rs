@@ -1,6 +1,7 @@
 //! Submitting jobs, reading and steering them, and freeing what they leave behind.
 
 mod artifacts;
+mod caches;
 mod context;
 mod egress;
 pub(crate) mod logs;
@@ -10,12 +11,14 @@ mod results;
 mod retention;
 mod submit;
 pub(crate) mod submodules_and_lfs;
+mod thread;
 mod usage;
 
 pub(crate) use artifacts::Artifacts;
 pub(crate) use context::AgentContext;
 pub(crate) use logs::{AttemptLog, Logs};
 pub(crate) use messages::{LateMessages, Messages};
+pub(crate) use results::Extent;
 pub(crate) use retention::Retention;
 pub(crate) use submit::{Start, Submitter, Task};
 

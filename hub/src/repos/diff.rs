@@ -1,6 +1,6 @@
 //! A job's change as a patch, a summary or a list of files.
 
-use super::{JobObjects, blame};
+use super::{JobObjects, blame, blocking};
 use git2::{Delta, Diff, DiffStatsFormat, Patch};
 use muster_common::Error;
 use muster_common::base::ids::CommitId;
@@ -64,6 +64,29 @@ impl JobObjects {
         })
     }
 
+    /// A file as it is before the change or after it. `None` if it is not there, or is larger than `most_bytes`.
+    pub(crate) async fn file(
+        self,
+        ends: [CommitId; 2],
+        is_before: bool,
+        path: String,
+        most_bytes: usize,
+    ) -> Result<Option<Vec<u8>>, Error> {
+        blocking(move || {
+            let repository = self.open()?;
+            let entry =
+                trees(&repository, &ends[0], &ends[1])?[usize::from(!is_before)].get_path(path.as_ref());
+            let id = match entry {
+                Err(error) if error.code() == git2::ErrorCode::NotFound => return Ok(None),
+                Ok(entry) if entry.kind() != Some(git2::ObjectType::Blob) => return Ok(None),
+                entry => entry?.id(),
+            };
+            let fits = repository.odb()?.read_header(id)?.0 <= most_bytes;
+            Ok(fits.then(|| repository.find_blob(id).map(|blob| blob.content().to_vec())).transpose()?)
+        })
+        .await
+    }
+
     fn stream(
         self,
         send: impl FnOnce(&Self, &Sender) -> anyhow::Result<()> + Send + 'static,
@@ -98,6 +121,15 @@ impl JobObjects {
     }
 }
 
+fn trees<'a>(
+    repository: &'a git2::Repository,
+    from: &CommitId,
+    to: &CommitId,
+) -> anyhow::Result<[git2::Tree<'a>; 2]> {
+    let tree = |commit: &CommitId| repository.find_commit(commit.oid())?.tree();
+    super::parts::with_submodules_inline(repository, [tree(from)?, tree(to)?])
+}
+
 pub(super) fn compare<'a>(
     repository: &'a git2::Repository,
     from: &CommitId,
@@ -106,8 +138,7 @@ pub(super) fn compare<'a>(
     // `git apply` takes a binary file only with its full ids.
     let mut options = git2::DiffOptions::new();
     options.id_abbrev(40);
-    let tree = |commit: &CommitId| repository.find_commit(commit.oid())?.tree();
-    let [from, to] = super::parts::with_submodules_inline(repository, [tree(from)?, tree(to)?])?;
+    let [from, to] = trees(repository, from, to)?;
     let mut diff =
         repository.diff_tree_to_tree(Some(&from), Some(&to), Some(options.max_size(MAX_TEXT_FILE)))?;
     diff.find_similar(Some(git2::DiffFindOptions::new().renames(true)))?;

@@ -1,8 +1,10 @@
 //! The web console: in real Chromium, and as plain HTTP.
 
 mod access;
+mod admin;
 mod browser;
 mod pages;
+mod reviewing;
 mod using;
 
 use crate::lab::Machine;

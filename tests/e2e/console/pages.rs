@@ -6,7 +6,7 @@ use crate::lab::gitea::{self, Gitea};
 use crate::lab::{Kind, Lab, assert_has, text};
 
 /// The page, and each that its links of this relation lead on to.
-fn follow(visitor: &Visitor, first: &str, relation: &str) -> Vec<String> {
+pub(super) fn follow(visitor: &Visitor, first: &str, relation: &str) -> Vec<String> {
     let next = |page: &String| {
         let (before, _) = page.split_once(&format!("\" rel=\"{relation}\""))?;
         let is_hidden = relation == "prev" && page.contains("class=\"beyond\" hidden");
@@ -65,12 +65,22 @@ fn a_long_log_and_a_large_change_are_shown_whole_a_page_at_a_time() {
     let backwards: Vec<_> = follow(&admin, &log, "prev").into_iter().rev().collect();
     for pages in [forwards, backwards] {
         assert!(pages.len() > 3);
-        assert_eq!(numbers(&pages, "\">L", " "), Vec::from_iter(1..=8000));
+        assert_eq!(numbers(&pages, "</a>L", " "), Vec::from_iter(1..=8000));
     }
+    let last_page = admin.page(&log);
+    let link = between(&last_page, "class=\"at\" href=\"", "#")[0].replace("&amp;", "&");
+    let [linked, above] = [last_page, admin.page(&link)].map(|page| numbers(&[page], "</a>L", " ")[0]);
+    assert_eq!(above + 20, linked);
     let found = follow(&admin, &format!("{log}?q=7+OF+a"), "next");
     assert_eq!(numbers(&found, "\">L", " "), Vec::from_iter((7..8000).step_by(10)));
     assert_has(&admin.page(&format!("{log}.txt")), "L1 of a log");
-    for odd in ["from=99999999999", "to=0", "from=-1&attempt=9", "q=x&from=18446744073709551615"] {
+    for odd in [
+        "from=99999999999",
+        "to=0",
+        "from=-1&attempt=9",
+        "at=18446744073709551615",
+        "q=x&from=18446744073709551615",
+    ] {
         admin.page(&format!("{log}?{odd}"));
     }
 
@@ -97,14 +107,18 @@ fn variants_are_compared_continued_and_retried_and_a_held_result_stays_private()
     let (hub, _node, repo) = lab.scripted_fleet(need!(Kind::host()), "", &[]);
     let (admin, first) = (visitor(&hub), repo.job(&["--env", "PLAIN=value-4711"], "true"));
     assert!(!admin.page(&format!("/jobs/{}/details", text(&first["id"]))).contains("value-4711"));
-    let (source, prompt) =
-        (format!("job:{}", text(&first["id"])), "spend 25; echo \"by $MUSTER_JOB_ID\" > a.txt");
+    let (source, prompt) = (
+        format!("job:{}", text(&first["id"])),
+        "spend 25; echo \"by $MUSTER_JOB_ID\" > a.txt; touch shot.png",
+    );
     assert_has(&admin.page("/jobs/new"), &source);
     let form = [
         ("kind", "agent"),
         ("agent", "scripted"),
         ("prompt", prompt),
         ("variants", "2"),
+        ("artifacts", "*.png"),
+        ("omit", "docs"),
         ("checks", "test -s a.txt"),
         ("source", source.as_str()),
     ];
@@ -117,6 +131,7 @@ fn variants_are_compared_continued_and_retried_and_a_held_result_stays_private()
     }
     assert_eq!([page[1].matches("1 of 1 passed").count(), page[1].matches("$0.25").count()], [2, 2]);
     assert_has(&admin.page("/"), "$0.50");
+    assert_eq!(between(&page[1], "class=\"pictures\"", "</tr>")[0].matches("<img").count(), 2);
 
     let next = |action: &str, fields: &[(&str, &str)]| {
         let answer = admin.post(&format!("/jobs/{}/{action}", ids[0]), fields).has(303);
@@ -208,11 +223,43 @@ fn a_result_is_published_and_only_the_commit_that_was_shown_is_approved() {
     assert_eq!(settled()["state"], "held");
     assert_has(&admin.page("/"), "Waiting for approval");
 
-    let page = admin.page(&format!("/jobs/{id}"));
+    assert!(!admin.page(&format!("/jobs/{id}")).contains("name=\"commit\""));
+    let page = admin.page(&format!("/jobs/{id}/approval"));
+    for covered in [
+        "owner/app",
+        "<code>trunk</code>",
+        "what is protected",
+        "<code>.gitea/workflows/ci.yml</code>",
+        ">step<",
+    ] {
+        assert_has(&page, covered);
+    }
     assert_has(&send("approve", &[("commit", text(&job["base_commit"]))]).body, "the commit that is held is");
     assert_eq!(settled()["state"], "held");
     send("approve", &[("commit", between(&page, "name=\"commit\" value=\"", "\"")[0])]).has(303);
     let link = format!("href=\"{}\"", text(&settled()["url"]));
-    assert_has(&admin.page(&format!("/jobs/{id}")), &link);
+    for path in [&format!("/jobs/{id}/log"), "/jobs"] {
+        assert_has(&admin.page(path), &format!("{link} rel=\"noreferrer\">pull request #1<"));
+    }
     assert!(!admin.page("/").contains("Waiting for approval"));
+
+    // What the target has gained since is no part of the task's change.
+    team.push_to("trunk", "echo theirs > theirs.txt");
+    let merged = format!("/jobs/{}/changes?wait=1", text(&team.go_on(&job, &["--update"])["id"]));
+    assert_eq!(between(&admin.page(&merged), "data-path=\"", "\""), [".gitea/workflows/ci.yml"]);
+    assert_has(&visitor(&lab.reader(&team.hub, "reader", "viewer")).page(&merged), "may use no repository");
+
+    let forge = |token: &str| {
+        admin.post("/forges", &[("url", &gitea.front.url), ("kind", "gitea"), ("token", token)])
+    };
+    let refused = forge("wrong-4711");
+    assert!(
+        refused.status >= 400
+            && refused.body.contains("Paste it again")
+            && !refused.body.contains("wrong-4711")
+    );
+    admin.post("/forges", &[("do", "remove"), ("url", &gitea.front.url)]).has(303);
+    assert_has(&admin.page("/forges"), "No forges yet");
+    assert!(forge(&gitea.token("bot", "console", &["all"])).status < 400);
+    assert_has(&admin.page("/forges"), "as bot");
 }

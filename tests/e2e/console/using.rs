@@ -22,8 +22,9 @@ fn an_operator_runs_a_job_allows_its_host_reads_its_change_and_drains_its_node()
         r"printf '\033[32mgreen\033[0m\n1%%\r99%%\n'; until [ -e go ]; do sleep .1; done; rm go; echo la''ter; until curl -sf http://{}/key; do sleep .2; done; echo 'let answer = 42;' > new.rs; echo uno > a.txt",
         server.host
     );
+    browser.click("label", "A command");
     browser.fill("command", &script);
-    browser.click("summary", "limits");
+    browser.click("summary", "timeout");
     browser.fill("timeout", "soon");
     browser.click("button", "Run the job");
     browser.sees(".fault", "Timeout: soon is not a duration");
@@ -40,7 +41,7 @@ fn an_operator_runs_a_job_allows_its_host_reads_its_change_and_drains_its_node()
     assert!(browser.value(lines).as_array().unwrap().contains(&json!("99%")));
     browser.value("window.isSamePage = true");
     web.node.let_go(&id);
-    browser.sees("#log", "later");
+    browser.sees("#log .section", "later");
     browser.sees(".notice", &format!("It was denied {}", server.host));
     assert_eq!(browser.value("window.isSamePage"), true);
     assert!(server.requests().is_empty());
@@ -192,8 +193,9 @@ fn one_browser_keeps_two_consoles_apart_and_one_of_them_is_tunnelled() {
     browser.follow(link.trim());
     browser.sees(".who", "remote");
     browser.open("/jobs/new");
+    browser.click("label", "A command");
     browser.fill("command", "echo through the tunnel");
-    browser.click("summary", "limits");
+    browser.click("summary", "Placement");
     browser.click("label", "Wait even if");
     browser.click("button", "Run the job");
     browser.sees("#why", "It waits for a node that suits it");

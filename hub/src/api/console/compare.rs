@@ -1,6 +1,6 @@
 //! Jobs side by side: how they fared, and what they changed.
 
-use super::changes::{self, Reading};
+use super::changes::{self, Reading, Shown};
 use super::form::{self, Form};
 use super::problem::{Page, Problem};
 use super::session::Session;
@@ -8,17 +8,20 @@ use super::view::icons::Icon;
 use super::view::layout::{Frame, heading};
 use super::view::{self, badges, rows};
 use super::{job, live};
+use crate::jobs::Extent;
 use crate::storage::db::StoreError;
 use maud::{Markup, html};
 use muster_common::base::text::shorten;
 use muster_common::job::{Job, summary};
 use muster_proto::v1::ListJobsRequest;
+use std::collections::{BTreeMap, BTreeSet};
 use tokio_stream::StreamExt;
 
 const MAX_JOBS: usize = 32;
 /// Of all the jobs' changes together.
 const MAX_LINES: usize = 2400;
 const MAX_FILES: usize = 8;
+const MAX_IMAGES: usize = 24;
 
 /// One variant alone stands for all variants of its task.
 async fn chosen(session: &Session, query: &Form) -> Result<Vec<Job>, Problem> {
@@ -45,7 +48,7 @@ async fn chosen(session: &Session, query: &Form) -> Result<Vec<Job>, Problem> {
 }
 
 fn first_files(job: &Job, reading: &Reading, mut room: usize) -> std::io::Result<Markup> {
-    let (Reading::Ready(review), path) = (reading, format!("{}/changes", rows::address(job))) else {
+    let (Reading::Ready(review), path) = (reading, format!("{}/changes?of=turn", rows::address(job))) else {
         return Ok(html! {});
     };
     let mut sections = Vec::new();
@@ -55,7 +58,11 @@ fn first_files(job: &Job, reading: &Reading, mut room: usize) -> std::io::Result
         sections.push(changes::section(
             None,
             file,
-            changes::preview(review, file, &format!("{path}?file={index}"))?,
+            changes::preview(
+                &Shown { job, extent: Extent::Job, review },
+                file,
+                &format!("{path}&file={index}"),
+            )?,
         ));
     }
     Ok(html! {
@@ -79,8 +86,11 @@ pub(super) async fn show(session: Session, query: Form) -> Page {
     for job in &jobs {
         // One that is slow is enough to know that the page must follow.
         let is_behind = matches!(readings.last(), Some(Reading::UnderWay));
-        let reading =
-            if is_behind { Reading::UnderWay } else { changes::read(&session, job, &query).await? };
+        let reading = if is_behind {
+            Reading::UnderWay
+        } else {
+            changes::read(&session, job, Extent::Job, &query).await?
+        };
         previews.push(first_files(job, &reading, MAX_LINES / jobs.len()).map_err(StoreError::from)?);
         readings.push(reading);
     }
@@ -93,6 +103,8 @@ pub(super) async fn show(session: Session, query: Form) -> Page {
             }
         }
     };
+    let images: Vec<BTreeMap<_, _>> = jobs.iter().map(|job| job::images(job).collect()).collect();
+    let paths: BTreeSet<_> = images.iter().flat_map(BTreeMap::keys).collect();
     let is_over = jobs.iter().all(|job| job.state.has_ended());
     Ok(frame.live(live::of_fleet().filter(|_| !is_over)).around(html! {
         (heading("Compare", "", html! {}))
@@ -100,6 +112,8 @@ pub(super) async fn show(session: Session, query: Form) -> Page {
             table.comparison {
                 thead { tr { td {} @for job in &jobs { th scope="col" { (badges::mark(job.state)) (rows::job_link(&job.id)) } } } }
                 (row("Task", &|job| Some(html! { (rows::title(job)) })))
+                (row("Repository", &|job| view::repository::name_of_job(job).map(view::text)))
+                (row("Published", &view::repository::pull_request))
                 (row("Agent", &|job| rows::has_agent(job).then(|| view::text(summary::worker(job)))))
                 (row("State", &|job| Some(html! { (badges::job_state(job.state)) (badges::warnings(job)) })))
                 (row("Runs", &|job| Some(badges::job_place(job))))
@@ -107,7 +121,7 @@ pub(super) async fn show(session: Session, query: Form) -> Page {
                 (row("Took", &rows::took))
                 (row("Tokens", &|job| summary::tokens(job).map(view::text)))
                 (row("Cost", &|job| summary::cost(job).map(view::text)))
-                (row("Last words", &|job| job.progress.summary.as_ref().map(|said| view::sentence(&shorten(said, 600)))))
+                (row("Last words", &|job| job.progress.summary.as_ref().map(|said| view::markdown::markdown(&shorten(said, 600)))))
                 tr {
                     th scope="row" { "Change" }
                     @for reading in &readings {
@@ -122,6 +136,15 @@ pub(super) async fn show(session: Session, query: Form) -> Page {
                     }
                 }
                 tr.previews { td {} @for preview in &previews { td { (preview) } } }
+                @for path in paths.iter().take(MAX_IMAGES) {
+                    tr.pictures {
+                        th scope="row" { (view::code(path)) }
+                        @for of_job in &images { td { (of_job.get(*path).cloned().unwrap_or_else(view::dash)) } }
+                    }
+                }
+                @if paths.len() > MAX_IMAGES {
+                    (row("More images", &|job| Some(html! { a href={ (rows::address(job)) "/artifacts" } { "All of its artifacts" } })))
+                }
                 (row("Take it", &|job| job.work.commit.as_ref().map(|_| view::command(&format!("muster pull {}", job.id)))))
             }
         }

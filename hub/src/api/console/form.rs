@@ -40,6 +40,12 @@ impl Form {
         Self { fields: fields.collect(), problem: None }
     }
 
+    /// A form that starts with these values.
+    pub(super) fn of<'a>(fields: impl IntoIterator<Item = (&'a str, impl Into<String>)>) -> Self {
+        let fields = fields.into_iter().map(|(name, value)| (name.to_owned(), value.into()));
+        Self { fields: fields.collect(), problem: None }
+    }
+
     /// A problem with a field that the form lacks is shown above the form.
     pub(super) fn failed(self, mut problem: Problem) -> Self {
         problem.field.take_if(|field| self.all(field).next().is_none() && !problem.is_of_form);

@@ -76,7 +76,7 @@ struct Follower {
 }
 
 impl Follower {
-    async fn news(&mut self) -> Result<Option<Event>> {
+    async fn news(&mut self, job: &Job) -> Result<Option<Event>> {
         let length = self.log.length().await?;
         if self.seen == Some(length) {
             return Ok(None);
@@ -84,7 +84,7 @@ impl Follower {
         // Nobody reads that fast, so a browser that is far behind skips to the end.
         let skips = length.saturating_sub(self.next) > 2 * SPAN;
         let anchor = if skips { Anchor::To(length) } else { Anchor::From(self.next) };
-        let window = Window::read(&self.log, anchor, self.pen).await?;
+        let window = Window::read(job, &self.log, anchor, self.pen).await?;
         self.next = window.place.end;
         self.pen = window.pen;
         self.seen = window.is_last.then_some(window.length);
@@ -105,7 +105,7 @@ fn job_events(mut session: Session, first: Job, query: Form) -> impl Stream<Item
             let egress = jobs.egress(&session, job.id.as_str()).await.ok();
             let output = if query.has("output") { jobs.log(&session, &job, job.attempt)?.length().await? } else { 0 };
             if let Some(follower) = &mut follower {
-                let news = follower.news().await?;
+                let news = follower.news(&job).await?;
                 if let Some(news) = news {
                     yield news;
                 }

@@ -9,11 +9,14 @@ mod job;
 mod jobs;
 mod live;
 mod log;
+mod media;
 mod nodes;
 mod overview;
 mod problem;
+mod repositories;
 mod session;
 mod submit;
+mod usage;
 mod view;
 
 use super::Hub;
@@ -32,9 +35,13 @@ pub(super) fn routes(hub: &Arc<Hub>) -> Router<Arc<Hub>> {
         .route("/jobs/{id}/{tab}", get(job::show).post(job::act))
         .route("/jobs/{id}/log.txt", get(log::download))
         .route("/jobs/{id}/change.patch", get(changes::download))
+        .route("/jobs/{id}/image", get(changes::image))
         .route("/jobs/{id}/receipt.json", get(job::download_receipt))
         .route("/jobs/{id}/artifacts/{digest}", get(job::download_artifact))
         .route("/compare", get(compare::show))
+        .route("/repositories", get(repositories::list).post(repositories::add))
+        .route("/repositories/{id}", get(repositories::show).post(repositories::act))
+        .route("/usage", get(usage::show))
         .route("/nodes", get(nodes::list))
         .route("/nodes/{name}", get(nodes::show))
         .route("/nodes/{name}/{action}", post(nodes::act))
@@ -42,6 +49,9 @@ pub(super) fn routes(hub: &Arc<Hub>) -> Router<Arc<Hub>> {
         .route("/schedules", get(admin::schedules::list).post(admin::schedules::remove))
         .route("/schedules/new", get(admin::schedules::show_form).post(admin::schedules::add))
         .route("/secrets", get(admin::secrets::list).post(admin::secrets::act))
+        .route("/policy", get(admin::policy::show).post(admin::policy::act))
+        .route("/forges", get(admin::forges::list).post(admin::forges::act))
+        .route("/webhooks", get(admin::webhooks::list).post(admin::webhooks::act))
         .route("/people", get(admin::people::list).post(admin::people::act))
         .route("/audit", get(admin::audit::list))
         .route("/sign-out", post(session::sign_out))

@@ -15,10 +15,18 @@ use muster_common::base::ids::Name;
 use muster_common::base::text::{count, shorten};
 use muster_common::config::settings::values;
 use muster_common::fleet::role::Role;
+use muster_common::job::Job;
 use muster_proto::v1::{self as proto, Schedule};
 
 pub(in crate::api) async fn list(session: Session) -> Page {
-    let schedules = session.hub.schedules.list(&session).await?;
+    let mut schedules = Vec::new();
+    for schedule in session.hub.schedules.list(&session).await? {
+        let last = match schedule.last_jobs.first() {
+            Some(id) => session.hub.jobs.get(&session, id).await.ok(),
+            None => None,
+        };
+        schedules.push((schedule, last));
+    }
     Ok(Frame::new(&session, "/schedules", "Schedules").live(live::of_fleet()).around(html! {
         (heading("Schedules", "Jobs that the hub submits by the clock.", html! {
             @if session.is(Role::Submitter) { a.button.primary href="/schedules/new" { (Icon::Plus) "New schedule" } }
@@ -28,12 +36,12 @@ pub(in crate::api) async fn list(session: Session) -> Page {
                 (view::empty(Icon::Clock, "No schedules yet", "Have a job file run every night.",
                     Some("muster schedule add nightly --cron '30 2 * * *' --file job.toml")))
             }
-            ul.rows { @for schedule in &schedules { (row(&session, schedule)) } }
+            ul.rows { @for (schedule, last) in &schedules { (row(&session, schedule, last.as_ref())) } }
         }
     }))
 }
 
-fn row(session: &Session, schedule: &Schedule) -> Markup {
+fn row(session: &Session, schedule: &Schedule, last: Option<&Job>) -> Markup {
     let may_remove =
         session.is(Role::Admin) || (session.is(Role::Submitter) && schedule.owner == session.name.as_str());
     html! {
@@ -44,6 +52,7 @@ fn row(session: &Session, schedule: &Schedule) -> Markup {
                     @if schedule.next_run.is_none() { (badges::pill("bad", "stopped")) }
                 }
                 div.meta {
+                    @if let Some(job) = last { (view::repository::labels(job)) }
                     span { (view::text(&schedule.time_zone)) }
                     span { (Icon::People) (schedule.owner) }
                     @if schedule.next_run.is_some() { span { "next " (view::when_ms(schedule.next_run)) } }
@@ -93,7 +102,7 @@ async fn try_to_add(session: &Session, form: &Form) -> Result<(), Problem> {
 
         ..Default::default()
     };
-    let added = session.hub.schedules.add_task(session, request, submit::task(form)?).await;
+    let added = session.hub.schedules.add_task(session, request, submit::task(session, form).await?).await;
     added.map(drop).map_err(|fault| submit::in_form(form, fault))
 }
 

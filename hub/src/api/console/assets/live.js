@@ -10,7 +10,8 @@ function morph(old, fresh) {
     return;
   }
   const isFollowed = old.dataset.keep && old.dataset.keep === fresh.dataset.keep;
-  if (isFollowed || old.matches(".popup[open]") || old.isEqualNode(fresh)) return;
+  // The script owns the form for comments, and a file that has one.
+  if (isFollowed || old.matches(".popup[open], #comments, .file:has(.line-comment)") || old.isEqualNode(fresh)) return;
   for (const { name } of [...old.attributes]) {
     if (name !== "open" && !fresh.hasAttribute(name)) old.removeAttribute(name);
   }
@@ -63,6 +64,7 @@ async function refresh(url = location.href) {
     try {
       const fresh = await fetchPage(next);
       keepLogAtEnd(() => morph(one("main"), fresh.querySelector("main")));
+      restoreComments();
       one("#offline").hidden = true;
       wanted = one("a[data-fetch]")?.href ?? wanted;
       connect();

@@ -18,15 +18,24 @@ function extendLog({ lines, unfinished, next, skips }) {
   const [beyond, settled] = log.children;
   keepLogAtEnd(() => {
     if (skips) settled.replaceChildren();
-    settled.insertAdjacentHTML("beforeend", lines);
+    const fresh = document.createElement("template");
+    fresh.innerHTML = lines;
+    // Lines before the first heading go on with the last step.
+    for (const line of [...fresh.content.children]) {
+      const last = settled.lastElementChild;
+      (last?.matches(".section") && !line.matches(".section") ? last : settled).append(line);
+    }
     log.querySelector(".unfinished").innerHTML = unfinished;
     log.dataset.next = next;
-    const excess = [...settled.children].slice(0, -MOST_LINES);
+    const excess = all("div[data-at]", settled).slice(0, -MOST_LINES);
     excess.forEach((line) => line.remove());
+    while (excess.length && settled.children.length > 1 && settled.firstElementChild.matches(".section:not(:has(div))")) {
+      settled.firstElementChild.remove();
+    }
     if (skips || excess.length) {
       const earlier = beyond.querySelector("[rel=prev]");
       const url = new URL(earlier.href);
-      url.searchParams.set("to", settled.firstElementChild?.dataset.at ?? next);
+      url.searchParams.set("to", settled.querySelector("div[data-at]")?.dataset.at ?? next);
       earlier.href = url;
       beyond.hidden = false;
     }

@@ -13,8 +13,14 @@ const STYLES: &str = concat!(
     include_str!("charts.css"),
     include_str!("job.css"),
     include_str!("code.css"),
+    include_str!("review.css"),
 );
-const SCRIPTS: &str = concat!(include_str!("page.js"), include_str!("live.js"), include_str!("log.js"));
+const SCRIPTS: &str = concat!(
+    include_str!("page.js"),
+    include_str!("live.js"),
+    include_str!("log.js"),
+    include_str!("comments.js")
+);
 
 const ASSETS: [(&str, &str, &str); 3] = [
     ("console.css", "text/css; charset=utf-8", STYLES),

@@ -2,6 +2,7 @@
 
 use super::{fetch, first_tab, render};
 use crate::access::Action;
+use crate::api::console::changes;
 use crate::api::console::form::Form;
 use crate::api::console::problem::{Page, Problem};
 use crate::api::console::session::Session;
@@ -29,7 +30,11 @@ pub(in crate::api) async fn act(
         Ok(page) => Ok(Redirect::to(&page).into_response()),
         Err(problem) if !session.may(Action::ContinueJob, &job) => Err(problem),
         Err(problem) => {
-            let tab = if action == "allow" { "network" } else { first_tab(&job) };
+            let tab = match action.as_str() {
+                "allow" => "network",
+                "comment" if job.spec.source.is_some() => "changes",
+                _ => first_tab(&job),
+            };
             render(&session, &job, tab, &form.failed(problem), &action).await
         }
     }
@@ -84,6 +89,12 @@ async fn perform(session: &Session, job: &Job, action: &str, form: &Form) -> Res
             };
             hub.submitter.continue_job(session, request).await?
         }
+        "comment" => {
+            let key = if request_key.is_empty() { random_id() } else { request_key };
+            let next = hub.submitter.follow_up(session, &job.id, changes::prompt(form)?, key).await?.id;
+            // The script then forgets its drafts.
+            return Ok(format!("/jobs/{next}?sent={}#turn-{next}", job.branch_of));
+        }
         "publish" => {
             let base = form.optional("base", str::parse::<BranchName>)?.map(String::from);
             let request = proto::PublishRequest {
@@ -94,10 +105,7 @@ async fn perform(session: &Session, job: &Job, action: &str, form: &Form) -> Res
             };
             hub.publisher.publish(session, request).await?
         }
-        "approve" => {
-            // The commit that the page showed, so that no other is approved unseen.
-            hub.publisher.approve(session, &id, Some(form.raw("commit"))).await?
-        }
+        "approve" => hub.publisher.approve(session, &id, Some(form.raw("commit"))).await?,
         "allow" => {
             let allow = wire::strings([form.required("rule", str::parse::<Selector>)?]);
             hub.jobs

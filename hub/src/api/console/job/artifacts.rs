@@ -1,5 +1,6 @@
 //! A job's artifacts, and the logs of its services. The console shows only formats that can hold no script.
 
+use crate::api::console::media;
 use crate::api::console::problem::{Page, Problem};
 use crate::api::console::session::Session;
 use crate::api::console::view::icons::Icon;
@@ -16,19 +17,10 @@ use muster_common::job::artifact::{Artifact, ArtifactKind};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use tokio_stream::StreamExt;
 
-/// SVG and HTML are left out, and can only be downloaded.
-#[rustfmt::skip]
-const MEDIA: [(&str, &str); 8] = [
-    ("png", "image/png"), ("jpg", "image/jpeg"), ("jpeg", "image/jpeg"), ("gif", "image/gif"), ("webp", "image/webp"),
-    ("avif", "image/avif"), ("webm", "video/webm"), ("mp4", "video/mp4"),
-];
-/// Should a browser take a file for a page all the same, it gets no script and no origin.
-const POLICY: &str = "default-src 'none'; img-src 'self'; media-src 'self'; sandbox";
 const SHOWN_OF_A_LOG: u64 = 64 << 10;
 
 fn media_type(artifact: &Artifact) -> Option<&'static str> {
-    let (_, extension) = artifact.path.rsplit_once('.').filter(|_| artifact.kind == ArtifactKind::File)?;
-    MEDIA.into_iter().find(|(known, _)| known.eq_ignore_ascii_case(extension)).map(|(_, kind)| kind)
+    media::type_of(&artifact.path).filter(|_| artifact.kind == ArtifactKind::File)
 }
 
 /// Two files may have the same content, so the address has the name too.
@@ -39,6 +31,16 @@ fn address(job: &Job, artifact: &Artifact) -> String {
         artifact.sha256,
         utf8_percent_encode(&artifact.path, NON_ALPHANUMERIC)
     )
+}
+
+fn image(job: &Job, artifact: &Artifact) -> Markup {
+    html! { a href=(address(job, artifact)) { img loading="lazy" src=(address(job, artifact)) alt=(visible(&artifact.path)); } }
+}
+
+/// Each with its path.
+pub(in crate::api) fn images(job: &Job) -> impl Iterator<Item = (&str, Markup)> {
+    let images = job.files().filter(|artifact| media::image_type(&artifact.path).is_some());
+    images.map(|artifact| (artifact.path.as_str(), image(job, artifact)))
 }
 
 pub(super) fn tab(job: &Job) -> Markup {
@@ -57,7 +59,7 @@ pub(super) fn tab(job: &Job) -> Markup {
                             @if kind.starts_with("video/") {
                                 video controls preload="metadata" src=(address(job, artifact)) {}
                             } @else {
-                                a href=(address(job, artifact)) { img loading="lazy" src=(address(job, artifact)) alt=(visible(&artifact.path)); }
+                                (image(job, artifact))
                             }
                             figcaption { code { (visible(&artifact.path)) } }
                         }
@@ -140,7 +142,7 @@ pub(in crate::api) async fn download(
             header::CONTENT_DISPOSITION,
             format!("{way}; filename*=UTF-8''{}", utf8_percent_encode(&name, NON_ALPHANUMERIC)),
         ),
-        (header::CONTENT_SECURITY_POLICY, POLICY.to_owned()),
+        (header::CONTENT_SECURITY_POLICY, media::POLICY.to_owned()),
         (header::CONTENT_LENGTH, end.saturating_sub(start).to_string()),
         (header::ACCEPT_RANGES, "bytes".to_owned()),
     ];

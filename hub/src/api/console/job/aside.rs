@@ -1,8 +1,8 @@
 //! The cards beside a job's tabs: its steps, checks, result, usage and terminal.
 
+use crate::api::console::log::runs::outcome;
 use crate::api::console::view::{self, badges, card, facts, rows};
 use maud::{Markup, html};
-use muster_common::base::text::span;
 use muster_common::job::progress::Run;
 use muster_common::job::spec::{Step, StepKind};
 use muster_common::job::step::Place;
@@ -27,23 +27,6 @@ pub(super) fn cards(job: &Job) -> Markup {
             (card("Usage", facts([("Tokens", Some(view::text(tokens))), ("Cost", summary::cost(job).map(view::text))])))
         }
         @if matches!(job.state, JobState::Running | JobState::Paused) { (terminal(job)) }
-    }
-}
-
-/// A run's state, in a job's terms, and in words.
-pub(super) fn outcome(job: &Job, run: Option<&Run>) -> (JobState, String) {
-    let Some(run) = run else {
-        return if job.state.has_ended() {
-            (JobState::Cancelled, "not run".into())
-        } else {
-            (JobState::Queued, "waiting".into())
-        };
-    };
-    match (run.exit_code, run.finished_at) {
-        (Some(0), Some(end)) => (JobState::Succeeded, span(run.started_at, end)),
-        (Some(code), Some(end)) => (JobState::Failed, format!("exit {code}, {}", span(run.started_at, end))),
-        (_, None) if !job.state.has_ended() => (job.state, job.state.to_string()),
-        _ => (JobState::Cancelled, "stopped".into()),
     }
 }
 

@@ -1,6 +1,6 @@
 //! The rest about a job: what was asked for, its attempts, each run of a step, and its usage by model.
 
-use super::aside::outcome;
+use crate::api::console::log::runs::outcome;
 use crate::api::console::problem::Problem;
 use crate::api::console::session::Session;
 use crate::api::console::view::{self, badges, card, chips, code, facts, number, rows, text, visible};

@@ -1,6 +1,7 @@
 //! One job's page: what it is and what it needs, above tabs for what it did.
 
 mod actions;
+mod approval;
 mod artifacts;
 mod aside;
 mod details;
@@ -11,7 +12,7 @@ mod talk;
 mod transcript;
 
 pub(super) use actions::act;
-pub(super) use artifacts::download as download_artifact;
+pub(super) use artifacts::{download as download_artifact, images};
 pub(super) use network::open_denials;
 pub(super) use receipt::download as download_receipt;
 
@@ -20,16 +21,17 @@ use super::problem::{Page, Problem};
 use super::session::Session;
 use super::view::icons::Icon;
 use super::view::layout::Frame;
-use super::view::{self, badges, rows};
+use super::view::{self, badges, repository, rows};
 use super::{changes, live, log};
 use axum::extract::Path;
 use maud::{Markup, html};
 use muster_common::job::{Job, JobState, summary};
 
-const TABS: [(&str, &str); 8] = [
-    ("transcript", "Transcript"),
+const TABS: [(&str, &str); 9] = [
+    ("transcript", "Thread"),
     ("log", "Log"),
     ("changes", "Changes"),
+    ("approval", "Approval"),
     ("artifacts", "Artifacts"),
     ("services", "Services"),
     ("network", "Network"),
@@ -44,7 +46,8 @@ pub(super) async fn fetch(session: &Session, id: &str) -> Result<Job, Problem> {
 
 fn tabs(job: &Job) -> impl Iterator<Item = (&'static str, &'static str)> {
     TABS.into_iter().filter(|(tab, _)| match *tab {
-        "transcript" => rows::has_agent(job),
+        "transcript" => has_thread(job),
+        "approval" => approval::held(job).is_some(),
         "changes" => job.spec.source.is_some(),
         "artifacts" => !job.spec.artifacts.is_empty() || job.files().next().is_some(),
         "services" => !job.spec.services.is_empty(),
@@ -52,8 +55,13 @@ fn tabs(job: &Job) -> impl Iterator<Item = (&'static str, &'static str)> {
     })
 }
 
+/// A job that only merges has no agent, and is a turn of its task all the same.
+fn has_thread(job: &Job) -> bool {
+    rows::has_agent(job) || job.branch_of != job.id
+}
+
 fn first_tab(job: &Job) -> &'static str {
-    if rows::has_agent(job) { "transcript" } else { "log" }
+    if has_thread(job) { "transcript" } else { "log" }
 }
 
 pub(super) async fn show_first_tab(session: Session, Path(id): Path<String>, query: Form) -> Page {
@@ -67,14 +75,17 @@ pub(super) async fn show(session: Session, Path((id, tab)): Path<(String, String
 
 /// `failed_action` is the one whose form is shown again, if `form` has a problem.
 async fn render(session: &Session, job: &Job, tab: &str, form: &Form, failed_action: &str) -> Page {
-    if tabs(job).all(|(known, _)| known != tab) {
+    // Somebody else may have approved it since the link was shown.
+    if tab != "approval" && tabs(job).all(|(known, _)| known != tab) {
         return Err(Problem::not_found());
     }
     let egress = network::fetch(session, job).await?;
+    let thread = session.hub.jobs.thread(session, job).await?;
     let content = match tab {
-        "transcript" => transcript::tab(session, job, form).await?,
+        "transcript" => transcript::tab(session, job, &thread, form).await?,
         "log" => log::tab(session, job, form).await?,
-        "changes" => changes::tab(session, job, form).await?,
+        "changes" => changes::tab(session, job, &thread, form).await?,
+        "approval" => approval::tab(session, job).await?,
         "network" => network::tab(session, job, egress.as_ref(), form),
         "artifacts" => artifacts::tab(job),
         "services" => artifacts::services_tab(session, job).await?,
@@ -82,13 +93,13 @@ async fn render(session: &Session, job: &Job, tab: &str, form: &Form, failed_act
         _ => details::tab(session, job).await?,
     };
     let denials = egress.as_ref().map(open_denials).unwrap_or_default();
-    let notices = notices::all(session, job, if tab == "network" { &[] } else { &denials }).await?;
+    let notices = notices::all(session, job, tab, if tab == "network" { &[] } else { &denials }).await?;
     let may_change = !job.state.has_ended() || job.state == JobState::Lost || job.is_publishing();
     let stream = (may_change && form.problem.is_none() && !form.has("q"))
         .then(|| live::of_job(&job.id, tab == "transcript"));
     let frame = Frame::new(session, "/jobs", &rows::title(job)).live(stream).status(form.status());
     Ok(frame.around(html! {
-        (heading(job, actions::buttons(session, job, form, failed_action)))
+        (heading(session, job, &thread, actions::buttons(session, job, form, failed_action)))
         div.notices { (form.general_problem()) (notices) }
         nav.tabs aria-label="This job" {
             @for (name, label) in tabs(job) {
@@ -98,20 +109,30 @@ async fn render(session: &Session, job: &Job, tab: &str, form: &Form, failed_act
                 }
             }
         }
-        @if tab == "changes" { div.stack { (content) } }
+        @if matches!(tab, "changes" | "approval") { div.stack { (content) } }
         @else { div.with-aside { div.stack { (content) } aside.stack { (aside::cards(job)) } } }
     }))
 }
 
-fn heading(job: &Job, actions: Markup) -> Markup {
+fn heading(session: &Session, job: &Job, thread: &[Job], actions: Markup) -> Markup {
+    let id = job.spec.source.as_ref().map(|source| &source.repository);
+    let has_page = id.filter(|id| session.is_admin() || session.repositories.contains(id));
+    let turn = thread.iter().position(|turn| turn.id == job.id).filter(|_| thread.len() > 1);
     html! {
         header.heading.of-job {
             div {
-                p.crumbs { a href="/jobs" { "Jobs" } " / " span.id { (job.id) } }
+                p.crumbs { a href="/jobs" { "Jobs" } " / " span.id { (job.id) }
+                    @if let Some(turn) = turn { ", turn " (turn + 1) " of " (thread.len()) }
+                }
                 h1.mono[!rows::has_agent(job)] { (badges::mark(job.state)) span { (rows::title(job)) } }
                 div.meta {
                     span #state { (badges::job_state(job.state)) }
                     span #place { (badges::job_place(job)) }
+                    @if let Some(name) = repository::name_of_job(job) {
+                        span.repository { (Icon::Repository) @if let Some(id) = has_page { a href=(repository::address(id)) { (name) } } @else { (name) } }
+                    }
+                    // All turns of a task share one.
+                    @if let Some(link) = thread.iter().rev().find_map(repository::pull_request) { (link) }
                     @if let Some(node) = &job.node { span { (Icon::Node) (rows::node_link(node)) } }
                     @if rows::has_agent(job) { span { (Icon::Spark) (summary::worker(job)) } }
                     span { (Icon::People) (job.submitter) ", " (view::when(job.submitted_at)) }

@@ -4,9 +4,8 @@ use super::network::{self, Denial};
 use crate::access::Action;
 use crate::api::console::problem::Problem;
 use crate::api::console::session::Session;
-use crate::api::console::view::fields::hidden;
 use crate::api::console::view::icons::Icon;
-use crate::api::console::view::{self, badges, notice, rows, sentence};
+use crate::api::console::view::{self, notice, rows, sentence};
 use maud::{Markup, html};
 use muster_common::base::text::one_line;
 use muster_common::job::publish::{Publication, PublicationState};
@@ -16,7 +15,12 @@ use muster_common::job::{Job, JobState};
 const MAX_NODES: usize = 8;
 const MAX_DENIALS: usize = 3;
 
-pub(super) async fn all(session: &Session, job: &Job, denials: &[Denial]) -> Result<Markup, Problem> {
+pub(super) async fn all(
+    session: &Session,
+    job: &Job,
+    tab: &str,
+    denials: &[Denial],
+) -> Result<Markup, Problem> {
     let waits = matches!(job.state, JobState::Queued | JobState::Paused) && job.question().is_none();
     Ok(html! {
         @if job.posture.map(Place::of) == Some(Place::Unconfined) {
@@ -44,7 +48,9 @@ pub(super) async fn all(session: &Session, job: &Job, denials: &[Denial]) -> Res
                 }
             }))
         }
-        @if let Some(publication) = &job.publication { (publishing(session, job, publication)) }
+        @if let Some(publication) = job.publication.as_ref().filter(|_| tab != "approval" || super::approval::held(job).is_none()) {
+            (publishing(session, job, publication))
+        }
     })
 }
 
@@ -73,9 +79,7 @@ async fn why_it_waits(session: &Session, job: &Job) -> Result<Markup, Problem> {
 
 fn publishing(session: &Session, job: &Job, publication: &Publication) -> Markup {
     let why = sentence(publication.reason.as_deref().unwrap_or_default());
-    // The forge chose the URL.
-    let link =
-        publication.url.as_ref().filter(|url| url.starts_with("https://") || url.starts_with("http://"));
+    let link = view::repository::pull_request_url(job);
     let (tone, content) = match publication.state {
         PublicationState::Pending => ("info", html! { "The hub is publishing this result." }),
         PublicationState::Retrying => {
@@ -110,14 +114,9 @@ fn awaiting_approval(session: &Session, job: &Job, publication: &Publication) ->
     html! {
         strong { "Publishing waits for approval. The forge's CI will run this result." }
         ul { @for reason in &publication.holds { li { (sentence(reason)) } } }
-        @if !publication.commits.is_empty() {
-            p { "Approving pushes these commits. " (sentence(&format!("`muster diff {} --unpublished` shows each in full.", job.id))) }
-            ul { @for commit in &publication.commits { li { (view::code(commit)) } } }
-        }
-        @if let Some(commit) = job.tip().filter(|_| session.may(Action::ApproveJob, job)) {
-            form.send method="post" action={ (rows::address(job)) "/approve" } {
-                (hidden("commit", commit.as_str()))
-                button.primary { "Approve " (commit.short()) } (badges::on_hub())
+        div {
+            a.button.primary href={ (rows::address(job)) "/approval" } {
+                @if session.may(Action::ApproveJob, job) { "Review and approve…" } @else { "See what waits" }
             }
         }
     }

@@ -5,6 +5,7 @@ use crate::api::console::form::Form;
 use crate::api::console::session::Session;
 use crate::api::console::view::fields::hidden;
 use crate::api::console::view::icons::Icon;
+use crate::api::console::view::markdown::markdown;
 use crate::api::console::view::{self, notice, rows, sentence};
 use maud::{Markup, html};
 use muster_common::base::ids::random_id;
@@ -20,7 +21,7 @@ pub(super) fn messages(job: &Job) -> Markup {
                 (Icon::People)
                 div {
                     @if let Some(question) = &message.answers { p.muted { (sentence(question)) } }
-                    div.prose { (sentence(&message.text)) }
+                    (markdown(&message.text))
                     p.muted {
                         (message.by) ", " (view::when(message.at)) ": "
                         @match message.follow_up.as_ref().filter(|_| state == Delivery::FollowUp) {

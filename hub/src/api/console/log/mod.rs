@@ -1,6 +1,7 @@
 //! A job's log: a page of it, a search of it, or all of it as a file.
 
 pub(super) mod pieces;
+pub(super) mod runs;
 mod search;
 pub(super) mod terminal;
 pub(super) mod window;
@@ -66,6 +67,8 @@ pub(super) async fn tab(session: &Session, job: &Job, query: &Form) -> Result<Ma
             form.toolbar action=(path) role="search" {
                 @if query.has("attempt") { (fields::hidden("attempt", query.raw("attempt"))) }
                 (fields::search("q", "Search the log", query))
+                @if rows::has_agent(job) && !query.has("q") { label.switch { input #raw type="checkbox"; "Raw events" } }
+                @if !query.has("q") { span.hint { "Times in UTC" } }
                 a.button href={ (path) ".txt" } download { (Icon::Download) "Download" }
             }
             (content)
@@ -74,16 +77,19 @@ pub(super) async fn tab(session: &Session, job: &Job, query: &Form) -> Result<Ma
 }
 
 async fn page(job: &Job, shown: &AttemptLog, path: &str, query: &Form) -> Result<Markup, Problem> {
-    let anchor =
-        query.number("from").map_or(Anchor::To(query.number("to").unwrap_or(u64::MAX)), Anchor::From);
-    let window = Window::read(shown, anchor, Default::default()).await?;
+    let anchor = match (query.number("at"), query.number("from")) {
+        (Some(at), _) => Anchor::above(shown, at).await?,
+        (None, Some(from)) => Anchor::From(from),
+        (None, None) => Anchor::To(query.number("to").unwrap_or(u64::MAX)),
+    };
+    let window = Window::read(job, shown, anchor, Default::default()).await?;
     let is_growing = !job.state.has_ended() && shown.attempt.number >= job.attempt;
     let link = |side: &str, at: &str| query.link(path, &["attempt"], &[(side, at)]);
     Ok(html! {
         // While it follows the log, the script owns this element.
         div #log .lines tabindex="0" role="region" aria-label="Log" data-highlight=[query.text("find")]
             data-keep=[(is_growing && window.is_last).then_some(shown.attempt.number)] data-next=(window.place.end)
-            data-at-end[matches!(anchor, Anchor::To(_))] {
+            data-events[rows::has_agent(job)] data-at-end[matches!(anchor, Anchor::To(_))] {
             nav.beyond hidden[window.place.start == 0] {
                 a href=(link("from", "0")) { "Go to the start" }
                 a href=(link("to", &window.place.start.to_string())) rel="prev" { "Earlier lines" }

@@ -3,6 +3,7 @@
 //! No sequence reaches an earlier line or outlasts its own, so a job cannot hide what it has printed before.
 
 use anstyle_parse::{Params, Parser, Perform};
+use jiff::Timestamp;
 use maud::{Markup, PreEscaped, html};
 use muster_common::base::text::one_line;
 
@@ -76,8 +77,27 @@ impl Pen {
     }
 }
 
+/// What stands beside each line of a log: when the hub got it, as a link to the line.
+pub(super) struct Gutter {
+    /// A line's position completes it.
+    pub address: String,
+    /// Each holds from its position on.
+    pub times: Vec<(u64, Timestamp)>,
+}
+
+impl Gutter {
+    pub(super) fn link(&self, at: u64) -> Markup {
+        let time = self.times[..self.times.partition_point(|(start, _)| *start <= at)].last();
+        // The time is no text of the line, so that copying lines leaves it out.
+        html! { a.at href={ (self.address) (at) "#L" (at) } tabindex="-1" data-time=[time.map(|(_, time)| time.strftime("%T"))] {} }
+    }
+}
+
 #[derive(Default)]
 struct Screen {
+    gutter: Option<Gutter>,
+    /// Whether the line starts as an agent's event does. It stays set while a long line goes on in the next.
+    is_json: bool,
     pen: Pen,
     cells: Vec<(char, Pen)>,
     column: usize,
@@ -90,8 +110,12 @@ struct Screen {
 impl Screen {
     fn end_line(&mut self) {
         let runs = self.cells.chunk_by(|(_, one), (_, other)| one == other);
+        let at = self.line_start.take().unwrap_or(self.position);
+        self.is_json |= matches!(self.cells[..], [('{', _), ('"', _), ..]);
+        let gutter = self.gutter.as_ref();
         let line = html! {
-            div data-at=(self.line_start.take().unwrap_or(self.position)) {
+            div id=[gutter.map(|_| format!("L{at}"))] class=[self.is_json.then_some("json")] data-at=(at) {
+                @if let Some(gutter) = gutter { (gutter.link(at)) }
                 @for run in runs {
                     @let text = one_line(&run.iter().map(|(character, _)| character).collect::<String>());
                     @if run[0].1 == Pen::default() { (text) } @else { span class=(run[0].1.classes()) { (text) } }
@@ -152,8 +176,12 @@ pub(in crate::api) struct Terminal {
 }
 
 impl Terminal {
-    pub(super) fn with(pen: Pen) -> Self {
-        Self { screen: Screen { pen, ..Screen::default() }, ..Self::default() }
+    pub(super) fn with(pen: Pen, gutter: Gutter) -> Self {
+        Self { screen: Screen { pen, gutter: Some(gutter), ..Screen::default() }, ..Self::default() }
+    }
+
+    pub(super) fn link(&self, at: u64) -> Markup {
+        html! { @if let Some(gutter) = &self.screen.gutter { (gutter.link(at)) } }
     }
 
     pub(super) fn pen(&self) -> Pen {
@@ -168,6 +196,7 @@ impl Terminal {
             if *byte == b'\n' {
                 *parser = Parser::default();
                 screen.end_line();
+                screen.is_json = false;
             } else {
                 parser.advance(screen, *byte);
             }
@@ -188,6 +217,7 @@ impl Terminal {
         if !self.screen.cells.is_empty() {
             self.screen.end_line();
         }
+        self.screen.is_json = false;
     }
 
     /// The lines so far, with the last even if it has no end.
@@ -229,6 +259,22 @@ mod tests {
     fn no_output_is_markup_or_hides_another_line() {
         assert_eq!(shown(b"<b>\n\x1b[A\x1b[2J\x1b]0;title\nseen"), "&lt;b&gt;\n\nseen\n");
         assert_eq!(shown("\x1b]8;;javascript:x\x07a\u{202e}".as_bytes()), "a\\u{202e}\n");
+    }
+
+    #[test]
+    fn a_line_has_its_time_and_link_and_all_of_a_long_event_is_marked() {
+        let times = [(0, 1), (5, 61)].map(|(at, second)| (at, Timestamp::from_second(second).unwrap()));
+        let mut terminal =
+            Terminal::with(Pen::default(), Gutter { address: "?at=".into(), times: times.into() });
+        terminal.feed(0, false, format!("text\n{{\"a\": \"{}\"}}\n{{ more\n", "x".repeat(WIDEST)).as_bytes());
+        let shown = terminal.take().0;
+        let lines: Vec<_> = shown.split_terminator("</div>").collect();
+        assert_eq!(
+            Vec::from_iter(lines.iter().map(|line| line.contains("\"json\""))),
+            [false, true, true, false]
+        );
+        assert!(lines[0].contains("\"?at=0#L0\"") && lines[0].contains("\"00:00:01\""), "{}", lines[0]);
+        assert!(lines[1].contains("id=\"L5\"") && lines[1].contains("\"00:01:01\""), "{}", lines[1]);
     }
 
     proptest! {

@@ -1,24 +1,49 @@
 //! As many lines of a log as suit one page, from anywhere in it.
 
 use super::pieces::{self, Piece};
-use super::terminal::{Pen, Terminal};
-use crate::api::console::view::{badges, sentence};
+use super::runs::{self, Runs};
+use super::terminal::{Gutter, Pen, Terminal};
+use crate::api::console::view::sentence;
 use crate::jobs::AttemptLog;
 use crate::storage::db::StoreResult;
 use maud::{Markup, html};
+use muster_common::agent::events::Format;
+use muster_common::base::ids::JobId;
 use muster_common::base::text::{one_line, shorten};
+use muster_common::job::Job;
 use muster_common::job::log::LogStream;
 use muster_common::job::progress::Heading;
 use std::ops::Range;
 
 pub(in crate::api) const SPAN: u64 = 128 * 1024;
 const MAX_LINES: usize = 1500;
+/// How many lines stand above one that is linked to.
+const CONTEXT: usize = 20;
+
+/// A position in the log completes it.
+pub(in crate::api) fn line_address(job: &JobId, attempt: u32) -> String {
+    format!("/jobs/{job}/log?attempt={attempt}&at=")
+}
 
 #[derive(Clone, Copy)]
 pub(in crate::api) enum Anchor {
     From(u64),
     /// Past the log's end means at it.
     To(u64),
+}
+
+impl Anchor {
+    /// A few lines before this position.
+    pub(super) async fn above(log: &AttemptLog, at: u64) -> StoreResult<Self> {
+        let at = at.min(log.length().await?);
+        let before = at.saturating_sub(SPAN / 4)..at;
+        let ends: Vec<_> =
+            pieces::read(log, before.clone()).await?.iter().flat_map(Piece::line_ends).collect();
+        Ok(Self::From(match ends.len().checked_sub(CONTEXT + 1) {
+            None if before.start == 0 => 0,
+            index => ends.get(index.unwrap_or(0)).copied().unwrap_or(at).min(at),
+        }))
+    }
 }
 
 pub(in crate::api) struct Window {
@@ -35,7 +60,13 @@ pub(in crate::api) struct Window {
 }
 
 impl Window {
-    pub(in crate::api) async fn read(log: &AttemptLog, anchor: Anchor, pen: Pen) -> StoreResult<Self> {
+    /// Whoever has named the place to start wants to see it, so steps are folded only in other windows.
+    pub(in crate::api) async fn read(
+        job: &Job,
+        log: &AttemptLog,
+        anchor: Anchor,
+        pen: Pen,
+    ) -> StoreResult<Self> {
         let length = log.length().await?;
         let range = match anchor {
             Anchor::From(start) => start.min(length)..start.saturating_add(SPAN).min(length),
@@ -43,14 +74,33 @@ impl Window {
         };
         let pieces = pieces::read(log, range.clone()).await?;
         let ends: Vec<_> = pieces.iter().flat_map(Piece::line_ends).collect();
-        let (place, is_last) = whole_lines(anchor, range, &ends, length);
-        let mut terminal = Terminal::with(pen);
-        let (lines, pen) = (draw(&mut terminal, &pieces, &place), terminal.pen());
+        let (place, is_last) = whole_lines(anchor, range.clone(), &ends, length);
+        let gutter =
+            Gutter { address: line_address(&job.id, log.attempt.number), times: log.times(range).await? };
+        let mut terminal = Terminal::with(pen, gutter);
+        let (lead, steps) = draw(&mut terminal, &pieces, &place);
+        // The runs can be counted from the log's start, or from its end once that is final.
+        let from_end =
+            job.progress.runs.len().checked_sub(steps.len()).filter(|_| is_last && job.state.has_ended());
+        let mut runs = Runs::new(job, log.attempt.number, if place.start == 0 { Some(0) } else { from_end });
+        let lines = html! {
+            (lead)
+            @for (index, Section { at, heading, lines }) in steps.iter().enumerate() {
+                @let run = runs.of(heading);
+                @let is_done = run.is_some_and(|run| run.exit_code == Some(0)) && index + 1 < steps.len();
+                details.section.events[heading.events.is_some_and(|format| format != Format::Text)] id={ "L" (at) }
+                    open[!is_done || matches!(anchor, Anchor::From(_))] {
+                    summary.step data-at=(at) { (terminal.link(*at)) (runs::label(job, heading, run)) }
+                    (lines)
+                }
+            }
+        };
+        let pen = terminal.pen();
         let rest = place.end..if is_last { length } else { place.end };
         let status = pieces.last().filter(|last| is_last && last.stream == LogStream::Progress);
         let unfinished = html! {
-            (draw(&mut terminal, &pieces, &rest))
-            @if let Some(status) = status { div.note { (one_line(&String::from_utf8_lossy(&status.data))) } }
+            (draw(&mut terminal, &pieces, &rest).0)
+            @if let Some(status) = status { div.note { span.words { (one_line(&String::from_utf8_lossy(&status.data))) } } }
         };
         Ok(Self { place, lines, unfinished, length, is_last, pen })
     }
@@ -73,26 +123,47 @@ fn whole_lines(anchor: Anchor, read: Range<u64>, ends: &[u64], length: u64) -> (
     }
 }
 
-fn draw(terminal: &mut Terminal, pieces: &[Piece], range: &Range<u64>) -> Markup {
+/// A step's part of a window.
+struct Section {
+    at: u64,
+    heading: Heading,
+    lines: Markup,
+}
+
+/// Returns the lines before the first heading, and each step.
+fn draw(terminal: &mut Terminal, pieces: &[Piece], range: &Range<u64>) -> (Markup, Vec<Section>) {
+    let (mut headings, mut parts) = (Vec::new(), Vec::new());
     for (piece, (at, data)) in pieces.iter().filter_map(|piece| Some((piece, piece.within(range)?))) {
         let text = || shorten(&String::from_utf8_lossy(data), 4000);
+        let mut note = |words: Markup| {
+            terminal.insert(html! { div.note id={ "L" (at) } data-at=(at) { (terminal.link(at)) span.words { (words) } } });
+        };
         match piece.stream {
+            LogStream::Note => note(sentence(&text())),
+            LogStream::Step => match serde_json::from_slice::<Heading>(data) {
+                Ok(heading) => {
+                    headings.push((at, heading));
+                    parts.push(terminal.take());
+                    terminal.reset_pen();
+                }
+                Err(_) => note(html! { "a step begins that this version cannot read: " (one_line(&text())) }),
+            },
             LogStream::Stdout | LogStream::Stderr => {
                 terminal.feed(at, piece.stream == LogStream::Stderr, data)
-            }
-            LogStream::Note => terminal.insert(html! { div.note data-at=(at) { (sentence(&text())) } }),
-            LogStream::Step => {
-                terminal.reset_pen();
-                terminal.insert(match serde_json::from_slice::<Heading>(data) {
-                    // The place comes first, where no title can stand in for it.
-                    Ok(step) => html! { div.step data-at=(at) { (badges::place(step.place)) span { (one_line(&step.title)) } } },
-                    Err(_) => html! { div.note data-at=(at) { "a step begins that this version cannot read: " (one_line(&text())) } },
-                });
             }
             LogStream::Progress | LogStream::Unspecified => {}
         }
     }
-    terminal.take()
+    parts.push(terminal.take());
+    let lead = parts.remove(0);
+    (
+        lead,
+        headings
+            .into_iter()
+            .zip(parts)
+            .map(|((at, heading), lines)| Section { at, heading, lines })
+            .collect(),
+    )
 }
 
 #[cfg(test)]

@@ -37,7 +37,7 @@ fn item(link: &str, title: Markup, detail: Markup, end: Markup) -> Markup {
 
 fn job_item(job: &Job, tab: &str, detail: Markup) -> Markup {
     let title = html! { span.mono[!rows::has_agent(job)] { (rows::title(job)) } };
-    let detail = html! { (badges::job_place(job)) (detail) };
+    let detail = html! { (view::repository::labels(job)) (badges::job_place(job)) (detail) };
     item(
         &format!("{}{tab}", rows::address(job)),
         title,

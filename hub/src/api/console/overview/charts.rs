@@ -28,19 +28,19 @@ fn means(
     means
 }
 
-struct Chart<'a> {
-    title: &'a str,
-    figure: String,
-    caption: String,
+pub(in crate::api) struct Chart<'a> {
+    pub title: &'a str,
+    pub figure: String,
+    pub caption: String,
     /// For each bar, its parts from the bottom up, with their tones.
-    bars: Vec<Vec<(&'static str, f64)>>,
+    pub bars: Vec<Vec<(&'static str, f64)>>,
     /// The scale reaches at least this far.
-    least_top: f64,
-    words: &'a dyn Fn(f64) -> String,
+    pub least_top: f64,
+    pub words: &'a dyn Fn(f64) -> String,
 }
 
 impl Chart<'_> {
-    fn render(&self, period: &str) -> Markup {
+    pub(in crate::api) fn render(&self, period: &str) -> Markup {
         let total = |bar: &Vec<(&str, f64)>| bar.iter().map(|(_, value)| value).sum::<f64>();
         let peak = self.bars.iter().map(total).fold(0.0, f64::max);
         let (top, width) = (peak.max(self.least_top), 100.0 / self.bars.len() as f64);

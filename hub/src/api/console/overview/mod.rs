@@ -4,6 +4,8 @@ mod attention;
 mod charts;
 mod timeline;
 
+pub(super) use charts::Chart;
+
 use super::form::Form;
 use super::problem::{Page, Problem};
 use super::session::Session;

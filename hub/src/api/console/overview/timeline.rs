@@ -66,7 +66,10 @@ pub(super) fn card(records: &[JobRecord], since: Timestamp, now: Timestamp) -> M
                         @for ((job, start, end), lane) in bars.iter().zip(&lanes) {
                             // The list of jobs leads to the same pages, without hundreds of stops for the Tab key.
                             a href=(rows::address(job)) tabindex="-1" {
-                                title { (rows::title(job)) " (" (job.state) ")" }
+                                title {
+                                    @if let Some(name) = view::repository::name_of_job(job) { (name) ": " }
+                                    (rows::title(job)) " (" (job.state) ")"
+                                }
                                 rect class=(badges::look(job.state).0) x=(format!("{start:.2}%")) y=(lane * LANE + 4)
                                     width=(format!("{:.2}%", end - start)) height=(LANE - 2) rx="3" {}
                             }

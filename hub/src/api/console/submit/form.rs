@@ -1,59 +1,59 @@
-//! The fields that describe a job, and how they are read.
+//! The form that describes a job. A few keys have a place of their own, and all others stand under their headings.
 
-use super::source;
+use super::{keys, source};
 use crate::api::console::form::Form;
 use crate::api::console::problem::Problem;
 use crate::api::console::session::Session;
 use crate::api::console::view::badges;
 use crate::api::console::view::icons::Icon;
 use maud::{Markup, html};
-use muster_common::config::job_file::{Key, Options, Shape};
+use muster_common::config::job_file::{KEYS, Key, Options};
 use muster_common::config::settings::values;
 use muster_common::fleet::posture::Isolation;
 
-const FOR_AGENTS: [&str; 6] = ["agent", "prompt", "model", "variants", "max_cost", "fix"];
-
+const FOR_AGENTS: Option<&str> = Some("Agent");
+/// What to run, and where to start. The rest of the form does not show these again.
+const PLACED: [&str; 12] = [
+    "prompt",
+    "agent",
+    "model",
+    "command",
+    "steps",
+    "repo",
+    "ref",
+    "no_repo",
+    "after",
+    "checks",
+    "publish",
+    "isolation",
+];
 const ISOLATIONS: [(Isolation, &str); 4] = [
     (Isolation::Sandbox, "A sandbox"),
     (Isolation::Container, "A container"),
     (Isolation::Host, "The host, unconfined"),
     (Isolation::Any, "The strongest that its node has"),
 ];
-const FURTHER: [&str; 14] = [
-    "allow",
-    "secrets",
-    "env",
-    "node",
-    "labels",
-    "image",
-    "timeout",
-    "retries",
-    "cpus",
-    "memory",
-    "priority",
-    "publish",
-    "queue",
-    "no_defaults",
-];
 
-/// Each field is named as its key, and is read as that key's flag is.
+fn kind(form: &Form) -> &str {
+    form.text("kind").unwrap_or(if form.has("command") { "command" } else { "agent" })
+}
+
+/// A browser also sends the fields that the person's choices have hidden, and those do not count.
 pub(super) fn options(form: &Form) -> Result<Options, Problem> {
-    let (work, needed): (&[_], &[_]) = match form.raw("kind") {
-        "agent" => (&FOR_AGENTS, &["agent", "prompt"]),
-        _ => (&["command"], &["command"]),
+    let kind = kind(form);
+    match kind {
+        "command" => form.required("command", values::any_text)?,
+        "steps" => form.required("steps", values::any_text)?,
+        _ => form.text("agent").ok_or_else(|| Problem::in_field("agent", "tick at least one"))?.to_owned(),
     };
-    needed.iter().try_for_each(|name| form.required(name, values::any_text).map(drop))?;
-    let mut options = Options::default();
-    for key in [work, &["checks", "isolation"], &FURTHER].concat().into_iter().filter_map(Key::named) {
-        let texts = match key.shape {
-            _ if key.name == "secrets" => form.words(key.name)?,
-            Shape::Switch => form.text(key.name).iter().map(|_| true.to_string()).collect(),
-            Shape::List | Shape::Table | Shape::Commands => form.lines(key.name, values::any_text)?,
-            _ => form.owned(key.name).into_iter().collect(),
-        };
-        options.set_typed(key, &texts).map_err(|why| Problem::in_field(key.name, why))?;
-    }
-    Ok(options)
+    let counts = |key: &&Key| match key.name {
+        "command" | "steps" => kind == key.name,
+        "agent" | "prompt" => kind == "agent",
+        "after" => form.raw("source") == "after",
+        "repo" | "ref" | "no_repo" => false,
+        _ => key.heading != FOR_AGENTS || kind != "command",
+    };
+    keys::read(form, KEYS.iter().filter(counts))
 }
 
 pub(in crate::api) async fn fields(session: &Session, form: &Form, verb: &str) -> Result<Markup, Problem> {
@@ -62,64 +62,121 @@ pub(in crate::api) async fn fields(session: &Session, form: &Form, verb: &str) -
     if !chosen.is_empty() && sources.iter().all(|(value, _)| value != chosen) {
         sources.insert(0, (chosen.to_owned(), "The one that you chose".to_owned()));
     }
-    let agents: Vec<_> = session.hub.settings.agents.all().map(|agent| (&agent.name, &agent.name)).collect();
-    let is_agent = form.raw("kind") == "agent";
-    let at_fault = form.problem.as_ref().and_then(|problem| problem.field.as_deref());
-    let has_further = FURTHER.iter().any(|name| form.has(name) || at_fault == Some(*name));
-    Ok(html! {
+    let nodes = session.hub.nodes.list(session).await?;
+    let mut agents: Vec<_> = session.hub.settings.agents.all().map(|agent| agent.name.as_str()).collect();
+    // The first is ticked, so it is one that a node has.
+    agents.sort_by_cached_key(|agent| !nodes.iter().any(|node| node.agents.iter().any(|name| name == agent)));
+    Ok(layout(form, &sources, &agents, verb))
+}
+
+fn layout(form: &Form, sources: &[(String, String)], agents: &[&str], verb: &str) -> Markup {
+    let declared = |name: &str| html! { @if let Some(key) = Key::named(name) { (keys::field(form, key)) } };
+    let kinds = [
+        ("agent", Icon::Spark, "An agent"),
+        ("command", Icon::Terminal, "A command"),
+        ("steps", Icon::List, "Steps"),
+    ];
+    html! {
         section.card.body.work {
             div.segments role="radiogroup" aria-label="What to run" {
-                label { input type="radio" name="kind" value="command" checked[!is_agent]; (Icon::Terminal) "A command" }
-                label { input type="radio" name="kind" value="agent" checked[is_agent]; (Icon::Spark) "An agent" }
-            }
-            div data-for="command" { (form.field("command", "Command").example("cargo test").hint("It is run by `sh -c`.").lines(3)) }
-            div data-for="agent" {
-                (form.field("prompt", "Prompt").example("Fix the flaky retry test").lines(5))
-                div.trio {
-                    (form.field("agent", "Agent").choice(&agents))
-                    (form.field("model", "Model").example("its default").line())
-                    (form.field("variants", "Variants").example("1").line())
-                    (form.field("max_cost", "Cost limit, in dollars").example("none").line())
-                    (form.field("fix", "Fixes after a failed check").example("0").line())
+                @for (value, icon, label) in kinds {
+                    label { input type="radio" name="kind" value=(value) checked[kind(form) == value]; (icon) (label) }
                 }
             }
+            div data-for="agent" {
+                (form.field("prompt", "Prompt").example("Fix the flaky retry test").lines(5))
+                (form.field("agent", "Agent").hint("Each one that is ticked gets a job.").several(agents, agents.first().copied()))
+            }
+            div data-for="command" { (form.field("command", "Command").example("cargo test").hint("It is run by `sh -c`.").lines(3)) }
+            div data-for="steps" { (declared("steps")) }
+            div.for-agents { (declared("model")) }
         }
         section.card.body.source {
-            (form.field("source", "Start from").choice(&sources))
+            (form.field("source", "Start from").choice(sources))
             div.pair {
                 div data-for="other" { (form.field("url", "Repository's URL").example("https://git.example.com/team/app").line()) }
                 div data-for="remote" { (form.field("ref", "Branch, tag or commit").example("its default branch").line()) }
             }
-            (form.field("checks", "Checks").example("cargo test").hint("One command a line. They judge the result, in a tree of their own.").lines(1))
-            (form.field("isolation", "Runs in").choice(&ISOLATIONS.map(|(isolation, label)| (isolation.to_string(), label))))
+            div data-for="after" { (declared("after")) }
+            (declared("checks"))
+            div.pair {
+                (declared("publish"))
+                (form.field("isolation", "Runs in").choice(&ISOLATIONS.map(|(isolation, label)| (isolation.to_string(), label))))
+            }
         }
-        details.card.further open[has_further] { summary { "Network, secrets, placement and limits" } div.body { (further(form)) } }
+        @for group in KEYS.chunk_by(|one, other| one.heading == other.heading) { (further(form, group)) }
         div.send {
             button.primary { (verb) }
             @for (isolation, _) in ISOLATIONS { span data-isolation=(isolation) { (badges::asked(isolation)) } }
         }
-    })
+    }
 }
 
-fn further(form: &Form) -> Markup {
+fn further(form: &Form, group: &[Key]) -> Markup {
+    let keys: Vec<_> = group.iter().filter(|key| !PLACED.contains(&key.name)).collect();
+    let at_fault = form.problem.as_ref().and_then(|problem| problem.field.as_deref());
     html! {
-        div.pair {
-            (form.field("allow", "Hosts to allow").example("api.example.com").hint("One rule a line.").lines(2))
-            (form.field("env", "Variables").example("KEY=VALUE").hint("One a line.").lines(2))
-            (form.field("secrets", "Secrets").example("API_KEY").line())
-            (form.field("publish", "Publish").choice(&[("", "Not by itself"), ("pr", "As a pull request"), ("branch", "As a branch")]))
+        details.card.further.for-agents[group[0].heading == FOR_AGENTS]
+            open[keys.iter().any(|key| form.has(key.name) || at_fault == Some(key.name))] {
+            summary { (group[0].heading.unwrap_or("Job")) " " span.faint { (Vec::from_iter(keys.iter().map(|key| key.name)).join(", ")) } }
+            div.body { div.pair { @for key in keys { (keys::field(form, key)) } } }
         }
-        div.trio {
-            (form.field("node", "Node").example("any").line())
-            (form.field("labels", "Node's labels").example("KEY=VALUE").lines(1))
-            (form.field("image", "Image").example("the node's").line())
-            (form.field("timeout", "Timeout").example("as in 2h").line())
-            (form.field("cpus", "CPUs").example("as in 2").line())
-            (form.field("memory", "Memory").example("as in 4GiB").line())
-            (form.field("retries", "Retries").example("0").line())
-            (form.field("priority", "Priority").example("0").line())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_key_has_one_field_and_the_form_starts_with_an_agent() {
+        let page = layout(&Form::default(), &[], &["claude"], "Run").0;
+        for key in KEYS {
+            // The choice of a source stands for two keys.
+            let name = if ["repo", "no_repo"].contains(&key.name) { "source" } else { key.name };
+            let fields = page.matches(&format!(" name=\"{name}\"")).count();
+            assert!(fields == 1 || page.contains(&format!("muster run --{name}<")), "{name} has {fields}");
         }
-        (form.field("queue", "Wait even if no enrolled node could take it (--queue)").switch())
-        (form.field("no_defaults", "Leave out the repository's .muster.toml (--no-defaults)").switch())
+        assert!(page.contains("value=\"agent\" checked") && page.contains("value=\"claude\" checked"));
+    }
+
+    #[test]
+    fn a_form_asks_for_the_same_jobs_as_a_file() {
+        let steps = "[[steps]]\nagent = 'codex'\nprompt = 'Go'\n[[steps]]\ncheck = 'a'\n";
+        let services = "[services.db]\ncommand = 'db'\n";
+        let hidden = [("prompt", "Go"), ("agent", "codex"), ("max_cost", "2"), ("after", "abc")];
+        for (fields, file) in [
+            (
+                vec![("agent", "claude"), ("model", "codex=x\nclaude=y"), ("env", "A=1\n\nB=2 3"), ("no_defaults", "on")],
+                "agent = ['claude', 'codex']\nprompt = 'Go'\nmodel = { codex = 'x', claude = 'y' }\nmax_cost = 2\n\
+                 env = { A = '1', B = '2 3' }\nno_defaults = true"
+                    .to_owned(),
+            ),
+            (vec![("kind", "command"), ("command", "a\nb"), ("steps", "?")], "command = \"a\\nb\"".to_owned()),
+            (
+                vec![("kind", "steps"), ("steps", steps), ("services", services), ("checks", "b")],
+                format!("max_cost = 2\n{steps}[[steps]]\ncheck = 'b'\n{services}"),
+            ),
+        ] {
+            let specs = |options: Options| {
+                assert_eq!(options.after, None);
+                Vec::from_iter(options.specs().unwrap().into_iter().map(|mut spec| (spec.group.take().is_some(), spec)))
+            };
+            let typed = options(&Form::of(fields.into_iter().chain(hidden))).unwrap();
+            assert_eq!(specs(typed), specs(Options::read("job.toml", file.as_bytes()).unwrap()));
+        }
+    }
+
+    #[test]
+    fn a_mistake_is_shown_at_its_field() {
+        for (name, text, why) in [
+            ("services", "isolation = 'host'", "has a field of its own"),
+            ("services", "[services.db]\nimag = 'x'", "services:2"),
+            ("model", "codex=x\ny", "KEY=VALUE"),
+            ("stall", "soon", "not a duration"),
+        ] {
+            let problem = options(&Form::of([("agent", "codex"), (name, text)])).unwrap_err();
+            assert!(problem.field.as_deref() == Some(name) && problem.message.contains(why), "{problem:?}");
+        }
     }
 }

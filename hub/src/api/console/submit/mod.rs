@@ -1,6 +1,7 @@
 //! Submitting a job from a form.
 
 mod form;
+mod keys;
 mod source;
 
 pub(super) use form::fields;
@@ -39,7 +40,8 @@ pub(super) async fn send(session: Session, form: Form) -> Page {
 
 /// Returns the page to go to.
 async fn submit(session: &Session, form: &Form) -> Result<String, Problem> {
-    let submitted = session.hub.submitter.submit_task(session, task(form)?, form.raw("key")).await;
+    let submitted =
+        session.hub.submitter.submit_task(session, task(session, form).await?, form.raw("key")).await;
     Ok(match &submitted.map_err(|fault| in_form(form, fault))?[..] {
         [first, _, ..] => format!("/compare?job={}", first.id),
         jobs => jobs.iter().map(|job| format!("/jobs/{}", job.id)).collect(),

@@ -107,7 +107,25 @@ impl<'a> Field<'a> {
     }
 
     pub(in crate::api) fn switch(self) -> Markup {
-        html! { label.switch { input type="checkbox" name=(self.name) checked[self.form.has(self.name)]; (self.label) } }
+        html! {
+            label.switch { input type="checkbox" name=(self.name) checked[self.form.has(self.name)]; (sentence(self.label)) }
+            @if let Some(fault) = self.fault() { p.fault role="alert" { (sentence(fault)) } }
+        }
+    }
+
+    /// Any number of the options. `first` is ticked until the form has been sent.
+    pub(in crate::api) fn several(self, options: &[impl AsRef<str>], first: Option<&str>) -> Markup {
+        let is_ticked = |option: &str| match self.form.problem {
+            Some(_) => self.form.all(self.name).any(|ticked| ticked == option),
+            None => first == Some(option),
+        };
+        self.around(html! {
+            div.several id=(self.id()) role="group" aria-label=(self.label) aria-describedby=(self.note_id()) {
+                @for option in options.iter().map(AsRef::as_ref) {
+                    label.switch { input type="checkbox" name=(self.name) value=(option) checked[is_ticked(option)]; (option) }
+                }
+            }
+        })
     }
 }
 

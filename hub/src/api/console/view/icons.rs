@@ -6,6 +6,7 @@ use maud::{Markup, Render, html};
 pub(in crate::api) enum Icon {
     Alert,
     Branch,
+    Chart,
     Check,
     Clock,
     Columns,
@@ -27,10 +28,12 @@ pub(in crate::api) enum Icon {
     Pause,
     People,
     Plus,
+    Repository,
     Retry,
     Running,
     Scroll,
     Search,
+    Send,
     Shield,
     Spark,
     Terminal,
@@ -45,6 +48,7 @@ impl Icon {
             Self::Branch => {
                 "M4.5 2v8M4.5 10a1.9 1.9 0 1 0 .01 0M11.5 2.2a1.9 1.9 0 1 0 .01 0M11.5 6c0 3-2 5-5 5.7"
             }
+            Self::Chart => "M2.5 13.5h11M4.5 11V8M8 11V3M11.5 11V6",
             Self::Check => "M3.2 8.6l3.2 3.1 6.4-7.2",
             Self::Clock => "M8 2a6 6 0 1 0 .01 0M8 4.8V8l2.2 1.4",
             Self::Columns => "M2 3h12v10H2zM8 3v10",
@@ -68,10 +72,12 @@ impl Icon {
                 "M6 2.8a2.4 2.4 0 1 0 .01 0M1.8 13.3c.3-4.6 8.1-4.6 8.4 0M10.5 3a2.3 2.3 0 0 1 0 4.4M12 9.9c1.3.5 2.1 1.6 2.3 3.4"
             }
             Self::Plus => "M8 3v10M3 8h10",
+            Self::Repository => "M3 12.3V3.5A1.5 1.5 0 0 1 4.5 2H13v12H4.6a1.6 1.6 0 0 1 0-3.2H13",
             Self::Retry => "M13 8a5 5 0 1 1-1.6-3.7M12 1.8v3H9",
             Self::Running => "M8 3a5 5 0 1 0 5 5",
             Self::Scroll => "M3.5 2h9v12h-9zM6 5.3h4M6 8h4M6 10.7h2",
             Self::Search => "M7 2.5a4.5 4.5 0 1 0 .01 0M10.4 10.4 14 14",
+            Self::Send => "M14 2 2 6.8l4.8 2.4L9.2 14zM14 2 6.8 9.2",
             Self::Shield => {
                 "M8 1.8l5.2 1.9v4c0 3.2-2.1 5.3-5.2 6.5-3.1-1.2-5.2-3.3-5.2-6.5v-4zM5.8 8l1.6 1.6 2.9-3.2"
             }

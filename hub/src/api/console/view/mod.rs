@@ -4,6 +4,8 @@ pub(super) mod badges;
 pub(super) mod fields;
 pub(super) mod icons;
 pub(super) mod layout;
+pub(super) mod markdown;
+pub(super) mod repository;
 pub(super) mod rows;
 
 use icons::Icon;

@@ -59,6 +59,7 @@ pub(in crate::api) fn job_list(records: &[JobRecord], can_pick: bool) -> Markup 
                         a.title.mono[!has_agent(job)] href=(address(job)) data-row { (title(job)) }
                         div.meta {
                             span.id { (job.id) }
+                            (super::repository::labels(job))
                             @if has_agent(job) { span { (Icon::Spark) (summary::worker(job)) } }
                             span { (job.submitter) @if let Some(node) = &job.node { " on " (node) } }
                             @if job.work.commit.is_some() { span { (Icon::Branch) "result" } }
