@@ -31,6 +31,14 @@ const RECORDS: &str = "
         '$.job.finished_at', strftime('%FT%TZ', finished_at / 1000, 'unixepoch'))
     FROM jobs, job_summaries AS copy
     WHERE jobs.id = $1 AND copy.sequence > (SELECT MAX(sequence) FROM jobs) AND copy.sequence <= $2";
+/// A booking for each copy, spread over 20 repositories, 5 agents and 40 people. A tenth of them are today's.
+const SPENDING: &str = "
+    INSERT INTO spending (job, number, day, person, repository, booking, submitted_at, agent, cost, tokens, is_last, is_last_of_agent)
+    SELECT id, 0, day, 'person' || (sequence % 40), printf('%012d', sequence % 20),
+        json_object('attempt', 1, 'day', day, 'usage', json_object(), 'is_priced', json('true')),
+        submitted_at, 'agent' || (sequence / 40 % 5), 250000, 90000, 1, 1
+    FROM (SELECT *, date('now', -(sequence / 200 % 10) || ' days') AS day FROM job_summaries)
+    WHERE id <> $1 AND sequence <= $2";
 
 pub(crate) struct Hub {
     binary: PathBuf,
@@ -88,11 +96,16 @@ impl Hub {
         nodes[0]["name"].as_str().unwrap().to_owned()
     }
 
+    pub(crate) fn repository(&self) -> String {
+        let repositories: Value = serde_json::from_str(&self.muster(&["repo", "list", "--json"])).unwrap();
+        repositories[0]["id"].as_str().unwrap().to_owned()
+    }
+
     /// Running so many jobs would take hours, so this copies a real one's rows while the hub is down.
     pub(crate) fn multiply(&self, job: &str, total: u32) {
         self.muster(&["down"]);
         let database = rusqlite::Connection::open(self.folder.path().join("state/hub/hub.db")).unwrap();
-        for statement in [COPIES, RECORDS] {
+        for statement in [COPIES, RECORDS, SPENDING] {
             database.execute(statement, rusqlite::named_params! {"$1": job, "$2": total}).unwrap();
         }
         drop(database);
