@@ -296,6 +296,7 @@ fn lists_pages_and_retention_work_on_postgresql() {
         (&format!("/jobs/{id}/changes?wait=1"), "100%"),
         (&format!("/jobs/{id}/network"), "Hosts"),
         ("/audit", "job.submit"),
+        ("/usage", "Days are in UTC"),
     ] {
         assert_has(&visitor.get(path).body, expected);
     }

@@ -22,6 +22,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("../../../../migrations/postgres/0003_columns_for_searches.sql"),
     include_str!("../../../../migrations/postgres/0004_compaction.sql"),
     include_str!("../../../../migrations/postgres/0005_agents.sql"),
+    include_str!("../../../../migrations/postgres/0006_times_and_sums.sql"),
 ];
 const MAX_READERS: usize = 8;
 /// A server that is set to answer before its disk has a commit would lose what the hub has acknowledged.
