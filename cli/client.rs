@@ -10,6 +10,7 @@ use muster_common::job::Job;
 use muster_proto::v1::access_client::AccessClient;
 use muster_proto::v1::api_tokens_client::ApiTokensClient;
 use muster_proto::v1::audit_client::AuditClient;
+use muster_proto::v1::campaigns_client::CampaignsClient;
 use muster_proto::v1::console_client::ConsoleClient;
 use muster_proto::v1::events_client::EventsClient;
 use muster_proto::v1::fleet_client::FleetClient;
@@ -19,6 +20,7 @@ use muster_proto::v1::publishing_client::PublishingClient;
 use muster_proto::v1::repositories_client::RepositoriesClient;
 use muster_proto::v1::schedules_client::SchedulesClient;
 use muster_proto::v1::shell_client::ShellClient;
+use muster_proto::v1::triggers_client::TriggersClient;
 use muster_proto::v1::upkeep_client::UpkeepClient;
 use muster_proto::v1::webhooks_client::WebhooksClient;
 use muster_proto::v1::{JobRequest, Words};
@@ -131,6 +133,14 @@ impl Client {
 
     pub(crate) fn schedules(&self) -> SchedulesClient<Channel> {
         SchedulesClient::new(self.channel.clone()).max_decoding_message_size(usize::MAX)
+    }
+
+    pub(crate) fn triggers(&self) -> TriggersClient<Channel> {
+        TriggersClient::new(self.channel.clone()).max_decoding_message_size(usize::MAX)
+    }
+
+    pub(crate) fn campaigns(&self) -> CampaignsClient<Channel> {
+        CampaignsClient::new(self.channel.clone()).max_decoding_message_size(usize::MAX)
     }
 
     pub(crate) fn shell(&self) -> ShellClient<Channel> {

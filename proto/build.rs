@@ -8,6 +8,7 @@ use std::{env, fs};
 const FILES: &[&str] = &[
     "access",
     "audit",
+    "automation",
     "console",
     "context",
     "events",

@@ -1,6 +1,7 @@
 //! The commands, one module each. Every `run` returns the exit code.
 
 pub(crate) mod admin;
+pub(crate) mod automation;
 mod completions;
 pub(crate) mod fleet;
 mod help;
@@ -130,6 +131,10 @@ commands! {
         Usage(admin::usage::Args),
     }
     "Commands for automation" {
+        #[command(subcommand)]
+        Trigger(automation::trigger::Command),
+        #[command(subcommand)]
+        Campaign(automation::campaign::Command),
         #[command(subcommand)]
         Schedule(jobs::schedule::Command),
         Events(fleet::events::Args),

@@ -7,7 +7,7 @@ use crate::views::follow::{self, Reconnect};
 use anyhow::Result;
 use muster_common::Error;
 use muster_common::base::wire::{self};
-use muster_common::job::publish::{Publication, PublicationState, PublishMode};
+use muster_common::job::publish::{Publication, PublicationState, PublishMode, PullState};
 use muster_common::job::{EXIT_MUSTER_FAILED, Job};
 
 pub(crate) fn mode(text: &str) -> Result<PublishMode, Error> {
@@ -60,7 +60,11 @@ pub(crate) fn lines(job: &Job) -> Vec<(&'static str, String)> {
     let mut lines = match publication.state {
         PublicationState::Pending => vec![("publishing", "under way".to_owned())],
         PublicationState::Published if publication.url.is_some() => {
-            vec![("pull request", place(publication))]
+            let end = publication.pull_request.filter(|state| *state != PullState::Open);
+            vec![(
+                "pull request",
+                place(publication) + &end.map(|state| format!(" ({state})")).unwrap_or_default(),
+            )]
         }
         PublicationState::Published => vec![("pushed", place(publication))],
         PublicationState::Skipped => vec![("not published", why)],
@@ -84,6 +88,7 @@ pub(crate) fn lines(job: &Job) -> Vec<(&'static str, String)> {
                 .collect()
         }
     };
+    lines.extend(publication.notes.iter().map(|note| ("note", note.clone())));
     if !publication.changed_tests.is_empty() {
         lines.push(("changed tests", publication.changed_tests.join(", ")));
     }

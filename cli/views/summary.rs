@@ -87,6 +87,8 @@ mod tests {
         let job = Job {
             messages: Vec::new(),
             brief: None,
+            cause: None,
+            repository_name: None,
             artifacts: Vec::new(),
             branch_of: id.clone(),
             id,

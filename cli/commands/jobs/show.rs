@@ -76,6 +76,12 @@ impl Args {
             ),
             ("tokens", summary::tokens_in_and_out(&job)),
             ("cost", summary::cost(&job)),
+            ("repository", job.repository_name.clone()),
+            (
+                "issue",
+                spec.issue.as_ref().map(|issue| issue.url.clone().unwrap_or(format!("#{}", issue.number))),
+            ),
+            ("cause", job.cause.as_ref().map(ToString::to_string)),
             ("submitter", Some(job.submitter.to_string())),
             ("retry of", job.retry_of.as_ref().map(ToString::to_string)),
             (

@@ -1,6 +1,7 @@
 //! Commands that set up repositories and forges.
 
 pub(crate) mod forge;
+mod github_app;
 pub(crate) mod init;
 pub(crate) mod repo;
 
@@ -24,7 +25,11 @@ fn kind_by_name(url: &str) -> Option<ForgeKind> {
 /// Has the hub check the token with its forge, and store it.
 async fn add_forge(client: &Client, url: String, kind: String, typed_token: &str) -> Result<Forge> {
     let token = grant::clean_value("TOKEN", typed_token)?;
-    let added = client.publishing().add_forge(AddForgeRequest { url, kind, token }).await?.into_inner();
+    send_forge(client, AddForgeRequest { url, kind, token, ..Default::default() }).await
+}
+
+async fn send_forge(client: &Client, request: AddForgeRequest) -> Result<Forge> {
+    let added = client.publishing().add_forge(request).await?.into_inner();
     added.warnings.iter().for_each(|warning| output::say(&format!("warning: {warning}")));
     Ok(wire::required(added.forge, "forge")?)
 }

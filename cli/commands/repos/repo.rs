@@ -70,6 +70,12 @@ pub(crate) struct Set {
     /// Take that back
     #[arg(long, conflicts_with = "allow_build")]
     no_allow_build: bool,
+    /// Start a follow-up for a review, a failed check or a conflict on any of its jobs' pull requests
+    #[arg(long)]
+    follow_up: bool,
+    /// Do so only for the jobs of triggers and campaigns
+    #[arg(long, conflicts_with = "follow_up")]
+    no_follow_up: bool,
     /// Who may run jobs on it and read its objects. You stay on the list
     #[arg(long, value_name = "PERSON")]
     user: Vec<Name>,
@@ -119,6 +125,7 @@ fn defaults(repository: &Repository) -> impl Iterator<Item = (&'static str, Stri
     .map(|(name, list)| (name, output::list_or(list, "")))
     .chain(values.into_iter().filter_map(|(name, value)| Some((name, value.clone()?))))
     .chain(repository.allow_build.then(|| ("builds", "allowed".to_owned())))
+    .chain(repository.follow_up.then(|| ("follow-ups", "on".to_owned())))
 }
 
 fn row(repository: &Repository) -> Vec<String> {
@@ -211,6 +218,7 @@ impl Set {
         let request = SetRepositoryRequest {
             id: String::new(),
             allow_build: (self.allow_build || self.no_allow_build).then_some(self.allow_build),
+            follow_up: (self.follow_up || self.no_follow_up).then_some(self.follow_up),
             upstream: or_unset(List::Upstream, upstream)?,
             fork: or_unset(List::Fork, self.fork.clone())?,
             base: or_unset(List::Base, self.base.clone().map(String::from))?,

@@ -61,8 +61,19 @@ impl From<&str> for Wording {
 
 /// The flag that sets a key. A flag that is given once for each item of a list is in the singular.
 pub fn flag(key: &str) -> String {
-    let singular =
-        ["artifacts", "caches", "checks", "hosts", "labels", "secrets", "tools", "users"].contains(&key);
+    let singular = [
+        "artifacts",
+        "caches",
+        "checks",
+        "hosts",
+        "labels",
+        "pr_labels",
+        "pr_reviewers",
+        "secrets",
+        "tools",
+        "users",
+    ]
+    .contains(&key);
     format!("--{}", if singular { &key[..key.len() - 1] } else { key }.replace('_', "-"))
 }
 

@@ -15,7 +15,14 @@ crate::string_enum! {
 
 crate::string_enum! {
     /// The way by which a call came.
-    pub enum Via { Grpc, Api, Console, Schedule }
+    pub enum Via {
+        Grpc,
+        Api,
+        Console,
+        Schedule,
+        /// A trigger, a campaign, or a follow-up on a pull request.
+        Automation,
+    }
 }
 
 impl Outcome {

@@ -3,6 +3,7 @@
 pub mod artifact;
 pub mod brief;
 pub mod cache;
+pub mod cause;
 pub mod checkpoint;
 pub mod companion;
 pub mod grant;
@@ -87,6 +88,11 @@ pub struct Job {
     pub messages: Vec<message::Message>,
     #[serde(default)]
     pub brief: Option<String>,
+    /// `None` if a person submitted it.
+    #[serde(default)]
+    pub cause: Option<cause::Cause>,
+    #[serde(default)]
+    pub repository_name: Option<String>,
     /// Of the latest attempt.
     pub progress: Progress,
     /// These two are of all attempts.
@@ -103,6 +109,11 @@ pub struct Job {
 impl Job {
     pub fn is_publishing(&self) -> bool {
         self.publication.as_ref().is_some_and(|publication| publication.state.is_under_way())
+    }
+
+    pub fn awaits_approval(&self) -> bool {
+        let state = self.publication.as_ref().map(|publication| publication.state);
+        state == Some(publish::PublicationState::AwaitingApproval)
     }
 
     pub fn branch(&self) -> String {
@@ -285,6 +296,8 @@ impl From<Job> for proto::Job {
             artifacts: job.artifacts.into_iter().map(Into::into).collect(),
             publication: job.publication.map(Into::into),
             messages: job.messages.into_iter().map(Into::into).collect(),
+            cause: job.cause.map(Into::into),
+            repository_name: job.repository_name,
             brief: job.brief,
         }
     }
@@ -309,6 +322,8 @@ impl TryFrom<proto::Job> for Job {
             artifacts: job.artifacts.into_iter().filter_map(|artifact| artifact.try_into().ok()).collect(),
             publication: job.publication.map(Publication::try_from).transpose()?,
             messages: wire::convert_all(job.messages)?,
+            cause: job.cause.and_then(|cause| cause.try_into().ok()),
+            repository_name: job.repository_name,
             brief: job.brief,
             state: wire::word(&job.state, "job state")?,
             reason: job.reason,

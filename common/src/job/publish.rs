@@ -1,8 +1,8 @@
 //! Getting a result to a forge: what is asked for, and how far it has come.
 
-use crate::Error;
 use crate::base::ids::{BranchName, CommitId, Name};
 use crate::base::wire::{self};
+use crate::{Error, require};
 use jiff::Timestamp;
 use muster_proto::v1 as proto;
 use serde::{Deserialize, Serialize};
@@ -22,6 +22,49 @@ pub struct Publish {
     pub base: Option<BranchName>,
     /// Whether the job may start from something that the target branch lacks, which is then published too.
     pub allow_unpushed: bool,
+    #[serde(default)]
+    pub pull_request: PullOptions,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PullOptions {
+    pub draft: bool,
+    pub reviewers: Vec<String>,
+    pub labels: Vec<String>,
+    pub auto_merge: bool,
+}
+
+crate::string_enum! {
+    pub enum PullState { Open, Merged, Closed }
+}
+
+impl Publish {
+    pub fn new(mode: PublishMode) -> Self {
+        Self { mode, base: None, allow_unpushed: false, pull_request: PullOptions::default() }
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        let PullOptions { draft, reviewers, labels, auto_merge } = &self.pull_request;
+        require!(
+            self.mode == PublishMode::Pr || self.pull_request == PullOptions::default(),
+            [draft, pr_reviewers, pr_labels, auto_merge, publish],
+            "{draft}, {pr_reviewers}, {pr_labels} and {auto_merge} are for a pull request; give {publish} pr"
+        );
+        require!(
+            !(*draft && *auto_merge),
+            [draft, auto_merge],
+            "no forge merges a draft; leave out {draft} or {auto_merge}"
+        );
+        let fits = |names: &[String]| {
+            names.len() <= 20
+                && names.iter().all(|name| name.len() <= 255 && !name.contains(char::is_control))
+        };
+        require!(
+            fits(reviewers) && fits(labels),
+            "a pull request has at most 20 reviewers and 20 labels, each a short line"
+        );
+        Ok(())
+    }
 }
 
 /// What a follow-up takes up from the forge. It stays on the branch of the job that it follows.
@@ -29,7 +72,7 @@ pub struct Publish {
 pub struct Revision {
     /// What the hub merges into the earlier result before the job starts, in order.
     pub merges: Vec<Merge>,
-    /// Digests of the comments in the prompt that nobody can mark as resolved.
+    /// Digests of the feedback in the prompt.
     pub comments: Vec<String>,
 }
 
@@ -90,6 +133,12 @@ pub struct Publication {
     pub commit_count: usize,
     #[serde(default)]
     pub on_forge: Vec<CommitId>,
+    /// As the hub last saw it.
+    #[serde(default)]
+    pub pull_request: Option<PullState>,
+    /// What the forge would not do, such as add a label.
+    #[serde(default)]
+    pub notes: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -114,6 +163,8 @@ impl Publication {
             changed_tests: Vec::new(),
             retry_at: None,
             commits: Vec::new(),
+            pull_request: None,
+            notes: Vec::new(),
             commit_count: 0,
             on_forge: Vec::new(),
         }
@@ -121,15 +172,26 @@ impl Publication {
 }
 
 impl From<Publish> for proto::Publish {
-    fn from(Publish { mode, base, allow_unpushed }: Publish) -> Self {
-        Self { mode: mode.to_string(), base: base.map(String::from), allow_unpushed }
+    fn from(Publish { mode, base, allow_unpushed, pull_request }: Publish) -> Self {
+        let PullOptions { draft, reviewers, labels, auto_merge } = pull_request;
+        Self {
+            mode: mode.to_string(),
+            base: base.map(String::from),
+            allow_unpushed,
+            draft,
+            reviewers,
+            labels,
+            auto_merge,
+        }
     }
 }
 
 impl TryFrom<proto::Publish> for Publish {
     type Error = Error;
-    fn try_from(proto::Publish { mode, base, allow_unpushed }: proto::Publish) -> Result<Self, Error> {
+    fn try_from(publish: proto::Publish) -> Result<Self, Error> {
+        let proto::Publish { mode, base, allow_unpushed, draft, reviewers, labels, auto_merge } = publish;
         Ok(Self {
+            pull_request: PullOptions { draft, reviewers, labels, auto_merge },
             mode: wire::word(&mode, "way to publish")?,
             base: wire::parse_optional(base)?,
             allow_unpushed,
@@ -171,6 +233,8 @@ impl From<Publication> for proto::Publication {
             url: publication.url,
             changed_tests: publication.changed_tests,
             retry_at: publication.retry_at.map(Timestamp::as_millisecond),
+            pull_request: publication.pull_request.map(|state| state.to_string()),
+            notes: publication.notes,
             commits: publication.commits,
         }
     }
@@ -198,6 +262,8 @@ impl TryFrom<proto::Publication> for Publication {
             url: publication.url,
             changed_tests: publication.changed_tests,
             retry_at: publication.retry_at.map(wire::timestamp).transpose()?,
+            pull_request: publication.pull_request.and_then(|state| state.parse().ok()),
+            notes: publication.notes,
             commits: publication.commits,
             commit_count: 0,
             on_forge: Vec::new(),

@@ -8,6 +8,7 @@ use crate::base::wire::{self};
 use crate::fleet::posture::Isolation;
 use crate::git::refs::SourceRefs;
 use crate::job::cache::{self, CachePath};
+use crate::job::cause::Issue;
 use crate::job::companion::{self, Companion};
 use crate::job::publish::{Publish, Revision};
 use crate::job::service::{self, Service};
@@ -61,6 +62,8 @@ pub struct JobSpec {
     pub continues: bool,
     /// An id that all variants of one task share.
     pub group: Option<Name>,
+    #[serde(default)]
+    pub group_size: Option<u32>,
     /// Whether the repository's `.muster.toml` is left unread.
     pub no_defaults: bool,
     /// How long a connection that no rule allows waits for an admin's answer.
@@ -81,6 +84,11 @@ pub struct JobSpec {
     /// How long an agent's question waits.
     #[serde(default)]
     pub answer_timeout_ms: Option<u64>,
+    #[serde(default)]
+    pub issue: Option<Issue>,
+    /// The job, or one that it follows, starts from this commit of somebody who cannot write to the repository.
+    #[serde(default)]
+    pub strangers_commit: Option<CommitId>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -152,9 +160,10 @@ impl Source {
 
 impl JobSpec {
     /// Of its protobuf encoding, which a new field does not change for the jobs that do not use it.
-    /// It leaves out the names of the source's commit, which a node may be too old to know of.
+    /// It leaves out what only the hub acts on, and the names of the source's commit: a node may be too old to know of them.
     pub fn sha256(&self) -> String {
-        let mut spec = self.clone();
+        let mut spec = Self { group_size: None, issue: None, strangers_commit: None, ..self.clone() };
+        spec.publish.iter_mut().for_each(|publish| publish.pull_request = Default::default());
         spec.source.iter_mut().for_each(|source| source.refs = SourceRefs::default());
         crate::base::keys::sha256_hex(&proto::JobSpec::from(spec).encode_to_vec())
     }
@@ -243,6 +252,7 @@ impl JobSpec {
         );
         self.steps.iter().try_for_each(Step::check)?;
         self.check_agent_options()?;
+        self.publish.iter().try_for_each(Publish::check)?;
         check_variables(&self.env)?;
         service::check_all(&self.services).map_err(|fault| fault.in_field("services"))?;
         require!(
@@ -454,6 +464,7 @@ impl From<JobSpec> for proto::JobSpec {
             after: spec.after.map(String::from),
             continues: spec.continues,
             group: spec.group.map(String::from),
+            group_size: spec.group_size,
             no_defaults: spec.no_defaults,
             hold_ms: spec.ask_timeout_ms,
             publish: spec.publish.map(Into::into),
@@ -463,6 +474,8 @@ impl From<JobSpec> for proto::JobSpec {
             tools: spec.tools,
             attachments: spec.attachments.into_iter().map(Into::into).collect(),
             answer_timeout_ms: spec.answer_timeout_ms,
+            issue: spec.issue.map(Into::into),
+            strangers_commit: spec.strangers_commit.map(String::from),
         }
     }
 }
@@ -500,6 +513,7 @@ impl TryFrom<proto::JobSpec> for JobSpec {
             after: wire::parse_optional(spec.after)?,
             continues: spec.continues,
             group: wire::parse_optional(spec.group)?,
+            group_size: spec.group_size,
             no_defaults: spec.no_defaults,
             ask_timeout_ms: spec.hold_ms,
             publish: spec.publish.map(Publish::try_from).transpose()?,
@@ -509,6 +523,8 @@ impl TryFrom<proto::JobSpec> for JobSpec {
             tools: spec.tools.iter().map(|text| tools::tool(text)).collect::<Result<_, _>>()?,
             attachments: spec.attachments.into_iter().map(Into::into).collect(),
             answer_timeout_ms: spec.answer_timeout_ms,
+            issue: spec.issue.map(Into::into),
+            strangers_commit: wire::parse_optional(spec.strangers_commit)?,
         };
         spec.check()?;
         Ok(spec)

@@ -75,8 +75,10 @@ json_struct! {
 json_struct! {
     Repository(repository: &proto::Repository) {
         id: String,
+        name: String,
         origin: String,
         added: bool,
+        follow_up: bool,
         allow_build: bool,
         users: Vec<String>,
         allow: Vec<String>,

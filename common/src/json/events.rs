@@ -1,4 +1,4 @@
-//! Events about jobs, nodes and containers: their topics, their JSON, and how to tell of one in a line.
+//! Events: their topics, their JSON, and how to tell of one in a line.
 
 use super::{Container, json_struct};
 use crate::base::ids::JobId;
@@ -28,7 +28,18 @@ crate::string_enum! {
         #[serde(rename = "containers.status")]
         #[strum(serialize = "containers.status")]
         Containers,
-#[serde(rename = "jobs.removed")] #[strum(serialize = "jobs.removed")] RemovedJobs,
+        #[serde(rename = "jobs.removed")]
+        #[strum(serialize = "jobs.removed")]
+        RemovedJobs,
+        #[serde(rename = "pull_requests.status")]
+        #[strum(serialize = "pull_requests.status")]
+        PullRequests,
+        #[serde(rename = "triggers.status")]
+        #[strum(serialize = "triggers.status")]
+        Triggers,
+        #[serde(rename = "campaigns.status")]
+        #[strum(serialize = "campaigns.status")]
+        Campaigns,
     }
 }
 
@@ -51,6 +62,9 @@ impl Topic {
             Status::Job(_) => Self::Jobs,
             Status::JobRemoved(_) => Self::RemovedJobs,
             Status::Node(_) => Self::Nodes,
+            Status::PullRequest(_) => Self::PullRequests,
+            Status::Trigger(_) => Self::Triggers,
+            Status::Campaign(_) => Self::Campaigns,
             Status::Container(_) => Self::Containers,
         }
     }
@@ -65,6 +79,8 @@ impl Topic {
             Self::Nodes => crate::fleet::node::NodeState::VARIANTS,
             Self::Containers => ContainerState::VARIANTS,
             Self::RemovedJobs => &[REMOVED],
+            Self::PullRequests => crate::job::publish::PullState::VARIANTS,
+            Self::Triggers | Self::Campaigns => super::AutomationState::VARIANTS,
         }
     }
 }
@@ -92,6 +108,8 @@ pub fn state(status: &Status) -> &str {
         Status::Job(job) => &job.state,
         Status::JobRemoved(_) => REMOVED,
         Status::Node(node) => &node.state,
+        Status::PullRequest(pull) => &pull.state,
+        Status::Trigger(automation) | Status::Campaign(automation) => &automation.state,
         Status::Container(container) => &container.state,
     }
 }
@@ -119,6 +137,14 @@ pub fn sentence(status: &Status) -> String {
         }
         Status::JobRemoved(job) => format!("job {} of {} was removed", job.id, job.submitter),
         Status::Node(node) => format!("node {} is {}{}", node.name, node.state, after(": ", &node.reason)),
+        Status::PullRequest(pull) => {
+            format!("the pull request {} of job {} is {}", pull.url, pull.job, pull.state)
+        }
+        Status::Trigger(proto::AutomationStatus { name, state, reason, owner, .. })
+        | Status::Campaign(proto::AutomationStatus { name, state, reason, owner, .. }) => {
+            let kind = if matches!(status, Status::Trigger(_)) { "trigger" } else { "campaign" };
+            format!("{kind} {name} of {owner} is {state}{}", after(": ", reason))
+        }
         Status::Container(ContainerStatus { name, state, job, node, person, .. }) => {
             let whose = [after(" of job ", job), after(" of ", person), after(" on ", node)].concat();
             format!("container {name}{whose} is {state}")
@@ -136,6 +162,8 @@ json_struct! {
             Status::Node(node) => EventData::Node(NodeEvent::of(node)),
             Status::Container(container) => EventData::Container(Container::of(container)),
             Status::JobRemoved(job) => EventData::JobRemoved(JobRemoved::of(job)),
+            Status::PullRequest(pull) => EventData::PullRequest(PullRequestEvent::of(pull)),
+            Status::Trigger(one) | Status::Campaign(one) => EventData::Automation(AutomationEvent::of(one)),
         }),
     }
 }
@@ -147,6 +175,30 @@ pub enum EventData {
     Job(JobEvent),
     Node(NodeEvent),
     Container(Container),
+    PullRequest(PullRequestEvent),
+    Automation(AutomationEvent),
+}
+
+json_struct! {
+    #[schemars(rename = "PullRequestStatus")]
+    PullRequestEvent(pull: &proto::PullRequestStatus) {
+        job: String,
+        url: String,
+        #[schemars(with = "crate::job::publish::PullState")]
+        state: String,
+    }
+}
+
+json_struct! {
+    #[schemars(rename = "AutomationStatus")]
+    AutomationEvent(automation: &proto::AutomationStatus) {
+        name: String,
+        #[schemars(with = "super::AutomationState")]
+        state: String,
+        reason: Option<String>,
+        owner: String,
+        repository: Option<String>,
+    }
 }
 
 json_struct! {

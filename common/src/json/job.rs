@@ -31,6 +31,10 @@ json_struct! {
         node: Option<String> = text(&job.node),
         posture: Option<Posture>,
         repository: Option<String> = job.spec.source.as_ref().map(|source| source.repository.to_string()),
+        repository_name: Option<String>,
+        /// Null if a person submitted it.
+        cause: Option<Cause> = job.cause.as_ref().map(Cause::of),
+        issue: Option<Issue> = job.spec.issue.as_ref().map(Issue::of),
         base_commit: Option<String> = text(&job.base()),
         result_commit: Option<String> = text(&job.work.commit),
         branch: Option<String> = job.spec.source.as_ref().map(|_| job.branch()),
@@ -227,6 +231,25 @@ json_struct! {
         changed_tests: Vec<String>,
         retry_at: Option<Timestamp> = publication.retry_at.map(to_the_millisecond),
         commits: Vec<String>,
+        pull_request: Option<publish::PullState>,
+        notes: Vec<String>,
+    }
+}
+
+json_struct! {
+    Cause(cause: &job::cause::Cause) {
+        kind: job::cause::CauseKind,
+        name: Option<String> = text(&cause.name),
+        by: Option<String>,
+        url: Option<String>,
+    }
+}
+
+json_struct! {
+    Issue(issue: &job::cause::Issue) {
+        number: u64,
+        url: Option<String>,
+        title: Option<String>,
     }
 }
 

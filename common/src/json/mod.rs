@@ -2,6 +2,7 @@
 //! made from these types.
 
 mod admin;
+mod automation;
 pub mod events;
 mod fleet;
 mod job;
@@ -9,6 +10,7 @@ mod log;
 mod usage;
 
 pub use admin::*;
+pub use automation::*;
 pub use fleet::*;
 pub use job::*;
 pub use log::{LogEntries, LogEntry};

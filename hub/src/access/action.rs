@@ -66,6 +66,18 @@ actions! {
     AddSchedule: "schedule.add", Submitter, Owner;
     RemoveSchedule: "schedule.remove", Submitter, Owner;
 
+    /// A trigger or a campaign.
+    ReadAutomation: "automation.read", Viewer, Readers;
+    AddTrigger: "trigger.add", Submitter, Owner;
+    PauseTrigger: "trigger.pause", Submitter, Owner;
+    ResumeTrigger: "trigger.resume", Submitter, Owner;
+    RemoveTrigger: "trigger.remove", Submitter, Owner;
+    StartCampaign: "campaign.start", Submitter, Owner;
+    PauseCampaign: "campaign.pause", Submitter, Owner;
+    ResumeCampaign: "campaign.resume", Submitter, Owner;
+    CancelCampaign: "campaign.cancel", Submitter, Owner;
+    RemoveCampaign: "campaign.remove", Submitter, Owner;
+
     ReadRepository: "repository.read", Viewer, Team;
     UseRepository: "repository.use", Submitter, Team;
     FetchRepository: "repository.fetch", Submitter, Team;

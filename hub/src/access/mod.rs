@@ -32,6 +32,8 @@ pub(crate) enum Resource<'a> {
     Hub,
     Job(&'a JobId, Ownership),
     Schedule(&'a Name, Ownership),
+    /// A trigger or a campaign.
+    Automation(&'a Name, Ownership),
     Repository {
         id: &'a RepositoryId,
         users: &'a [Name],
@@ -72,6 +74,9 @@ pub(crate) fn authorize<'a>(
         }
         Resource::Schedule(name, ownership) => {
             require_circle(actor, action, &ownership, name.as_str(), || no_such_schedule(name.as_str()))
+        }
+        Resource::Automation(name, ownership) => {
+            require_circle(actor, action, &ownership, name.as_str(), || no_such_automation(name.as_str()))
         }
         Resource::Repository { id, users, .. } if !users.contains(name) => {
             Err(no_such_repository(actor, id.as_str()))
@@ -152,6 +157,11 @@ pub(crate) fn no_such_job(prefix: &str) -> Error {
 
 pub(crate) fn no_such_schedule(name: &str) -> Error {
     Error::not_found(format!("no schedule is named {name}")).hint("`muster schedule list` shows them")
+}
+
+pub(crate) fn no_such_automation(name: &str) -> Error {
+    Error::not_found(format!("no trigger or campaign is named {name}"))
+        .hint("`muster trigger list` and `muster campaign list` show them")
 }
 
 pub(crate) fn no_such_repository(actor: &Principal, id: &str) -> Error {

@@ -100,12 +100,12 @@ pub(crate) struct People {
     db: Db,
     key_holders: Arc<super::key_holders::KeyHolders>,
     revocations: tokio::sync::watch::Sender<()>,
-    on_revocation: fn(&Name) -> Statement,
+    on_revocation: fn(&Name) -> Vec<Statement>,
 }
 
 impl People {
     /// `on_revocation` gives what a higher layer writes in the commit that revokes a person.
-    pub(crate) fn new(db: Db, on_revocation: fn(&Name) -> Statement) -> Self {
+    pub(crate) fn new(db: Db, on_revocation: fn(&Name) -> Vec<Statement>) -> Self {
         Self { db, key_holders: Arc::default(), revocations: Default::default(), on_revocation }
     }
 
@@ -237,9 +237,9 @@ impl People {
             forget_keys("person", name),
             tokens,
             super::api_token_rows::forget_api_tokens(name),
-            (self.on_revocation)(name),
             sql("DELETE FROM repository_users WHERE person = $1").text(name),
         ];
+        statements.extend((self.on_revocation)(name));
         statements.extend(super::secret_rows::take_off_secrets(&self.db, name).await?);
         self.change_rights(Some(name), statements).await
     }

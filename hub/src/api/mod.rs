@@ -9,7 +9,7 @@ use crate::access::authority::Authority;
 use crate::access::policy::Policy;
 use crate::access::secrets::Secrets;
 use crate::access::{Access, Actor};
-use crate::automation::{Schedules, Webhooks};
+use crate::automation::{Automations, Schedules, Webhooks};
 use crate::jobs::{Jobs, Retention, Submitter};
 use crate::nodes::{Events, Membership, NodeLinks, Nodes, Shells};
 use crate::publishing::Publisher;
@@ -28,6 +28,7 @@ pub(crate) struct Hub {
     pub access: Arc<Access>,
     pub addresses: Arc<HubAddresses>,
     pub authority: Arc<Authority>,
+    pub automations: Arc<Automations>,
     pub console: http::Site,
     pub events: Arc<Events>,
     pub folder: std::path::PathBuf,

@@ -8,7 +8,7 @@ use crate::access::policy::Policy;
 use crate::access::secrets::Secrets;
 use crate::api::Hub;
 use crate::api::http::Site;
-use crate::automation::{Schedules, Webhooks, schedules, webhooks};
+use crate::automation::{self, Automations, Schedules, Webhooks, pull_requests, runs, schedules, webhooks};
 use crate::background::Background;
 use crate::fleet::{Dispatcher, JobStore, SaveHook};
 use crate::jobs::{AgentContext, Jobs, LateMessages, Logs, Messages, Retention, Submitter};
@@ -47,9 +47,9 @@ pub(crate) struct Wired {
     pub background: Background,
 }
 
-/// Revoking a person stops their schedules, in the same commit.
+/// Revoking a person stops their schedules, triggers and campaigns, in the same commit.
 pub(crate) fn people(db: &Db) -> People {
-    People::new(db.clone(), schedules::stop_all_of)
+    People::new(db.clone(), automation::stop_all_of)
 }
 
 #[rustfmt::skip]
@@ -76,38 +76,31 @@ pub(crate) async fn wire(parts: Parts) -> anyhow::Result<Wired> {
     let fleet = Dispatcher::start(store.clone(), blobs.clone(), settings.clone()).await?;
 
     let publisher = Arc::new(Publisher::new(
-        db.clone(), store.clone(), people.clone(), repositories.clone(), settings.clone(), fleet.watchers.clone(),
-        publication_written,
+        storage.clone(), store.clone(), people.clone(), repositories.clone(), settings.clone(), fleet.watchers.clone(),
+        publication_written, console.url.clone(),
     ));
 
     let requests = Arc::new(Requests::default());
     let logs = Arc::new(Logs::new(db.clone(), blobs.clone(), fleet.watchers.clone()));
     let artifacts = crate::jobs::Artifacts { store: store.clone(), blobs: storage.blobs.clone(), freed: storage.freed.clone() };
-let jobs = Arc::new(Jobs::new(
+    let jobs = Arc::new(Jobs::new(
         store.clone(), fleet.clone(), logs.clone(), policy.clone(), repositories.clone(), settings.clone(),
     ));
     let retention = Arc::new(Retention::new(
         storage.clone(), store.clone(), fleet.clone(), logs.clone(), repositories.clone(), requests.sweeps.clone(),
-        settings.clone(), schedules::schedule_on,
+        settings.clone(), automation::check_unused,
     ));
     let context = Arc::new(AgentContext { storage: storage.clone(), policy: policy.clone(), repositories: repositories.clone() });
-        let submitter = Arc::new(Submitter::new(
+    let submitter = Arc::new(Submitter::new(
         store.clone(), fleet.clone(), policy.clone(), secrets.clone(), repositories.clone(), publisher.clone(),
-        retention.clone(),
-            context.clone(), settings.clone(),
+        retention.clone(), context.clone(), settings.clone(),
     ));
-
     let messages = Arc::new(Messages {
-            db: db.clone(),
-            store: store.clone(),
-            fleet: fleet.clone(),
-            access: access.clone(),
-            people: people.clone(),
-            policy: policy.clone(),
-            submitter: submitter.clone(),
-            retention: retention.clone(),
-        });
-        let events = Arc::new(Events::new(db.clone(), event_log.clone(), store.clone()));
+        db: db.clone(), store: store.clone(), fleet: fleet.clone(), access: access.clone(), people: people.clone(),
+        policy: policy.clone(), submitter: submitter.clone(), retention: retention.clone(),
+    });
+
+    let events = Arc::new(Events::new(db.clone(), event_log.clone(), store.clone()));
     let shells = Shells::new(store.clone(), fleet.clone(), requests.clone());
     let membership = Arc::new(Membership::new(
         access.clone(), people.clone(), authority.clone(), fleet.clone(), addresses.clone(),
@@ -121,6 +114,12 @@ let jobs = Arc::new(Jobs::new(
         authority.clone(), addresses.clone(), requests, settings.clone(),
     ));
 
+    let automations = Arc::new(Automations {
+        db: db.clone(), events: event_log.clone(), access: access.clone(), people: people.clone(), secrets: secrets.clone(),
+        repositories: repositories.clone(), store: store.clone(), fleet: fleet.clone(), publisher: publisher.clone(),
+        submitter: submitter.clone(), messages: messages.clone(), settings: settings.clone(), changed: Default::default(),
+        starting: Default::default(),
+    });
     let webhooks = Arc::new(Webhooks::new(db.clone(), event_log, forges.clone(), master_key));
     let schedules = Arc::new(Schedules::new(
         db.clone(), access.clone(), people, secrets.clone(), repositories.clone(), store, fleet.clone(), submitter.clone(),
@@ -130,8 +129,8 @@ let jobs = Arc::new(Jobs::new(
     }
 
     let hub = Arc::new(Hub {
-        access, addresses, artifacts, authority, console, events, folder, forges, jobs, links, membership, messages, context, nodes, policy, publisher,
-        repositories, retention, schedules, secrets, settings, shells, submitter, webhooks,
+        access, addresses, artifacts, authority, automations, console, context, events, folder, forges, jobs, links, membership,
+        messages, nodes, policy, publisher, repositories, retention, schedules, secrets, settings, shells, submitter, webhooks,
     });
     Ok(Wired { background: start_background(&hub, storage), hub, fleet })
 }
@@ -157,6 +156,8 @@ fn start_background(hub: &Arc<Hub>, Storage { db, events, .. }: Storage) -> Back
     background.start("publishing", publishing::Queue::new(hub.publisher.clone()));
     background.start("following up late messages", LateMessages(hub.messages.clone()));
     background.start("running schedules", schedules::Runner::new(hub.schedules.clone()));
+    background.start("running triggers and campaigns", runs::Runner::new(hub.automations.clone()));
+    background.start("watching pull requests", pull_requests::Watcher::new(hub.automations.clone()));
     background.start("sending to webhooks", webhooks::Senders::new(hub.webhooks.clone()));
     hub.retention.keep_sweeping(&mut background);
     background.start("merging packs", crate::repos::Compactor(hub.repositories.clone()));

@@ -41,6 +41,8 @@ pub(crate) struct Submission {
     pub default_limits: DefaultLimits,
     pub request_id: Option<String>,
     pub brief: Option<String>,
+    pub cause: Option<muster_common::job::cause::Cause>,
+    pub repository_name: Option<String>,
 }
 
 impl Fleet {
@@ -89,8 +91,12 @@ impl Fleet {
             default_limits,
             request_id,
             brief,
+            cause,
+            repository_name,
         } = submission;
         let job = Job {
+            cause,
+            repository_name,
             messages: Vec::new(),
             brief,
             branch_of,

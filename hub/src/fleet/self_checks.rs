@@ -24,6 +24,8 @@ impl Fleet {
         let confined = attested.posture.is_confined();
         let submission = Submission {
             brief: None,
+            cause: None,
+            repository_name: None,
             branch_of: id.clone(),
             id: id.clone(),
             submitter: Name::from_hint(&format!("node.{name}")),

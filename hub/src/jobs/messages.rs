@@ -32,7 +32,16 @@ pub(crate) struct Messages {
     pub retention: Arc<Retention>,
 }
 
+fn digest_of(caller: &Actor, request_key: &str) -> Option<String> {
+    Some(sha256_hex(format!("{} {request_key}", caller.name).as_bytes()))
+}
+
 impl Messages {
+    pub(crate) fn has_had(job: &Job, caller: &Actor, request_key: &str) -> bool {
+        let digest = digest_of(caller, request_key);
+        job.messages.iter().any(|message| message.request_sha256 == digest)
+    }
+
     pub(crate) async fn say(&self, caller: &Actor, request: SayRequest) -> Result<SayResponse> {
         let target = self.store.audit_target(caller, &request.id).await;
         caller.audited(Action::SayToJob, target, Box::pin(self.add(caller, Action::SayToJob, request))).await
@@ -47,7 +56,7 @@ impl Messages {
 
     async fn add(&self, caller: &Actor, action: Action, request: SayRequest) -> Result<SayResponse> {
         let key = if request.request_key.is_empty() { ids::random_id() } else { request.request_key };
-        let request_sha256 = Some(sha256_hex(format!("{} {key}", caller.name).as_bytes()));
+        let request_sha256 = digest_of(caller, &key);
         let named = self.store.job_for(caller, action, &request.id).await?;
         message::check_text(&request.text).map_err(|fault| fault.in_field("text"))?;
         let (mut id, mut seen_question) = (named.job.id.clone(), None);
@@ -56,9 +65,17 @@ impl Messages {
             let said = |job: Job, is_follow_up| Ok(SayResponse { job: Some(job.into()), is_follow_up });
             if id == JobId::for_request(&caller.name, &key) {
                 return said(record.job, true);
-            } else if record.job.messages.iter().any(|message| message.request_sha256 == request_sha256) {
+            } else if Self::has_had(&record.job, caller, &key) {
                 return said(record.job, false);
             }
+            muster_common::refuse_unless!(
+                record.job.state.has_ended() || record.job.spec.tasks().next().is_some(),
+                "job {id} has no agent to read a message"
+            );
+            muster_common::refuse_unless!(
+                action != Action::AnswerJob || record.job.spec.tasks().next().is_some(),
+                "job {id} has no agent, so it asks nothing"
+            );
             // An answer must not pass on to a later question, which the person has not seen.
             let question = record.question_id();
             if action == Action::AnswerJob
@@ -83,10 +100,7 @@ impl Messages {
                 }
                 continue;
             }
-            muster_common::refuse_unless!(
-                record.job.spec.tasks().next().is_some(),
-                "job {id} has no agent to read a message"
-            );
+
             let (text, rules) = self.as_answer(caller, action, &record, &request.text).await?;
             let message = Message {
                 by: caller.name.clone(),

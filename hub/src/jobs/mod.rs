@@ -20,7 +20,7 @@ pub(crate) use logs::{AttemptLog, Logs};
 pub(crate) use messages::{LateMessages, Messages};
 pub(crate) use results::Extent;
 pub(crate) use retention::Retention;
-pub(crate) use submit::{Start, Submitter, Task};
+pub(crate) use submit::{Prepared, Start, Submitter, Task};
 
 use crate::access::policy::Policy;
 use crate::fleet::{Dispatcher, JobStore};

@@ -114,6 +114,18 @@ impl Events {
             _ if scope(reader) == Scope::All => return Ok(true),
             event::Status::Job(job) => &job.id,
             event::Status::JobRemoved(job) => &job.id,
+            event::Status::PullRequest(pull) => &pull.job,
+            event::Status::Trigger(one) | event::Status::Campaign(one) => {
+                let repository = wire::parse_optional(one.repository.clone())?;
+                let whose = crate::access::ownership::Ownership {
+                    owner: one.owner.parse()?,
+                    repository,
+                    since: one.created_at,
+                };
+                return Ok(
+                    reader.may(Action::ReadAutomation, Resource::Automation(&one.name.parse()?, whose))
+                );
+            }
             event::Status::Container(ContainerStatus { job: Some(job), .. }) => job,
             // A container whose job is not known yet may already show the job's image.
             event::Status::Container(container) => {

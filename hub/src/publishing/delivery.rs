@@ -11,7 +11,8 @@ use crate::repos::paths::Paths;
 use crate::repos::{Destination, JobObjects};
 use jiff::SignedDuration;
 use muster_common::base::ids::{BranchName, CommitId};
-use muster_common::base::{keys, wire};
+use muster_common::base::text::quoted;
+use muster_common::base::wire;
 use muster_common::config::job_file::DEFAULTS_FILE;
 use muster_common::job::JobState;
 use muster_common::job::publish::{Publication, PublicationState, PublishMode};
@@ -105,14 +106,16 @@ impl Delivery<'_> {
             self.publication.reason = Some(NO_CHANGE.to_owned());
             return Ok(PublicationState::Skipped);
         };
-        if !matches!(way, PushKind::There)
-            && let Some(why) = objects.unpushable(result, &on_forge).await?
-        {
-            return Err(Error::refused(format!(
-                "{why}, and the hub pushes neither submodule commits nor Git LFS objects; `muster pull {}` and push it yourself",
-                job.id
-            )));
-        }
+        let lfs_objects = match way {
+            PushKind::There => Vec::new(),
+            _ => objects.beside_commits(result, &on_forge).await?.map_err(|submodule| {
+                Error::refused(format!(
+                    "it moves the submodule {}, and the hub pushes no submodule commits; `muster pull {}` and push it yourself",
+                    quoted(&submodule.to_string_lossy()),
+                    job.id
+                ))
+            })?,
+        };
 
         let unpublished = objects.unpublished(result, &target_tip, published.as_ref()).await?;
         self.publication.changed_tests = holds::changed_tests(&unpublished);
@@ -155,12 +158,26 @@ impl Delivery<'_> {
             }
         }
 
+        if !lfs_objects.is_empty() {
+            let Destination { repository, connection, route, .. } = self.destination;
+            publisher
+                .repositories
+                .push_lfs_objects(repository, (connection, &route.source.path), &lfs_objects)
+                .await?;
+        }
         let is_on_top = self.push(&objects, way, published).await?;
-        match pull {
-            _ if self.publication.request.mode == PublishMode::Branch => {}
-            Some(pull) if is_on_top => self.describe(&pull).await?,
-            Some(_) => {}
-            None => self.open_pull(&target).await?,
+        let pull = match pull {
+            pull if self.publication.request.mode == PublishMode::Branch => pull,
+            Some(pull) if is_on_top => self.describe(&pull).await.map(|()| Some(pull))?,
+            Some(pull) => Some(pull),
+            None => Some(self.open_pull(&target).await?),
+        };
+        if is_on_top {
+            let pushed = (result, pull.as_ref().map(|pull| pull.number));
+            publisher.announce(self.destination, self.lineage, pushed, self.publication).await?;
+            if let Some(pull) = &pull {
+                publisher.note_published(&self.branch.of, &job.id, pull).await?;
+            }
         }
         Ok(PublicationState::Published)
     }
@@ -176,6 +193,7 @@ impl Delivery<'_> {
         }
         self.publication.branch = Some(self.branch.name());
         self.publication.url = pull.as_ref().map(|pull| pull.url.clone());
+        self.publication.pull_request = pull.as_ref().map(|pull| pull.state);
         Ok(pull)
     }
 
@@ -236,7 +254,7 @@ impl Delivery<'_> {
         Ok(true)
     }
 
-    async fn open_pull(&mut self, target: &BranchName) -> Result<(), Error> {
+    async fn open_pull(&mut self, target: &BranchName) -> Result<Pull, Error> {
         let now = crate::clock::now();
         // Not every forge refuses a second pull request while it is still making the first.
         if let Some(visible_at) =
@@ -250,7 +268,13 @@ impl Delivery<'_> {
         self.branch.opening_since = Some(now);
         self.save().await?;
         let Destination { connection, route, .. } = self.destination;
-        let new = NewPull { branch: &branch, target, title: &title, description: &description };
+        let new = NewPull {
+            branch: &branch,
+            target,
+            title: &title,
+            description: &description,
+            is_draft: self.publication.request.pull_request.draft,
+        };
         let opened = match connection.forge.open_pull(route, &new).await {
             Err(fault) if matches!(http_status(&fault), Some(409 | 422)) => {
                 match self.branch.find_pull(self.destination).await? {
@@ -262,12 +286,13 @@ impl Delivery<'_> {
         };
         if let Ok(pull) = &opened {
             (self.branch.pull, self.publication.url) = (Some(pull.number), Some(pull.url.clone()));
+            self.publication.pull_request = Some(pull.state);
         }
         let is_unanswered =
             opened.as_ref().is_err_and(|fault| fault.is_transient() && fault.cause::<RetryAt>().is_none());
         self.branch.opening_since = is_unanswered.then(crate::clock::now);
         self.save().await?;
-        opened.map(drop)
+        opened
     }
 
     async fn describe(&self, pull: &Pull) -> Result<(), Error> {
@@ -282,11 +307,11 @@ impl Delivery<'_> {
     }
 
     async fn section(&self) -> Result<String, Error> {
-        let receipt =
-            self.publisher.store.receipt(&self.lineage.newest.attempt()).await?.and_then(Result::ok);
-        let receipt = receipt.and_then(|json| muster_common::job::receipt::printed(&json).ok());
-        let digest = receipt.map(|printed| keys::sha256_hex(printed.as_bytes()));
-        Ok(description::section(self.lineage, self.publication, digest.as_deref()))
+        let (digest, link) = (
+            self.publisher.receipt_digest(self.lineage).await?,
+            self.publisher.link_to(&self.lineage.newest.job.id),
+        );
+        Ok(description::section(self.lineage, self.publication, digest.as_deref(), &link))
     }
 
     async fn save(&self) -> Result<(), Error> {

@@ -1,6 +1,8 @@
 //! A pull request's title and description. What an agent or a submitter wrote stays text in them.
 
+use super::holds::capped;
 use super::lineage::Lineage;
+use bytesize::ByteSize;
 use muster_common::base::text::{one_line, shorten};
 use muster_common::job::Job;
 use muster_common::job::publish::Publication;
@@ -12,7 +14,7 @@ const END: &str = "<!-- Muster's end mark -->";
 const JOINER: char = '\u{2060}';
 const WIDTH: usize = 100;
 /// With these, a description stays below the 65,536 characters that GitHub takes.
-const MAX_BLOCK: usize = 8000;
+const MAX_BLOCK: usize = 5500;
 const MAX_EARLIER_SUMMARY: usize = 2000;
 const MAX_EARLIER_JOBS: usize = 8;
 
@@ -55,16 +57,38 @@ fn block(text: &str, longest: usize) -> String {
     format!("```text\n{}\n```\n\n", shorten(&lines.join("\n"), longest))
 }
 
-/// The first line of the first job's prompt, or its command.
-pub(super) fn title(lineage: &Lineage) -> String {
-    let Job { id, spec, .. } = &lineage.oldest().job;
+/// For a comment.
+pub(crate) fn quotation(text: &str) -> String {
+    block(text, MAX_BLOCK)
+}
+
+/// The first job's prompt, or its command.
+fn task(lineage: &Lineage) -> String {
+    let spec = &lineage.oldest().job.spec;
     let prompt = spec.tasks().next().map(|(_, task)| task.prompt.clone());
     let command = || spec.steps.iter().find(|step| step.kind == StepKind::Command).map(|step| step.name());
-    let task = prompt.or_else(command).unwrap_or_default();
-    match task.lines().map(|line| line.trim_start_matches(['#', ' ']).trim()).find(|line| !line.is_empty()) {
-        Some(line) => shorten(&inert(line), 72),
-        None => format!("Work of job {id}"),
+    prompt.or_else(command).unwrap_or_default()
+}
+
+/// The first sentence, if the whole line is too long for a title.
+fn headline(line: &str) -> String {
+    let first =
+        line.split_once(". ").map(|(first, _)| first).filter(|first| line.len() > 72 && first.len() > 15);
+    shorten(&inert(first.unwrap_or(line)), 72)
+}
+
+/// That of the issue, or else the start of the task.
+pub(super) fn title(lineage: &Lineage) -> String {
+    let Job { id, spec, .. } = &lineage.oldest().job;
+    if let Some(title) =
+        spec.issue.as_ref().and_then(|issue| issue.title.as_ref()).filter(|title| !title.is_empty())
+    {
+        return shorten(&inert(title), 200);
     }
+    let task = task(lineage);
+    let line =
+        task.lines().map(|line| line.trim_start_matches(['#', ' ']).trim()).find(|line| !line.is_empty());
+    line.map_or_else(|| format!("Work of job {id}"), headline)
 }
 
 fn cost(job: &Job) -> String {
@@ -84,12 +108,21 @@ fn summary(job: &Job, longest: usize) -> String {
 }
 
 /// `receipt` is the SHA-256 of the newest job's.
-pub(super) fn section(lineage: &Lineage, publication: &Publication, receipt: Option<&str>) -> String {
+pub(super) fn section(
+    lineage: &Lineage,
+    publication: &Publication,
+    receipt: Option<&str>,
+    link: &str,
+) -> String {
     let job = &lineage.newest.job;
-    let mut text = summary(job, MAX_BLOCK);
+    let mut text =
+        String::from_iter(job.spec.issue.iter().map(|issue| format!("Closes #{}\n\n", issue.number)));
+    text += &summary(job, MAX_BLOCK);
+    text +=
+        &format!("<details><summary>Task</summary>\n\n{}</details>\n\n", block(&task(lineage), MAX_BLOCK));
     let receipt = receipt.map_or_else(|| "none".to_owned(), |digest| format!("`sha256:{digest}`"));
     text += &format!(
-        "| Job | Submitter | Commit | Cost |\n|---|---|---|---|\n| `{}` | `{}` | `{}` | {} |\n\nReceipt: {receipt}\n\n",
+        "| Job | Submitter | Commit | Cost |\n|---|---|---|---|\n| [`{}`]({link}) | `{}` | `{}` | {} |\n\nReceipt: {receipt}\n\n",
         job.id,
         job.submitter,
         job.tip().map_or("", |tip| tip.short()),
@@ -115,6 +148,10 @@ pub(super) fn section(lineage: &Lineage, publication: &Publication, receipt: Opt
         ("Checks", checks.collect()),
         ("Review", review.collect()),
         ("Changed tests", publication.changed_tests.clone()),
+        (
+            "Artifacts, on the job's page",
+            capped(job.files().map(|file| format!("{} ({})", file.path, ByteSize(file.size))).collect(), 30),
+        ),
         (&approved, approver.map(|_| publication.holds.clone()).unwrap_or_default()),
         ("Warnings", job.result_warnings()),
     ] {

@@ -63,6 +63,9 @@ pub(super) fn of_job(job: &Job, result: &CommitId) -> Vec<String> {
         .filter(|warning| warning.kind == muster_common::job::WarningKind::ConflictOpen);
     holds.extend(open.map(|warning| warning.message));
     holds.extend(job.open_review());
+    holds.extend(job.spec.strangers_commit.iter().map(|commit| {
+        format!("it builds on {}, from somebody who cannot write to the repository", commit.short())
+    }));
     if let Some(ending) = bad_ending(job) {
         holds.insert(0, format!("the job {ending}"));
     }

@@ -7,14 +7,14 @@ use muster_common::base::ids::JobId;
 use muster_common::job::Job;
 use muster_common::job::publish::Publish;
 
-pub(super) struct Lineage {
+pub(crate) struct Lineage {
     pub newest: JobRecord,
     /// Newest first.
     earlier: Vec<JobRecord>,
 }
 
 impl Lineage {
-    pub(super) async fn of(store: &JobStore, newest: JobRecord) -> StoreResult<Self> {
+    pub(crate) async fn of(store: &JobStore, newest: JobRecord) -> StoreResult<Self> {
         let mut lineage = Self { newest, earlier: Vec::new() };
         loop {
             let Job { retry_of, spec, .. } = &lineage.oldest().job;
@@ -30,7 +30,7 @@ impl Lineage {
     }
 
     /// Newest first.
-    pub(super) fn jobs(&self) -> impl DoubleEndedIterator<Item = &Job> {
+    pub(crate) fn jobs(&self) -> impl DoubleEndedIterator<Item = &Job> {
         [&self.newest].into_iter().chain(&self.earlier).map(|record| &record.job)
     }
 
@@ -46,7 +46,7 @@ impl Lineage {
     }
 
     /// How it was last asked to be published.
-    pub(super) fn last_request(&self) -> Option<&Publish> {
+    pub(crate) fn last_request(&self) -> Option<&Publish> {
         self.jobs().find_map(|job| {
             job.publication.as_ref().map(|asked| &asked.request).or(job.spec.publish.as_ref())
         })

@@ -121,8 +121,7 @@ mod tests {
 
     #[test]
     fn a_forge_that_stays_down_is_tried_for_about_a_day() {
-        let (person, request) =
-            (Name::from_hint("dev"), Publish { mode: PublishMode::Pr, base: None, allow_unpushed: false });
+        let (person, request) = (Name::from_hint("dev"), Publish::new(PublishMode::Pr));
         let job = JobId::for_request(&person, "key");
         let mut row = PublicationRow {
             job,

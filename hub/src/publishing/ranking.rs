@@ -8,6 +8,9 @@ use muster_common::base::ids::JobId;
 use muster_common::job::publish::PublicationState;
 use muster_common::job::{Job, JobState};
 
+/// Variants are submitted one by one. Whoever submits them may have gone for good after this long.
+const MAX_WAIT_FOR_THE_REST: jiff::SignedDuration = jiff::SignedDuration::from_mins(10);
+
 pub(super) enum Rank {
     /// Another variant has not ended.
     Open,
@@ -50,8 +53,14 @@ impl Publisher {
                 !publication.awaits_ranking && !has_failed && other.job.state == JobState::Succeeded
             })
         };
+        let lacks_some = variants.len() < job.spec.group_size.unwrap_or(0) as usize
+            && variants
+                .iter()
+                .any(|other| other.job.submitted_at > crate::clock::now() - MAX_WAIT_FOR_THE_REST);
         let best = match variants.iter().find(is_chosen) {
-            None if variants.iter().any(|other| !other.job.state.has_ended()) => return Ok(Rank::Open),
+            None if lacks_some || variants.iter().any(|other| !other.job.state.has_ended()) => {
+                return Ok(Rank::Open);
+            }
             chosen => chosen.or(variants.iter().max_by_key(|other| merit(other))),
         };
         // The others need not wait for their next look.

@@ -144,8 +144,14 @@ impl Publisher {
         check_has_no_secret(job)?;
         refuse_unless!(job.tip().is_some(), "{}", job.why_no_commit());
         let last = self.last_publish_request(record).await?;
+        let mode = options.mode.or(last.as_ref().map(|last| last.mode)).unwrap_or(PublishMode::Pr);
         let mut request = Publish {
-            mode: options.mode.or(last.as_ref().map(|last| last.mode)).unwrap_or(PublishMode::Pr),
+            mode,
+            pull_request: last
+                .as_ref()
+                .filter(|_| mode == PublishMode::Pr)
+                .map(|last| last.pull_request.clone())
+                .unwrap_or_default(),
             allow_unpushed: options.allow_unpushed || last.as_ref().is_some_and(|last| last.allow_unpushed),
             base: options.base.or(last.and_then(|last| last.base)),
         };
@@ -173,7 +179,7 @@ impl Publisher {
             }
             (publication.branch, publication.url, publication.changed_tests) =
                 (old.branch, old.url, old.changed_tests);
-            version = read;
+            (publication.pull_request, version) = (old.pull_request, read);
         }
         self.queue(PublicationRow { job: job.id.clone(), publication, failures: 0, version }).await
     }

@@ -8,7 +8,8 @@ use super::lineage::Lineage;
 use super::requests::check_has_no_secret;
 use crate::access::people::Principal;
 use crate::fleet::JobRecord;
-use crate::repos::forge::Route;
+use crate::repos::Destination;
+use crate::repos::forge::{Pull, Route};
 use crate::repos::rows::RepositoryRow;
 use muster_common::base::text::count;
 use muster_common::base::wire;
@@ -29,13 +30,47 @@ pub(crate) struct RevisionPlan {
     pub publish: Option<Publish>,
 }
 
+/// What a follow-up is to take up.
+pub(crate) struct Wanted {
+    pub from_pr: bool,
+    pub update: bool,
+    /// In place of all that is open.
+    pub feedback: Option<Feedback>,
+}
+
 impl Publisher {
+    /// Whether the target, as it is now, cannot be merged into the job's result.
+    pub(crate) async fn conflicts(
+        &self,
+        record: &JobRecord,
+        destination: &Destination,
+        pull: &Pull,
+    ) -> Result<bool, Error> {
+        let (source, tip) = (record.job.source()?, wire::required(record.job.tip(), "result")?);
+        let (branch, commit) = destination.fetch_target(&self.repositories, Some(&pull.target)).await?;
+        // People may have resolved it on the branch.
+        let head = self
+            .repositories
+            .fetch_branch(
+                &source.repository,
+                &destination.connection,
+                &destination.route.source.path,
+                &pull.branch.parse()?,
+            )
+            .await?;
+        let objects = self.repositories.job_objects(source, &record.packs()).await?;
+        Ok(!objects
+            .merge(head.as_ref().unwrap_or(tip), &[Merge { branch, commit }], &source.author)
+            .await?
+            .conflicts
+            .is_empty())
+    }
+
     pub(crate) async fn plan_revision(
         &self,
         repository: &RepositoryRow,
         earlier: JobRecord,
-        from_pr: bool,
-        update: bool,
+        Wanted { from_pr, update, feedback }: Wanted,
         caller: &Principal,
     ) -> Result<RevisionPlan, Error> {
         let lineage = Lineage::of(&self.store, earlier).await?;
@@ -101,11 +136,11 @@ impl Publisher {
         }
         match &pull {
             Some(pull) if from_pr => {
-                let done = lineage.contributors().filter(|record| record.job.state == JobState::Succeeded);
-                let revisions = done.filter_map(|record| record.job.spec.revision.as_ref());
-                let answered = revisions.flat_map(|revision| &revision.comments).collect();
-                let feedback = Feedback::read(&destination, pull, &answered).await?;
-                tasks.extend(feedback.prompt());
+                let feedback = match feedback {
+                    Some(given) => given,
+                    None => Feedback::all_open(&destination, pull, &lineage).await?,
+                };
+                tasks.extend(feedback.prompt(&destination).await?);
                 idle.push(format!("{} has no open comment, failed status or new commit", pull.url));
                 if feedback.strangers > 0 {
                     idle.push(format!(
@@ -113,7 +148,7 @@ impl Publisher {
                         count(feedback.strangers, "comment")
                     ));
                 }
-                revision.comments = feedback.digests;
+                revision.comments = feedback.points.into_iter().map(|point| point.digest).collect();
             }
             None if from_pr => idle.push(format!("{} has no pull request and no new commit", branch.name())),
             _ => {}

@@ -17,6 +17,9 @@ pub(crate) struct Rules {
     pub fork: Option<ProjectPath>,
     pub base: Option<BranchName>,
     pub protected: Vec<PathPattern>,
+    /// Whether feedback starts a follow-up even for a job that a person submitted.
+    #[serde(default)]
+    pub follow_up: bool,
 }
 
 pub(crate) struct Destination {
@@ -28,7 +31,7 @@ pub(crate) struct Destination {
 
 impl RepositoryRow {
     /// The hub's tokens are only for repositories that an admin has added.
-    fn rules(&self) -> Option<&Rules> {
+    pub(crate) fn rules(&self) -> Option<&Rules> {
         self.defaults.as_ref().map(|defaults| &defaults.publishing)
     }
 
@@ -39,10 +42,32 @@ impl RepositoryRow {
 
 impl Repositories {
     pub(crate) async fn destination(&self, repository: &RepositoryRow) -> Result<Destination, Error> {
-        let (Some(rules), Some((connection, path))) = (repository.rules(), self.forges.of(repository).await?)
+        self.connect(repository, false).await
+    }
+
+    /// For work that nobody waits for. Its calls give way to others as the forge's rate limit comes near.
+    pub(crate) async fn destination_to_poll(&self, repository: &RepositoryRow) -> Result<Destination, Error> {
+        self.connect(repository, true).await
+    }
+
+    /// Refuses, without a call to any forge, a repository that the hub cannot publish to.
+    pub(crate) async fn check_has_forge(&self, repository: &RepositoryRow) -> Result<(), Error> {
+        match self.forges.row_of(repository).await? {
+            Some(_) => Ok(()),
+            None => Err(no_forge(repository)),
+        }
+    }
+
+    async fn connect(&self, repository: &RepositoryRow, is_polling: bool) -> Result<Destination, Error> {
+        let (Some(rules), Some((connection, path))) =
+            (repository.rules(), self.forges.of(repository, is_polling).await?)
         else {
             return Err(no_forge(repository).in_field("publish"));
         };
+        refuse_unless!(
+            rules.fork.is_none() || !connection.is_app,
+            "an App's token opens one repository, so it cannot publish through a fork; `muster repo set --clear fork` unsets that"
+        );
         let target = project(&connection, &path).await?;
         let source = match &rules.fork {
             Some(fork) => project(&connection, fork).await?,

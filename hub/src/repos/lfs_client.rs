@@ -1,4 +1,4 @@
-//! Downloads Git LFS objects. git-lfs cannot be kept from the addresses that a server's answer names, so the hub
+//! Downloads and uploads Git LFS objects. git-lfs cannot be kept from the addresses that a server's answer names, so the hub
 //! speaks the batch API itself.
 
 use super::addresses::{self, NamedAddresses};
@@ -30,7 +30,7 @@ pub(super) struct Http<'a> {
     forges: &'a Forges,
     pub named: NamedAddresses,
     /// By origin, each held to the addresses that were checked for it.
-    clients: tokio::sync::Mutex<HashMap<String, Client>>,
+    clients: tokio::sync::Mutex<HashMap<(String, Duration), Client>>,
 }
 
 /// A URL, and the headers to send there.
@@ -49,7 +49,26 @@ struct Batch {
 #[derive(Deserialize)]
 struct Offer {
     oid: String,
-    actions: Option<HashMap<String, Link>>,
+    actions: Option<Links>,
+    error: Option<serde_json::Value>,
+}
+
+/// By what each is for: `download`, `upload` or `verify`.
+pub(super) type Links = HashMap<String, Link>;
+
+#[derive(Debug, thiserror::Error)]
+#[error("its server answered {0}")]
+struct Answered(StatusCode);
+
+/// Whether another try may go better.
+pub(super) fn is_passing(error: &anyhow::Error) -> bool {
+    let is_busy =
+        |Answered(status): &Answered| status.is_server_error() || *status == StatusCode::TOO_MANY_REQUESTS;
+    error.is::<reqwest::Error>() || error.downcast_ref().is_some_and(is_busy)
+}
+
+fn require_success(response: &Response) -> Result<(), Answered> {
+    if response.status().is_success() { Ok(()) } else { Err(Answered(response.status())) }
 }
 
 impl Link {
@@ -66,8 +85,9 @@ impl<'a> Http<'a> {
         Self { forges, named, clients: Default::default() }
     }
 
-    async fn client_for(&self, url: &Url) -> Result<Client> {
-        let (mut clients, origin) = (self.clients.lock().await, url.origin().ascii_serialization());
+    async fn client_with(&self, url: &Url, read_timeout: Duration) -> Result<Client> {
+        let (mut clients, origin) =
+            (self.clients.lock().await, (url.origin().ascii_serialization(), read_timeout));
         if let Some(client) = clients.get(&origin) {
             return Ok(client.clone());
         }
@@ -75,7 +95,7 @@ impl<'a> Http<'a> {
             .tls_backend_preconfigured(self.forges.git_tls()?)
             .redirect(reqwest::redirect::Policy::none())
             .connect_timeout(Duration::from_secs(20))
-            .read_timeout(Duration::from_secs(60))
+            .read_timeout(read_timeout)
             .user_agent(concat!("git-lfs (muster/", env!("CARGO_PKG_VERSION"), ")"));
         if let allowed @ [_, ..] = &self.named.resolve(url).await?[..] {
             builder = builder.resolve_to_addrs(url.host_str().unwrap_or_default(), allowed);
@@ -92,8 +112,11 @@ impl<'a> Http<'a> {
         body: String,
     ) -> Result<Response> {
         for _ in 0..=MAX_REDIRECTS {
-            let request =
-                self.client_for(&url).await?.request(method.clone(), url.clone()).headers(headers.clone());
+            let request = self
+                .client_with(&url, Duration::from_secs(60))
+                .await?
+                .request(method.clone(), url.clone())
+                .headers(headers.clone());
             let request = if body.is_empty() { request } else { request.body(body.clone()) };
             // A URL may hold a signature that is as good as a login.
             let response = request.send().await.map_err(reqwest::Error::without_url)?;
@@ -125,12 +148,13 @@ impl<'a> Http<'a> {
             .to_owned())
     }
 
-    /// Where each of the objects that the server has can be downloaded.
-    pub(super) async fn find_objects(
+    /// Where each object can be downloaded if the server has it, or uploaded if it has not.
+    pub(super) async fn batch(
         &self,
         clone: &ScratchClone<'_>,
+        operation: &str,
         pointers: &[Pointer],
-    ) -> Result<HashMap<LfsId, Link>> {
+    ) -> Result<HashMap<LfsId, Links>> {
         let (server, mut headers) = server_of(clone).await?;
         let url = Url::parse(&format!("{}/objects/batch", server.as_str().trim_end_matches('/')))?;
         headers.extend(
@@ -138,7 +162,7 @@ impl<'a> Http<'a> {
         );
         let objects: Vec<_> =
             pointers.iter().map(|pointer| json!({"oid": pointer.object, "size": pointer.size})).collect();
-        let body = json!({"operation": "download", "transfers": ["basic"], "objects": objects}).to_string();
+        let body = json!({"operation": operation, "transfers": ["basic"], "objects": objects}).to_string();
         let mut response = self.send(Method::POST, url.clone(), headers.clone(), body.clone()).await?;
         if response.status() == StatusCode::UNAUTHORIZED
             && let Some(login) = own_login(clone, &url).await
@@ -151,16 +175,20 @@ impl<'a> Http<'a> {
             ensure!(answer.len() + piece.len() <= MAX_ANSWER_BYTES, "its server's answer is too long");
             answer.extend(piece);
         }
-        ensure!(
-            status.is_success(),
-            "its server answered {status}: {}",
-            one_line(&shorten(&String::from_utf8_lossy(&answer), 200))
-        );
+        if !status.is_success() {
+            return Err(anyhow::anyhow!(one_line(&shorten(&String::from_utf8_lossy(&answer), 200)))
+                .context(Answered(status)));
+        }
         let Batch { objects } =
             serde_json::from_slice(&answer).context("its server's answer cannot be read")?;
-        let link =
-            |Offer { oid, actions }| {
-                let mut link = actions?.remove("download")?;
+        if let Some(error) =
+            objects.iter().find_map(|offer| offer.error.as_ref()).filter(|_| operation == "upload")
+        {
+            bail!("its server refuses one: {}", one_line(&shorten(&error["message"].to_string(), 200)));
+        }
+        let link = |Offer { oid, actions, .. }| {
+            let mut links = actions?;
+            for link in links.values_mut() {
                 let given = link.header.get_or_insert_default();
                 let has_login = given.keys().any(|name| name.eq_ignore_ascii_case("authorization"));
                 if !has_login && Url::parse(&link.href).is_ok_and(|href| href.origin() == url.origin()) {
@@ -168,16 +196,44 @@ impl<'a> Http<'a> {
                         Some((AUTHORIZATION.to_string(), login.to_str().ok()?.to_owned()))
                     }));
                 }
-                Some((oid.parse().ok()?, link))
-            };
+            }
+            Some((oid.parse().ok()?, links))
+        };
         Ok(objects.into_iter().filter_map(link).collect())
+    }
+
+    pub(super) async fn upload(
+        &self,
+        links: &Links,
+        pointer: &Pointer,
+        content: crate::storage::blobs::Reader,
+    ) -> Result<()> {
+        let Some(link) = links.get("upload") else { return Ok(()) };
+        let (url, mut headers) = link.parts()?;
+        headers.remove(reqwest::header::TRANSFER_ENCODING);
+        headers.insert(reqwest::header::CONTENT_LENGTH, pointer.size.into());
+        headers.entry(CONTENT_TYPE).or_insert("application/octet-stream".parse()?);
+        let body =
+            reqwest::Body::wrap_stream(tokio_util::io::ReaderStream::with_capacity(content, 256 << 10));
+        // The usual limit on waiting for an answer would count the time that the upload takes.
+        let request =
+            self.client_with(&url, Duration::from_secs(6 * 3600)).await?.put(url).headers(headers).body(body);
+        require_success(&request.send().await.map_err(reqwest::Error::without_url)?)?;
+        if let Some(link) = links.get("verify") {
+            let (url, mut headers) = link.parts()?;
+            headers.insert(CONTENT_TYPE, MEDIA_TYPE.parse()?);
+            headers.entry(ACCEPT).or_insert(MEDIA_TYPE.parse()?);
+            let body = json!({"oid": pointer.object, "size": pointer.size}).to_string();
+            require_success(&self.send(Method::POST, url, headers, body).await?)?;
+        }
+        Ok(())
     }
 
     /// The caller checks the file's hash.
     pub(super) async fn download(&self, link: &Link, size: u64, folder: &Path) -> Result<TempPath> {
         let (url, headers) = link.parts()?;
         let mut response = self.send(Method::GET, url, headers, String::new()).await?;
-        ensure!(response.status().is_success(), "its server answered {}", response.status());
+        require_success(&response)?;
         let (mut file, mut left) = (Incoming::new(folder)?, size);
         while let Some(piece) = response.chunk().await.map_err(reqwest::Error::without_url)? {
             left = left.checked_sub(piece.len() as u64).context("its server sent something else")?;

@@ -3,6 +3,7 @@
 mod addresses;
 mod binary_patch;
 mod checks;
+mod ci_logs;
 mod clone;
 mod compaction;
 mod destination;
@@ -10,6 +11,7 @@ mod diff;
 mod file;
 pub(crate) mod forge;
 mod history;
+mod issues;
 mod lfs;
 mod lfs_client;
 mod merge;
@@ -30,9 +32,11 @@ mod thin_results;
 mod unneeded;
 pub(crate) mod upload_limits;
 
+pub(crate) use ci_logs::indented;
 pub(crate) use compaction::Compactor;
 pub(crate) use destination::Destination;
 pub(crate) use history::UnpublishedChanges;
+pub(crate) use issues::Assignment;
 pub(crate) use missing::Missing;
 pub(crate) use parts::Parts;
 pub(crate) use remote::Fetched;

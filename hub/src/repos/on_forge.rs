@@ -2,14 +2,18 @@
 
 use super::addresses::NamedAddresses;
 use super::clone::{Login, ORIGIN, STALL, git_for};
-use super::lfs_client::Http;
+use super::lfs_client::{Http, MAX_BATCH, is_passing};
 use super::remote::{Fetch, Fetched};
 use super::{JobObjects, Repositories};
 use crate::access::people::Principal;
 use crate::repos::forge::{Connection, ProjectPath};
-use muster_common::base::ids::{BranchName, CommitId, JobId, RepositoryId};
-use muster_common::base::text::{plain_lines, shorten};
+use crate::storage::blobs::Key;
+use muster_common::base::ids::{BranchName, CommitId, JobId, LfsId, RepositoryId};
+use muster_common::base::text::{plain_lines, quoted, shorten};
+use muster_common::git::lfs::Pointer;
 use muster_common::{Error, describe};
+use std::collections::HashMap;
+use std::path::PathBuf;
 
 /// What git says of a forge that is down or busy. GitHub gives some of these as the reason for a rejection.
 const TRANSIENT: [&str; 11] = [
@@ -90,6 +94,59 @@ impl Repositories {
             caller,
         };
         self.fetch_parts(&fetch, commit).await.map_err(|error| error.reword(|said| forge.without_token(said)))
+    }
+
+    /// The head of a pull request, which the target has even if its branch is in a fork.
+    pub(crate) async fn fetch_head(
+        &self,
+        id: &RepositoryId,
+        (forge, project): (&Connection, &ProjectPath),
+        commit: &CommitId,
+    ) -> Result<(), Error> {
+        let clone = self.scratch_clone(id, &forge.git_url(project), Login::Forge(forge)).await?;
+        let fetched = clone.fetch(commit.as_str()).await;
+        fetched.map_err(|error| fault(forge, &format!("fetch {commit} from {project}"), &error))?;
+        self.import(id, &clone.git, commit).await
+    }
+
+    /// Sends those of the objects that the forge lacks. It must come before the push of the commits that point to them.
+    pub(crate) async fn push_lfs_objects(
+        &self,
+        id: &RepositoryId,
+        (forge, project): (&Connection, &ProjectPath),
+        objects: &[(LfsId, PathBuf)],
+    ) -> Result<(), Error> {
+        let clone = self.scratch_clone(id, &forge.git_url(project), Login::Forge(forge)).await?;
+        let http = Http::new(&self.forges, NamedAddresses::read(self).await?);
+        let failed = |error: anyhow::Error| {
+            let why = format!(
+                "the hub cannot send Git LFS files to {project}: {}",
+                forge.without_token(&describe(&error))
+            );
+            if is_passing(&error) { Error::upstream(why) } else { Error::refused(why) }
+        };
+        for batch in objects.chunks(MAX_BATCH) {
+            let (mut pointers, mut blobs) = (Vec::new(), HashMap::new());
+            for (object, file) in batch {
+                let blob = Key(self.lfs_blob(id, object).await?.ok_or_else(|| {
+                    Error::refused(format!(
+                        "the hub lacks the content of the Git LFS file {}",
+                        quoted(&file.to_string_lossy())
+                    ))
+                })?);
+                pointers.push(Pointer { object: object.clone(), size: self.blobs.size(&blob).await? });
+                blobs.insert(object, blob);
+            }
+            let mut wanted = http.batch(&clone, "upload", &pointers).await.map_err(failed)?;
+            for pointer in &pointers {
+                if let Some(links) = wanted.remove(&pointer.object) {
+                    http.upload(&links, pointer, self.blobs.reader(&blobs[&pointer.object]).await?)
+                        .await
+                        .map_err(failed)?;
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Where the branch is now, at a commit that the hub then has. `None` if there is no such branch.

@@ -175,12 +175,12 @@ pub(super) fn with_submodules_inline<'a>(
 }
 
 impl JobObjects {
-    /// What `result` adds to the forge that a push of its commits would leave behind.
-    pub(crate) async fn unpushable(
+    /// The Git LFS objects that `result` adds to the forge, each with a file. The error is a submodule that it moves.
+    pub(crate) async fn beside_commits(
         &self,
         result: &CommitId,
         on_forge: &[&CommitId],
-    ) -> Result<Option<String>, Error> {
+    ) -> Result<Result<Vec<(LfsId, PathBuf)>, PathBuf>, Error> {
         let (objects, result) = (self.clone(), result.oid());
         let tips: Vec<_> = on_forge.iter().map(|tip| tip.oid()).collect();
         blocking_while_wanted(move |caller| {
@@ -194,13 +194,13 @@ impl JobObjects {
                 &tips,
                 &caller,
             )?;
-            let shown = |path: &Path| muster_common::base::text::quoted(&path.to_string_lossy());
+
             if let Some(path) = parts.keys().nth(1) {
-                return Ok(Some(format!("it moves the submodule {}", shown(path))));
+                return Ok(Err(path.clone()));
             }
             let mut new = parts.into_values().next().map(|top| top.lfs_objects).unwrap_or_default();
             if new.is_empty() {
-                return Ok(None);
+                return Ok(Ok(Vec::new()));
             }
             let mut uses_lfs = Contents::of(&repository, result)?.uses_lfs;
             for fork in forks {
@@ -210,8 +210,7 @@ impl JobObjects {
                     new.remove(&pointer.object);
                 }
             }
-            let file = new.values().next().filter(|_| uses_lfs);
-            Ok(file.map(|file| format!("it changes the Git LFS file {}", shown(file))))
+            Ok(Ok(new.into_iter().filter(|_| uses_lfs).collect()))
         })
         .await
     }

@@ -44,7 +44,7 @@ impl Repositories {
         let is_trusted =
             repository.as_ref().is_some_and(|found| found.defaults.is_some()) || caller.is_admin();
         let forge = match &repository {
-            Some(repository) => self.forges.of(repository).await?,
+            Some(repository) => self.forges.of(repository, false).await?,
             None => None,
         };
         let mut named = NamedAddresses::read(self).await?;

@@ -118,10 +118,14 @@ impl Repositories {
             let which = |pointer: &Pointer| {
                 format!("the Git LFS file {}", quoted(&names[&pointer.object].to_string_lossy()))
             };
-            let links = source.http.find_objects(clone, batch).await.with_context(|| which(&batch[0]))?;
+            let links =
+                source.http.batch(clone, "download", batch).await.with_context(|| which(&batch[0]))?;
             for pointer in batch {
                 let download = async {
-                    let link = links.get(&pointer.object).context("its server does not have it")?;
+                    let link = links
+                        .get(&pointer.object)
+                        .and_then(|links| links.get("download"))
+                        .context("its server does not have it")?;
                     let file = source.http.download(link, pointer.size, &self.blobs.incoming()).await?;
                     let (found, file) =
                         blocking(move || Ok((Pointer::copying(File::open(&file)?, std::io::sink())?, file)))

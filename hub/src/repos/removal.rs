@@ -20,7 +20,14 @@ impl Repositories {
         let mut statements: Vec<_> =
             packs.iter().flat_map(|pack| discard_blob(&Key::pack(pack), now)).collect();
         statements.push(sql("INSERT INTO discarded_blobs (blob) SELECT blob FROM lfs_objects WHERE repository = $1 ON CONFLICT DO NOTHING").text(id));
-        for table in ["agent_context", "lfs_objects", "private_packs", "shared_packs", "repository_users"] {
+        for table in [
+            "agent_context",
+            "automation_runs",
+            "lfs_objects",
+            "private_packs",
+            "shared_packs",
+            "repository_users",
+        ] {
             statements.push(sql(format!("DELETE FROM {table} WHERE repository = $1")).text(id));
         }
         let delete = sql(

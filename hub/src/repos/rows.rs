@@ -36,6 +36,17 @@ pub(crate) struct RepositoryRow {
     pub users: Vec<Name>,
 }
 
+impl RepositoryRow {
+    /// As in `team/app`.
+    pub(crate) fn name(&self) -> String {
+        let address = self.forge_address().or(self.origin.strip_prefix("url:"));
+        address
+            .and_then(|address| address.split_once('/'))
+            .map_or(self.id.as_str(), |(_, path)| path)
+            .to_owned()
+    }
+}
+
 impl<'a> From<&'a RepositoryRow> for Resource<'a> {
     fn from(row: &'a RepositoryRow) -> Self {
         Self::Repository { id: &row.id, users: &row.users, is_added: row.defaults.is_some() }

@@ -29,8 +29,10 @@ pub(crate) struct Defaults {
 
 impl From<RepositoryRow> for proto::Repository {
     fn from(row: RepositoryRow) -> Self {
-        let (added, defaults) = (row.defaults.is_some(), row.defaults.unwrap_or_default());
+        let (name, added, defaults) = (row.name(), row.defaults.is_some(), row.defaults.unwrap_or_default());
         Self {
+            name,
+            follow_up: defaults.publishing.follow_up,
             id: row.id.into(),
             origin: row.origin,
             added,
@@ -91,6 +93,7 @@ impl Repositories {
                 .with_new::<SecretName>("setup_secrets", &request.setup_secrets)
                 .with_new::<String>("protected", &request.protected)
                 .with("allow_build", request.allow_build)
+                .with("follow_up", request.follow_up)
                 .with(
                     "upstream",
                     request.upstream.as_deref().map(|given| url::canonical(given).unwrap_or_default()),
@@ -123,6 +126,7 @@ impl Repositories {
                     fork: changed(rules.fork, request.fork, str::parse)?,
                     base: changed(rules.base, request.base, str::parse)?,
                     protected: replaced(rules.protected, request.protected)?,
+                    follow_up: request.follow_up.unwrap_or(rules.follow_up),
                 };
                 if names_a_place {
                     let (id, origin) = (row.id.clone(), row.origin);

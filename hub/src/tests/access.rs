@@ -24,6 +24,12 @@ async fn every_route_needs_a_token_with_the_role_that_the_document_names() {
             let body = match text(&operation["operationId"]) {
                 "submit_job" => job.clone(),
                 "add_schedule" => json!({"name": "a", "cron": "@daily", "job": job}),
+                "add_trigger" => {
+                    json!({"name": "a", "on": "mention", "job": {"command": "true", "repo": "https://example.com/a/b"}})
+                }
+                "start_campaign" => {
+                    json!({"name": "a", "repositories": ["https://example.com/a/b"], "job": job})
+                }
                 "allow_egress" => json!({"allow": []}),
                 "create_token" => json!({"role": "viewer"}),
                 "set_secret" => json!({"value": "a-value"}),

@@ -2,7 +2,7 @@
 
 use super::keys::{KEYS, Options};
 use super::milliseconds;
-use crate::job::publish::Publish;
+use crate::job::publish::{Publish, PullOptions};
 use crate::job::spec::{JobSpec, StepKind};
 use crate::{Error, Result, require};
 
@@ -32,10 +32,10 @@ impl Options {
         let Self {
             setup, checks, isolation, image, node, labels, cpus, memory, timeout, priority, retries, env, allow, secrets, caches,
             fix, max_cost, max_tokens, stall, publish, base, allow_unpushed, agent, model, endpoint, workdir, services, artifacts, tools,
-            review, answer_timeout,
+            review, answer_timeout, draft, pr_reviewers, pr_labels, auto_merge,
             // None of these can change.
             attach: _, steps: _, command: _, prompt: _, variants: _, no_defaults: _, queue: _, repo: _, r#ref: _, dirty: _, include: _,
-            omit: _, with: _, no_repo: _, after: _, written_at: _, agents_at: _,
+            issue: _, omit: _, with: _, no_repo: _, after: _, written_at: _, agents_at: _,
         } = self;
         require!(agent.len() <= 1, [agent], "give {agent} once");
         let is_for_an_agent = !agent.is_empty() || model.is_some() || endpoint.is_some();
@@ -89,12 +89,24 @@ impl Options {
             [base, allow_unpushed, publish],
             "{base} and {allow_unpushed} are for a job with {publish}"
         );
+        let mut pull_request =
+            earlier.as_ref().map(|publish| publish.pull_request.clone()).unwrap_or_default();
+        pull_request.draft = draft || (pull_request.draft && !auto_merge);
+        pull_request.auto_merge |= auto_merge;
+        add(&mut pull_request.reviewers, pr_reviewers);
+        add(&mut pull_request.labels, pr_labels);
+        require!(
+            mode.is_some() || pull_request == PullOptions::default(),
+            [publish],
+            "the job has no pull request; give {publish} pr"
+        );
         let allow_unpushed = allow_unpushed || earlier.as_ref().is_some_and(|publish| publish.allow_unpushed);
         let spec = JobSpec {
             publish: mode.map(|mode| Publish {
                 mode,
                 base: base.or(earlier.and_then(|publish| publish.base)),
                 allow_unpushed,
+                pull_request,
             }),
             isolation: isolation.unwrap_or(spec.isolation),
             image: image.or(spec.image),

@@ -11,6 +11,7 @@ use crate::base::wire;
 use crate::config::settings::values::{self, any_text, whole_number};
 use crate::fleet::posture::Isolation;
 use crate::job::cache::CachePath;
+use crate::job::cause::Issue;
 use crate::job::companion::WantedCompanion;
 use crate::job::publish::PublishMode;
 use crate::job::service::Service;
@@ -152,6 +153,8 @@ keys! {
     Some("Agent") => {
         /// claude, codex, gemini, opencode, copilot, cursor, or one of the hub's own. Each one named gets a job
         agent: Vec<String> = List(some_text), "NAME";
+        /// Take the task from this issue and its comments. A pull request then closes it
+        issue: Option<Issue> = One(str::parse), "N|URL";
         /// [default: the agent's own]
         model: Option<Model> = OneOrTable(read::model), "NAME";
         /// Use this model server, as in http://models.example.com:11434
@@ -216,6 +219,14 @@ keys! {
         base: Option<BranchName> = One(str::parse), "BRANCH";
         /// Start from this checkout, and publish its unpushed commits and, with --dirty, its uncommitted changes too
         allow_unpushed: bool = Switch;
+        /// Open the pull request as a draft
+        draft: bool = Switch;
+        /// Ask this person on the forge to review it
+        pr_reviewers: Vec<String> = List(some_text), "LOGIN";
+        /// Give it this label
+        pr_labels: Vec<String> = List(some_text), "LABEL";
+        /// Ask the forge to merge it once the forge's own rules are met
+        auto_merge: bool = Switch;
     }
 }
 
@@ -231,7 +242,7 @@ impl Key {
     /// Whether `continue` and `retry` take it. They keep the earlier job's work and its source.
     pub fn can_change(&self) -> bool {
         self.heading != Some("Source")
-            && !["steps", "command", "prompt", "variants", "no_defaults", "queue", "attach"]
+            && !["steps", "command", "prompt", "variants", "no_defaults", "queue", "attach", "issue"]
                 .contains(&self.name)
     }
 

@@ -18,7 +18,7 @@ pub use defaults::{AppliedDefaults, DEFAULTS_FILE, RepositoryDefaults};
 pub use document::MAX_FILE;
 pub use keys::{KEYS, Key, Options, Shape};
 pub use schema::Changes;
-pub use specs::MAX_VARIANTS;
+pub use specs::{DEFAULT_PROMPT, MAX_VARIANTS};
 
 use crate::Error;
 
@@ -66,6 +66,7 @@ impl Options {
             "attach",
             "review",
             "answer_timeout",
+            "issue",
         ];
         unset(!self.command.is_empty(), &for_agents);
         unset(!self.agent.is_empty() || self.prompt.is_some(), &["command"]);

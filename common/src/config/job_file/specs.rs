@@ -5,11 +5,13 @@ use crate::base::ids;
 use crate::base::text::quoted;
 use crate::base::wording::flag;
 use crate::fleet::posture::Isolation;
-use crate::job::publish::Publish;
+use crate::job::publish::{Publish, PullOptions};
 use crate::job::spec::{AgentTask, JobSpec, Step, StepKind};
 use crate::{Error, Wording, wording};
 
 pub const MAX_VARIANTS: u32 = 32;
+/// For a job whose task comes from a forge.
+pub const DEFAULT_PROMPT: &str = "Do what the following asks for, in this repository.";
 
 impl Options {
     /// One for each agent and variant, without `source` and `after`, which take a hub to settle.
@@ -29,7 +31,11 @@ impl Options {
         let group = (count > 1).then(|| ids::random_id().parse()).transpose()?;
         // The agents take turns, so that one that is refused is refused early.
         let specs = agents.into_iter().cycle().take(count).map(|agent| {
-            let spec = JobSpec { group: group.clone(), ..self.spec_with(self.work(agent)) };
+            let spec = JobSpec {
+                group: group.clone(),
+                group_size: (count > 1).then_some(count as u32),
+                ..self.spec_with(self.work(agent))
+            };
             spec.check().map(|()| spec)
         });
         specs.collect()
@@ -41,7 +47,7 @@ impl Options {
         let Self {
             setup, checks, isolation, image, node, labels, cpus, memory, timeout, priority, retries, env, allow, secrets,
             caches, fix, max_cost, max_tokens, stall, no_defaults, publish, base, allow_unpushed, workdir, services, artifacts, tools,
-            answer_timeout,
+            answer_timeout, issue, draft, pr_reviewers, pr_labels, auto_merge,
             // These make the work, and the number of jobs.
             review: _, steps: _, command: _, agent: _, prompt: _, model: _, endpoint: _, variants: _,
             // These are for whoever submits the job.
@@ -78,11 +84,19 @@ impl Options {
             max_tokens,
             stall_ms: stall.map(milliseconds),
             no_defaults,
-            publish: publish.map(|mode| Publish { mode, base, allow_unpushed }),
+            publish: publish.map(|mode| Publish {
+                mode,
+                base,
+                allow_unpushed,
+                pull_request: PullOptions { draft, reviewers: pr_reviewers, labels: pr_labels, auto_merge },
+            }),
+            issue,
+            strangers_commit: None,
             source: None,
             after: None,
             continues: false,
             group: None,
+            group_size: None,
             ask_timeout_ms: None,
             revision: None,
         }
@@ -94,7 +108,12 @@ impl Options {
         }
         let mut steps = self.steps.clone();
         if steps.is_empty() {
-            let blank = AgentTask { name: String::new(), prompt: String::new(), model: None, endpoint: None };
+            let blank = AgentTask {
+                name: String::new(),
+                prompt: DEFAULT_PROMPT.to_owned(),
+                model: None,
+                endpoint: None,
+            };
             steps.push(Step::agent(blank));
         }
         for task in steps.iter_mut().filter_map(|step| step.agent.as_mut()) {
@@ -134,6 +153,10 @@ impl Options {
         }
         match (has_agent, &self.prompt, has_command) {
             (true, Some(_), false) | (false, None, true) => Ok(()),
+            (true, None, false) if self.issue.is_some() => Ok(()),
+            (false, _, false) if self.issue.is_some() => {
+                refuse(&["issue"], wording!([agent], "no agent is named to work on the issue; give {agent}"))
+            }
             (true, None, true) if self.written_at.is_empty() => {
                 refuse(&[], "an agent's prompt takes no `--` before it: muster run --agent NAME 'PROMPT'".into())
             }
@@ -168,6 +191,7 @@ impl Options {
             ("max_tokens", self.max_tokens.is_some()),
             ("attach", !self.attach.is_empty()),
             ("review", self.review.is_some()),
+            ("issue", self.issue.is_some()),
             ("answer_timeout", self.answer_timeout.is_some()),
         ];
         if let Some(key) =
@@ -213,7 +237,14 @@ impl Options {
     }
 
     fn check_publishing(&self) -> Result<(), Error> {
-        let for_publishing = [("base", self.base.is_some()), ("allow_unpushed", self.allow_unpushed)];
+        let for_publishing = [
+            ("base", self.base.is_some()),
+            ("allow_unpushed", self.allow_unpushed),
+            ("draft", self.draft),
+            ("pr_reviewers", !self.pr_reviewers.is_empty()),
+            ("pr_labels", !self.pr_labels.is_empty()),
+            ("auto_merge", self.auto_merge),
+        ];
         Err(match first_given(&for_publishing) {
             Some(key) if self.publish.is_none() => {
                 self.conflict([key, "publish"], |[key, publish]| format!("{key} is for a job with {publish}"))

@@ -4,7 +4,7 @@ use super::Settings;
 use crate::Error;
 use figment::value::{Dict, Value};
 
-const NAMES: [&str; 20] = [
+const NAMES: [&str; 21] = [
     "agent_max_cost",
     "agent_max_tokens",
     "agent_timeout",
@@ -22,6 +22,7 @@ const NAMES: [&str; 20] = [
     "max_request_rate",
     "max_result_size",
     "node_certificate_lifetime",
+    "poll_every",
     "prepare_ahead",
     "prepare_every",
     "prices",

@@ -144,6 +144,8 @@ settings! {
     idle_move_after: Duration = Duration::from_secs(900), scalar(values::duration);
     keep_awake: Option<bool> = None, scalar(values::switch);
     checkpoint_every: Duration = Duration::from_secs(60), scalar(values::duration);
+    /// How often the hub looks at a forge, for each trigger and each open pull request.
+    poll_every: Duration = Duration::from_secs(15), scalar(values::duration);
     prepare_ahead: bool = true, scalar(values::switch);
     prepare_every: Duration = Duration::from_secs(300), scalar(values::duration);
     /// The time between TERM and KILL.

@@ -1,6 +1,7 @@
 //! The gRPC front end. It turns calls into operations and errors into statuses, and decides nothing itself.
 
 mod admin;
+mod automation;
 mod console;
 mod fleet;
 mod jobs;
@@ -104,6 +105,7 @@ pub(crate) async fn serve(hub: Arc<Hub>, listener: TcpListener) -> anyhow::Resul
         "AgentContext",
         "ApiTokens",
         "Audit",
+        "Campaigns",
         "Console",
         "Enrolment",
         "Events",
@@ -115,6 +117,7 @@ pub(crate) async fn serve(hub: Arc<Hub>, listener: TcpListener) -> anyhow::Resul
         "Repositories",
         "Schedules",
         "Shell",
+        "Triggers",
         "Upkeep",
         "Webhooks",
     ] {
@@ -132,6 +135,8 @@ pub(crate) async fn serve(hub: Arc<Hub>, listener: TcpListener) -> anyhow::Resul
         .add_service(proto::agent_context_server::AgentContextServer::new(grpc.clone()))
         .add_service(proto::api_tokens_server::ApiTokensServer::new(grpc.clone()))
         .add_service(proto::audit_server::AuditServer::new(grpc.clone()))
+        .add_service(proto::campaigns_server::CampaignsServer::new(grpc.clone()))
+        .add_service(proto::triggers_server::TriggersServer::new(grpc.clone()))
         .add_service(proto::console_server::ConsoleServer::new(grpc.clone()))
         .add_service(
             proto::enrolment_server::EnrolmentServer::new(grpc.clone()).max_decoding_message_size(64 << 10),

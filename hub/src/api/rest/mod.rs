@@ -1,6 +1,7 @@
 //! The JSON API, the metrics and the health check. One table of routes makes both the router and the OpenAPI document.
 
 mod admin;
+mod automation;
 mod call;
 mod fields;
 mod fleet;
@@ -28,7 +29,10 @@ const PREFIX: &str = "/api/v1";
 const HEALTH_DEADLINE: Duration = Duration::from_secs(5);
 
 fn table() -> Vec<Route> {
-    [jobs::routes(), submit::routes(), fleet::routes(), admin::routes()].into_iter().flatten().collect()
+    [jobs::routes(), submit::routes(), automation::routes(), fleet::routes(), admin::routes()]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 pub(super) fn routes() -> Router<Arc<Hub>> {

@@ -42,11 +42,15 @@ pub(super) fn routes() -> Vec<Route> {
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(transparent)]
-struct JobFile(#[schemars(with = "Options")] Map<String, Value>);
+pub(super) struct JobFile(#[schemars(with = "Options")] Map<String, Value>);
 
 impl JobFile {
+    pub(super) fn options(&self) -> Result<Options> {
+        Options::from_json(&self.0)
+    }
+
     fn task(&self) -> Result<Task> {
-        Task::new(Options::from_json(&self.0)?)
+        Task::new(self.options()?)
     }
 }
 

@@ -6,7 +6,7 @@ use crate::access::ownership::Ownership;
 use crate::storage::Db;
 use crate::storage::db::engine::{Row, Statement, sql};
 use crate::storage::db::{StoreResult, timestamp};
-use futures_util::future::BoxFuture;
+
 use jiff::Timestamp;
 use muster_common::base::ids::{JobId, Name, RepositoryId};
 use muster_common::job::spec::JobSpec;
@@ -78,11 +78,9 @@ impl<'a> From<&'a ScheduleRow> for Resource<'a> {
 }
 
 /// One of the schedules that run on the repository.
-pub(crate) fn schedule_on(db: Db, id: RepositoryId) -> BoxFuture<'static, StoreResult<Option<Name>>> {
-    Box::pin(async move {
-        let mut all = db.all(sql("SELECT * FROM schedules ORDER BY name"), schedule).await?.into_iter();
-        Ok(all.find(|row| Ownership::from(row).repository.as_ref() == Some(&id)).map(|row| row.name))
-    })
+pub(crate) async fn schedule_on(db: &Db, id: &RepositoryId) -> StoreResult<Option<Name>> {
+    let mut all = db.all(sql("SELECT * FROM schedules ORDER BY name"), schedule).await?.into_iter();
+    Ok(all.find(|row| Ownership::from(row).repository.as_ref() == Some(id)).map(|row| row.name))
 }
 
 fn schedule(row: &Row) -> StoreResult<ScheduleRow> {

@@ -9,6 +9,7 @@ use crate::access::{Action, Actor, RequestInfo, Resource, authorize};
 use crate::background::{Task, Workers};
 use crate::repos::Fetched;
 use muster_common::job::Job;
+use muster_common::job::cause::{Cause, CauseKind};
 use std::sync::Arc;
 
 use muster_common::Error;
@@ -186,7 +187,11 @@ impl Schedules {
             return Err(Error::aborted("the schedule was removed or stopped"));
         }
         let target = AuditTarget::named(id).with("schedule", Some(&row.name));
-        owner.audited(Action::SubmitJob, target, async { self.submitter.store_job(prepared?).await }).await
+        owner
+            .audited(Action::SubmitJob, target, async {
+                self.submitter.store_job(prepared?.caused_by(Cause::of(CauseKind::Schedule, &row.name))).await
+            })
+            .await
     }
 
     /// The plan's jobs, on the commit that its remote or its target branch has now.

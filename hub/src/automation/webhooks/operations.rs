@@ -17,7 +17,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 const MAX_WEBHOOKS: usize = 32;
-const EVERY_TOPIC: [Topic; 4] = [Topic::Jobs, Topic::RemovedJobs, Topic::Nodes, Topic::Containers];
+
 /// What people want to hear of in a chat.
 const NEWSWORTHY: [&str; 6] = ["succeeded", "failed", "timed_out", "lost", "quarantined", "offline"];
 
@@ -41,7 +41,8 @@ impl From<WebhookRow> for Webhook {
 
 /// A state that none of the topics has would match nothing, for ever and in silence.
 fn checked_states(states: Vec<String>, topics: &BTreeSet<Topic>) -> Result<Vec<String>, Error> {
-    let chosen = EVERY_TOPIC.into_iter().filter(|topic| topics.is_empty() || topics.contains(topic));
+    let every = <Topic as strum::VariantNames>::VARIANTS.iter().filter_map(|name| name.parse::<Topic>().ok());
+    let chosen = every.filter(|topic| topics.is_empty() || topics.contains(topic));
     let possible: BTreeSet<&str> = chosen.flat_map(Topic::states).copied().collect();
     if let Some(state) = states.iter().find(|state| !possible.contains(state.as_str())) {
         let possible = wire::strings(possible).join(", ");

@@ -158,7 +158,42 @@ impl JobStore {
     }
 }
 
+impl JobStore {
+    /// The job itself, or the last of those that have gone on with its branch.
+    pub(crate) async fn newest_on_branch(&self, record: JobRecord) -> StoreResult<JobRecord> {
+        Ok(self.jobs_on_branch_after(&record.job.branch_of, record.sequence).await?.pop().unwrap_or(record))
+    }
+}
+
 impl VisibleJobs {
+    /// The newest job of the pull request at that URL, which may be that of one of its tabs or comments.
+    pub(super) async fn job_of_pull_request(&self, url: &str) -> StoreResult<Option<JobRecord>> {
+        let marks = ["/pull/", "/pulls/", "/merge_requests/"];
+        let Some(start) = marks.iter().filter_map(|mark| Some(url.rfind(mark)? + mark.len())).max() else {
+            return Ok(None);
+        };
+        let page = &url[..start + url[start..].bytes().take_while(u8::is_ascii_digit).count()];
+        let published = sql(
+            "SELECT id, jobs.branch_of FROM pull_requests JOIN jobs ON id = job WHERE LOWER(url) = LOWER($1)",
+        );
+        let found = self
+            .db
+            .one(published.text(page), |row| Ok((row.get::<String>(0)?, row.get::<String>(1)?)))
+            .await?;
+        let Some((id, branch_of)) = found else { return Ok(None) };
+        let query = sql(
+            "SELECT record, publication FROM whole_jobs WHERE (id = $1 OR (branch_of = $2 AND branch_of <> id))",
+        );
+        self.db
+            .one(
+                self.scope
+                    .limit(query.text(id).text(branch_of), "whole_jobs")
+                    .then("ORDER BY sequence DESC LIMIT 1"),
+                whole_job,
+            )
+            .await
+    }
+
     /// The first few jobs whose ids start with `prefix`.
     pub(crate) async fn jobs_starting_with(&self, prefix: &str) -> StoreResult<Vec<JobRecord>> {
         let query = sql("SELECT record, publication FROM whole_jobs WHERE id >= $1 AND id < $2");

@@ -105,6 +105,12 @@ impl JobStore {
 
 impl VisibleJobs {
     async fn find(&self, prefix: &str) -> Result<JobRecord, Error> {
+        if prefix.contains("://") {
+            return self.job_of_pull_request(prefix).await?.ok_or_else(|| {
+                Error::not_found("no job has published to a pull request at that URL")
+                    .hint("`muster jobs` lists the jobs")
+            });
+        }
         let prefix = &ids::typed_id(prefix);
         let mut found =
             if ids::is_id_prefix(prefix) { self.jobs_starting_with(prefix).await? } else { Vec::new() };

@@ -175,6 +175,8 @@ fn submission(id: JobId, submitter: Name, spec: JobSpec) -> Submission {
     let program = |_| Program { agent: "mine".into(), name: "mine".into(), on_host: false };
     Submission {
         brief: None,
+        cause: None,
+        repository_name: None,
         branch_of: id.clone(),
         merged: None,
         sealed_env: None,

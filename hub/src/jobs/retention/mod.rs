@@ -10,18 +10,17 @@ use crate::fleet::node_requests::Sweepers;
 use crate::fleet::{Dispatcher, JobRecord, JobStore};
 use crate::repos::Repositories;
 use crate::storage::blobs::Key;
-use crate::storage::db::StoreResult;
 use crate::storage::{Db, Storage};
 use futures_util::future::BoxFuture;
 use muster_common::Error;
-use muster_common::base::ids::{Name, RepositoryId};
+use muster_common::base::ids::RepositoryId;
 use muster_common::config::settings::Settings;
 use muster_common::job::spec::JobSpec;
 use std::sync::Arc;
 use tokio::sync::{Mutex, RwLock, RwLockReadGuard};
 
-/// How a higher layer names a schedule that still needs a repository.
-pub(crate) type ScheduleFinder = fn(Db, RepositoryId) -> BoxFuture<'static, StoreResult<Option<Name>>>;
+/// How a higher layer refuses the removal of a repository that it still needs.
+pub(crate) type UseCheck = fn(Db, RepositoryId) -> BoxFuture<'static, muster_common::Result<()>>;
 
 pub(crate) struct Retention {
     storage: Storage,
@@ -31,7 +30,7 @@ pub(crate) struct Retention {
     repositories: Arc<Repositories>,
     sweepers: Arc<Sweepers>,
     settings: Arc<Settings>,
-    schedule_on: ScheduleFinder,
+    check_unused: UseCheck,
     sweeping: Mutex<()>,
     /// No job is stored while somebody holds it for writing.
     freeing: RwLock<()>,
@@ -47,10 +46,21 @@ impl Retention {
         repositories: Arc<Repositories>,
         sweepers: Arc<Sweepers>,
         settings: Arc<Settings>,
-        schedule_on: ScheduleFinder,
+        check_unused: UseCheck,
     ) -> Self {
         let (sweeping, freeing) = Default::default();
-        Self { storage, store, fleet, logs, repositories, sweepers, settings, schedule_on, sweeping, freeing }
+        Self {
+            storage,
+            store,
+            fleet,
+            logs,
+            repositories,
+            sweepers,
+            settings,
+            check_unused,
+            sweeping,
+            freeing,
+        }
     }
 
     /// Nothing is freed while this lives. Keep it from finding that a blob is there until a job that names it is saved.

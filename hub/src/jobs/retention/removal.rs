@@ -100,10 +100,7 @@ impl Retention {
 
     async fn erase_repository(&self, RepositoryRow { id, .. }: &RepositoryRow) -> Result<Removal, Error> {
         let no_new_jobs = self.freeing.write().await;
-        if let Some(name) = (self.schedule_on)(self.storage.db.clone(), id.clone()).await? {
-            return Err(Error::refused(format!("a schedule runs on repository {id}"))
-                .hint(format!("first run `muster schedule rm {name}`")));
-        }
+        (self.check_unused)(self.storage.db.clone(), id.clone()).await?;
         let (mut jobs, mut blobs, mut before) = (Vec::new(), Vec::<Key>::new(), i64::MAX);
         let filter = JobFilter { repository: Some(id.to_string()), ..Default::default() };
         while let page = self.store.all().search_jobs(&filter, Cursor::Before(before), 50).await?

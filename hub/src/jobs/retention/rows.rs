@@ -12,7 +12,8 @@ use muster_proto::v1::JobRemoved;
 use muster_proto::v1::event::Status;
 
 /// The tables whose rows name their job in the column `job`, and say something of what it did.
-const TABLES_BY_JOB: [&str; 5] = ["egress", "job_links", "receipts", "publications", "collected"];
+const TABLES_BY_JOB: [&str; 6] =
+    ["pull_requests", "egress", "job_links", "receipts", "publications", "collected"];
 
 impl Retention {
     /// What the jobs spent stays, since it counts towards the day's budget.

@@ -3,7 +3,7 @@
 use crate::access::{Action, Actor};
 use crate::fleet::JobRecord;
 use crate::jobs::Submitter;
-use crate::publishing::RevisionPlan;
+use crate::publishing::{Feedback, RevisionPlan, Wanted};
 use muster_common::job::spec::{JobSpec, Step, StepKind};
 use muster_common::{Error, require};
 use muster_proto::v1::{self as proto, ContinueRequest};
@@ -13,13 +13,13 @@ const MAX_EARLIER_TASKS: usize = 16_000;
 
 impl Submitter {
     /// As a continuation, but an agent that cannot be given its conversation starts afresh on the result.
-    pub(super) async fn continuation_or_new(
+    pub(crate) async fn continuation_or_new(
         &self,
         caller: &Actor,
         request: ContinueRequest,
     ) -> Result<JobSpec, Error> {
         let earlier = self.store.job_for(caller, Action::ContinueJob, &request.id).await?;
-        let mut spec = self.continuation(caller, request).await?;
+        let mut spec = self.continuation(caller, request, None).await?;
         if !can_go_on(
             self.publisher.latest_with_agent(&earlier).await?.as_ref().unwrap_or(&earlier),
             &earlier,
@@ -43,6 +43,7 @@ impl Submitter {
         &self,
         caller: &Actor,
         mut request: ContinueRequest,
+        feedback: Option<Feedback>,
     ) -> Result<JobSpec, Error> {
         let earlier = self.store.job_for(caller, Action::ContinueJob, &request.id).await?;
         let (id, with_agent) = (&earlier.job.id, self.publisher.latest_with_agent(&earlier).await?);
@@ -50,6 +51,7 @@ impl Submitter {
             after: Some(id.clone()),
             continues: true,
             group: None,
+            group_size: None,
             publish: self.publisher.last_publish_request(&earlier).await?,
             revision: None,
             attachments: Vec::new(),
@@ -60,7 +62,12 @@ impl Submitter {
                 self.publisher.result_for(caller, Action::ContinueJob, id.as_str()).await?;
             let RevisionPlan { revision, mut tasks, why_idle, publish } = self
                 .publisher
-                .plan_revision(&repository, record, request.from_pr, request.update, caller)
+                .plan_revision(
+                    &repository,
+                    record,
+                    Wanted { from_pr: request.from_pr, update: request.update, feedback },
+                    caller,
+                )
                 .await?;
             tasks.extend(Some(request.prompt).filter(|prompt| !prompt.trim().is_empty()));
             if tasks.is_empty() && revision.merges.is_empty() {

@@ -30,6 +30,7 @@ impl Submitter {
                 .is_some_and(|same| source.is_same_tree(same))),
             "a job that follows {id} has that job's repository and commit, and can name no other"
         );
+        spec.strangers_commit.clone_from(&earlier.job.spec.strangers_commit);
         if spec.source.is_none() {
             spec.source = source_for(caller, &earlier.job);
         }

@@ -6,6 +6,7 @@ mod follow_ups;
 mod grant;
 mod images;
 mod requests;
+mod strangers;
 mod task;
 
 pub(crate) use task::{Start, Task};
@@ -20,12 +21,14 @@ use crate::jobs::{Dispatcher, JobStore, Retention};
 use crate::publishing::Publisher;
 use crate::repos::Repositories;
 use defaults::explain_refusal;
+use muster_common::agent::usage::Money;
 use muster_common::base::ids::{self, JobId};
 use muster_common::base::keyed_lock::KeyedLock;
 use muster_common::base::keys::sha256_hex;
 use muster_common::config::job_file::AppliedDefaults;
 use muster_common::config::settings::Settings;
 use muster_common::job::Job;
+use muster_common::job::cause::Cause;
 use muster_common::job::spec::{JobSpec, Source, SourceManifest, StepKind};
 use muster_common::{Error, Wording, require};
 use std::sync::Arc;
@@ -72,6 +75,23 @@ pub(crate) struct Prepared {
     submission: Submission,
     earlier: Option<JobRecord>,
     filled: AppliedDefaults,
+}
+
+impl Prepared {
+    pub(crate) fn caused_by(mut self, cause: Cause) -> Self {
+        self.submission.cause = Some(cause);
+        self
+    }
+
+    /// A job that has no limit on cost is one whose cost cannot be counted.
+    pub(crate) fn costing_at_most(mut self, most: Money) -> Self {
+        self.submission.spec.max_cost = self.submission.spec.max_cost.map(|own| own.min(most));
+        self
+    }
+
+    pub(crate) fn id(&self) -> &JobId {
+        &self.submission.id
+    }
 }
 
 impl Submitter {
@@ -146,18 +166,27 @@ impl Submitter {
         }
         let earlier = self.earlier_job(caller, &mut spec).await?;
         self.retention.check_start_is_kept(&spec, earlier.as_ref()).await?;
-        let (mut manifest, mut defaults) = (None, None);
-        if let Some(source) = &spec.source {
+        require_source(&spec, spec.issue.is_some(), "an issue belongs to a repository")?;
+        let (mut manifest, mut defaults, mut repository_name) = (None, None, None);
+        if let Some(source) = &spec.source.clone() {
             let repository = self.repositories.usable_repository(caller, source.repository.as_str()).await?;
             manifest = Some(self.repositories.manifest(source).await?);
             let is_new = retry.is_none() && !spec.stays_on_branch();
             if let Some(request) = spec.publish.as_mut().filter(|request| is_new || request.base.is_none()) {
                 self.publisher.check_publishing(&repository, source, request).await?;
             }
-            defaults = repository.defaults;
+            if let Some(issue) = spec.issue.as_ref().filter(|issue| issue.title.is_none()) {
+                let read =
+                    async { self.repositories.destination(&repository).await?.read_issue(issue).await };
+                Box::pin(read).await.map_err(|fault| fault.in_field("issue"))?.give_to(&mut spec);
+            }
+            (repository_name, defaults) = (Some(repository.name()), repository.defaults);
             self.repositories.check_whole(source).await?;
         }
         let mut filled = self.fill_defaults(caller, &mut spec).await?;
+        if spec.strangers_commit.is_some() {
+            strangers::withhold(&mut spec, defaults.get_or_insert_default())?;
+        }
         let may_build = defaults.as_ref().is_some_and(|defaults| defaults.allow_build);
         let applied = self.apply_image(&mut spec, may_build, &mut filled).await;
         applied.map_err(|refusal| explain_refusal(&filled, refusal))?;
@@ -178,7 +207,7 @@ impl Submitter {
         require_source(&spec, spec.publish.is_some(), "a job without a repository has nothing to publish")?;
         let merged = match earlier.as_ref().zip(spec.revision.as_ref()) {
             Some((earlier, revision)) => self.publisher.merged_start(earlier, &revision.merges).await?,
-            None => None,
+            None => self.strangers_start(&spec).await?,
         };
         let granted = grant::grant(self, caller, &spec, defaults.unwrap_or_default()).await;
         let (mut grant, secret_needs, agent_needs) =
@@ -200,6 +229,8 @@ impl Submitter {
             default_limits: DefaultLimits::apply(&self.settings, &mut spec, &grant.agents),
             sealed_env: self.secrets.seal_variables(&spec)?,
             request_sha256: None,
+            cause: None,
+            repository_name,
             brief: muster_common::job::brief::of(&spec, &grant),
             request_id: Some(caller.request.id.clone()),
             branch_of: id.clone(),

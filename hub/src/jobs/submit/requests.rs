@@ -104,7 +104,7 @@ impl Submitter {
         let target = AuditTarget::named(&key.id).with("of", valid_id(&request.id));
         let spec = async {
             let changes = Options::of_changes(request.changes.as_deref())?;
-            Ok((changes.change(Box::pin(self.continuation(caller, request)).await?)?, None))
+            Ok((changes.change(Box::pin(self.continuation(caller, request, None)).await?)?, None))
         };
         caller.audited(Action::ContinueJob, target, Box::pin(self.accept(caller, key, queue, spec))).await
     }

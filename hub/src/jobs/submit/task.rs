@@ -161,7 +161,11 @@ impl Submitter {
         Ok(Some(Source { repository, commit, snapshot: None, author, omit, refs, companions }))
     }
 
-    async fn companions(&self, caller: &Actor, wanted: &[WantedCompanion]) -> Result<Vec<Companion>> {
+    pub(crate) async fn companions(
+        &self,
+        caller: &Actor,
+        wanted: &[WantedCompanion],
+    ) -> Result<Vec<Companion>> {
         require!(
             wanted.len() <= MAX_COMPANIONS,
             "a job has at most {MAX_COMPANIONS} repositories beside its tree"

@@ -1,9 +1,11 @@
 //! The forges that an admin has added, and their tokens, which leave this module only in a request to their forge.
 
+use super::app::{App, Installed};
 use super::gitea::Gitea;
 use super::github::Github;
 use super::gitlab::Gitlab;
 use super::http::{self, Api, Token, unless};
+use super::limits::Limits;
 use super::rows::ForgeRow;
 use super::{Forge, ForgeUrl, ProjectPath};
 use crate::access::audit::{AuditTarget, valid_word};
@@ -11,9 +13,9 @@ use crate::access::{Action, Actor, Resource, authorize};
 use crate::repos::rows::RepositoryRow;
 use crate::storage::Db;
 use crate::storage::db::StoreError;
-use jiff::Timestamp;
+use jiff::SignedDuration;
 use muster_common::Error;
-use muster_common::base::ids::Name;
+
 use muster_common::base::sealing::SealingKey;
 use muster_common::base::{files, keys, wire};
 use muster_common::git::program::Git;
@@ -26,6 +28,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use tokio::sync::OnceCell;
 
+/// An App's token must outlast the longest push.
+const LEAST_TIME_LEFT: SignedDuration = SignedDuration::from_mins(20);
+
 pub(crate) struct Forges {
     pub(super) db: Db,
     master_key: Arc<SealingKey>,
@@ -34,13 +39,16 @@ pub(crate) struct Forges {
     roots_file: Option<PathBuf>,
     /// Made when it is first needed, since reading the system's roots takes a while.
     client: OnceCell<reqwest::Client>,
-    limits: Mutex<HashMap<ForgeUrl, Arc<Mutex<Timestamp>>>>,
+    /// By forge and by an App's installation.
+    limits: Mutex<HashMap<(ForgeUrl, Option<u64>), Arc<Limits>>>,
+    app_tokens: Mutex<HashMap<(ForgeUrl, String), Installed>>,
 }
 
 /// One forge, as the token's account.
 pub(crate) struct Connection {
     pub forge: Box<dyn Forge>,
     pub account: String,
+    pub is_app: bool,
     api: Api,
     roots_file: Option<PathBuf>,
 }
@@ -50,9 +58,9 @@ fn purpose(url: &ForgeUrl) -> String {
     format!("token for {url}")
 }
 
-fn forge_of(kind: ForgeKind, api: Api) -> Box<dyn Forge> {
+fn forge_of(kind: ForgeKind, api: Api, is_app: bool) -> Box<dyn Forge> {
     match kind {
-        ForgeKind::Github => Box::new(Github::new(api)),
+        ForgeKind::Github => Box::new(Github::new(api, is_app)),
         ForgeKind::Gitlab => Box::new(Gitlab(api)),
         ForgeKind::Gitea | ForgeKind::Forgejo => Box::new(Gitea(api)),
     }
@@ -74,6 +82,7 @@ impl Forges {
             roots_file,
             client: OnceCell::new(),
             limits: Mutex::default(),
+            app_tokens: Mutex::default(),
         })
     }
 
@@ -86,9 +95,7 @@ impl Forges {
         let target = AuditTarget::valid::<ForgeUrl>(&request.url).with("kind", valid_word(&request.kind));
         caller
             .audited(Action::AddForge, target, async {
-                let (url, kind) = (request.url.parse()?, wire::word(&request.kind, "kind of forge")?);
-                let (row, warnings) =
-                    self.check_and_save(url, kind, Token::new(request.token)?, &caller.name).await?;
+                let (row, warnings) = self.check_and_save(request, caller).await?;
                 tracing::info!(forge = %row.url, by = %caller.name, "added");
                 Ok(proto::AddForgeResponse { forge: Some(row.into()), warnings })
             })
@@ -114,21 +121,42 @@ impl Forges {
     /// Returns warnings too.
     async fn check_and_save(
         &self,
-        url: ForgeUrl,
-        kind: ForgeKind,
-        token: Token,
-        by: &Name,
+        request: proto::AddForgeRequest,
+        caller: &Actor,
     ) -> Result<(ForgeRow, Vec<String>), Error> {
-        let sealed_token =
-            self.master_key.seal(&purpose(&url), token.reveal().as_bytes()).map_err(StoreError::failed)?;
+        let (url, kind) = (request.url.parse()?, wire::word(&request.kind, "kind of forge")?);
+        muster_common::require!(
+            kind == ForgeKind::Github || (request.app_id.is_none() && request.app_code.is_none()),
+            "only GitHub has Apps; give this forge a token"
+        );
         // Another token has other limits.
-        let api = Api { limited_until: Arc::default(), ..self.api(&url, token).await? };
-        let account = forge_of(kind, api).account().await?;
-        let added_at = crate::clock::now().as_millisecond();
-        let row =
-            ForgeRow { url, kind, account: account.login, sealed_token, added_by: by.clone(), added_at };
+        let api = Api { limits: Arc::default(), ..self.api(&url, Token::pending(), None).await? };
+        let app = match &request.app_code {
+            Some(code) => Some(App::from_code(&api, code).await?),
+            None => request.app_id.map(|id| App { id, pem: request.token.clone() }),
+        };
+        let (account, secret) = match &app {
+            Some(app) => (app.account(&api).await?, &app.pem),
+            None => {
+                let api = Api { token: Token::new(request.token.clone())?, ..api };
+                (forge_of(kind, api, false).account().await?, &request.token)
+            }
+        };
+        let row = ForgeRow {
+            sealed_token: self
+                .master_key
+                .seal(&purpose(&url), secret.as_bytes())
+                .map_err(StoreError::failed)?,
+            url,
+            kind,
+            account: account.login,
+            app_id: app.as_ref().map(|app| app.id),
+            added_by: caller.name.clone(),
+            added_at: crate::clock::now().as_millisecond(),
+        };
         self.save(&row).await?;
-        self.limits.lock().remove(&row.url);
+        self.limits.lock().retain(|(url, _), _| *url != row.url);
+        self.app_tokens.lock().retain(|(url, _), _| *url != row.url);
         Ok((row, account.warnings))
     }
 
@@ -136,11 +164,9 @@ impl Forges {
     pub(crate) async fn of(
         &self,
         repository: &RepositoryRow,
+        is_polling: bool,
     ) -> Result<Option<(Connection, ProjectPath)>, Error> {
-        let Some(canonical) = repository.forge_address() else { return Ok(None) };
-        let forges = self.rows().await?;
-        let on_it = forges.iter().filter_map(|row| Some((row, row.url.path_of(canonical)?)));
-        let Some((row, path)) = on_it.min_by_key(|(_, path)| path.len()) else { return Ok(None) };
+        let Some((row, path)) = self.row_of(repository).await? else { return Ok(None) };
         let token = self.master_key.unseal(&purpose(&row.url), &row.sealed_token);
         let token = token.and_then(|bytes| String::from_utf8(bytes).ok()).ok_or_else(|| {
             Error::refused(format!(
@@ -148,16 +174,44 @@ impl Forges {
                 row.url
             ))
         })?;
-        let api = self.api(&row.url, Token::new(token)?).await?;
-        let (forge, account) = (forge_of(row.kind, api.clone()), row.account.clone());
-        Ok(Some((Connection { forge, account, api, roots_file: self.roots_file.clone() }, path.parse()?)))
+        let (path, is_app) = (path.parse()?, row.app_id.is_some());
+        let api = match row.app_id {
+            Some(id) => self.as_app(&row.url, App { id, pem: token }, &path).await?,
+            None => self.api(&row.url, Token::new(token)?, None).await?,
+        };
+        let api = Api { is_polling, ..api };
+        let (forge, account) = (forge_of(row.kind, api.clone(), is_app), row.account.clone());
+        Ok(Some((Connection { forge, account, is_app, api, roots_file: self.roots_file.clone() }, path)))
     }
 
-    async fn api(&self, url: &ForgeUrl, token: Token) -> Result<Api, Error> {
-        let client = self.http_client().await?;
-        let mut limits = self.limits.lock();
-        let limited_until = limits.entry(url.clone()).or_default().clone();
-        Ok(Api { client: client.clone(), forge: url.clone(), token, limited_until })
+    pub(crate) async fn row_of<'a>(
+        &self,
+        repository: &'a RepositoryRow,
+    ) -> Result<Option<(ForgeRow, &'a str)>, Error> {
+        let Some(canonical) = repository.forge_address() else { return Ok(None) };
+        let on_it = self
+            .rows()
+            .await?
+            .into_iter()
+            .filter_map(|row| row.url.path_of(canonical).map(|path| (row, path)));
+        Ok(on_it.min_by_key(|(_, path)| path.len()))
+    }
+
+    async fn as_app(&self, url: &ForgeUrl, app: App, project: &ProjectPath) -> Result<Api, Error> {
+        let key = (url.clone(), project.to_string());
+        let known = self.app_tokens.lock().get(&key).cloned();
+        let installed = match known.filter(|known| known.expires_at > crate::clock::now() + LEAST_TIME_LEFT) {
+            Some(known) => known,
+            None => app.token_for(&self.api(url, Token::pending(), None).await?, project).await?,
+        };
+        self.app_tokens.lock().insert(key, installed.clone());
+        self.api(url, installed.token, Some(installed.installation)).await
+    }
+
+    async fn api(&self, url: &ForgeUrl, token: Token, installation: Option<u64>) -> Result<Api, Error> {
+        let client = self.http_client().await?.clone();
+        let limits = self.limits.lock().entry((url.clone(), installation)).or_default().clone();
+        Ok(Api { client, forge: url.clone(), token, limits, is_polling: false })
     }
 
     /// It trusts `extra_ca`, and follows no redirect. Webhooks use it too.
@@ -195,7 +249,7 @@ impl Connection {
     }
 
     pub(crate) fn basic(&self) -> String {
-        self.api.token.basic(&self.account)
+        self.api.token.basic(if self.is_app { "x-access-token" } else { &self.account })
     }
 
     /// Gives git the token in its environment, and has it follow no redirect.
@@ -217,8 +271,7 @@ impl Connection {
     /// Makes the first request of a push. That tells of the token's own rights, where an API tells of its account's.
     pub(crate) async fn token_may_push(&self, project: &ProjectPath) -> Result<bool, Error> {
         let url = format!("{}/info/refs?service=git-receive-pack", self.git_url(project));
-        let answer =
-            self.api.request(reqwest::Method::GET, &url, &format!("Basic {}", self.basic()), None).await;
+        let answer = self.api.request(reqwest::Method::GET, &url, &format!("Basic {}", self.basic())).await;
         Ok(unless(&[401, 403, 404], answer)?.is_some())
     }
 }

@@ -1,15 +1,17 @@
 //! Calls to a forge's API: with a deadline, of a bounded size, and never redirected.
 
 use super::ForgeUrl;
+use super::limits::Limits;
 use crate::telemetry;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use bytes::Bytes;
 use jiff::{SignedDuration, Timestamp};
 use muster_common::base::text::{one_line, shorten};
 use muster_common::{Error, Wording, refuse_unless};
-use parking_lot::Mutex;
+
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use reqwest::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
+use reqwest::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, ETAG, HeaderMap, HeaderValue, IF_NONE_MATCH};
 use reqwest::{Client, Method, Response, StatusCode};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -20,8 +22,9 @@ const MAX_ANSWER: usize = 16 << 20;
 const MAX_PAGES: usize = 40;
 /// A rate limit that ends this soon is waited out.
 const SHORT_WAIT: SignedDuration = SignedDuration::from_secs(5);
-const DEFAULT_WAIT: i64 = 60;
-const MAX_WAIT: i64 = 3600;
+/// How much of a log's end is kept, and how much of it is read at all.
+const MAX_LOG: usize = 1 << 20;
+const MAX_LOG_READ: usize = 256 << 20;
 
 /// The cause of an error that is a forge's refusal.
 #[derive(Debug, thiserror::Error)]
@@ -74,6 +77,11 @@ impl Token {
         Ok(Self(text))
     }
 
+    /// For an App, until it has signed one.
+    pub(super) fn pending() -> Self {
+        Self("no token yet".to_owned())
+    }
+
     pub(super) fn reveal(&self) -> &str {
         &self.0
     }
@@ -89,8 +97,10 @@ pub(super) struct Api {
     pub client: Client,
     pub forge: ForgeUrl,
     pub token: Token,
-    /// Until when the forge has asked to be left alone. All calls to it share this.
-    pub limited_until: Arc<Mutex<Timestamp>>,
+    /// All calls with the token share them.
+    pub limits: Arc<Limits>,
+    /// Whether nobody waits for its calls, which then give way to others.
+    pub is_polling: bool,
 }
 
 pub(super) struct Answer<T> {
@@ -155,17 +165,68 @@ impl Api {
         url: &str,
         body: Option<Value>,
     ) -> Result<Answer<T>, Error> {
-        let response = self.request(method, url, &format!("Bearer {}", self.token.0), body).await?;
-        let headers = response.headers().clone();
-        let content = serde_json::from_slice(&self.read(response).await?).map_err(|error| {
-            Error::refused(format!(
-                "the answer from {} cannot be read ({})",
-                self.forge,
-                self.harmless(&error.to_string())
-            ))
-            .hint("check the forge's address and kind")
-        })?;
+        let cached = self.limits.cached(url).filter(|_| method == Method::GET);
+        let tag = cached.as_ref().and_then(|(headers, _)| headers.get(ETAG));
+        let response = self.exchange(method.clone(), url, &self.bearer(), body, tag).await?;
+        let (headers, bytes) = match cached {
+            Some(cached) if response.status() == StatusCode::NOT_MODIFIED => cached,
+            _ => {
+                let response = self.successful(&method, url, response).await?;
+                let (headers, bytes) = (response.headers().clone(), Bytes::from(self.read(response).await?));
+                if method == Method::GET && headers.contains_key(ETAG) {
+                    self.limits.cache(url, &headers, &bytes);
+                }
+                (headers, bytes)
+            }
+        };
+        let content =
+            serde_json::from_slice(if bytes.is_empty() { b"null" } else { &bytes }).map_err(|error| {
+                Error::refused(format!(
+                    "the answer from {} cannot be read ({})",
+                    self.forge,
+                    self.harmless(&error.to_string())
+                ))
+                .hint("check the forge's address and kind")
+            })?;
         Ok(Answer { content, headers })
+    }
+
+    /// The URL is itself a secret, so no error repeats it.
+    pub(super) async fn without_login(&self, method: Method, url: &str) -> Result<Value, Error> {
+        let sent =
+            self.client.request(method.clone(), url).header(reqwest::header::CONTENT_LENGTH, 0).send().await;
+        let response = sent.map_err(|error| self.unreachable(error.without_url()))?;
+        let response = self.successful(&method, "", response).await?;
+        Ok(serde_json::from_slice(&self.read(response).await?).unwrap_or_default())
+    }
+
+    fn bearer(&self) -> String {
+        format!("Bearer {}", self.token.0)
+    }
+
+    /// The end of a CI log, unless the forge has none or keeps it from this token.
+    pub(super) async fn log(&self, url: &str) -> Result<Option<String>, Error> {
+        let mut response = self.exchange(Method::GET, url, &self.bearer(), None, None).await?;
+        // GitHub sends the caller on to storage, whose link is all the login that it needs.
+        if let Some(link) = header(response.headers(), "location").filter(|link| link.starts_with("https://"))
+        {
+            response =
+                self.client.get(link).send().await.map_err(|error| self.unreachable(error.without_url()))?;
+        }
+        let answer = self.successful(&Method::GET, url, response).await;
+        let Some(mut response) = unless(&[302, 403, 404, 410], answer)? else { return Ok(None) };
+        let (mut end, mut read) = (Vec::new(), 0);
+        while read < MAX_LOG_READ
+            && let Some(piece) =
+                response.chunk().await.map_err(|error| self.unreachable(error.without_url()))?
+        {
+            read += piece.len();
+            end.extend(piece);
+            if end.len() > 2 * MAX_LOG {
+                end.drain(..end.len() - MAX_LOG);
+            }
+        }
+        Ok(Some(String::from_utf8_lossy(&end).replace(&self.token.0, "[token]")))
     }
 
     /// The response, if it is a success.
@@ -174,13 +235,38 @@ impl Api {
         method: Method,
         url: &str,
         authorization: &str,
-        body: Option<Value>,
     ) -> Result<Response, Error> {
+        let response = self.exchange(method.clone(), url, authorization, None, None).await?;
+        self.successful(&method, url, response).await
+    }
+
+    async fn successful(&self, method: &Method, url: &str, response: Response) -> Result<Response, Error> {
+        match response.status() {
+            status if status.is_success() => Ok(response),
+            status => Err(self.refusal(
+                method,
+                url,
+                status,
+                &complaint(&self.read(response).await.unwrap_or_default()),
+            )),
+        }
+    }
+
+    /// The response, if it is no refusal and no failure.
+    async fn exchange(
+        &self,
+        method: Method,
+        url: &str,
+        authorization: &str,
+        body: Option<Value>,
+        tag: Option<&HeaderValue>,
+    ) -> Result<Response, Error> {
+        let _turn = if self.is_polling { Some(self.limits.turn_to_poll().await) } else { None };
         let mut authorization =
             HeaderValue::from_str(authorization).map_err(|_| Error::refused("the token is malformed"))?;
         authorization.set_sensitive(true);
         for _ in 0..3 {
-            let left = crate::clock::now().duration_until(self.limit());
+            let left = crate::clock::now().duration_until(self.limits.until());
             if left > SHORT_WAIT {
                 break;
             } else if left.is_positive() {
@@ -188,6 +274,9 @@ impl Api {
             }
             let request = self.client.request(method.clone(), url).header(AUTHORIZATION, &authorization);
             let mut request = request.header(ACCEPT, "application/json, */*");
+            if let Some(tag) = tag {
+                request = request.header(IF_NONE_MATCH, tag);
+            }
             if let Some(body) = &body {
                 request = request.header(CONTENT_TYPE, "application/json").body(body.to_string());
             }
@@ -200,28 +289,21 @@ impl Api {
                 .observe(began.elapsed().as_secs_f64());
             let response = sent.map_err(|error| self.unreachable(error))?;
             let (status, headers) = (response.status(), response.headers().clone());
-            if status.is_success() {
+            self.limits.note_answer(&headers, status != StatusCode::NOT_MODIFIED);
+            if status.is_success() || status.is_redirection() {
                 return Ok(response);
             }
             let said = complaint(&self.read(response).await.unwrap_or_default());
             if !is_rate_limit(status, &headers, &said) {
                 return Err(self.refusal(&method, url, status, &said));
             }
-            self.note_limit(&headers);
+            self.limits.note_reached(&headers);
         }
         Err(self.rate_limited())
     }
 
-    fn limit(&self) -> Timestamp {
-        *self.limited_until.lock()
-    }
-
-    pub(super) fn note_limit(&self, headers: &HeaderMap) {
-        *self.limited_until.lock() = end_of_limit(headers, crate::clock::now());
-    }
-
     pub(super) fn rate_limited(&self) -> Error {
-        let until = self.limit();
+        let until = self.limits.until();
         let why = format!("the token has reached a rate limit of {}, until {until:.0}", self.forge);
         Error::upstream(why).caused_by(RetryAt(until))
     }
@@ -298,36 +380,4 @@ fn is_rate_limit(status: StatusCode, headers: &HeaderMap, said: &str) -> bool {
             && (headers.contains_key("retry-after")
                 || header(headers, "x-ratelimit-remaining") == Some("0")
                 || said.contains("rate limit")))
-}
-
-fn end_of_limit(headers: &HeaderMap, now: Timestamp) -> Timestamp {
-    let number = |name: &str| header(headers, name)?.parse::<i64>().ok();
-    // GitHub says when its hourly limit starts anew even if it was another limit that was reached.
-    let reset = number("x-ratelimit-reset").filter(|_| number("x-ratelimit-remaining") == Some(0));
-    let until_reset = reset.or(number("ratelimit-reset")).map(|at| at.saturating_sub(now.as_second()));
-    let seconds = number("retry-after").or(until_reset).unwrap_or(DEFAULT_WAIT);
-    now + SignedDuration::from_secs(seconds.clamp(1, MAX_WAIT))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_rate_limit_lasts_as_long_as_the_forge_says_within_bounds() {
-        let now = Timestamp::from_second(1000).unwrap();
-        for (headers, seconds) in [
-            (&[("retry-after", "7"), ("ratelimit-reset", "1500")][..], 7),
-            (&[("ratelimit-reset", "1500")], 500),
-            (&[("x-ratelimit-remaining", "0"), ("x-ratelimit-reset", "1200")], 200),
-            (&[("x-ratelimit-remaining", "9"), ("x-ratelimit-reset", "1200")], 60),
-            (&[("ratelimit-reset", "-9223372036854775808")], 1),
-            (&[("retry-after", "9223372036854775807")], 3600),
-            (&[("retry-after", "soon")], 60),
-        ] {
-            let map =
-                headers.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect();
-            assert_eq!(end_of_limit(&map, now).as_second() - 1000, seconds, "{headers:?}");
-        }
-    }
 }

@@ -11,6 +11,8 @@ pub(crate) struct ForgeRow {
     pub url: ForgeUrl,
     pub kind: ForgeKind,
     pub account: String,
+    /// Set for a GitHub App, whose private key takes the token's place.
+    pub app_id: Option<u64>,
     pub sealed_token: Vec<u8>,
     pub added_by: Name,
     pub added_at: i64,
@@ -21,6 +23,7 @@ fn forge(row: &Row) -> StoreResult<ForgeRow> {
         url: row.parsed("url")?,
         kind: row.parsed("kind")?,
         account: row.get("account")?,
+        app_id: row.get::<Option<i64>>("app_id")?.map(i64::unsigned_abs),
         sealed_token: row.get("sealed_token")?,
         added_by: row.parsed("added_by")?,
         added_at: row.get("added_at")?,
@@ -28,21 +31,35 @@ fn forge(row: &Row) -> StoreResult<ForgeRow> {
 }
 
 impl From<ForgeRow> for proto::Forge {
-    fn from(ForgeRow { url, kind, account, added_by, added_at, .. }: ForgeRow) -> Self {
-        Self { url: url.to_string(), kind: kind.to_string(), account, added_by: added_by.into(), added_at }
+    fn from(ForgeRow { url, kind, account, added_by, added_at, app_id, .. }: ForgeRow) -> Self {
+        Self {
+            url: url.to_string(),
+            kind: kind.to_string(),
+            account,
+            added_by: added_by.into(),
+            added_at,
+            app_id,
+        }
     }
 }
 
 impl Forges {
     pub(super) async fn save(&self, row: &ForgeRow) -> StoreResult<()> {
         let upsert = sql(
-            "INSERT INTO forges (url, kind, account, sealed_token, added_by, added_at) VALUES ($1, $2, $3, $4, $5, $6)
-             ON CONFLICT (url) DO UPDATE SET kind = excluded.kind, account = excluded.account,
+            "INSERT INTO forges (url, kind, account, sealed_token, added_by, added_at, app_id) VALUES ($1, $2, $3, $4, $5, $6, $7)
+             ON CONFLICT (url) DO UPDATE SET kind = excluded.kind, app_id = excluded.app_id, account = excluded.account,
                  sealed_token = excluded.sealed_token, added_by = excluded.added_by, added_at = excluded.added_at",
         );
         let upsert = upsert.text(&row.url).text(row.kind).text(&row.account);
         let upsert = upsert.value(Value::Bytes(Some(row.sealed_token.clone())));
-        self.db.write(vec![upsert.text(&row.added_by).integer(row.added_at)]).await
+        self.db
+            .write(vec![
+                upsert
+                    .text(&row.added_by)
+                    .integer(row.added_at)
+                    .value(Value::Integer(row.app_id.map(|id| id as i64))),
+            ])
+            .await
     }
 
     pub(crate) async fn rows(&self) -> StoreResult<Vec<ForgeRow>> {

@@ -1,6 +1,10 @@
 //! The JSON that GitHub and Gitea have in common.
 
-use super::{Person, Project, ProjectPath, Pull, PullState, Route, Thread};
+use super::ci::Outcome;
+use super::{
+    Act, FailedStatus, Issue, IssueComment, Person, Project, ProjectPath, Pull, PullState, Route, Statuses,
+    Subject, Thread,
+};
 use jiff::Timestamp;
 use muster_common::Error;
 use muster_common::base::ids::BranchName;
@@ -9,11 +13,14 @@ use serde::Deserialize;
 #[derive(Deserialize)]
 pub(super) struct User {
     pub login: String,
+    #[serde(alias = "__typename")]
+    r#type: Option<String>,
 }
 
 impl From<User> for Person {
     fn from(user: User) -> Self {
-        Self { login: user.login, id: None }
+        // In GraphQL an app's name lacks its `[bot]`, and may be that of a person too.
+        Self { login: user.login, id: None, is_bot: user.r#type.is_some_and(|kind| kind != "User") }
     }
 }
 
@@ -25,6 +32,10 @@ pub(super) struct Repository {
     archived: bool,
     has_pull_requests: Option<bool>,
     permissions: Option<Permissions>,
+    /// Gitea's. GitHub says only which are allowed.
+    default_merge_style: Option<String>,
+    allow_merge_commit: Option<bool>,
+    allow_squash_merge: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -34,7 +45,13 @@ struct Permissions {
 
 impl Repository {
     pub(super) fn at(self, path: &ProjectPath) -> Project {
+        let allowed = match (self.allow_merge_commit, self.allow_squash_merge) {
+            (Some(false), Some(false)) => "rebase",
+            (Some(false), _) => "squash",
+            _ => "merge",
+        };
         Project {
+            merge_method: self.default_merge_style.or(Some(allowed.to_owned())),
             id: self.id,
             path: path.clone(),
             default_branch: self.default_branch.and_then(|name| name.parse().ok()),
@@ -53,7 +70,10 @@ pub(super) struct PullRequest {
     state: String,
     body: Option<String>,
     pub created_at: Timestamp,
+    updated_at: Timestamp,
     merged_at: Option<Timestamp>,
+    mergeable: Option<bool>,
+    node_id: Option<String>,
     base: Base,
     head: Head,
 }
@@ -99,6 +119,11 @@ impl From<PullRequest> for Pull {
             target: pull.base.r#ref,
             head: pull.head.sha.parse().ok(),
             description: pull.body.unwrap_or_default(),
+            branch: pull.head.r#ref,
+            source: pull.head.repo.map(|repository| repository.id),
+            updated_at: pull.updated_at,
+            may_conflict: pull.mergeable == Some(false),
+            node_id: pull.node_id,
         }
     }
 }
@@ -106,6 +131,13 @@ impl From<PullRequest> for Pull {
 /// `OWNER:BRANCH`, which names a branch in a fork.
 pub(super) fn qualified(route: &Route, branch: &str) -> Result<String, Error> {
     Ok(format!("{}:{branch}", route.source.path.owner_and_name()?.0))
+}
+
+/// The body of a request for reviews. A name with a slash is a team's.
+pub(super) fn reviewers(logins: &[String]) -> serde_json::Value {
+    let people = Vec::from_iter(logins.iter().filter(|login| !login.contains('/')));
+    let teams = Vec::from_iter(logins.iter().filter_map(|login| Some(login.split_once('/')?.1)));
+    serde_json::json!({"reviewers": people, "team_reviewers": teams})
 }
 
 /// A comment on a whole pull request, or a review.
@@ -128,7 +160,8 @@ impl Remark {
 
     pub(super) fn into_thread(self) -> Thread {
         let id = format!("{} {}", if self.state.is_some() { "review" } else { "comment" }, self.id);
-        Thread::remark(id, self.user.map(Into::into), self.body.unwrap_or_default())
+        let is_approval = self.state.as_deref() == Some("APPROVED");
+        Thread { is_approval, ..Thread::remark(id, self.user.map(Into::into), self.body.unwrap_or_default()) }
     }
 }
 
@@ -168,13 +201,80 @@ pub(super) struct Status {
     target_url: Option<String>,
 }
 
-impl Status {
-    pub(super) fn if_failed(self) -> Option<super::FailedStatus> {
-        let Self { state, context: name, description, target_url: url } = self;
-        ["failure", "error"].contains(&state.as_str()).then_some(super::FailedStatus {
-            name,
-            description,
-            url,
-        })
+impl Statuses {
+    pub(super) fn of_commit(all: Vec<Status>) -> Self {
+        let mut statuses = Self::default();
+        for Status { state, context: name, description, target_url: url } in all {
+            let outcome = match state.as_str() {
+                "failure" | "error" => Outcome::Failed,
+                "pending" => Outcome::Running,
+                _ => Outcome::Passed,
+            };
+            statuses.add(outcome, FailedStatus { name, description, url, job: None });
+        }
+        statuses
+    }
+}
+
+#[derive(Deserialize)]
+pub(super) struct Label {
+    pub name: String,
+}
+
+#[derive(Deserialize)]
+pub(super) struct IssueShape {
+    number: u64,
+    html_url: String,
+    state: String,
+    title: String,
+    body: Option<String>,
+    user: Option<User>,
+    labels: Option<Vec<Label>>,
+    pull_request: Option<serde::de::IgnoredAny>,
+    created_at: Timestamp,
+    updated_at: Timestamp,
+}
+
+impl From<IssueShape> for Issue {
+    fn from(issue: IssueShape) -> Self {
+        Self {
+            subject: Subject { number: issue.number, is_pull: issue.pull_request.is_some() },
+            url: issue.html_url,
+            is_open: issue.state == "open",
+            title: issue.title,
+            text: issue.body.unwrap_or_default(),
+            labels: issue.labels.into_iter().flatten().map(|label| label.name).collect(),
+            opened: Act { by: issue.user.map(Into::into), at: issue.created_at },
+            updated_at: issue.updated_at,
+        }
+    }
+}
+
+/// A comment, or an entry in an issue's history.
+#[derive(Deserialize)]
+pub(super) struct Entry {
+    pub id: u64,
+    #[serde(alias = "actor")]
+    user: Option<User>,
+    created_at: Timestamp,
+    pub body: Option<String>,
+    #[serde(alias = "event")]
+    pub r#type: Option<String>,
+    pub label: Option<Label>,
+}
+
+impl Entry {
+    pub(super) fn take_act(&mut self) -> Act {
+        Act { by: self.user.take().map(Into::into), at: self.created_at }
+    }
+
+    pub(super) fn into_labelling(mut self) -> Option<super::Labelling> {
+        Some(super::Labelling { id: self.id, act: self.take_act(), label: self.label?.name })
+    }
+}
+
+impl From<Entry> for IssueComment {
+    fn from(mut entry: Entry) -> Self {
+        Self { id: entry.id, written: entry.take_act(), text: entry.body.unwrap_or_default() }
     }
 }

@@ -13,6 +13,11 @@ pub(crate) fn take(database: &Path, copy: &Path) -> StoreResult<(u64, u64)> {
     let mark = "UPDATE jobs SET record = json_set(record, '$.is_restored', json('true')) WHERE active";
     let copy = Connection::open(copy)?;
     copy.execute("UPDATE schedules SET history = json_set(history, '$.is_restored', json('true'))", [])?;
+    // A hub of an earlier release, which may still be running, has no such table.
+    if copy.prepare("SELECT 1 FROM automations").is_ok() {
+        let why = "it comes from a backup, and may have done more since; once resumed, it may do that again";
+        copy.execute("UPDATE automations SET state = 'paused', reason = $1 WHERE state = 'active'", [why])?;
+    }
     let unfinished = copy.execute(mark, [])?;
     Ok((copy.query_row("SELECT COUNT(*) FROM jobs", [], |row| row.get(0))?, unfinished as u64))
 }

@@ -76,6 +76,7 @@ async fn perform(session: &Session, form: &Form) -> Result<Vec<String>, Problem>
         url: form.required("url", str::parse::<ForgeUrl>)?.to_string(),
         kind: form.raw("kind").to_owned(),
         token: form.required("token", |token| clean_value("TOKEN", token))?,
+        ..Default::default()
     };
     Ok(session.hub.forges.add(session, request).await?.warnings)
 }

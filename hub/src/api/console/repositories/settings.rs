@@ -36,6 +36,7 @@ pub(super) fn filled(of: &Repository) -> Form {
         ("base", of.base().to_owned()),
         ("upstream", of.upstream.as_ref().map(|address| format!("https://{address}")).unwrap_or_default()),
         ("fork", of.fork().to_owned()),
+        ("follow_up", if of.follow_up { "on" } else { "" }.to_owned()),
         ("allow_build", if of.allow_build { "on" } else { "" }.to_owned()),
     ])
 }
@@ -56,6 +57,7 @@ pub(super) fn editor(of: &Repository, form: &Form) -> Markup {
             div.pair { @for (name, label, hint) in LISTS { (form.field(name, label).example("one a line").hint(hint).lines(2)) } }
             div.trio { @for (name, label, example) in VALUES { (form.field(name, label).example(example).line()) } }
             (form.field("allow_build", "Let nodes build its Dockerfiles. A build runs as root, outside any job's confinement").switch())
+            (form.field("follow_up", "Start a follow-up for a review, a failed check or a conflict on any job's pull request").switch())
             div.send {
                 button.primary { "Save the settings" }
                 @if !of.added { span.hint { "This adds it: the hub then fetches it with its own credentials, for all of its people." } }
@@ -87,6 +89,7 @@ pub(super) fn request(current: &Repository, form: &Form) -> Result<SetRepository
         base: value("base"),
         upstream: value("upstream"),
         fork: value("fork"),
+        follow_up: Some(form.has("follow_up")).filter(|wanted| *wanted != current.follow_up),
         allow_build: Some(form.has("allow_build")).filter(|wanted| *wanted != current.allow_build),
     })
 }

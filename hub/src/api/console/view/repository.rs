@@ -14,7 +14,8 @@ fn name(id: &str, address: Option<&str>) -> String {
 /// Every page gets the name of a job's repository here.
 pub(in crate::api) fn name_of_job(job: &Job) -> Option<String> {
     let source = job.spec.source.as_ref()?;
-    Some(name(source.repository.as_str(), source.refs.url.as_deref().and_then(url::canonical).as_deref()))
+    let address = job.repository_name.clone().or_else(|| source.refs.url.as_deref().and_then(url::canonical));
+    Some(name(source.repository.as_str(), address.as_deref()))
 }
 
 /// The same, where there is no job.

@@ -36,6 +36,9 @@ impl Granting<'_> {
             return Ok(Err(why));
         }
         let Some(name): Option<&SecretName> = secret else { return Ok(Ok(())) };
+        if spec.strangers_commit.is_some() {
+            return Ok(Err("a job on a stranger's commit gets no secret".to_owned()));
+        }
         let Some(row) = self.submitter.secrets.secret(name).await? else {
             return Ok(Err(format!("there is no secret {name}")));
         };

@@ -1,11 +1,12 @@
 //! GitLab, whose pull requests are merge requests.
 
-use super::http::{Api, escaped, unless};
+mod ci;
+mod tracker;
+
+use super::http::{Api, escaped, http_status, unless};
 use super::{
-    Account, Comment, FailedStatus, Forge, NewPull, Person, Project, ProjectPath, Pull, PullState, Route,
-    Thread,
+    Account, Comment, Forge, NewPull, Person, Project, ProjectPath, Pull, PullState, ReplyTo, Route, Thread,
 };
-use crate::repos::forge::http_status;
 use jiff::Timestamp;
 use muster_common::base::ids::{BranchName, CommitId};
 use muster_common::{Error, refuse_unless};
@@ -22,6 +23,15 @@ pub(super) struct Gitlab(pub Api);
 struct User {
     id: u64,
     username: String,
+    /// Only the answer about one user has it.
+    #[serde(default)]
+    bot: bool,
+}
+
+impl From<User> for Person {
+    fn from(user: User) -> Self {
+        Self { login: user.username, id: Some(user.id), is_bot: user.bot }
+    }
 }
 
 #[derive(Deserialize)]
@@ -46,7 +56,11 @@ struct MergeRequest {
     state: String,
     description: Option<String>,
     source_project_id: Option<u64>,
+    source_branch: String,
     target_branch: BranchName,
+    updated_at: Timestamp,
+    #[serde(default)]
+    has_conflicts: bool,
     sha: Option<CommitId>,
     head_pipeline: Option<Pipeline>,
 }
@@ -78,12 +92,18 @@ impl From<MergeRequest> for Pull {
             target: request.target_branch,
             head: request.sha,
             description: request.description.unwrap_or_default(),
+            branch: request.source_branch,
+            source: request.source_project_id,
+            updated_at: request.updated_at,
+            may_conflict: request.has_conflicts,
+            node_id: None,
         }
     }
 }
 
 #[derive(Deserialize)]
 struct Discussion {
+    id: String,
     notes: Vec<Note>,
 }
 
@@ -92,6 +112,7 @@ struct Note {
     id: u64,
     body: String,
     author: Option<User>,
+    created_at: Timestamp,
     system: bool,
     #[serde(default)]
     internal: bool,
@@ -117,6 +138,9 @@ impl Discussion {
             remark_id: (!first.resolvable).then(|| format!("note {}", first.id)),
             path: position.and_then(|position| position.new_path.clone()),
             line: position.and_then(|position| position.new_line.or(position.old_line)),
+            // A reply would turn a plain comment into a thread that somebody must resolve.
+            reply_to: first.resolvable.then_some(ReplyTo::Thread(self.id)),
+            is_approval: false,
             comments: self.notes.into_iter().map(Comment::from).collect(),
         })
     }
@@ -124,20 +148,8 @@ impl Discussion {
 
 impl From<Note> for Comment {
     fn from(note: Note) -> Self {
-        Self {
-            author: note.author.map(|user| Person { login: user.username, id: Some(user.id) }),
-            text: note.body,
-        }
+        Self { author: note.author.map(Into::into), text: note.body }
     }
-}
-
-#[derive(Deserialize)]
-struct Status {
-    name: String,
-    status: String,
-    allow_failure: Option<bool>,
-    description: Option<String>,
-    target_url: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -148,6 +160,13 @@ struct Member {
 impl Gitlab {
     fn url(&self, rest: &str) -> String {
         format!("{}/api/v4/{rest}", self.0.forge)
+    }
+
+    async fn change(&self, route: &Route, number: u64, fields: Value) -> Result<(), Error> {
+        self.0
+            .send::<Value>(Method::PUT, &self.merge_requests(&route.target, &format!("/{number}")), fields)
+            .await
+            .map(drop)
     }
 
     fn merge_requests(&self, project: &Project, rest: &str) -> String {
@@ -171,7 +190,7 @@ impl Forge for Gitlab {
             None => Some("GitLab does not tell this token's scopes; it needs `api`".to_owned()),
         };
         let user: User = self.0.get(&self.url("user")).await?;
-        Ok(Account { login: user.username, warnings: warning.into_iter().collect() })
+        Ok(Account { login: user.username, warnings: warning.into_iter().collect(), may_comment: true })
     }
 
     async fn project(&self, path: &ProjectPath) -> Result<Project, Error> {
@@ -186,6 +205,7 @@ impl Forge for Gitlab {
             takes_pulls: found.merge_requests_access_level.as_deref() != Some("disabled"),
             // Its `permissions` can leave out what comes through an invited group.
             may_push: true,
+            merge_method: None,
         })
     }
 
@@ -210,7 +230,7 @@ impl Forge for Gitlab {
             "source_branch": pull.branch,
             "target_branch": pull.target,
             "target_project_id": route.target.id,
-            "title": pull.title,
+            "title": pull.title_with("Draft"),
             "description": pull.description,
         });
         let mut pauses = [1, 2, 4, 8, 15, 30].map(std::time::Duration::from_secs).into_iter();
@@ -235,8 +255,7 @@ impl Forge for Gitlab {
     }
 
     async fn set_description(&self, route: &Route, number: u64, text: &str) -> Result<(), Error> {
-        let url = self.merge_requests(&route.target, &format!("/{number}"));
-        self.0.send::<Value>(Method::PUT, &url, json!({"description": text})).await.map(drop)
+        self.change(route, number, json!({"description": text})).await
     }
 
     async fn threads(&self, route: &Route, number: u64) -> Result<Vec<Thread>, Error> {
@@ -244,43 +263,49 @@ impl Forge for Gitlab {
         Ok(self.0.list::<Discussion>(&url).await?.into_iter().filter_map(Discussion::if_open).collect())
     }
 
-    /// A fork's pipeline runs in the fork, unless a member starts it in the target.
-    async fn failed_statuses(
-        &self,
-        route: &Route,
-        pull: u64,
-        commit: &CommitId,
-    ) -> Result<Vec<FailedStatus>, Error> {
-        let request: MergeRequest =
-            self.0.get(&self.merge_requests(&route.target, &format!("/{pull}"))).await?;
-        // A commit has the statuses of all its pipelines, and a pipeline of the merged result has another commit.
-        let lists = match request.head_pipeline {
-            Some(Pipeline { id, project_id, sha }) => vec![(project_id, sha, format!("&pipeline_id={id}"))],
-            None => {
-                let projects =
-                    [&route.target].into_iter().chain(route.is_via_fork().then_some(&route.source));
-                projects.map(|project| (project.id, commit.clone(), String::new())).collect()
-            }
-        };
-        let mut failed = Vec::new();
-        for (project, commit, filter) in lists {
-            let url = self.url(&format!(
-                "projects/{project}/repository/commits/{commit}/statuses?per_page=100{filter}"
-            ));
-            for status in unless(&[404], self.0.list::<Status>(&url).await)?.unwrap_or_default() {
-                if status.status == "failed" && status.allow_failure != Some(true) {
-                    failed.push(FailedStatus {
-                        name: status.name,
-                        description: status.description,
-                        url: status.target_url,
-                    });
-                }
-            }
-        }
-        Ok(failed)
+    async fn reply(&self, route: &Route, number: u64, to: &ReplyTo, text: &str) -> Result<(), Error> {
+        let ReplyTo::Thread(id) = to else { return Err(Error::refused("the thread is another forge's")) };
+        let url = self.merge_requests(&route.target, &format!("/{number}/discussions/{}/notes", escaped(id)));
+        self.0.send::<Value>(Method::POST, &url, json!({"body": text})).await.map(drop)
     }
 
-    async fn can_write(&self, route: &Route, _: u64, person: &Person) -> Result<bool, Error> {
+    async fn add_labels(&self, route: &Route, number: u64, labels: &[String]) -> Result<(), Error> {
+        self.change(route, number, json!({"add_labels": labels.join(",")})).await
+    }
+
+    async fn request_reviews(&self, route: &Route, number: u64, logins: &[String]) -> Result<(), Error> {
+        let mut ids = Vec::new();
+        for login in logins {
+            let found: Vec<User> =
+                self.0.get(&self.url(&format!("users?username={}", escaped(login)))).await?;
+            ids.push(
+                found
+                    .first()
+                    .ok_or_else(|| Error::refused(format!("{} has no user `{login}`", self.0.forge)))?
+                    .id,
+            );
+        }
+        self.change(route, number, json!({"reviewer_ids": ids})).await
+    }
+
+    /// The second key is for releases before 17.11. GitLab merges at once only what its rules allow.
+    async fn merge_when_ready(&self, route: &Route, pull: &Pull, head: &CommitId) -> Result<(), Error> {
+        let url = self.merge_requests(&route.target, &format!("/{}/merge", pull.number));
+        let body = json!({"sha": head, "auto_merge": true, "merge_when_pipeline_succeeds": true});
+        self.0.send::<Value>(Method::PUT, &url, body).await.map(drop).map_err(|fault| {
+            match http_status(&fault) {
+                Some(401) => Error::refused("the token's account may not merge into the target"),
+                Some(405 | 409 | 422) => fault.with_kind(muster_common::Kind::Upstream),
+                _ => fault,
+            }
+        })
+    }
+
+    async fn is_bot(&self, person: &Person) -> Result<bool, Error> {
+        Ok(self.0.get::<User>(&self.url(&format!("users/{}", person.id.unwrap_or_default()))).await?.bot)
+    }
+
+    async fn can_write(&self, route: &Route, _: Option<u64>, person: &Person) -> Result<bool, Error> {
         let Some(id) = person.id else { return Ok(false) };
         let member =
             self.0.get::<Member>(&self.url(&format!("projects/{}/members/all/{id}", route.target.id))).await;

@@ -1,12 +1,13 @@
 //! GitHub, and GitHub Enterprise.
 
-use super::http::{Answer, Api, escaped, header, unless};
-use super::shapes::{self, CombinedStatus, Permission, PullRequest, Remark, Repository, Status, User};
+mod ci;
+mod tracker;
+
+use super::http::{Answer, Api, escaped, header, http_status, unless};
+use super::shapes::{self, Permission, PullRequest, Remark, Repository, User};
 use super::{
-    Account, Comment, FailedStatus, Forge, ForgeUrl, NewPull, Person, Project, ProjectPath, Pull, Route,
-    Thread,
+    Account, Comment, Forge, ForgeUrl, NewPull, Person, Project, ProjectPath, Pull, ReplyTo, Route, Thread,
 };
-use crate::repos::forge::http_status;
 use jiff::Timestamp;
 use muster_common::base::ids::CommitId;
 use muster_common::{Error, refuse_unless};
@@ -18,7 +19,7 @@ use serde_json::{Value, json};
 const THREADS: &str = "query($owner: String!, $name: String!, $number: Int!, $after: String) {
   repository(owner: $owner, name: $name) { pullRequest(number: $number) { reviewThreads(first: 50, after: $after) {
     pageInfo { hasNextPage endCursor }
-    nodes { isResolved path line originalLine comments(first: 100) { nodes { state body author { __typename login } } } }
+    nodes { id isResolved path line originalLine comments(first: 100) { nodes { state body author { __typename login } } } }
   } } }
 }";
 /// An account that cannot push may not ask who can, but a review tells of its author.
@@ -27,16 +28,26 @@ const REVIEWERS: &str = "query($owner: String!, $name: String!, $number: Int!) {
     nodes { authorCanPushToRepository author { __typename login } }
   } } }
 }";
+const REPLY: &str = "mutation($thread: ID!, $body: String!) {
+  addPullRequestReviewThreadReply(input: {pullRequestReviewThreadId: $thread, body: $body}) { comment { id } }
+}";
+const AUTO_MERGE: &str = "mutation($pull: ID!, $head: GitObjectID!, $method: PullRequestMergeMethod!) {
+  enablePullRequestAutoMerge(input: {pullRequestId: $pull, expectedHeadOid: $head, mergeMethod: $method}) { clientMutationId }
+}";
+const MERGE_STATE: &str = "query($owner: String!, $name: String!, $number: Int!) {
+  repository(owner: $owner, name: $name) { pullRequest(number: $number) { mergeStateStatus } }
+}";
 const MAX_PAGES_OF_THREADS: usize = 40;
 
 pub(super) struct Github {
     api: Api,
     rest: String,
     graphql: String,
+    is_app: bool,
 }
 
 /// Where the REST API and GraphQL are: on a host of their own in GitHub's clouds, and else under `/api`.
-fn endpoints(forge: &ForgeUrl) -> (String, String) {
+pub(super) fn endpoints(forge: &ForgeUrl) -> (String, String) {
     match forge.without_scheme() {
         host if host == "github.com" || (host.ends_with(".ghe.com") && !host.contains('/')) => {
             (format!("https://api.{host}"), format!("https://api.{host}/graphql"))
@@ -62,6 +73,7 @@ struct PageInfo {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct ReviewThread {
+    id: String,
     is_resolved: bool,
     path: String,
     line: Option<u64>,
@@ -78,63 +90,74 @@ struct ReviewComments {
 struct ReviewComment {
     state: String,
     body: String,
-    author: Option<Actor>,
-}
-
-#[derive(Deserialize)]
-struct Actor {
-    #[serde(rename = "__typename")]
-    kind: String,
-    login: String,
+    author: Option<User>,
 }
 
 impl From<ReviewThread> for Thread {
     fn from(thread: ReviewThread) -> Self {
         let submitted = thread.comments.nodes.into_iter().filter(|comment| comment.state != "PENDING");
-        let comments = submitted.map(|ReviewComment { body, author, .. }| {
-            // Here an app's name lacks its `[bot]`, and may be that of a person too.
-            let person = author.filter(|actor| actor.kind == "User");
-            Comment { author: person.map(|actor| Person { login: actor.login, id: None }), text: body }
-        });
-        let line = thread.line.or(thread.original_line);
-        Self { remark_id: None, path: Some(thread.path), line, comments: comments.collect() }
+        Self {
+            remark_id: None,
+            path: Some(thread.path),
+            // The first stays the same when the branch moves.
+            line: thread.original_line.or(thread.line),
+            comments: submitted
+                .map(|one| Comment { author: one.author.map(Into::into), text: one.body })
+                .collect(),
+            reply_to: Some(ReplyTo::Thread(thread.id)),
+            is_approval: false,
+        }
     }
 }
 
-#[derive(Deserialize)]
-struct CheckRuns {
-    check_runs: Vec<CheckRun>,
-}
-
-#[derive(Deserialize)]
-struct CheckRun {
-    name: String,
-    conclusion: Option<String>,
-    html_url: Option<String>,
-    #[serde(default)]
-    output: CheckOutput,
-}
-
-#[derive(Deserialize)]
-struct WorkflowRuns {
-    workflow_runs: Vec<CheckRun>,
-}
-
-#[derive(Default, Deserialize)]
-struct CheckOutput {
-    title: Option<String>,
-    summary: Option<String>,
-}
-
 impl Github {
-    pub(super) fn new(api: Api) -> Self {
+    pub(super) fn new(api: Api, is_app: bool) -> Self {
         let (rest, graphql) = endpoints(&api.forge);
-        Self { api, rest, graphql }
+        Self { api, rest, graphql, is_app }
     }
 
     fn url(&self, project: &ProjectPath, rest: &str) -> Result<String, Error> {
         let (owner, name) = project.owner_and_name()?;
         Ok(format!("{}/repos/{owner}/{name}{rest}", self.rest))
+    }
+
+    async fn write<T: serde::de::DeserializeOwned>(
+        &self,
+        method: Method,
+        url: &str,
+        body: Value,
+    ) -> Result<T, Error> {
+        self.api.limits.turn_to_write().await;
+        self.api.send(method, url, body).await
+    }
+
+    /// What lies at `pointer` in the answer's data. `fails_to` completes "the forge does not".
+    async fn graphql<T: serde::de::DeserializeOwned>(
+        &self,
+        query: &str,
+        variables: Value,
+        pointer: &str,
+        fails_to: &str,
+    ) -> Result<T, Error> {
+        if query.starts_with("mutation") {
+            self.api.limits.turn_to_write().await;
+        }
+        let body = json!({"query": query, "variables": variables});
+        let Answer::<Value> { content, headers } =
+            self.api.call(Method::POST, &self.graphql, Some(body)).await?;
+        let error = &content["errors"][0];
+        if error["type"] == "RATE_LIMITED" || error["type"] == "RATE_LIMIT" {
+            self.api.limits.note_reached(&headers);
+            return Err(self.api.rate_limited());
+        }
+        let found = match error["message"].as_str() {
+            Some(message) => Err(message.to_owned()),
+            None => T::deserialize(content["data"].pointer(pointer).unwrap_or(&Value::Null))
+                .map_err(|error| error.to_string()),
+        };
+        found.map_err(|why| {
+            Error::refused(format!("{} does not {fails_to}: {}", self.api.forge, self.api.harmless(&why)))
+        })
     }
 
     /// The one field of a pull request that the query asks for.
@@ -147,48 +170,17 @@ impl Github {
         after: Option<String>,
     ) -> Result<T, Error> {
         let (owner, name) = route.target.path.owner_and_name()?;
-        let query = json!({"query": query, "variables": {"owner": owner, "name": name, "number": number, "after": after}});
-        let Answer::<Value> { content, headers } =
-            self.api.call(Method::POST, &self.graphql, Some(query)).await?;
-        let error = &content["errors"][0];
-        if error["type"] == "RATE_LIMITED" || error["type"] == "RATE_LIMIT" {
-            self.api.note_limit(&headers);
-            return Err(self.api.rate_limited());
-        }
-        let page = match error["message"].as_str() {
-            Some(message) => Err(message.to_owned()),
-            None => T::deserialize(&content["data"]["repository"]["pullRequest"][field])
-                .map_err(|error| error.to_string()),
-        };
-        page.map_err(|why| {
-            Error::refused(format!(
-                "{} does not give the reviews: {}",
-                self.api.forge,
-                self.api.harmless(&why)
-            ))
-        })
-    }
-}
-
-impl Github {
-    /// A fine-grained token cannot read check runs, but it can read those of Actions. The newest of each workflow counts.
-    async fn workflow_runs(&self, route: &Route, commit: &CommitId) -> Result<Vec<CheckRun>, Error> {
-        let url = self.url(&route.target.path, &format!("/actions/runs?head_sha={commit}&per_page=100"))?;
-        let runs =
-            unless(&[403], self.api.pages(&url, |page: WorkflowRuns| page.workflow_runs, |_| false).await)?;
-        let mut runs = runs.ok_or_else(|| {
-            Error::refused("the hub's token cannot read the results of CI")
-                .hint("give it the right to read Actions")
-        })?;
-        let mut seen = std::collections::HashSet::new();
-        runs.retain(|run| seen.insert(run.name.clone()));
-        Ok(runs)
+        let variables = json!({"owner": owner, "name": name, "number": number, "after": after});
+        self.graphql(query, variables, &format!("/repository/pullRequest/{field}"), "give the reviews").await
     }
 }
 
 #[async_trait::async_trait]
 impl Forge for Github {
     async fn account(&self) -> Result<Account, Error> {
+        if self.is_app {
+            return Ok(Account { login: String::new(), warnings: Vec::new(), may_comment: true });
+        }
         let Answer::<User> { content, headers } =
             self.api.call(Method::GET, &format!("{}/user", self.rest), None).await?;
         let mut warnings = Vec::new();
@@ -211,18 +203,20 @@ impl Forge for Github {
             }
         } else {
             warnings.push(
-                "GitHub does not tell a fine-grained token's rights. It needs to write contents and pull requests, and \
-                 to read commit statuses and Actions; the right to push is checked for each repository"
+                "GitHub does not tell a fine-grained token's rights. It needs to write contents, pull requests, issues and \
+                 commit statuses, and to read Actions; the right to push is checked for each repository"
                     .to_owned(),
             );
         }
         let expiry = header(&headers, "github-authentication-token-expiration");
         warnings.extend(expiry.map(|when| format!("the token expires on {}", self.api.harmless(when))));
-        Ok(Account { login: content.login, warnings })
+        Ok(Account { login: content.login, warnings, may_comment: true })
     }
 
     async fn project(&self, path: &ProjectPath) -> Result<Project, Error> {
-        Ok(self.api.get::<Repository>(&self.url(path, "")?).await?.at(path))
+        let project = self.api.get::<Repository>(&self.url(path, "")?).await?.at(path);
+        // The permissions in the answer are those of a person, which an App is not.
+        Ok(Project { may_push: project.may_push || self.is_app, ..project })
     }
 
     async fn pulls(&self, route: &Route, branch: &str, _: Timestamp) -> Result<Vec<Pull>, Error> {
@@ -242,8 +236,7 @@ impl Forge for Github {
 
     async fn open_pull(&self, route: &Route, pull: &NewPull<'_>) -> Result<Pull, Error> {
         let head = shapes::qualified(route, pull.branch)?;
-        let mut body =
-            json!({"head": head, "base": pull.target, "title": pull.title, "body": pull.description});
+        let mut body = json!({"head": head, "base": pull.target, "title": pull.title, "body": pull.description, "draft": pull.is_draft});
         // GitHub refuses the default of this for a fork that an organisation owns.
         body["maintainer_can_modify"] = json!(false);
         // The owner alone does not tell a repository from a fork in the same organisation.
@@ -253,12 +246,12 @@ impl Forge for Github {
             body["head_repo"] = json!(route.source.path);
         }
         let url = self.url(&route.target.path, "/pulls")?;
-        Ok(self.api.send::<PullRequest>(Method::POST, &url, body).await?.into())
+        Ok(self.write::<PullRequest>(Method::POST, &url, body).await?.into())
     }
 
     async fn set_description(&self, route: &Route, number: u64, text: &str) -> Result<(), Error> {
         let url = self.url(&route.target.path, &format!("/pulls/{number}"))?;
-        self.api.send::<Value>(Method::PATCH, &url, json!({"body": text})).await.map(drop)
+        self.write::<Value>(Method::PATCH, &url, json!({"body": text})).await.map(drop)
     }
 
     async fn threads(&self, route: &Route, number: u64) -> Result<Vec<Thread>, Error> {
@@ -281,34 +274,49 @@ impl Forge for Github {
         Err(self.api.too_many_pages())
     }
 
-    async fn failed_statuses(
-        &self,
-        route: &Route,
-        _: u64,
-        commit: &CommitId,
-    ) -> Result<Vec<FailedStatus>, Error> {
-        let url = |list| self.url(&route.target.path, &format!("/commits/{commit}/{list}?per_page=100"));
-        let statuses = self.api.pages(&url("status")?, CombinedStatus::statuses, |_| false).await?;
-        let mut failed: Vec<_> = statuses.into_iter().filter_map(Status::if_failed).collect();
-        let runs = self.api.pages(&url("check-runs")?, |page: CheckRuns| page.check_runs, |_| false).await;
-        let runs = match unless(&[403], runs)? {
-            Some(runs) => runs,
-            None => self.workflow_runs(route, commit).await?,
-        };
-        for CheckRun { name, conclusion, html_url: url, output } in runs {
-            if matches!(conclusion.as_deref(), Some("failure" | "timed_out" | "startup_failure")) {
-                let said: Vec<_> = output.title.into_iter().chain(output.summary).collect();
-                failed.push(FailedStatus { name, description: Some(said.join("\n")), url });
-            }
-        }
-        Ok(failed)
+    async fn reply(&self, _: &Route, _: u64, to: &ReplyTo, text: &str) -> Result<(), Error> {
+        let ReplyTo::Thread(id) = to else { return Err(Error::refused("the thread is another forge's")) };
+        self.graphql::<Value>(REPLY, json!({"thread": id, "body": text}), "", "take the reply")
+            .await
+            .map(drop)
     }
 
-    async fn can_write(&self, route: &Route, pull: u64, person: &Person) -> Result<bool, Error> {
+    async fn add_labels(&self, route: &Route, number: u64, labels: &[String]) -> Result<(), Error> {
+        let url = self.url(&route.target.path, &format!("/issues/{number}/labels"))?;
+        self.write::<Value>(Method::POST, &url, json!({"labels": labels})).await.map(drop)
+    }
+
+    async fn request_reviews(&self, route: &Route, number: u64, logins: &[String]) -> Result<(), Error> {
+        let url = self.url(&route.target.path, &format!("/pulls/{number}/requested_reviewers"))?;
+        self.write::<Value>(Method::POST, &url, shapes::reviewers(logins)).await.map(drop)
+    }
+
+    /// GitHub refuses to wait for a pull request that is ready. It would let an admin's token merge one that is not.
+    async fn merge_when_ready(&self, route: &Route, pull: &Pull, head: &CommitId) -> Result<(), Error> {
+        let method = route.target.merge_method.as_deref().unwrap_or("merge");
+        let state: String = self.query(MERGE_STATE, "mergeStateStatus", route, pull.number, None).await?;
+        match state.as_str() {
+            "CLEAN" | "HAS_HOOKS" => {
+                let url = self.url(&route.target.path, &format!("/pulls/{}/merge", pull.number))?;
+                self.write::<Value>(Method::PUT, &url, json!({"sha": head, "merge_method": method}))
+                    .await
+                    .map(drop)
+            }
+            "UNKNOWN" | "UNSTABLE" | "DIRTY" | "DRAFT" => {
+                Err(Error::upstream("the pull request is not ready"))
+            }
+            _ => {
+                let variables = json!({"pull": pull.node_id, "head": head, "method": method.to_uppercase()});
+                self.graphql::<Value>(AUTO_MERGE, variables, "", "turn auto-merge on").await.map(drop)
+            }
+        }
+    }
+
+    async fn can_write(&self, route: &Route, pull: Option<u64>, person: &Person) -> Result<bool, Error> {
         let url =
             self.url(&route.target.path, &format!("/collaborators/{}/permission", escaped(&person.login)))?;
         match self.api.get::<Permission>(&url).await {
-            Err(fault) if http_status(&fault) == Some(403) => {
+            Err(fault) if let (Some(403), Some(pull)) = (http_status(&fault), pull) => {
                 let reviews: Value = self.query(REVIEWERS, "reviews", route, pull, None).await?;
                 let is_theirs = |review: &&Value| {
                     review["author"]["__typename"] == "User"

@@ -1,11 +1,11 @@
 //! Gitea, and Forgejo, which has the same API.
 
-use super::http::{Api, escaped, unless};
-use super::shapes::{self, CombinedStatus, Permission, PullRequest, Remark, Repository, Status, User};
-use super::{
-    Account, Comment, FailedStatus, Forge, NewPull, Person, Project, ProjectPath, Pull, Route, Thread,
-};
-use crate::repos::forge::http_status;
+mod ci;
+mod tracker;
+
+use super::http::{Api, escaped, http_status, unless};
+use super::shapes::{self, Label, Permission, PullRequest, Remark, Repository, User};
+use super::{Account, Comment, Forge, NewPull, Person, Project, ProjectPath, Pull, ReplyTo, Route, Thread};
 use jiff::Timestamp;
 use muster_common::base::ids::{self, CommitId};
 use muster_common::{Error, refuse_unless};
@@ -14,7 +14,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 
-const SCOPES: &str = "read:user, write:repository and read:issue";
+const SCOPES: &str = "read:user, write:repository and write:issue";
 
 pub(super) struct Gitea(pub Api);
 
@@ -65,6 +65,8 @@ fn conversations(mut comments: Vec<ReviewComment>) -> impl Iterator<Item = Threa
         by_line.into_iter().filter(|(_, all)| all.first().is_some_and(|first| first.resolver.is_none()));
     open.map(|((path, new, old, _), all)| Thread {
         remark_id: None,
+        reply_to: Some(ReplyTo::Line { path: path.clone(), new, old }),
+        is_approval: false,
         path: Some(path),
         line: Some(new.max(old)),
         comments: all
@@ -105,11 +107,20 @@ impl Forge for Gitea {
     async fn account(&self) -> Result<Account, Error> {
         let api = format!("{}/api/v1", self.0.forge);
         let probed = async {
-            let User { login } = self.0.get(&format!("{api}/user")).await?;
+            let User { login, .. } = self.0.get(&format!("{api}/user")).await?;
             let absent = format!("{api}/repos/{}/no-repository-{}", escaped(&login), ids::random_id());
             unless(&[404], self.0.send::<Value>(Method::PATCH, &absent, json!({})).await)?;
-            unless(&[404], self.0.get::<Value>(&format!("{absent}/issues/1/comments")).await)?;
-            Ok(Account { login, warnings: Vec::new() })
+            let comments = format!("{absent}/issues/1/comments");
+            unless(&[404], self.0.get::<Value>(&comments).await)?;
+            let commented = unless(&[404], self.0.send::<Value>(Method::POST, &comments, json!({})).await);
+            let may_comment = unless(&[403], commented)?.is_some();
+            let warning =
+                "without the scope `write:issue`, the hub cannot comment or label, so it runs no trigger";
+            Ok(Account {
+                login,
+                warnings: Vec::from_iter((!may_comment).then(|| warning.to_owned())),
+                may_comment,
+            })
         };
         probed.await.map_err(|fault: Error| match http_status(&fault) {
             Some(403) => Error::refused(format!("the token needs the scopes {SCOPES}\n{fault}")),
@@ -140,7 +151,7 @@ impl Forge for Gitea {
     async fn open_pull(&self, route: &Route, pull: &NewPull<'_>) -> Result<Pull, Error> {
         let head =
             if route.is_via_fork() { shapes::qualified(route, pull.branch)? } else { pull.branch.to_owned() };
-        let body = json!({"head": head, "base": pull.target, "title": pull.title, "body": pull.description});
+        let body = json!({"head": head, "base": pull.target, "title": pull.title_with("WIP"), "body": pull.description});
         Ok(self
             .0
             .send::<PullRequest>(Method::POST, &self.url(&route.target.path, "/pulls")?, body)
@@ -167,18 +178,47 @@ impl Forge for Gitea {
         Ok(remarks.into_iter().map(Remark::into_thread).chain(conversations(on_lines)).collect())
     }
 
-    async fn failed_statuses(
-        &self,
-        route: &Route,
-        _: u64,
-        commit: &CommitId,
-    ) -> Result<Vec<FailedStatus>, Error> {
-        let url = self.url(&route.target.path, &format!("/commits/{commit}/status?limit=50"))?;
-        let statuses = self.0.pages(&url, CombinedStatus::statuses, |_| false).await?;
-        Ok(statuses.into_iter().filter_map(Status::if_failed).collect())
+    /// The API has no replies. A comment on the same line stands beneath the others.
+    async fn reply(&self, route: &Route, number: u64, to: &ReplyTo, text: &str) -> Result<(), Error> {
+        let ReplyTo::Line { path, new, old } = to else {
+            return Err(Error::refused("the thread is another forge's"));
+        };
+        let comment = json!({"path": path, "new_position": new, "old_position": old, "body": text});
+        let url = self.url(&route.target.path, &format!("/pulls/{number}/reviews"))?;
+        self.0
+            .send::<Value>(Method::POST, &url, json!({"event": "COMMENT", "comments": [comment]}))
+            .await
+            .map(drop)
     }
 
-    async fn can_write(&self, route: &Route, _: u64, person: &Person) -> Result<bool, Error> {
+    /// It passes over a label that the repository lacks.
+    async fn add_labels(&self, route: &Route, number: u64, labels: &[String]) -> Result<(), Error> {
+        let url = self.url(&route.target.path, &format!("/issues/{number}/labels"))?;
+        let has: Vec<Label> = self.0.send(Method::POST, &url, json!({"labels": labels})).await?;
+        match labels.iter().find(|wanted| !has.iter().any(|label| label.name.eq_ignore_ascii_case(wanted))) {
+            Some(absent) => Err(Error::refused(format!("{} has no label `{absent}`", route.target.path))),
+            None => Ok(()),
+        }
+    }
+
+    async fn request_reviews(&self, route: &Route, number: u64, logins: &[String]) -> Result<(), Error> {
+        let url = self.url(&route.target.path, &format!("/pulls/{number}/requested_reviewers"))?;
+        self.0.send::<Value>(Method::POST, &url, shapes::reviewers(logins)).await.map(drop)
+    }
+
+    async fn merge_when_ready(&self, route: &Route, pull: &Pull, head: &CommitId) -> Result<(), Error> {
+        let url = self.url(&route.target.path, &format!("/pulls/{}/merge", pull.number))?;
+        let body = json!({"Do": route.target.merge_method, "head_commit_id": head, "merge_when_checks_succeed": true});
+        // It answers 409 if it has been asked already.
+        match unless(&[409], self.0.send::<Value>(Method::POST, &url, body).await) {
+            Err(fault) if http_status(&fault) == Some(405) && pull.may_conflict => {
+                Err(fault.with_kind(muster_common::Kind::Upstream))
+            }
+            asked => asked.map(drop),
+        }
+    }
+
+    async fn can_write(&self, route: &Route, _: Option<u64>, person: &Person) -> Result<bool, Error> {
         let project = &route.target.path;
         let url = self.url(project, &format!("/collaborators/{}/permission", escaped(&person.login)))?;
         match self.0.get::<Permission>(&url).await {
