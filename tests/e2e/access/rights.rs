@@ -24,9 +24,18 @@ fn a_stranger_learns_nothing_of_a_job_by_any_command_route_or_call() {
         }
     };
 
-    for list in
-        ["jobs", "events", "usage", "status", "nodes", "node show worker", "repo list", "schedule list"]
-    {
+    for list in [
+        "jobs",
+        "events",
+        "usage",
+        "status",
+        "nodes",
+        "node show worker",
+        "repo list",
+        "schedule list",
+        "trigger list",
+        "campaign list",
+    ] {
         let words: Vec<_> = list.split(' ').collect();
         tells_nothing(list, &(stranger.ok(&words) + &stranger.json(&words).to_string()));
     }

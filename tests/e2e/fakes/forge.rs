@@ -4,7 +4,7 @@ use crate::fakes::http::{self, Request, Stream, Tls};
 use crate::fakes::web::Server;
 use crate::lab::{Kind, Lab, Machine, Ran, Repo, text};
 use serde_json::Value;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, RwLock, RwLockWriteGuard};
 
 /// What answers a request, as the bytes of a whole response.
 pub(crate) type Backend = Arc<dyn Fn(&Request) -> Vec<u8> + Send + Sync>;
@@ -16,18 +16,27 @@ pub(crate) struct Front {
     pub server: Server,
     pub tls: Tls,
     interference: Arc<Mutex<Option<Interference>>>,
+    /// Each request has a share of it while it is answered.
+    passage: Arc<RwLock<()>>,
 }
 
 impl Front {
     pub(crate) fn new(backend: Backend) -> Self {
         let (tls, interference) = (Tls::new(), Arc::<Mutex<Option<Interference>>>::default());
-        let current = interference.clone();
+        let (current, passage) = (interference.clone(), Arc::<RwLock<()>>::default());
+        let shared = passage.clone();
         let server = Server::start("127.0.0.1", Some(&tls), move |request, out: &mut dyn Stream| {
+            let _share = shared.read();
             let interfere = current.lock().unwrap().clone();
             let answer = interfere.and_then(|interfere| interfere(&request, &backend));
             let _ = out.write_all(&answer.unwrap_or_else(|| backend(&request)));
         });
-        Self { url: format!("https://{}", server.host), server, tls, interference }
+        Self { url: format!("https://{}", server.host), server, tls, interference, passage }
+    }
+
+    /// No request is answered while the guard lives, so the hub sees all that is done meanwhile at once.
+    pub(crate) fn hold(&self) -> RwLockWriteGuard<'_, ()> {
+        self.passage.write().unwrap()
     }
 
     pub(crate) fn interfere(
@@ -68,6 +77,42 @@ pub(crate) fn response(status: u16, headers: &[&str], body: &Value) -> Vec<u8> {
     bytes
 }
 
+pub(crate) struct SeenPull {
+    pub number: u64,
+    pub head: String,
+    pub title: String,
+    pub description: String,
+    pub is_merged: bool,
+    pub is_draft: bool,
+    pub labels: Vec<String>,
+    pub reviewers: Vec<String>,
+}
+
+/// What people and a CI do on a forge. `writer` can write, `reader` cannot, and the hub is `bot`. Issues are in
+/// [`Self::repository`], whose one label is `Agent`.
+pub(crate) trait Forge {
+    fn front(&self) -> &Front;
+    fn repository(&self) -> &'static str;
+    /// Returns the path of an empty one.
+    fn add_repository(&self, name: &str) -> String;
+    /// Nothing is merged into `trunk` before a check named `ci` has passed.
+    fn require_ci(&self, repository: &str);
+    fn open_issue(&self, by: &str, title: &str, text: &str) -> u64;
+    fn label(&self, by: &str, issue: u64, is_on: bool);
+    fn edit(&self, by: &str, issue: u64, text: &str);
+    fn close(&self, issue: u64);
+    fn is_open(&self, issue: u64) -> bool;
+    fn comment(&self, by: &str, on: u64, text: &str);
+    /// On an issue, or anywhere on a pull request.
+    fn said_by_the_hub(&self, on: u64) -> Vec<String>;
+    /// Oldest first.
+    fn pulls(&self, repository: &str) -> Vec<SeenPull>;
+    /// On the first line of `a.txt`.
+    fn review(&self, by: &str, pull: u64, text: &str);
+    fn report_ci(&self, repository: &str, commit: &str, failure: Option<&str>);
+    fn receipt_holds(&self, commit: &str) -> Option<bool>;
+}
+
 /// The agents are the scripted ones. `repo` is an admin's checkout, whose `origin` holds no password.
 pub(crate) struct Team {
     pub hub: Machine,
@@ -79,7 +124,8 @@ impl Team {
     pub(crate) fn new(lab: &Lab, kind: Kind, front: &Front, path: &str, login: &str) -> Self {
         let authority = lab.path("authority.pem");
         std::fs::write(&authority, &front.tls.authority_pem).unwrap();
-        let (hub, _, repo) = lab.scripted_fleet(kind, &format!("extra_ca = [{authority:?}]"), &[]);
+        let (hub, _, repo) =
+            lab.scripted_fleet(kind, &format!("extra_ca = [{authority:?}]\npoll_every = '1h'"), &[]);
         let with_login = front.url.replace("://", &format!("://{login}@"));
         // In the checkout's own configuration, where the hub cannot find them.
         repo.shell(&format!(
@@ -88,6 +134,14 @@ impl Team {
             front.url
         ));
         Self { hub, repo }
+    }
+
+    /// Restarts the hub so that it looks at the forge several times in a second.
+    pub(crate) fn poll_often(&self) {
+        let settings = std::fs::read_to_string(self.hub.state.join("muster.toml")).unwrap();
+        self.hub.kill(muster_common::base::home::Daemon::Hub);
+        self.hub.configure(&settings.replace("poll_every = '1h'", "poll_every = '400ms'"));
+        self.hub.start_hub();
     }
 
     pub(crate) fn add_forge(&self, front: &Front, kind: &str, token: &str) -> Ran {

@@ -1,6 +1,6 @@
 //! A real Gitea. It listens on a socket in the lab's folder, behind a [`Front`], and asks no other host for anything.
 
-use crate::fakes::forge::{Front, Team, response};
+use crate::fakes::forge::{Forge, Front, SeenPull, Team, response};
 use crate::fakes::http::Request;
 use crate::lab::components::{ordinary_user, output_of};
 use crate::lab::{Kind, Lab, Machine, text, until};
@@ -13,7 +13,7 @@ use std::process::{Child, Stdio};
 
 const PASSWORD: &str = "not-a-secret";
 pub(crate) const APP: &str = "/repos/owner/app";
-pub(crate) const SCOPES: &[&str] = &["write:repository", "read:issue", "read:user"];
+pub(crate) const SCOPES: &[&str] = &["write:repository", "write:issue", "read:user"];
 
 /// Its repository `owner/app` is private. `bot` and `writer` can write to it, and `reader` can read it.
 pub(crate) struct Gitea {
@@ -90,14 +90,7 @@ impl Gitea {
             assert_eq!(gitea.process.try_wait().unwrap(), None, "Gitea has ended");
             UnixStream::connect(&gitea.socket).is_ok()
         });
-        gitea.call("owner", "POST /user/repos", json!({"name": "app", "private": true}));
-        for (name, permission) in [("bot", "write"), ("writer", "write"), ("reader", "read")] {
-            gitea.call(
-                "owner",
-                &format!("PUT {APP}/collaborators/{name}"),
-                json!({"permission": permission}),
-            );
-        }
+        gitea.add_repository("app");
         gitea
     }
 
@@ -135,8 +128,12 @@ impl Gitea {
 
     /// All of `owner/app`'s, newest first.
     pub(crate) fn pulls(&self) -> Vec<Value> {
-        let pages = (1..)
-            .map(|page| self.get(&format!("{APP}/pulls?state=all&page={page}")).as_array().unwrap().clone());
+        self.list(&format!("{APP}/pulls?state=all"))
+    }
+
+    /// `path` has a query.
+    fn list(&self, path: &str) -> Vec<Value> {
+        let pages = (1..).map(|page| self.get(&format!("{path}&page={page}")).as_array().unwrap().clone());
         pages.take_while(|page| !page.is_empty()).flatten().collect()
     }
 
@@ -160,6 +157,136 @@ impl Gitea {
         team.add_forge(&self.front, "gitea", &self.token("bot", "hub", SCOPES)).exits(0);
         team.repo.ok(&["repo", "add"]);
         team
+    }
+}
+
+impl Forge for Gitea {
+    fn front(&self) -> &Front {
+        &self.front
+    }
+
+    fn repository(&self) -> &'static str {
+        "owner/app"
+    }
+
+    fn add_repository(&self, name: &str) -> String {
+        self.call("owner", "POST /user/repos", json!({"name": name, "private": true}));
+        for (person, permission) in [("bot", "write"), ("writer", "write"), ("reader", "read")] {
+            self.call(
+                "owner",
+                &format!("PUT /repos/owner/{name}/collaborators/{person}"),
+                json!({"permission": permission}),
+            );
+        }
+        self.call(
+            "owner",
+            &format!("POST /repos/owner/{name}/labels"),
+            json!({"name": "Agent", "color": "#00aabb"}),
+        );
+        format!("owner/{name}")
+    }
+
+    fn require_ci(&self, repository: &str) {
+        let rule = json!({"rule_name": "trunk", "enable_push": true, "enable_status_check": true, "status_check_contexts": ["ci", "muster/receipt"]});
+        self.call("owner", &format!("POST /repos/{repository}/branch_protections"), rule);
+    }
+
+    fn open_issue(&self, by: &str, title: &str, text: &str) -> u64 {
+        self.call(by, &format!("POST {APP}/issues"), json!({"title": title, "body": text}))["number"]
+            .as_u64()
+            .unwrap()
+    }
+
+    /// Only a writer can label here, so a reader is one for that moment.
+    fn label(&self, by: &str, issue: u64, is_on: bool) {
+        let let_reader = |permission| {
+            (by == "reader").then(|| {
+                self.call(
+                    "owner",
+                    &format!("PUT {APP}/collaborators/reader"),
+                    json!({"permission": permission}),
+                )
+            })
+        };
+        let _meanwhile = (by == "reader").then(|| self.front.hold());
+        let_reader("write");
+        let labels: &[&str] = if is_on { &["Agent"] } else { &[] };
+        self.call(by, &format!("PUT {APP}/issues/{issue}/labels"), json!({"labels": labels}));
+        let_reader("read");
+    }
+
+    fn edit(&self, by: &str, issue: u64, text: &str) {
+        self.call(by, &format!("PATCH {APP}/issues/{issue}"), json!({"body": text}));
+    }
+
+    fn close(&self, issue: u64) {
+        self.call("writer", &format!("PATCH {APP}/issues/{issue}"), json!({"state": "closed"}));
+    }
+
+    fn is_open(&self, issue: u64) -> bool {
+        self.get(&format!("{APP}/issues/{issue}"))["state"] == "open"
+    }
+
+    fn comment(&self, by: &str, on: u64, text: &str) {
+        self.call(by, &format!("POST {APP}/issues/{on}/comments"), json!({"body": text}));
+    }
+
+    fn said_by_the_hub(&self, on: u64) -> Vec<String> {
+        let mut all = self.get(&format!("{APP}/issues/{on}/comments")).as_array().unwrap().clone();
+        if self.get(&format!("{APP}/issues/{on}"))["pull_request"].is_object() {
+            for review in self
+                .list(&format!("{APP}/pulls/{on}/reviews?limit=2"))
+                .iter()
+                .filter(|review| review["comments_count"] != 0)
+            {
+                all.extend(
+                    self.get(&format!("{APP}/pulls/{on}/reviews/{}/comments", review["id"]))
+                        .as_array()
+                        .unwrap()
+                        .clone(),
+                );
+            }
+        }
+        all.sort_by_key(|comment| comment["id"].as_u64());
+        all.iter()
+            .filter(|comment| comment["user"]["login"] == "bot")
+            .map(|comment| text(&comment["body"]).to_owned())
+            .collect()
+    }
+
+    fn pulls(&self, repository: &str) -> Vec<SeenPull> {
+        let names = |list: &Value, key: &str| {
+            list.as_array().into_iter().flatten().map(|item| text(&item[key]).to_owned()).collect()
+        };
+        let seen = |pull: &Value| SeenPull {
+            number: pull["number"].as_u64().unwrap(),
+            head: text(&pull["head"]["sha"]).to_owned(),
+            title: text(&pull["title"]).to_owned(),
+            description: text(&pull["body"]).to_owned(),
+            is_merged: pull["merged"] == true,
+            is_draft: pull["draft"] == true,
+            labels: names(&pull["labels"], "name"),
+            reviewers: names(&pull["requested_reviewers"], "login"),
+        };
+        self.list(&format!("/repos/{repository}/pulls?state=all")).iter().rev().map(seen).collect()
+    }
+
+    fn review(&self, by: &str, pull: u64, text: &str) {
+        let review =
+            json!({"event": "COMMENT", "comments": [{"path": "a.txt", "new_position": 1, "body": text}]});
+        self.call(by, &format!("POST {APP}/pulls/{pull}/reviews"), review);
+    }
+
+    fn report_ci(&self, repository: &str, commit: &str, failure: Option<&str>) {
+        let status = json!({"context": "ci", "state": if failure.is_some() { "failure" } else { "success" }, "description": failure});
+        self.call("writer", &format!("POST /repos/{repository}/statuses/{commit}"), status);
+    }
+
+    fn receipt_holds(&self, commit: &str) -> Option<bool> {
+        let all = self.list(&format!("{APP}/commits/{commit}/statuses?limit=2"));
+        all.iter()
+            .find(|status| status["context"] == "muster/receipt")
+            .map(|status| status["status"] == "success")
     }
 }
 

@@ -19,7 +19,7 @@ pub(crate) fn team(lab: &Lab, kind: Kind, flavour: Flavour) -> (StandIn, Team) {
 fn review_on_github(state: &mut State) {
     let comment = |kind, login, state, body| json!({"state": state, "body": body, "author": {"__typename": kind, "login": login}});
     let by = |login, body| comment("User", login, "SUBMITTED", body);
-    let thread = |is_resolved, comments: &[Value]| json!({"isResolved": is_resolved, "path": "a.txt", "line": null, "originalLine": 1, "comments": {"nodes": comments}});
+    let thread = |is_resolved, comments: &[Value]| json!({"id": "PRRT_1", "isResolved": is_resolved, "path": "a.txt", "line": null, "originalLine": 1, "comments": {"nodes": comments}});
     state.threads = vec![
         thread(true, &[by("writer", "skip resolved")]),
         thread(
@@ -53,7 +53,7 @@ fn review_on_github(state: &mut State) {
         |state, context| json!({"state": state, "context": context, "description": null, "target_url": null});
     state.statuses =
         vec![status("success", "skip good"), status("pending", "skip slow"), status("error", "heed status")];
-    let run = |conclusion: Option<&str>, name| json!({"name": name, "conclusion": conclusion, "output": {"title": "2 errors", "summary": null}});
+    let run = |conclusion: Option<&str>, name| json!({"id": 1, "name": name, "conclusion": conclusion, "output": {"title": "2 errors", "summary": null}});
     state.check_runs = vec![
         run(None, "skip running"),
         run(Some("neutral"), "skip neutral"),
@@ -64,7 +64,7 @@ fn review_on_github(state: &mut State) {
 fn review_on_gitlab(state: &mut State) {
     let note = |id, user, body, resolved: Option<bool>| {
         json!({
-            "id": id, "body": body, "author": {"id": user, "username": format!("user{user}")}, "system": id == 1,
+            "id": id, "body": body, "author": {"id": user, "username": format!("user{user}")}, "created_at": "2030-01-01T00:00:00.000Z", "system": id == 1,
             "internal": id == 2, "resolvable": resolved.is_some(), "resolved": resolved,
             "position": resolved.map(|_| json!({"new_path": "a.txt", "new_line": null, "old_line": 1})),
         })
@@ -77,10 +77,9 @@ fn review_on_gitlab(state: &mut State) {
         vec![note(6, 99, "skip stranger", None)],
         vec![note(7, 30, "heed comment", None)],
     ]
-    .map(|notes| json!({"notes": notes}))
+    .map(|notes| json!({"id": "a1", "notes": notes}))
     .into();
-    let status =
-        |status, allow_failure, name| json!({"name": name, "status": status, "allow_failure": allow_failure});
+    let status = |status, allow_failure, name| json!({"id": 1, "name": name, "status": status, "allow_failure": allow_failure});
     state.old_statuses = vec![status("failed", false, "skip earlier pipeline")];
     state.statuses = vec![
         status("success", false, "skip good"),
@@ -172,7 +171,7 @@ fn limits_and_errors_keep_the_result(
             .then(|| (0..=extra).for_each(|_| drop(forge(request))))
             .map(|()| response(502, &[], &Value::Null))
     });
-    let foreign = Pull { source: 3, branch, target: "trunk".to_owned(), ..Pull::default() };
+    let foreign = Pull { project: 1, source: 3, branch, target: "trunk".to_owned(), ..Pull::default() };
     forge.state().pulls.splice(0..0, [foreign.clone(), foreign.clone()]);
     repo.muster(&["publish", id]);
     let done = repo.json(&["wait", id]);

@@ -480,13 +480,19 @@ fn a_schedule_that_publishes_starts_from_its_target() {
 }
 
 #[test]
-fn a_result_with_an_lfs_object_that_the_forge_lacks_is_kept_and_not_published() {
+fn new_lfs_files_are_published_with_their_content() {
     let (lab, kind, _) = (Lab::new(), need!(Kind::host()), need!(system_program("git-lfs")));
     let gitea = Gitea::start(&lab, &need!(gitea::program()));
     let team = gitea.team(&lab, kind);
     team.push_to("trunk", "echo '*.bin filter=lfs -text' > .gitattributes");
-    team.repo.run(&["--publish", "pr"], "echo large > new.bin").exits(125).says("Git LFS file `new.bin`");
-    assert_eq!(gitea.pulls().len(), 0);
+    gitea.front.answer_once("POST /objects/batch", response(503, &[], &Value::Null));
+    let large =
+        team.repo.json(&["wait", &team.repo.detach(&["--publish", "branch"], "echo large > new.bin")]);
+    let content = |job: &Value, path: &str| {
+        let branch = text(&publication(job, "published")["branch"]);
+        team.repo.shell(&format!("git fetch -q origin {branch}; git show FETCH_HEAD:{path} | git lfs smudge"))
+    };
+    assert_eq!(content(&large, "new.bin"), "large");
     let small =
         team.propose(&["--check", "test ! -e logo.bin || grep -x logo logo.bin"], "echo small > new.txt");
     assert_eq!(gitea.pulls().len(), 1);
@@ -498,7 +504,9 @@ fn a_result_with_an_lfs_object_that_the_forge_lacks_is_kept_and_not_published() 
     assert_has(&team.file(text(&small["branch"]), "logo.bin"), "oid sha256:");
 
     team.repo.commit("echo '*.bin filter=lfs -text' > .gitattributes; echo mine > unpushed.bin");
-    team.repo.run(&["--publish", "pr", "--allow-unpushed"], "touch c").exits(125).says("`unpushed.bin`");
+    let unpushed = team.repo.job(&["--publish", "pr", "--allow-unpushed"], "touch c");
+    team.repo.shell("rm -r .git/lfs/objects");
+    assert_eq!(content(&unpushed, "unpushed.bin"), "mine");
 }
 
 #[test]

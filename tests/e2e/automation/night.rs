@@ -1,0 +1,92 @@
+//! A fleet that watches a forge, with nobody at a terminal.
+
+use crate::fakes::forge::{Forge, SeenPull, Team};
+use crate::fakes::stand_ins::{Flavour, StandIn};
+use crate::lab::gitea::{self, Gitea};
+use crate::lab::{Kind, Lab, Machine, Ran, eventually};
+use muster_common::base::home::Daemon;
+use serde_json::Value;
+use std::rc::Rc;
+
+/// What the scripted agent does in a follow-up, by its prompt. Its last words answer the first point.
+const FOLLOW_UP: &str = r#"prompt=$(cat)
+case $prompt in *"has conflicts"*) echo both > a.txt ;; *"as a digit"*) echo 2 > a.txt ;; esac
+case $prompt in *"line too long"*) echo x >> linted ;; *"asked again"*) touch again ;; *"has answered"*) echo "$prompt" > answer ;; esac
+type spend > /dev/null 2>&1 && spend 1
+printf '%s\n' '{"type": "result", "is_error": false, "result": "Done.\n[1] Did as asked, @writer."}'
+"#;
+
+pub(super) struct Night {
+    pub team: Team,
+    pub forge: Rc<dyn Forge>,
+    pub lab: Lab,
+}
+
+impl Night {
+    pub(super) fn on_gitea() -> Result<Self, String> {
+        let (kind, lab) = (Kind::host()?, Lab::new());
+        let gitea = Gitea::start(&lab, &gitea::program()?);
+        Ok(Self::new(gitea.team(&lab, kind), Rc::new(gitea), lab))
+    }
+
+    pub(super) fn on(flavour: Flavour) -> Result<(Self, Rc<StandIn>), String> {
+        let (kind, lab) = (Kind::host()?, Lab::new());
+        let (forge, team) = crate::publishing::forges::team(&lab, kind, flavour);
+        let forge = Rc::new(forge);
+        Ok((Self::new(team, forge.clone(), lab), forge))
+    }
+
+    fn new(team: Team, forge: Rc<dyn Forge>, lab: Lab) -> Self {
+        team.push_to("trunk", &format!("cat > fix.sh <<'END'\n{FOLLOW_UP}END"));
+        team.poll_often();
+        Self { team, forge, lab }
+    }
+
+    pub(super) fn hub(&self) -> &Machine {
+        &self.team.hub
+    }
+
+    pub(super) fn add_trigger(&self, name: &str, on: &str, flags: &[&str], file: &str) -> Ran {
+        self.team
+            .repo
+            .muster_with_input(&[&["trigger", "add", name, "--on", on, "--file", "-"], flags].concat(), file)
+    }
+
+    pub(super) fn kill_the_hub(&self) {
+        self.hub().kill(Daemon::Hub);
+        self.hub().start_hub();
+    }
+
+    /// Oldest first.
+    pub(super) fn jobs(&self) -> Vec<Value> {
+        self.hub().json(&["jobs"]).as_array().unwrap().iter().rev().cloned().collect()
+    }
+
+    /// Waits until the hub has said that there, and returns all that it has said.
+    #[track_caller]
+    pub(super) fn await_said(&self, on: u64, words: &str) -> Vec<String> {
+        eventually(words, || {
+            Some(self.forge.said_by_the_hub(on)).filter(|said| said.iter().any(|one| one.contains(words)))
+        })
+    }
+
+    #[track_caller]
+    pub(super) fn await_pull(
+        &self,
+        repository: &str,
+        what: &str,
+        is_so: impl Fn(&SeenPull) -> bool,
+    ) -> SeenPull {
+        eventually(what, || self.forge.pulls(repository).into_iter().find(&is_so))
+    }
+
+    /// Waits until each trigger has begun and ended a poll from now on. It relies on there being that many triggers.
+    pub(super) fn await_polls(&self, triggers: usize) {
+        let (front, is_poll) = (self.forge.front(), |request: &&crate::fakes::http::Request| {
+            request.path().ends_with("/issues") && request.target.ends_with("page=1")
+        });
+        let count = || front.server.requests().iter().filter(is_poll).count();
+        let before = count();
+        crate::lab::until("the hub has polled", || count() >= before + 3 * triggers);
+    }
+}
