@@ -46,6 +46,8 @@ fn run() -> Result<u8> {
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     if daemon.is_some() {
         muster_common::git::objects::ignore_machine_configuration()?;
+        // As much as the main thread has. An unoptimised build copies nested futures onto the stack as it makes them.
+        runtime.thread_stack_size(8 << 20);
     } else {
         // The worker keeps the connection alive while the main thread waits for a slow reader of its output.
         runtime.worker_threads(1);

@@ -20,7 +20,7 @@ fn an_app_is_made_from_a_manifest_and_works_with_narrow_tokens() {
     add("not a key").exits(2).says("not an App's private key");
     add(&std::fs::read_to_string(other).unwrap()).exits(125).says("401");
     let pem = std::fs::read_to_string(&key).unwrap();
-    add(&format!("\u{feff}{}", pem.replace('\n', "\r\n"))).exits(0).says("helper[bot]");
+    assert_has(&add(&format!("\u{feff}{}", pem.replace('\n', "\r\n"))).exits(0).stdout, "helper[bot]");
 
     let making = hub.begin(&["forge", "add", url, "--app", "--owner", "team"]);
     let page =
@@ -35,7 +35,7 @@ fn an_app_is_made_from_a_manifest_and_works_with_narrow_tokens() {
         &fetch(&format!("{page}/done?code=the-code&state={state}")),
         "/github-apps/helper/installations/new",
     );
-    making.finish().exits(0).says("install");
+    assert_has(&making.finish().exits(0).stdout, "install");
 
     let before = forge.front.server.requests().len();
     night.add_trigger("asked", "mention", &[], "agent = 'scripted'").exits(0);

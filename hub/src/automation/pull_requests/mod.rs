@@ -146,7 +146,8 @@ impl Automations {
         let slowed = (idle.unsigned_abs() / MAX_SLOWING).clamp(every, every * MAX_SLOWING);
         if pull.state == PullState::Open {
             let is_busy =
-                Look { automations: self, row, memory, destination, lineage, pull }.look_after().await?;
+                Box::pin(Look { automations: self, row, memory, destination, lineage, pull }.look_after())
+                    .await?;
             return Ok(Some(if is_busy { every } else { slowed }));
         }
         let newest = &lineage.newest.job;

@@ -228,9 +228,9 @@ impl Look<'_> {
         self.save().await?;
         let request =
             ContinueRequest { id: earlier.job.id.to_string(), from_pr: true, update, ..Default::default() };
-        let spec = automations.submitter.continuation(&owner, request, Some(feedback)).await?;
+        let spec = Box::pin(automations.submitter.continuation(&owner, request, Some(feedback))).await?;
         let prepared =
-            automations.submitter.prepare_job(&owner, id, spec, true, None).await?.caused_by(cause);
+            Box::pin(automations.submitter.prepare_job(&owner, id, spec, true, None)).await?.caused_by(cause);
         match automation {
             Some(one) => {
                 if let Err(no_room) = automations.admit(one, &owner, vec![prepared]).await? {

@@ -196,7 +196,15 @@ impl Turn<'_> {
                 let owner = automations.owner_of(trigger).await?;
                 let is_listening =
                     !job.state.has_ended() && job.spec.tasks().next().is_some() && !last.record.is_stopped;
-                if is_listening || Messages::has_had(job, &owner, &request_key(comment)) {
+                if Messages::has_had(job, &owner, &request_key(comment)) {
+                    run.settle(RunState::Done, format!("it went to job {} as a message", job.id));
+                    run.is_open = false;
+                    return Ok(());
+                } else if is_listening && job.question().is_some_and(|question| question.host.is_none()) {
+                    // The earlier run passes it on, if it is the answer.
+                    run.record.reason = Some("the agent has a question open".to_owned());
+                    return Ok(());
+                } else if is_listening {
                     let text = format!(
                         "{} has commented:\n\n{text}",
                         run.record.cause.by.as_deref().unwrap_or_default()
