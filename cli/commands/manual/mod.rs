@@ -1,4 +1,9 @@
-//! `muster manual`, which packaging uses.
+//! `muster manual`, which packaging uses. The tests beside it generate the manual's reference pages.
+
+#[cfg(test)]
+mod reference;
+#[cfg(test)]
+mod settings;
 
 use anyhow::{Context, Result};
 use clap::CommandFactory;
