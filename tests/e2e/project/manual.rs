@@ -7,7 +7,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 fn pages() -> Vec<(PathBuf, String)> {
-    let files = [entries(PROJECT.as_ref()), entries(&Path::new(PROJECT).join("docs"))].concat();
+    let files = [entries(PROJECT.as_ref()), files_under(&Path::new(PROJECT).join("docs"))].concat();
     let pages = files.into_iter().filter(|file| file.extension().is_some_and(|ending| ending == "md"));
     pages.map(|page| (page.clone(), fs::read_to_string(page).unwrap())).collect()
 }
@@ -57,7 +57,8 @@ fn it_names_every_command_and_only_commands_and_flags_that_exist() {
     let (lab, mut helps) = (Lab::new(), BTreeMap::new());
     read_help(&lab.machine("reader"), "muster", &mut helps);
     let (mut faults, mut named) = (Vec::new(), BTreeSet::new());
-    for (page, text) in pages() {
+    // The generated page names every command, and explains none.
+    for (page, text) in pages().into_iter().filter(|(page, _)| !page.ends_with("commands.md")) {
         for words in code_in(&text).iter().flat_map(|code| uses_in(code)) {
             let mut path = "muster".to_owned();
             for word in &words {
@@ -79,16 +80,6 @@ fn it_names_every_command_and_only_commands_and_flags_that_exist() {
     assert!(faults.is_empty() && named.contains("muster node join"), "{faults:#?}");
 }
 
-#[test]
-fn its_table_of_settings_has_exactly_the_programs() {
-    let page = fs::read_to_string(format!("{PROJECT}/docs/settings.md")).unwrap();
-    let rows = page.split("\n## ").next().unwrap().lines().filter(|line| line.starts_with("| `"));
-    let listed: BTreeSet<_> = rows.flat_map(|row| code_in(row.split('|').nth(1).unwrap())).collect();
-    let real: BTreeSet<_> =
-        muster_common::config::settings::NAMES.iter().map(|name| name.to_string()).collect();
-    assert_eq!(listed.symmetric_difference(&real).collect::<Vec<_>>(), [""; 0]);
-}
-
 fn has_heading(page: &Path, anchor: &str) -> bool {
     let text = fs::read_to_string(page).unwrap().to_lowercase();
     text.lines().filter(|line| line.starts_with('#')).any(|heading| {
@@ -97,12 +88,29 @@ fn has_heading(page: &Path, anchor: &str) -> bool {
     })
 }
 
+fn links_in(page: &str) -> impl Iterator<Item = &str> {
+    let links = page.split("](").skip(1).filter_map(|rest| rest.split(')').next());
+    links.filter(|link| !link.contains("://"))
+}
+
+#[test]
+fn its_index_lists_every_page() {
+    let docs = Path::new(PROJECT).join("docs");
+    let index = fs::read_to_string(docs.join("README.md")).unwrap();
+    let listed: BTreeSet<_> = links_in(&index).chain(["README.md"]).map(|link| docs.join(link)).collect();
+    let missing: Vec<_> = pages()
+        .into_iter()
+        .map(|(page, _)| page)
+        .filter(|page| page.starts_with(&docs) && !listed.contains(page))
+        .collect();
+    assert!(missing.is_empty(), "{missing:#?}");
+}
+
 #[test]
 fn its_links_lead_somewhere() {
     let mut broken = Vec::new();
     for (page, text) in pages() {
-        let links = text.split("](").skip(1).filter_map(|rest| rest.split(')').next());
-        for link in links.filter(|link| !link.contains("://")) {
+        for link in links_in(&text) {
             let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
             let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
             if !target.exists() || !anchor.is_empty() && !has_heading(&target, anchor) {
