@@ -135,6 +135,10 @@ impl Client {
         SchedulesClient::new(self.channel.clone()).max_decoding_message_size(usize::MAX)
     }
 
+    pub(crate) fn inbox(&self) -> muster_proto::v1::inbox_client::InboxClient<Channel> {
+        muster_proto::v1::inbox_client::InboxClient::new(self.channel.clone())
+    }
+
     pub(crate) fn triggers(&self) -> TriggersClient<Channel> {
         TriggersClient::new(self.channel.clone()).max_decoding_message_size(usize::MAX)
     }

@@ -13,6 +13,7 @@ const FILES: &[&str] = &[
     "context",
     "events",
     "fleet",
+    "inbox",
     "integrations",
     "jobs",
     "node_link",

@@ -4,10 +4,10 @@ use super::Checkout;
 use crate::client::Client;
 use crate::ui::output;
 use anyhow::{Result, bail};
-use muster_common::base::ids::{self, Name};
+use muster_common::base::ids;
 use muster_common::git::url;
 use muster_common::job::Job;
-use muster_common::job::spec::StepKind;
+
 use muster_proto::v1::ListJobsRequest;
 use muster_proto::v1::open_request::Identity;
 use std::io::IsTerminal;
@@ -58,15 +58,18 @@ async fn last(client: &Client, folder: &Path) -> Result<String> {
         Some(checkout) => Some(repositories_of(client, &checkout).await?),
         None => None,
     };
-    let is_here = |job: &Job| {
-        let of_job = job.spec.source.as_ref().map(|source| source.repository.to_string());
-        repositories.as_ref().is_none_or(|ids| of_job.is_some_and(|id| ids.contains(&id)))
-    };
+
     if repositories.as_ref().is_none_or(|ids| !ids.is_empty()) {
-        let mut jobs = client.jobs().list(ListJobsRequest::default()).await?.into_inner();
+        let submitter = Some(client.login.name.to_string());
+        let request = ListJobsRequest {
+            submitter,
+            repositories: repositories.clone().unwrap_or_default(),
+            ..Default::default()
+        };
+        let mut jobs = client.jobs().list(request).await?.into_inner();
         while let Some(job) = jobs.message().await? {
             let job = Job::try_from(job)?;
-            if is_by(&job, &client.login.name) && is_here(&job) {
+            if !job.is_the_hubs_own() {
                 return Ok(job.id.into());
             }
         }
@@ -75,11 +78,29 @@ async fn last(client: &Client, folder: &Path) -> Result<String> {
     bail!("`last` is your newest job{place}, and you have none; `muster jobs` lists all that you may see")
 }
 
-/// The hub warms caches in a person's name too, with jobs of setup steps and the lowest priority.
-fn is_by(job: &Job, person: &Name) -> bool {
-    let is_the_hubs =
-        job.spec.priority == i32::MIN && job.spec.steps.iter().all(|step| step.kind == StepKind::Setup);
-    job.submitter == *person && !is_the_hubs
+/// The ids of the repositories that a path, a URL, a name or the start of an id stands for.
+pub(crate) async fn repositories_named(client: &Client, typed: &str) -> Result<Vec<String>> {
+    let found = if Path::new(typed).is_dir()
+        && let Some(checkout) = Checkout::around(Path::new(typed)).await?
+    {
+        repositories_of(client, &checkout).await?
+    } else {
+        let (origin, lower) = (url::canonical(typed).map(|url| format!("url:{url}")), typed.to_lowercase());
+        let mut all = client.all_repositories().await?;
+        all.retain(|one| {
+            let name = one.name.to_lowercase();
+            Some(&one.origin) == origin.as_ref()
+                || name == lower
+                || name.ends_with(&format!("/{lower}"))
+                || (lower.len() > 2 && one.id.starts_with(&lower))
+        });
+        all.into_iter().map(|one| one.id).collect()
+    };
+    anyhow::ensure!(
+        !found.is_empty(),
+        "the hub has no such repository of yours; `muster repo list` shows them"
+    );
+    Ok(found)
 }
 
 /// It only looks, whereas opening a repository on the hub would make one.

@@ -21,6 +21,8 @@ use std::path::{Path, PathBuf};
 pub(crate) struct Checkout {
     pub git: Git,
     pub path: PathBuf,
+    /// Of its top folder.
+    pub name: Option<String>,
     is_bare: bool,
     /// Whether the path is somewhere below the top of the working tree.
     pub is_subfolder: bool,
@@ -57,6 +59,11 @@ impl Checkout {
         // From a subfolder, some versions of `git index-pack` put their pack in the wrong place.
         Ok(Some(Self {
             git: Git::in_folder(&path.join(way_up)),
+            name: path
+                .join(way_up)
+                .canonicalize()?
+                .file_name()
+                .map(|name| name.to_string_lossy().into_owned()),
             path,
             is_bare,
             is_subfolder: !way_up.is_empty(),

@@ -39,13 +39,18 @@ async fn find(client: &Client, prefix: &str) -> Result<String> {
 /// The id of the repository that the caller's jobs from that checkout or URL belong to.
 pub(crate) async fn open(client: &Client, place: Option<&str>) -> Result<String> {
     let place = place.unwrap_or(".");
-    let identity = if url::is_remote(place) && !Path::new(place).exists() {
+    let (identity, folder) = if url::is_remote(place) && !Path::new(place).exists() {
         // The canonical spelling, so that no password leaves this machine.
-        Identity::RemoteUrl(format!("https://{}", url::check_fetchable(place)?))
+        (Identity::RemoteUrl(format!("https://{}", url::check_fetchable(place)?)), None)
     } else {
         let path = Path::new(place.strip_prefix("file://").unwrap_or(place));
         let checkout = Checkout::open(path, "run this in a checkout, or give a path or a URL").await?;
-        checkout.identity(&checkout.resolve(None).await?).await?
+        (checkout.identity(&checkout.resolve(None).await?).await?, checkout.name)
     };
-    Ok(client.repositories().open(OpenRequest { identity: Some(identity) }).await?.into_inner().repository)
+    Ok(client
+        .repositories()
+        .open(OpenRequest { identity: Some(identity), folder })
+        .await?
+        .into_inner()
+        .repository)
 }

@@ -50,6 +50,9 @@ struct Filter {
 }
 
 #[derive(Deserialize, JsonSchema)]
+struct Nothing {}
+
+#[derive(Deserialize, JsonSchema)]
 struct Watch {
     id: String,
     /// The longest to wait. 50 by default.
@@ -145,6 +148,12 @@ impl Args {
                 );
                 command(&Vec::from_iter(["jobs", &limit].into_iter().chain(state.as_deref())), &[], "").await
             })
+            .read_only(),
+            Tool::new(
+                "inbox",
+                "List what needs a person, each with the command that deals with it.",
+                async |Nothing {}| command(&["inbox"], &[], "").await,
+            )
             .read_only(),
             of_job("show", "Give all that is known of a job, as JSON.", &["show", "--json"]).read_only(),
             Tool::new(

@@ -23,6 +23,7 @@ Examples:
   muster init                                      Set this repository up for an agent
   muster run --agent claude 'Fix the flaky test'   Give it a task on this checkout's commit
   muster run -- sh -c 'echo hello > NOTE.md'       Or run a command
+  muster inbox                                     See what needs you
   muster diff last                                 See what your newest job changed
   muster pull last                                 Get the change as a branch
 
@@ -61,6 +62,16 @@ struct JobArg {
     name: JobName,
 }
 
+/// By name, because an offset would be wrong for half of the year.
+fn own_time_zone() -> Result<String, muster_common::Error> {
+    let name = jiff::tz::TimeZone::try_system().ok().and_then(|zone| zone.iana_name().map(str::to_owned));
+    name.ok_or_else(|| {
+        muster_common::Error::invalid(
+            "this machine's time zone has no name; give one, as in --time-zone Europe/Berlin",
+        )
+    })
+}
+
 /// Declares each command once, under its heading in the help. Its type has a method `run`.
 macro_rules! commands {
     ($($heading:literal { $($(#[$meta:meta])* $name:ident($type:ty),)+ })+) => {
@@ -86,6 +97,7 @@ commands! {
     "Everyday commands" {
         Init(repos::init::Args),
         Run(Box<jobs::run::Args>),
+        Inbox(jobs::inbox::List),
         Jobs(jobs::list::Args),
         Show(jobs::show::Args),
         Logs(jobs::logs::Args),
@@ -109,6 +121,8 @@ commands! {
     }
     "Commands for results" {
         Approve(jobs::approve::Args),
+        Reject(jobs::inbox::Reject),
+        Dismiss(jobs::inbox::Dismiss),
         Artifacts(jobs::artifacts::Args),
         Compare(jobs::compare::Args),
         Retry(jobs::retry::Args),
@@ -180,6 +194,7 @@ impl Command {
                 | Self::Cancel(_)
                 | Self::Rm(_)
                 | Self::Jobs(_)
+                | Self::Inbox(_)
                 | Self::Show(_)
                 | Self::Logs(_)
                 | Self::Wait(_)

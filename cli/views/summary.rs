@@ -4,7 +4,15 @@ pub(crate) use muster_common::job::summary::*;
 
 /// For a table's cell.
 pub(crate) fn state(job: &Job) -> String {
-    warnings(job).map_or(job.state.to_string(), |warnings| format!("{} ({warnings})", job.state))
+    let beside = [
+        job.question().map(|_| "asks".to_owned()),
+        job.secret_found().map(|_| "holds a secret".to_owned()),
+        job.awaits_approval().then(|| "awaits approval".to_owned()),
+        (publication::has_failed(job) && job.secret_found().is_none()).then(|| "not published".to_owned()),
+        warnings(job),
+    ];
+    let beside = Vec::from_iter(beside.into_iter().flatten()).join(", ");
+    if beside.is_empty() { job.state.to_string() } else { format!("{} ({beside})", job.state) }
 }
 
 use crate::ui::output;
@@ -111,7 +119,7 @@ mod tests {
                 commit: Some("a".repeat(40).parse().unwrap()),
                 side_branches: Vec::new(),
                 secret_found: Some("it holds KEY".to_owned()),
-                warnings: Vec::new(),
+                ..Work::default()
             },
             submitted_at: now,
             started_at: Some(now),

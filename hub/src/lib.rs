@@ -9,6 +9,7 @@ mod background;
 mod clock;
 mod daemon;
 mod fleet;
+mod inbox;
 mod jobs;
 mod nodes;
 mod publishing;

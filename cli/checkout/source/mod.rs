@@ -217,8 +217,12 @@ async fn fetch_target(
     omit: Vec<String>,
 ) -> Result<Source> {
     let spinner = Spinner::new("the hub is fetching the target branch");
-    let repository =
-        client.repositories().open(OpenRequest { identity: Some(identity) }).await?.into_inner().repository;
+    let repository = client
+        .repositories()
+        .open(OpenRequest { identity: Some(identity), folder: None })
+        .await?
+        .into_inner()
+        .repository;
     let request = FetchTargetRequest {
         repository: repository.clone(),
         branch: branch.map(String::from),
@@ -264,7 +268,11 @@ async fn send_checkout(
         Ok(Identity::RemoteUrl(url)) => Some(url.clone()),
         _ => None,
     };
-    let opened = client.repositories().open(OpenRequest { identity: Some(identity?) }).await?.into_inner();
+    let opened = client
+        .repositories()
+        .open(OpenRequest { identity: Some(identity?), folder: checkout.name.clone() })
+        .await?
+        .into_inner();
     let receiver = Receiver { is_empty: opened.empty, shallow: wire::parse_all(&opened.shallow)? };
     let mut sender = Sender { client, repository: opened.repository, receiver, spinner };
     sender.send_commit(git, &commit).await?;

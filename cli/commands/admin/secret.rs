@@ -78,7 +78,7 @@ fn users(secret: &proto::Secret) -> String {
 fn row(secret: &proto::Secret) -> Vec<String> {
     let hosts = match (&secret.node, secret.hosts.is_empty()) {
         (Some(_), _) => "(known to its node)".to_owned(),
-        (None, true) => "(a plain variable)".to_owned(),
+        (None, true) => "(none named)".to_owned(),
         (None, false) => secret.hosts.join(", "),
     };
     let updated = secret.updated_at.and_then(|at| wire::timestamp(at).ok()).map(output::moment);

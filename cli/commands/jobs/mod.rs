@@ -8,6 +8,7 @@ pub(crate) mod continue_job;
 pub(crate) mod diff;
 pub(crate) mod egress;
 pub(crate) mod forward;
+pub(crate) mod inbox;
 pub(crate) mod list;
 pub(crate) mod logs;
 pub(crate) mod publish;

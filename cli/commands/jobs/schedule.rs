@@ -2,6 +2,7 @@
 
 use crate::checkout::source::{self, ResolvedSource};
 use crate::client::Client;
+use crate::commands::own_time_zone;
 use crate::submit::input;
 use crate::ui::{failure, output};
 use crate::{Context, checkout};
@@ -15,7 +16,7 @@ use muster_common::config::job_file::Options;
 use muster_common::git::program::Git;
 use muster_common::git::url;
 use muster_common::job::spec::{JobSpec, Source};
-use muster_common::{Error, json, require};
+use muster_common::{json, require};
 use muster_proto::v1::{AddScheduleRequest, ListSchedulesRequest, RemoveScheduleRequest, Schedule};
 use serde_json::json;
 use std::path::{Path, PathBuf};
@@ -136,14 +137,6 @@ impl Add {
         );
         output::either(context.json, &json::Schedule::value(&schedule), &line)
     }
-}
-
-/// By name, because an offset would be wrong for half of the year.
-fn own_time_zone() -> Result<String, Error> {
-    let name = TimeZone::try_system().ok().and_then(|zone| zone.iana_name().map(str::to_owned));
-    name.ok_or_else(|| {
-        Error::invalid("this machine's time zone has no name; give one, as in --time-zone Europe/Berlin")
-    })
 }
 
 /// Where each run gets its commit.

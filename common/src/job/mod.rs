@@ -10,6 +10,7 @@ pub mod grant;
 
 pub mod log;
 pub mod message;
+pub mod need;
 pub mod progress;
 pub mod publish;
 pub mod receipt;
@@ -114,6 +115,17 @@ impl Job {
     pub fn awaits_approval(&self) -> bool {
         let state = self.publication.as_ref().map(|publication| publication.state);
         state == Some(publish::PublicationState::AwaitingApproval)
+    }
+
+    /// The hub runs jobs for itself, to check a node or to warm a cache. The latter have setup steps and the lowest priority.
+    pub fn is_the_hubs_own(&self) -> bool {
+        let warms = self.spec.priority == i32::MIN
+            && self.spec.steps.iter().all(|step| step.kind == step::StepKind::Setup);
+        warms
+            || self
+                .node
+                .as_ref()
+                .is_some_and(|node| self.submitter == Name::from_hint(&format!("node.{node}")))
     }
 
     pub fn branch(&self) -> String {
@@ -267,8 +279,12 @@ impl From<Job> for proto::Job {
         job.spec.env.values_mut().for_each(String::clear);
         job.spec.services.iter_mut().flat_map(|service| service.env.values_mut()).for_each(String::clear);
         let warnings = Warning::into_wire(job.warnings());
+        let change_size = job.work.size.map(|summary::DiffSize { files, additions, deletions }| {
+            proto::ChangeSize { files: files as u64, additions, deletions }
+        });
         let (result_commit, side_branches, held) = job.work.into_wire();
         Self {
+            change_size,
             warnings,
             id: job.id.into(),
             state: job.state.to_string(),
@@ -334,6 +350,9 @@ impl TryFrom<proto::Job> for Job {
             work: Work {
                 // These include the warnings of its steps, which `Job::warnings` does not repeat.
                 warnings: Warning::from_wire(job.warnings),
+                size: job.change_size.map(|proto::ChangeSize { files, additions, deletions }| {
+                    summary::DiffSize { files: files as usize, additions, deletions }
+                }),
                 ..Work::from_wire(job.result_commit, job.side_branches, job.held)?
             },
             spec_sha256: job.spec_sha256,

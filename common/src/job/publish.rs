@@ -136,6 +136,9 @@ pub struct Publication {
     /// As the hub last saw it.
     #[serde(default)]
     pub pull_request: Option<PullState>,
+    /// Only the hub knows this. Others see that it was skipped, and why.
+    #[serde(default)]
+    pub is_rejected: bool,
     /// What the forge would not do, such as add a label.
     #[serde(default)]
     pub notes: Vec<String>,
@@ -164,6 +167,7 @@ impl Publication {
             retry_at: None,
             commits: Vec::new(),
             pull_request: None,
+            is_rejected: false,
             notes: Vec::new(),
             commit_count: 0,
             on_forge: Vec::new(),
@@ -263,6 +267,7 @@ impl TryFrom<proto::Publication> for Publication {
             changed_tests: publication.changed_tests,
             retry_at: publication.retry_at.map(wire::timestamp).transpose()?,
             pull_request: publication.pull_request.and_then(|state| state.parse().ok()),
+            is_rejected: false,
             notes: publication.notes,
             commits: publication.commits,
             commit_count: 0,

@@ -71,6 +71,9 @@ pub struct Work {
     /// What collecting it found. A final report carries them to the hub, and a checkpoint does not.
     #[serde(default)]
     pub warnings: Vec<Warning>,
+    /// Of the change from the job's base to `commit`, as the hub has measured it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub size: Option<super::summary::DiffSize>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -103,6 +106,7 @@ impl Work {
         };
         Ok(Self {
             warnings: Vec::new(),
+            size: None,
             secret_found: secret_found.map(|why| text::shorten(&why, 2000)),
             commit: wire::parse_optional(commit)?,
             side_branches: side_branches.into_iter().map(side_branch).collect::<Result<_, Error>>()?,

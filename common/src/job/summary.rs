@@ -2,7 +2,7 @@
 
 use super::{Job, JobState};
 use crate::agent::usage::Tokens;
-use crate::base::text::{count, one_line, span};
+use crate::base::text::{count, one_line, shorten, span};
 use crate::job::spec::{Step, StepKind};
 use jiff::Timestamp;
 
@@ -39,6 +39,17 @@ pub fn step_name(step: &Step) -> String {
 pub fn main_step(job: &Job) -> Option<&Step> {
     let first = |kind| job.spec.steps.iter().find(|step| step.kind == kind);
     first(StepKind::Agent).or(first(StepKind::Command))
+}
+
+/// Its issue's title, or the first line of its prompt or command.
+pub fn title(job: &Job) -> String {
+    let step = main_step(job).or(job.spec.steps.first());
+    let text =
+        step.map(|step| step.agent.as_ref().map_or_else(|| step.name(), |task| shorten(&task.prompt, 400)));
+    let text = job.spec.issue.as_ref().and_then(|issue| issue.title.clone()).or(text).unwrap_or_default();
+    let mut lines = text.lines().map(str::trim).filter(|line| !line.is_empty());
+    let first = one_line(&shorten(&lines.next().unwrap_or_default().replace('\t', " "), 160));
+    if lines.next().is_some() && !first.ends_with('…') { first + " …" } else { first }
 }
 
 pub fn worker(job: &Job) -> String {
@@ -114,7 +125,9 @@ pub fn rounded(tokens: u64) -> String {
 }
 
 /// How much a job has changed.
-#[derive(Debug, Clone, Copy, Default, serde::Serialize)]
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize, schemars::JsonSchema,
+)]
 pub struct DiffSize {
     pub files: usize,
     pub additions: u64,

@@ -129,5 +129,9 @@ json_struct! {
         dropped: u64,
         last_error: Option<String>,
         retry_at: Option<Timestamp> = webhook.retry_at.map(at),
+        owner: Option<String>,
+        /// The cron expression of its digest.
+        digest: Option<String> = webhook.digest.as_ref().map(|digest| digest.cron.clone()),
+        time_zone: Option<String> = webhook.digest.as_ref().map(|digest| digest.time_zone.clone()),
     }
 }

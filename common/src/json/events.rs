@@ -40,6 +40,9 @@ crate::string_enum! {
         #[serde(rename = "campaigns.status")]
         #[strum(serialize = "campaigns.status")]
         Campaigns,
+        #[serde(rename = "publications.status")]
+        #[strum(serialize = "publications.status")]
+        Publications,
     }
 }
 
@@ -65,6 +68,7 @@ impl Topic {
             Status::PullRequest(_) => Self::PullRequests,
             Status::Trigger(_) => Self::Triggers,
             Status::Campaign(_) => Self::Campaigns,
+            Status::Publication(_) => Self::Publications,
             Status::Container(_) => Self::Containers,
         }
     }
@@ -79,6 +83,7 @@ impl Topic {
             Self::Nodes => crate::fleet::node::NodeState::VARIANTS,
             Self::Containers => ContainerState::VARIANTS,
             Self::RemovedJobs => &[REMOVED],
+            Self::Publications => crate::job::publish::PublicationState::VARIANTS,
             Self::PullRequests => crate::job::publish::PullState::VARIANTS,
             Self::Triggers | Self::Campaigns => super::AutomationState::VARIANTS,
         }
@@ -109,6 +114,7 @@ pub fn state(status: &Status) -> &str {
         Status::JobRemoved(_) => REMOVED,
         Status::Node(node) => &node.state,
         Status::PullRequest(pull) => &pull.state,
+        Status::Publication(publication) => &publication.state,
         Status::Trigger(automation) | Status::Campaign(automation) => &automation.state,
         Status::Container(container) => &container.state,
     }
@@ -136,6 +142,9 @@ pub fn sentence(status: &Status) -> String {
             text
         }
         Status::JobRemoved(job) => format!("job {} of {} was removed", job.id, job.submitter),
+        Status::Publication(one) => {
+            format!("the publication of job {} is in the state {}", one.job, one.state)
+        }
         Status::Node(node) => format!("node {} is {}{}", node.name, node.state, after(": ", &node.reason)),
         Status::PullRequest(pull) => {
             format!("the pull request {} of job {} is {}", pull.url, pull.job, pull.state)
@@ -163,6 +172,7 @@ json_struct! {
             Status::Container(container) => EventData::Container(Container::of(container)),
             Status::JobRemoved(job) => EventData::JobRemoved(JobRemoved::of(job)),
             Status::PullRequest(pull) => EventData::PullRequest(PullRequestEvent::of(pull)),
+            Status::Publication(one) => EventData::Publication(PublicationEvent::of(one)),
             Status::Trigger(one) | Status::Campaign(one) => EventData::Automation(AutomationEvent::of(one)),
         }),
     }
@@ -177,6 +187,16 @@ pub enum EventData {
     Container(Container),
     PullRequest(PullRequestEvent),
     Automation(AutomationEvent),
+    Publication(PublicationEvent),
+}
+
+json_struct! {
+    #[schemars(rename = "PublicationStatus")]
+    PublicationEvent(publication: &proto::PublicationStatus) {
+        job: String,
+        #[schemars(with = "crate::job::publish::PublicationState")]
+        state: String,
+    }
 }
 
 json_struct! {

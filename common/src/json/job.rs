@@ -49,6 +49,8 @@ json_struct! {
         runs: Vec<Run> = job.progress.runs.iter().map(|run| Run::of(run, job)).collect(),
         checks: Vec<Check> = job.checks().map(Check::of).collect(),
         tests: Option<TestCounts> = job.tests(),
+        /// Of its own change. Null if it has none, or changes more than 1,000 files.
+        change_size: Option<job::summary::DiffSize> = job.work.size,
         artifacts: Vec<Artifact> = job.files().map(Artifact::of).collect(),
         services: Vec<Service> = job.spec.services.iter().map(Service::of).collect(),
         with: Vec<Companion> = job.spec.source.iter().flat_map(|source| &source.companions).map(Companion::of).collect(),

@@ -57,6 +57,9 @@ actions! {
     SayToJob: "job.say", Submitter, Owner;
     AnswerJob: "job.answer", Submitter, Owner;
     RemoveJob: "job.remove", Submitter, Owner;
+    /// Take an entry out of the inbox.
+    DismissJob: "inbox.dismiss", Submitter, Team;
+    RejectJob: "job.reject", Submitter, Team;
     AllowEgress: "job.allow_egress", Submitter, Owner;
     OpenShell: "job.shell", Submitter, Owner;
 
@@ -121,6 +124,8 @@ actions! {
     AddForge: "forge.add", Admin, Owner;
     RemoveForge: "forge.remove", Admin, Owner;
     AddWebhook: "webhook.add", Admin, Owner;
-    RemoveWebhook: "webhook.remove", Admin, Owner;
-    TestWebhook: "webhook.test", Admin, Owner;
+    AddOwnWebhook: "webhook.add", Submitter, Owner;
+    /// Only an admin finds a webhook that is not their own.
+    RemoveWebhook: "webhook.remove", Submitter, Owner;
+    TestWebhook: "webhook.test", Submitter, Owner;
 }

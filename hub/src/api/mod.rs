@@ -33,6 +33,7 @@ pub(crate) struct Hub {
     pub events: Arc<Events>,
     pub folder: std::path::PathBuf,
     pub forges: Arc<Forges>,
+    pub inbox: crate::inbox::Inbox,
     pub jobs: Arc<Jobs>,
     pub artifacts: crate::jobs::Artifacts,
     pub links: Arc<NodeLinks>,

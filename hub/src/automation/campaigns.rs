@@ -129,7 +129,11 @@ impl Automations {
                 repositories.push(self.describe_run(run).await?);
             }
         }
+        let unstarted = sql(
+            "SELECT COUNT(*) FROM automation_runs WHERE automation = $1 AND state = 'failed' AND job IS NULL",
+        );
         Ok(proto::Campaign {
+            unstarted: self.db.total(unstarted.text(&one.id), |row| row.number(0)).await?,
             caps: one.caps(),
             spent: self.spent(&one).await?.0,
             counts: self.db.all(counts, |row| Ok((row.get(0)?, row.number(1)?))).await?.into_iter().collect(),

@@ -71,7 +71,7 @@ pub(crate) async fn wire(parts: Parts) -> anyhow::Result<Wired> {
     let publication_written = Arc::new(Notify::new());
     let hook = SaveHook { statement: publishing::first_publication, written: publication_written.clone() };
     let store = JobStore::new(db.clone(), event_log.clone(), hook);
-    let had_plain_variables = upgrade_jobs(&store, &secrets).await?;
+    let had_plain_variables = upgrade_jobs(&store, &secrets, &repositories).await?;
     Reserve::in_folder(&folder).take_back();
     let fleet = Dispatcher::start(store.clone(), blobs.clone(), settings.clone()).await?;
 
@@ -120,25 +120,38 @@ pub(crate) async fn wire(parts: Parts) -> anyhow::Result<Wired> {
         submitter: submitter.clone(), messages: messages.clone(), settings: settings.clone(), changed: Default::default(),
         starting: Default::default(),
     });
-    let webhooks = Arc::new(Webhooks::new(db.clone(), event_log, forges.clone(), master_key));
+    let webhooks = Arc::new(Webhooks {
+        db: db.clone(), events: event_log, forges: forges.clone(), master_key, people: people.clone(), store: store.clone(),
+        console_url: console.url.clone(), changed: Notify::new(),
+    });
     let schedules = Arc::new(Schedules::new(
-        db.clone(), access.clone(), people, secrets.clone(), repositories.clone(), store, fleet.clone(), submitter.clone(),
+        db.clone(), access.clone(), people, secrets.clone(), repositories.clone(), store.clone(), fleet.clone(), submitter.clone(),
     ));
+    let inbox = crate::inbox::Inbox {
+        db: db.clone(), store, fleet: fleet.clone(), jobs: jobs.clone(), nodes: nodes.clone(), publisher: publisher.clone(),
+        automations: automations.clone(), schedules: schedules.clone(),
+    };
     if schedules.seal_outdated().await? || had_plain_variables {
         db.purge(u64::MAX).await?;
     }
 
     let hub = Arc::new(Hub {
-        access, addresses, artifacts, authority, automations, console, context, events, folder, forges, jobs, links, membership,
+        access, addresses, artifacts, authority, automations, console, context, events, folder, forges, inbox, jobs, links, membership,
         messages, nodes, policy, publisher, repositories, retention, schedules, secrets, settings, shells, submitter, webhooks,
     });
     Ok(Wired { background: start_background(&hub, storage), hub, fleet })
 }
 
 /// Brings the rows of an earlier release up to date. Returns whether any had its variables in plain text.
-async fn upgrade_jobs(store: &JobStore, secrets: &Secrets) -> StoreResult<bool> {
-    let mut had_plain_variables = false;
+async fn upgrade_jobs(store: &JobStore, secrets: &Secrets, repositories: &Repositories) -> StoreResult<bool> {
+    let (mut had_plain_variables, mut names) = (false, std::collections::HashMap::new());
+    for id in repositories.repository_ids().await? {
+        names.extend(repositories.repository(&id).await?.map(|row| (id, row.name())));
+    }
     let seal = store.rewrite_outdated(|record| {
+        if let (None, Some(source)) = (&record.job.repository_name, &record.job.spec.source) {
+            record.job.repository_name = names.get(&source.repository).cloned();
+        }
         if record.sealed_env.is_none() {
             record.sealed_env = secrets.seal_variables(&record.job.spec)?;
             record.job.spec.env.values_mut().for_each(String::clear);

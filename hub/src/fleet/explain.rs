@@ -167,6 +167,32 @@ impl Fleet {
         Explanation { job: Some(job.clone().into()), summary, nodes }
     }
 
+    /// Why no node would take a queued job even with room, for each job of which that is so.
+    pub(crate) fn why_stuck(&self, queued: Vec<JobRecord>) -> Vec<(JobRecord, String)> {
+        let mut known = std::collections::BTreeMap::new();
+        let why = |needs: &crate::fleet::scheduler::Needs| {
+            let verdicts: Vec<_> = self.scheduler.explain(needs).collect();
+            let could_ever =
+                |(_, obstacles): &(_, Vec<Obstacle>)| !obstacles.iter().any(Obstacle::is_lasting);
+            match verdicts
+                .iter()
+                .find(|(_, obstacles)| !matches!(obstacles[..], [Obstacle::NotTheNamedNode, ..]))
+            {
+                Some((name, obstacles)) if !verdicts.iter().any(could_ever) => {
+                    format!("no enrolled node could take it: {name} {}", reasons(obstacles, true).join("; "))
+                }
+                _ => wait_for_nodes(&verdicts),
+            }
+        };
+        let stuck = queued.into_iter().filter(|record| record.awaited().is_none()).filter_map(|record| {
+            let found = known
+                .entry(record.needs())
+                .or_insert_with_key(|needs| (!self.scheduler.any_suits(needs)).then(|| why(needs)));
+            Some((record, found.clone()?))
+        });
+        stuck.collect()
+    }
+
     fn explain_park(&self, record: &JobRecord, node: &Name, now: Timestamp) -> String {
         let why = match record.wakes_at() {
             None => "it is being cancelled".to_owned(),

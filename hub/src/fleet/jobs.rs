@@ -259,7 +259,7 @@ impl Fleet {
             (result.commit, result.secret_found) =
                 (work.commit, work.secret_found.or(result.secret_found.take()));
             result.side_branches.extend(work.side_branches);
-            result.warnings = work.warnings;
+            (result.warnings, result.size) = (work.warnings, work.size);
             conclude(&mut record, exit, now);
         }
         self.save_job(record);

@@ -3,6 +3,7 @@
 mod artifacts;
 mod caches;
 mod context;
+mod denials;
 mod egress;
 pub(crate) mod logs;
 mod messages;
@@ -16,6 +17,7 @@ mod usage;
 
 pub(crate) use artifacts::Artifacts;
 pub(crate) use context::AgentContext;
+pub(crate) use denials::{Denial, denial, open_denials, target};
 pub(crate) use logs::{AttemptLog, Logs};
 pub(crate) use messages::{LateMessages, Messages};
 pub(crate) use results::Extent;

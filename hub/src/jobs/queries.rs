@@ -2,6 +2,7 @@
 
 use super::Jobs;
 use crate::access::{Actor, Items, Resource, authorize};
+use crate::fleet::rows::summaries::{Cursor, JobFilter, repository_key};
 use crate::fleet::{VisibleJobs, Watcher};
 use crate::jobs::AttemptLog;
 use muster_common::Error;
@@ -67,10 +68,18 @@ impl Jobs {
             None => i64::MAX,
         };
         let visible = self.store.visible_to(caller)?;
+        let proto::ListJobsRequest { repositories, submitter, agent, cause, group, .. } = request.clone();
+        muster_common::require!(repositories.len() <= 100, "give at most 100 repositories");
+        let is_narrow = !repositories.is_empty() || submitter.is_some() || agent.is_some() || cause.is_some();
+        let repositories = repositories.iter().map(|typed| repository_key(typed)).collect();
+        let filter = JobFilter { states, repositories, submitter, agent, cause, group, ..Default::default() };
         caller.stream(async_stream::try_stream! {
             let (mut before, mut left) = (start, request.limit.map_or(usize::MAX, |limit| limit as usize));
             while left > 0 {
-                let page = visible.jobs_before( before, &states, request.group.as_deref()).await?;
+                let page = match is_narrow {
+                    true => visible.search_jobs(&filter, Cursor::Before(before), left.min(50)).await?,
+                    false => visible.jobs_before(before, &filter.states, filter.group.as_deref()).await?,
+                };
                 let Some(oldest) = page.last() else { break };
                 before = oldest.sequence;
                 for record in page.into_iter().take(left) {

@@ -115,6 +115,7 @@ impl Events {
             event::Status::Job(job) => &job.id,
             event::Status::JobRemoved(job) => &job.id,
             event::Status::PullRequest(pull) => &pull.job,
+            event::Status::Publication(publication) => &publication.job,
             event::Status::Trigger(one) | event::Status::Campaign(one) => {
                 let repository = wire::parse_optional(one.repository.clone())?;
                 let whose = crate::access::ownership::Ownership {

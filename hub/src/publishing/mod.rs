@@ -11,6 +11,7 @@ mod lineage;
 mod pulls;
 mod queue;
 mod ranking;
+mod rejection;
 mod requests;
 mod revision;
 mod rows;

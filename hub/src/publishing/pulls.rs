@@ -1,12 +1,14 @@
 //! What the hub knows of each pull request that it has published to.
 
 use super::{Lineage, Publisher};
+use crate::fleet::rows::needs;
 use crate::repos::Destination;
 use crate::repos::forge::{Pull, PullState};
 use crate::storage::db::StoreResult;
 use crate::storage::db::engine::{Row, Statement, sql};
 use muster_common::Error;
 use muster_common::base::ids::JobId;
+use muster_common::job::need::Need;
 use muster_common::job::publish::Publication;
 use muster_proto::v1::PullRequestStatus;
 use muster_proto::v1::event::Status;
@@ -93,9 +95,16 @@ impl Publisher {
         let update =
             sql("UPDATE pull_requests SET state = $2, url = $3 WHERE branch_of = $1").text(&row.branch_of);
         let is_news = row.state != pull.state && !row.url.is_empty();
+        let settled = lineage.jobs().filter(|_| pull.state != PullState::Open);
+        let settled = settled.flat_map(|job| {
+            // A merge decides among the task's variants. Closing one leaves the others.
+            let others = (pull.state == PullState::Merged)
+                .then(|| needs::clear_task(&job.id, &[Need::Secret, Need::PullRequest]));
+            others.into_iter().chain(job.secret_found().is_none().then(|| needs::clear_one(&job.id)))
+        });
         self.events
             .write(
-                vec![update.text(pull.state).text(&pull.url)],
+                settled.chain([update.text(pull.state).text(&pull.url)]).collect(),
                 Vec::from_iter(is_news.then(|| event(&row.job, pull))),
             )
             .await

@@ -2,12 +2,15 @@
 
 use super::Publisher;
 use crate::fleet::JobRecord;
+use crate::fleet::rows::needs;
 use crate::publishing::PublishedBranch;
 use crate::storage::db::StoreResult;
 use crate::storage::db::engine::{Statement, Value, sql};
 use muster_common::base::ids::JobId;
 use muster_common::job::JobState;
 use muster_common::job::publish::{Publication, PublicationState};
+use muster_proto::v1::PublicationStatus;
+use muster_proto::v1::event::Status;
 
 pub(crate) struct PublicationRow {
     pub job: JobId,
@@ -66,7 +69,23 @@ impl Publisher {
                 .text(serde_json::to_string(&row.publication)?)
                 .value(Value::Boolean(*state == PublicationState::AwaitingApproval));
         let conflict = format!("the publication of job {} has just changed; try again", row.job);
-        self.db.write(vec![upsert.or_conflict(conflict)]).await?;
+        let (mut statements, mut events) = (vec![upsert.or_conflict(conflict)], Vec::new());
+        if let Some(JobRecord { mut job, sequence, .. }) = self.store.job(&row.job).await? {
+            let before = job.publication.replace(row.publication.clone());
+            let is_new_state = before.as_ref().is_none_or(|before| before.state != *state);
+            if is_new_state
+                || before.is_some_and(|before| before.pull_request != row.publication.pull_request)
+            {
+                statements.push(needs::set_need(&job, sequence));
+            }
+            if is_new_state && *state != PublicationState::Pending {
+                events.push(Status::Publication(PublicationStatus {
+                    job: job.id.into(),
+                    state: state.to_string(),
+                }));
+            }
+        }
+        self.events.write(statements, events).await?;
         self.changed.notify_one();
         Ok(())
     }

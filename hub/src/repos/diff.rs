@@ -135,14 +135,22 @@ pub(super) fn compare<'a>(
     from: &CommitId,
     to: &CommitId,
 ) -> anyhow::Result<Diff<'a>> {
+    let mut diff = compare_paths(repository, from, to)?;
+    diff.find_similar(Some(git2::DiffFindOptions::new().renames(true)))?;
+    Ok(diff)
+}
+
+/// It finds no renames, and so reads no file.
+pub(super) fn compare_paths<'a>(
+    repository: &'a git2::Repository,
+    from: &CommitId,
+    to: &CommitId,
+) -> anyhow::Result<Diff<'a>> {
     // `git apply` takes a binary file only with its full ids.
     let mut options = git2::DiffOptions::new();
     options.id_abbrev(40);
     let [from, to] = trees(repository, from, to)?;
-    let mut diff =
-        repository.diff_tree_to_tree(Some(&from), Some(&to), Some(options.max_size(MAX_TEXT_FILE)))?;
-    diff.find_similar(Some(git2::DiffFindOptions::new().renames(true)))?;
-    Ok(diff)
+    Ok(repository.diff_tree_to_tree(Some(&from), Some(&to), Some(options.max_size(MAX_TEXT_FILE)))?)
 }
 
 pub(super) fn status_of(delta: Delta) -> &'static str {

@@ -54,7 +54,30 @@ impl Review {
     }
 }
 
+/// A job's end waits for its change to be measured.
+const MAX_FILES_MEASURED: usize = 1000;
+
 impl JobObjects {
+    /// `None` for a change to very many files.
+    pub(crate) async fn size_of_change(
+        self,
+        from: CommitId,
+        to: CommitId,
+    ) -> Result<Option<DiffSize>, Error> {
+        blocking(move || {
+            let repository = self.open()?;
+            let mut diff = super::diff::compare_paths(&repository, &from, &to)?;
+            if diff.deltas().len() > MAX_FILES_MEASURED {
+                return Ok(None);
+            }
+            diff.find_similar(Some(git2::DiffFindOptions::new().renames(true).exact_match_only(true)))?;
+            let counts = diff.stats()?;
+            let (additions, deletions) = (counts.insertions() as u64, counts.deletions() as u64);
+            Ok(Some(DiffSize { files: counts.files_changed(), additions, deletions }))
+        })
+        .await
+    }
+
     pub(crate) async fn review(self, from: CommitId, to: CommitId) -> Result<Review, Error> {
         blocking(move || {
             let repository = self.open()?;

@@ -31,6 +31,8 @@ const USE_PRECISION: i64 = 600_000;
 pub(crate) struct RepositoryRow {
     pub id: RepositoryId,
     pub origin: String,
+    /// That of its first checkout, if it has no address.
+    pub folder: Option<String>,
     /// `None` until an admin has added it.
     pub defaults: Option<Defaults>,
     pub users: Vec<Name>,
@@ -42,7 +44,7 @@ impl RepositoryRow {
         let address = self.forge_address().or(self.origin.strip_prefix("url:"));
         address
             .and_then(|address| address.split_once('/'))
-            .map_or(self.id.as_str(), |(_, path)| path)
+            .map_or(self.folder.as_deref().unwrap_or(self.id.as_str()), |(_, path)| path)
             .to_owned()
     }
 }
@@ -87,12 +89,12 @@ impl Repositories {
     }
 
     pub(crate) async fn repository(&self, id: &RepositoryId) -> StoreResult<Option<RepositoryRow>> {
-        let query = sql("SELECT origin, defaults FROM repositories WHERE id = $1").text(id);
-        let found = self.db.one(query, |row| Ok((row.get(0)?, row.optional_json(1)?))).await?;
-        let Some((origin, defaults)) = found else { return Ok(None) };
+        let query = sql("SELECT origin, defaults, folder FROM repositories WHERE id = $1").text(id);
+        let found = self.db.one(query, |row| Ok((row.get(0)?, row.optional_json(1)?, row.get(2)?))).await?;
+        let Some((origin, defaults, folder)) = found else { return Ok(None) };
         let users = sql("SELECT person FROM repository_users WHERE repository = $1 ORDER BY person").text(id);
         let users = self.db.by_key(users, |row| row.parsed(0)).await?;
-        Ok(Some(RepositoryRow { id: id.clone(), origin, defaults, users }))
+        Ok(Some(RepositoryRow { id: id.clone(), origin, folder, defaults, users }))
     }
 
     pub(crate) async fn repository_ids(&self) -> StoreResult<Vec<RepositoryId>> {

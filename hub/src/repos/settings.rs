@@ -130,8 +130,13 @@ impl Repositories {
                 };
                 if names_a_place {
                     let (id, origin) = (row.id.clone(), row.origin);
-                    let as_asked =
-                        RepositoryRow { id, origin, defaults: Some(defaults.clone()), users: Vec::new() };
+                    let as_asked = RepositoryRow {
+                        id,
+                        origin,
+                        folder: None,
+                        defaults: Some(defaults.clone()),
+                        users: Vec::new(),
+                    };
                     let destination = self.destination(&as_asked).await?;
                     destination.check_rights(PublishMode::Branch).await?;
                     destination.fetch_target(self, None).await?;

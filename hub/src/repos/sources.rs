@@ -67,6 +67,25 @@ impl Repositories {
         })
     }
 
+    pub(crate) async fn open_checkout(
+        &self,
+        caller: &Actor,
+        request: proto::OpenRequest,
+    ) -> Result<proto::OpenResponse, Error> {
+        let opened = self.open(caller, request.identity).await?;
+        if let Some(folder) = request.folder.filter(|folder| !folder.is_empty())
+            && let Some(row) = self.repository(&opened.repository.parse()?).await?
+            && row.folder.is_none()
+            && row.origin.starts_with("root:")
+            && caller.may(Action::UseRepository, &row)
+        {
+            let name = muster_common::base::text::one_line(&muster_common::base::text::shorten(&folder, 100));
+            let update = crate::storage::db::engine::sql("UPDATE repositories SET folder = $2 WHERE id = $1");
+            self.db.write(vec![update.text(&row.id).text(name)]).await?;
+        }
+        Ok(opened)
+    }
+
     pub(crate) async fn known_commits(
         &self,
         caller: &Actor,

@@ -71,6 +71,15 @@ struct Receiver {
 
 impl Receiver {
     async fn add(hub: &TestHub, admin: &Actor, name: &str, format: &str, states: &[&str]) -> Self {
+        let states = muster_common::base::wire::strings(states);
+        let (receiver, url) = Self::start().await;
+        let request =
+            AddWebhookRequest { name: name.into(), url, format: format.into(), states, ..Default::default() };
+        hub.wired.hub.webhooks.add(admin, request).await.unwrap();
+        receiver
+    }
+
+    async fn start() -> (Self, String) {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let (receiver, url) = (Self::default(), format!("http://{}/", listener.local_addr().unwrap()));
         let Self { status, bodies } = receiver.clone();
@@ -84,11 +93,7 @@ impl Receiver {
                 tokio::spawn(serve_connection(router, stream, origin));
             }
         });
-        let states = muster_common::base::wire::strings(states);
-        let request =
-            AddWebhookRequest { name: name.into(), url, format: format.into(), states, topics: Vec::new() };
-        hub.wired.hub.webhooks.add(admin, request).await.unwrap();
-        receiver
+        (receiver, url)
     }
 
     fn count(&self) -> usize {
@@ -115,6 +120,10 @@ async fn slack_gets_only_the_chosen_states_and_a_refused_message_delays_no_other
     let message = chat.bodies.lock()[1].clone();
     assert!(text(&message["text"]).contains(&format!("job {id} of ops was cancelled")), "{message}");
     assert_eq!(message["blocks"][0]["text"]["type"], "plain_text");
+    assert!(
+        text(&message["text"]).starts_with("Muster: “true”: ")
+            && text(&message["text"]).ends_with(&format!("/jobs/{id}"))
+    );
 
     hub.wired.hub.webhooks.remove(&admin, WebhookRequest { name: "chat".into() }).await.unwrap();
     let all = Receiver::add(&hub, &admin, "all", "json", &[]).await;
@@ -145,4 +154,52 @@ async fn a_failing_receiver_is_tried_every_ten_minutes_and_loses_nothing() {
     let_pass(HOUR).await;
     until("it is delivered", async || api.get("/webhooks").await[0]["delivered"] == 1).await;
     assert!(receiver.bodies.lock().iter().all(|event| event["data"]["id"] == id.as_str()));
+}
+
+#[tokio::test]
+async fn a_personal_digest_has_only_its_owners_jobs_and_leads_nowhere_new() {
+    let (hub, admin, api) = TestHub::with_admin().await;
+    let (dev, (chat, url)) =
+        (hub.person("dev", muster_common::fleet::role::Role::Submitter).await, Receiver::start().await);
+    let (webhooks, own) = (&hub.wired.hub.webhooks, hub.api(&dev, dev.role).await);
+    let shared = AddWebhookRequest {
+        name: "chat".into(),
+        url,
+        format: "slack".into(),
+        states: vec!["lost".into()],
+        ..Default::default()
+    };
+    let minute = (crate::clock::now().as_second() / 60 + 30) % 60;
+    let digest =
+        Some(muster_proto::v1::Digest { cron: format!("{minute} * * * *"), time_zone: "UTC".into() });
+    let personal =
+        AddWebhookRequest { personal: true, digest, states: vec!["cancelled".into()], ..shared.clone() };
+    assert!(webhooks.add(&dev, personal.clone()).await.unwrap_err().to_string().contains("ask an admin"));
+    assert!(webhooks.add(&dev, shared.clone()).await.unwrap_err().to_string().contains("admin role"));
+    webhooks.add(&admin, shared).await.unwrap();
+    webhooks.add(&dev, personal).await.unwrap();
+    assert_eq!(
+        Vec::from_iter(webhooks.list(&dev).await.unwrap().into_iter().map(|one| one.name)),
+        ["dev/chat"]
+    );
+
+    let (first, others, second) =
+        (cancel_a_job(&own).await, cancel_a_job(&api).await, cancel_a_job(&own).await);
+    assert_eq!(chat.count(), 0);
+    let_pass(HOUR).await;
+    until("the digest has come", async || own.get("/webhooks").await[0]["delivered"] == 1).await;
+    let said = Value::from(chat.bodies.lock().clone());
+    let (count, said) = (chat.count(), text(&said[0]["text"]));
+    assert!(
+        count == 1
+            && said.contains("2 outcomes")
+            && said.contains(&first)
+            && said.contains(&second)
+            && !said.contains(&others),
+        "{said}"
+    );
+
+    webhooks.remove(&dev, WebhookRequest { name: "chat".into() }).await.unwrap();
+    assert!(webhooks.remove(&dev, WebhookRequest { name: "chat".into() }).await.is_err());
+    assert_eq!(api.get("/webhooks").await[0]["name"], "chat");
 }

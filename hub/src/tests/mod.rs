@@ -3,6 +3,7 @@
 mod access;
 mod api;
 mod automation;
+mod inbox;
 mod storage;
 
 use crate::access::authority::Authority;

@@ -16,11 +16,14 @@ events = 'claude'
 "#;
 
 /// Copies of job `$1`, `$2` in all, spread over the last 23 hours, so that every chart has to count each of them.
+/// Nobody has dealt with any, so all are in the inbox.
 const COPIES: &str = "
     WITH RECURSIVE numbers (n) AS (SELECT MAX(sequence) + 1 FROM jobs UNION ALL SELECT n + 1 FROM numbers WHERE n < $2)
-    INSERT INTO job_summaries
+    INSERT INTO job_summaries (sequence, id, state, submitter, node, repository, has_result, cost, submitted_at, dequeued_at,
+        finished_at, words, agent, repository_name, need)
     SELECT n, printf('%012d', n), iif(n % 10 = 0, 'failed', state), submitter, node, repository, has_result, 250000,
-        submitted_at - ago - 90000, submitted_at - ago - 60000, submitted_at - ago, words || ' ' || hex(randomblob(90))
+        submitted_at - ago - 90000, submitted_at - ago - 60000, submitted_at - ago, words || ' ' || hex(randomblob(90)),
+        agent, repository_name, iif(n % 10 = 0, 'failure', need)
     FROM job_summaries, (SELECT n, ($2 - n) * 82800000 / $2 AS ago FROM numbers) WHERE id = $1";
 const RECORDS: &str = "
     INSERT INTO jobs (id, sequence, state, active, branch_of, record)

@@ -122,8 +122,15 @@ fn main() {
     let first_look = json!({"answer_ms": rounded(first_answer), "ready_ms": rounded(began.elapsed().as_secs_f64() * 1000.0)});
 
     let pages = [
-        ("overview", "/".to_owned(), "Jobs by node"),
-        ("overview_of_a_week", "/?period=7d".to_owned(), "Jobs by node"),
+        ("inbox", "/".to_owned(), "trailing comma"),
+        ("campaigns", "/campaigns".to_owned(), "No campaigns yet"),
+        (
+            "jobs_filtered_in_vain",
+            "/jobs?repository=nowhere&agent=none&cause=label".to_owned(),
+            "No job matches",
+        ),
+        ("overview", "/overview".to_owned(), "Jobs by node"),
+        ("overview_of_a_week", "/overview?period=7d".to_owned(), "Jobs by node"),
         ("jobs", "/jobs".to_owned(), "trailing comma"),
         ("jobs_oldest", "/jobs?before=60".to_owned(), "trailing comma"),
         ("jobs_failed", "/jobs?state=failed,timed_out,lost".to_owned(), "trailing comma"),

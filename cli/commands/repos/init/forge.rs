@@ -82,7 +82,7 @@ async fn ask_for_token(client: &Client, url: &str, mut kind: Option<ForgeKind>) 
         ForgeKind::Github => ("the scope `repo`", "settings/tokens"),
         ForgeKind::Gitlab => ("the scope `api`", "-/user_settings/personal_access_tokens"),
         ForgeKind::Gitea | ForgeKind::Forgejo => {
-            ("the scopes `write:repository`, `read:issue` and `read:user`", "user/settings/applications")
+            ("the scopes `write:repository`, `write:issue` and `read:user`", "user/settings/applications")
         }
     };
     output::say(&format!(

@@ -155,7 +155,7 @@ keys! {
         agent: Vec<String> = List(some_text), "NAME";
         /// Take the task from this issue and its comments. A pull request then closes it
         issue: Option<Issue> = One(str::parse), "N|URL";
-        /// [default: the agent's own]
+        /// The model that the agent uses [default: the agent's own]
         model: Option<Model> = OneOrTable(read::model), "NAME";
         /// Use this model server, as in http://models.example.com:11434
         endpoint: Option<String> = One(read::endpoint), "URL";

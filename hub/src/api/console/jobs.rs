@@ -7,7 +7,7 @@ use super::session::Session;
 use super::view::icons::Icon;
 use super::view::layout::{Frame, heading};
 use super::view::{self, fields, rows};
-use crate::fleet::rows::summaries::{Cursor, JobFilter};
+use crate::fleet::rows::summaries::{Cursor, JobFilter, repository_key};
 use maud::{Markup, html};
 use muster_common::base::wire;
 use muster_common::fleet::role::Role;
@@ -15,7 +15,14 @@ use muster_common::job::JobState;
 
 const PAGE: usize = 50;
 const MAX_WORDS: usize = 8;
-const FILTERS: [&str; 5] = ["q", "state", "node", "by", "review"];
+const FILTERS: [&str; 8] = ["q", "state", "node", "by", "repository", "agent", "cause", "review"];
+const FIELDS: [(&str, &str); 5] = [
+    ("repository", "Repository"),
+    ("by", "Submitter"),
+    ("agent", "Agent"),
+    ("cause", "Cause"),
+    ("node", "Node"),
+];
 /// Each with its `state` and `review`.
 const VIEWS: [(&str, &str, &str); 8] = [
     ("All", "", ""),
@@ -27,7 +34,7 @@ const VIEWS: [(&str, &str, &str); 8] = [
     ("Succeeded", "succeeded", ""),
     ("Cancelled", "cancelled", ""),
 ];
-pub(super) const FAILED: &str = "failed,timed_out,lost";
+const FAILED: &str = "failed,timed_out,lost";
 
 fn filter(query: &Form) -> Result<JobFilter, Problem> {
     let states = query.raw("state").split(',').filter(|state| !state.is_empty()).take(16);
@@ -36,7 +43,10 @@ fn filter(query: &Form) -> Result<JobFilter, Problem> {
         states: states.map(|state| wire::word::<JobState>(state, "job state")).collect::<Result<_, _>>()?,
         node: query.owned("node"),
         submitter: query.owned("by"),
-        repository: None,
+        repositories: Vec::from_iter(query.text("repository").map(repository_key)),
+        agent: query.owned("agent"),
+        cause: query.owned("cause"),
+        group: None,
         words: words.map(|word| word.chars().take(240).collect()).collect(),
         is_unreviewed: query.has("review") && query.raw("review") != "held",
         has_secret: query.raw("review") == "held",
@@ -79,8 +89,7 @@ pub(super) async fn list(session: Session, query: Form) -> Page {
         form.filters action="/jobs" role="search" {
             @for name in ["state", "review"] { @if query.has(name) { (fields::hidden(name, query.raw(name))) } }
             (fields::search("q", "Search prompts, commands and ids", &query))
-            input name="node" value=(query.raw("node")) placeholder="Node" aria-label="Node" autocapitalize="off";
-            input name="by" value=(query.raw("by")) placeholder="Submitter" aria-label="Submitter" autocapitalize="off";
+            @for (name, label) in FIELDS { input name=(name) value=(query.raw(name)) placeholder=(label) aria-label=(label) autocapitalize="off"; }
             button { "Filter" }
         }
         section.card {

@@ -2,9 +2,11 @@
 
 mod admin;
 mod assets;
+mod automation;
 mod changes;
 mod compare;
 mod form;
+mod inbox;
 mod job;
 mod jobs;
 mod live;
@@ -27,7 +29,11 @@ use std::sync::Arc;
 
 pub(super) fn routes(hub: &Arc<Hub>) -> Router<Arc<Hub>> {
     Router::new()
-        .route("/", get(overview::show))
+        .route("/", get(inbox::show).post(inbox::act))
+        .route("/overview", get(overview::show))
+        .route("/campaigns", get(automation::campaigns::list))
+        .route("/campaigns/{name}", get(automation::campaigns::show).post(automation::campaigns::act))
+        .route("/triggers/{name}", post(automation::triggers::act))
         .route("/live", get(live::stream))
         .route("/jobs", get(jobs::list))
         .route("/jobs/new", get(submit::show).post(submit::send))

@@ -106,7 +106,7 @@ pub(super) async fn show(session: Session, query: Form) -> Page {
             .repository(id)
             .await?
             .filter(|row| session.may(Action::ReadRepository, row));
-        names.extend(row.map(|row| (id, repository::name_of(id.as_str(), &row.origin))));
+        names.extend(row.map(|row| (id, repository::shown(&row.name()))));
     }
     let bar = |day| vec![("accent", by_day.get(&day).map_or(0.0, |sum| sum.cost.0 as f64))];
     let chart = Chart {

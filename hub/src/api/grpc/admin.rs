@@ -63,7 +63,7 @@ service!(policy_server::Policy, |hub, caller| {
 
 service!(repositories_server::Repositories, |hub, caller| {
     type FindMissingStream = Part;
-    fn open(request: OpenRequest) -> OpenResponse = hub.repositories.open(caller, request.identity).await?;
+    fn open(request: OpenRequest) -> OpenResponse = hub.repositories.open_checkout(caller, request).await?;
     fn find_commits(request: FindCommitsRequest) -> FindCommitsResponse = hub.repositories.known_commits(caller, request).await?;
     fn push_pack(messages: Streaming<PushPackRequest>) -> PushPackResponse =
         hub.repositories.push_pack(caller, incoming(messages)).await?;

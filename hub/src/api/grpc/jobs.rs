@@ -83,3 +83,12 @@ service!(upkeep_server::Upkeep, |hub, caller| {
     fn mark_pulled(request: MarkPulledRequest) -> MarkPulledResponse =
         done(hub.retention.mark_pulled(caller, &request.id, &request.commits).await?);
 });
+
+service!(inbox_server::Inbox, |hub, caller| {
+    fn list(request: ListInboxRequest) -> ListInboxResponse = {
+        let (entries, has_more) = hub.inbox.list(caller, request.all).await?;
+        ListInboxResponse { entries: entries.into_iter().map(Into::into).collect(), has_more }
+    };
+    fn dismiss(request: InboxRequest) -> InboxResponse = hub.inbox.dismiss(caller, &request.id).await?;
+    fn reject(request: InboxRequest) -> InboxResponse = hub.inbox.reject(caller, &request.id).await?;
+});

@@ -110,6 +110,7 @@ pub(crate) async fn serve(hub: Arc<Hub>, listener: TcpListener) -> anyhow::Resul
         "Enrolment",
         "Events",
         "Fleet",
+        "Inbox",
         "Jobs",
         "NodeLink",
         "Policy",
@@ -143,6 +144,7 @@ pub(crate) async fn serve(hub: Arc<Hub>, listener: TcpListener) -> anyhow::Resul
         )
         .add_service(proto::events_server::EventsServer::new(grpc.clone()))
         .add_service(proto::fleet_server::FleetServer::new(grpc.clone()))
+        .add_service(proto::inbox_server::InboxServer::new(grpc.clone()))
         .add_service(proto::jobs_server::JobsServer::new(grpc.clone()))
         .add_service(proto::node_link_server::NodeLinkServer::new(grpc.clone()))
         .add_service(proto::policy_server::PolicyServer::new(grpc.clone()))

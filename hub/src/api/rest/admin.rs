@@ -179,7 +179,7 @@ pub(super) fn routes() -> Vec<Route> {
         Route::new(
             "GET /webhooks",
             "list_webhooks",
-            Admin,
+            muster_common::fleet::role::Role::Submitter,
             "List the webhooks, and how their deliveries fare",
             async |call: Call, _: Nothing| {
                 reply::array(&call.hub.webhooks.list(&call.caller).await?, json::Webhook::of)

@@ -166,6 +166,15 @@ struct Filter {
     state: Vec<JobState>,
     /// Only the variants of one task
     group: Option<String>,
+    /// Only the jobs of one of these repositories, each by its id, its name or its URL
+    #[serde(default)]
+    repository: Vec<String>,
+    /// Only this person's
+    submitter: Option<String>,
+    /// Only this agent's
+    agent: Option<String>,
+    /// Only those with a cause of this kind or name, or `person` for those with none
+    cause: Option<String>,
     /// Only jobs older than the one with this id: the last of the page before
     before: Option<String>,
     /// 100 by default
@@ -173,8 +182,13 @@ struct Filter {
     limit: Option<u32>,
 }
 
-async fn list(call: Call, Filter { state, group, before, limit }: Filter) -> Result<Reply<Vec<json::Job>>> {
+async fn list(call: Call, filter: Filter) -> Result<Reply<Vec<json::Job>>> {
+    let Filter { state, group, repository, submitter, agent, cause, before, limit } = filter;
     let request = proto::ListJobsRequest {
+        repositories: repository,
+        submitter,
+        agent,
+        cause,
         states: wire::strings(state),
         limit: limit.or(Some(DEFAULT_PAGE)),
         group,

@@ -5,6 +5,7 @@ mod automation;
 mod call;
 mod fields;
 mod fleet;
+mod inbox;
 mod jobs;
 mod metrics;
 mod openapi;
@@ -29,10 +30,17 @@ const PREFIX: &str = "/api/v1";
 const HEALTH_DEADLINE: Duration = Duration::from_secs(5);
 
 fn table() -> Vec<Route> {
-    [jobs::routes(), submit::routes(), automation::routes(), fleet::routes(), admin::routes()]
-        .into_iter()
-        .flatten()
-        .collect()
+    [
+        inbox::routes(),
+        jobs::routes(),
+        submit::routes(),
+        automation::routes(),
+        fleet::routes(),
+        admin::routes(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }
 
 pub(super) fn routes() -> Router<Arc<Hub>> {

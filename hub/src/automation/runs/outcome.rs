@@ -18,6 +18,7 @@ fn state_of(record: &JobRecord, pull: Option<PullState>) -> RunState {
         Some(PullState::Open) if job.awaits_approval() => RunState::Held,
         Some(PullState::Open) => RunState::Open,
         None if job.state == JobState::Cancelled => RunState::Cancelled,
+        None if job.publication.as_ref().is_some_and(|own| own.is_rejected) => RunState::Cancelled,
         None if job.state != JobState::Succeeded || publication == Some(PublicationState::Failed) => {
             RunState::Failed
         }

@@ -51,7 +51,7 @@ impl Schedules {
     }
 
     async fn prepare(&self, repository: &RepositoryRow, settings: &Settings) -> Result<(), Error> {
-        let filter = JobFilter { repository: Some(repository.id.to_string()), ..Default::default() };
+        let filter = JobFilter { repositories: vec![repository.id.to_string()], ..Default::default() };
         let recent = self
             .store
             .all()

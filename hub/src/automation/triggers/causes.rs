@@ -184,8 +184,15 @@ impl Poll<'_> {
             run.record.on_forge =
                 Some(TriggerRun { subject, mention: candidate.comment, comment: None, question: None });
             if let Some(own) = self.automations.publisher.pull_at(&issue.url).await? {
-                // The hub looks after its own pull request from now on, and takes the comment for a review.
-                (run.job, run.record.url, run.state) = (Some(own.job), Some(own.url), RunState::Open);
+                // The comment is taken for a review, by whoever looks after the pull request, or else by this trigger.
+                let keeper =
+                    self.automations.run_with(&[own.job.to_string(), own.branch_of.to_string()]).await?;
+                if keeper.is_some_and(|(_, other)| other.is_open && !other.record.is_stopped) {
+                    run.settle(RunState::Done, "it went to the pull request's next follow-up");
+                    run.is_open = false;
+                } else {
+                    (run.job, run.record.url, run.state) = (Some(own.job), Some(own.url), RunState::Open);
+                }
                 run.record.on_forge = None;
                 statements.push(PullRow::look_at_once(&issue.url));
             } else {

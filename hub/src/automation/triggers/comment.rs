@@ -67,6 +67,9 @@ fn standing(run: &Run, job: Option<&Job>, link: &str, trigger: &str) -> String {
             format!("Muster's {named} has succeeded. `muster pull {id}` fetches its work.\n\n{said}")
         }
         (RunState::Failed, _) => format!("Muster's {named} has failed. `muster show {id}` tells why."),
+        (RunState::Cancelled, _) if job.publication.as_ref().is_some_and(|own| own.is_rejected) => {
+            format!("The result of {named} was rejected.")
+        }
         (RunState::Cancelled, _) => format!("Muster's {named} was cancelled."),
     }
 }

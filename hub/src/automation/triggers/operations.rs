@@ -30,7 +30,7 @@ impl Automations {
                 .await
                 .map_err(|fault| fault.in_field("repo"))?;
             let kind = Kind::Trigger { repository: repository.id.clone(), on: on.clone() };
-            let new = self
+            let mut new = self
                 .draft(
                     caller,
                     (&request.name, kind),
@@ -41,7 +41,13 @@ impl Automations {
             let destination = self.repositories.destination(&repository).await?;
             let (forge, project) = (&destination.connection.forge, &destination.route.target);
             match &on {
-                On::Red(branch) => drop(destination.fetch_target(&self.repositories, Some(branch)).await?),
+                On::Red(branch) => {
+                    let (_, tip) = destination.fetch_target(&self.repositories, Some(branch)).await?;
+                    let statuses = forge
+                        .statuses(&destination.route, crate::repos::forge::CiOf::Branch(branch), &tip)
+                        .await?;
+                    new.progress.is_red = !statuses.failed.is_empty();
+                }
                 On::Label(_) | On::Mention => {
                     refuse_unless!(
                         forge.account().await?.may_comment,

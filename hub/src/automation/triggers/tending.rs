@@ -240,7 +240,7 @@ impl Turn<'_> {
                 None => None,
             };
             let has_agent = trigger.plan.specs.iter().all(|spec| spec.tasks().next().is_some());
-            after = last.job.filter(|_| pull.is_some() && has_agent);
+            after = last.job.filter(|_| (pull.is_some() || last.state == RunState::Held) && has_agent);
             run.record.url = pull.filter(|_| after.is_some()).map(|pull| pull.url);
         }
         automations.start_run(trigger, run, after.as_ref()).await.map(drop)

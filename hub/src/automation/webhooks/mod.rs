@@ -1,5 +1,7 @@
 //! Webhooks: where they lead, and one try at sending a message there.
 
+mod chat;
+mod digest;
 mod message;
 mod operations;
 mod rows;
@@ -29,13 +31,16 @@ const KEY_LENGTH: usize = 32;
 const DEADLINE: Duration = Duration::from_secs(15);
 
 pub(crate) struct Webhooks {
-    db: Db,
-    events: EventLog,
+    pub db: Db,
+    pub events: EventLog,
     /// Its HTTP client trusts what the hub trusts.
-    forges: Arc<Forges>,
-    master_key: Arc<SealingKey>,
+    pub forges: Arc<Forges>,
+    pub master_key: Arc<SealingKey>,
+    pub people: crate::access::people::People,
+    pub store: crate::fleet::JobStore,
+    pub console_url: String,
     /// It is notified when a webhook has been added or removed.
-    changed: Notify,
+    pub changed: Notify,
 }
 
 pub(crate) struct Failure {
@@ -72,10 +77,6 @@ fn signature(key: &[u8], id: &str, timestamp: i64, body: &str) -> String {
 }
 
 impl Webhooks {
-    pub(crate) fn new(db: Db, events: EventLog, forges: Arc<Forges>, master_key: Arc<SealingKey>) -> Self {
-        Self { db, events, forges, master_key, changed: Notify::new() }
-    }
-
     /// Makes a signing key. Returns it encrypted together with the URL, and as the receiver is to have it.
     pub(crate) fn seal(&self, id: &str, url: &Url) -> StoreResult<(Vec<u8>, String)> {
         let key = keys::random_secret::<KEY_LENGTH>().map_err(StoreError::failed)?;

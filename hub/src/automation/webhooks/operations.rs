@@ -1,14 +1,16 @@
 //! Adding, listing, testing and removing webhooks.
 
 use super::Webhooks;
+use super::chat::NEWSWORTHY;
 use crate::access::audit::AuditTarget;
 use crate::access::{Action, Actor, Resource, authorize};
 use crate::automation::webhooks::rows::{WebhookPlan, WebhookProgress, WebhookRow};
 use crate::automation::webhooks::{self, Message};
 use crate::background::to_completion;
 use jiff::Timestamp;
+use muster_common::base::cron::Timetable;
 use muster_common::base::ids::{Name, random_id};
-use muster_common::base::text::quoted;
+use muster_common::base::text::{one_line, quoted, shorten};
 use muster_common::base::wire;
 use muster_common::json::events::{Topic, WebhookFormat};
 use muster_common::{Error, require};
@@ -17,14 +19,16 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 const MAX_WEBHOOKS: usize = 32;
-
-/// What people want to hear of in a chat.
-const NEWSWORTHY: [&str; 6] = ["succeeded", "failed", "timed_out", "lost", "quarantined", "offline"];
+const MAX_PERSONAL: usize = 256;
+const MAX_FOR_ONE: usize = 4;
+const SLACK: &str = "https://hooks.slack.com";
 
 impl From<WebhookRow> for Webhook {
     fn from(WebhookRow { name, plan, progress, .. }: WebhookRow) -> Self {
         Self {
-            name: name.into(),
+            name,
+            owner: plan.is_personal.then(|| plan.added_by.to_string()),
+            digest: plan.digest.map(|(cron, time_zone)| proto::Digest { cron, time_zone }),
             origin: plan.origin,
             format: plan.format.to_string(),
             topics: wire::strings(plan.topics),
@@ -59,12 +63,41 @@ impl Webhooks {
         Ok(self.rows().await?.iter().filter(|row| row.progress.last_error.is_some()).count())
     }
 
-    async fn webhook(&self, name: String) -> Result<WebhookRow, Error> {
-        let name: Name = name.try_into()?;
-        let row = self.rows().await?.into_iter().find(|row| row.name == name);
-        row.ok_or_else(|| {
-            Error::not_found(format!("no webhook is named {name}")).hint("`muster webhook list` shows them")
-        })
+    /// A person's own comes before the hub's. An admin names somebody else's as `OWNER/NAME`.
+    async fn webhook(&self, caller: &Actor, name: &str) -> Result<WebhookRow, Error> {
+        let mut rows = self.visible_to(caller).await?;
+        let named = |name: &str| rows.iter().position(|row| row.name == name);
+        let place = named(&format!("{}/{name}", caller.name)).or(named(name)).ok_or_else(|| {
+            Error::not_found(format!("no webhook is named {}", one_line(&shorten(name, 200))))
+                .hint("`muster webhook list` shows them")
+        })?;
+        Ok(rows.swap_remove(place))
+    }
+
+    async fn visible_to(&self, caller: &Actor) -> Result<Vec<WebhookRow>, Error> {
+        let (mut rows, is_admin) =
+            (self.rows().await?, caller.may(Action::ReadAdministration, Resource::Hub));
+        rows.retain(|row| is_admin || row.is_of(caller));
+        Ok(rows)
+    }
+
+    /// Otherwise anybody could have the hub post to its own network.
+    fn check_personal(caller: &Actor, origin: &str, rows: &[WebhookRow]) -> Result<(), Error> {
+        let is_known =
+            origin == SLACK || rows.iter().any(|row| !row.plan.is_personal && row.plan.origin == origin);
+        if !is_known && !caller.may(Action::AddWebhook, Resource::Hub) {
+            return Err(Error::denied(format!(
+                "a personal webhook leads to {SLACK}, or to a host that one of the hub's leads to"
+            ))
+            .hint(format!("ask an admin to add one for {origin}")));
+        }
+        let personal = || rows.iter().filter(|row| row.plan.is_personal);
+        require!(
+            personal().filter(|row| row.is_of(caller)).count() < MAX_FOR_ONE
+                && personal().count() < MAX_PERSONAL,
+            "a person has at most {MAX_FOR_ONE} webhooks, and a hub {MAX_PERSONAL} personal ones; `muster webhook rm` makes room"
+        );
+        Ok(())
     }
 
     pub(crate) async fn add(
@@ -72,45 +105,64 @@ impl Webhooks {
         caller: &Actor,
         request: proto::AddWebhookRequest,
     ) -> Result<proto::AddWebhookResponse, Error> {
-        let target = {
-            let origin = crate::automation::webhooks::parse_url(&request.url)
-                .ok()
-                .map(|url| url.origin().ascii_serialization());
-            AuditTarget::valid::<Name>(&request.name).with("origin", origin)
-        };
-        caller
-            .audited(Action::AddWebhook, target, async move {
-                let (name, url) = (request.name.try_into()?, webhooks::parse_url(&request.url)?);
-                let format = wire::word(&request.format, "format of a webhook")?;
-                let topics: BTreeSet<_> = Topic::parse_all(&request.topics)?.into_iter().collect();
-                let mut states = checked_states(request.states, &topics)?;
-                if format == WebhookFormat::Slack && topics.is_empty() && states.is_empty() {
-                    states = wire::strings(NEWSWORTHY);
-                }
-                require!(
-                    self.rows().await?.len() < MAX_WEBHOOKS,
+        let origin = webhooks::parse_url(&request.url).ok().map(|url| url.origin().ascii_serialization());
+        let target = AuditTarget::valid::<Name>(&request.name).with("origin", origin);
+        let action = if request.personal { Action::AddOwnWebhook } else { Action::AddWebhook };
+        let work = async move {
+            let (name, url): (Name, _) = (request.name.try_into()?, webhooks::parse_url(&request.url)?);
+            let format = wire::word(&request.format, "format of a webhook")?;
+            let topics: BTreeSet<_> = Topic::parse_all(&request.topics)?.into_iter().collect();
+            let mut states = checked_states(request.states, &topics)?;
+            if format == WebhookFormat::Slack && topics.is_empty() && states.is_empty() {
+                states = wire::strings(NEWSWORTHY);
+            }
+            let (id, origin, rows) = (random_id(), url.origin().ascii_serialization(), self.rows().await?);
+            match request.personal {
+                true => Self::check_personal(caller, &origin, &rows)?,
+                false => require!(
+                    rows.iter().filter(|row| !row.plan.is_personal).count() < MAX_WEBHOOKS,
                     "a hub has at most {MAX_WEBHOOKS} webhooks; `muster webhook rm` makes room"
+                ),
+            }
+            let (mut progress, now) = (
+                WebhookProgress { cursor: self.events.newest().await?, ..Default::default() },
+                crate::clock::now(),
+            );
+            if let Some(digest) = &request.digest {
+                require!(
+                    format == WebhookFormat::Slack,
+                    "a digest is for a chat, and needs the format `slack`"
                 );
-                let (id, origin) = (random_id(), url.origin().ascii_serialization());
-                let (sealed, secret) = self.seal(&id, &url)?;
-                let (topics, added_by) = (topics.into_iter().collect(), caller.name.clone());
-                let plan =
-                    WebhookPlan { origin, format, topics, states, added_by, added_at: crate::clock::now() };
-                let progress = WebhookProgress { cursor: self.events.newest().await?, ..Default::default() };
-                let (this, row) = (self.clone(), WebhookRow { id, name, plan, sealed, progress });
-                to_completion(async move {
-                    this.add_webhook(&row).await?;
-                    this.changed.notify_one();
-                    Ok(proto::AddWebhookResponse { webhook: Some(row.into()), secret })
-                })
-                .await
+                let first =
+                    Timetable::new(&digest.cron, &digest.time_zone).and_then(|times| times.first_after(now));
+                progress.digest_at = Some(first.map_err(|fault| fault.in_field("digest"))?);
+            }
+            let (sealed, secret) = self.seal(&id, &url)?;
+            let plan = WebhookPlan {
+                origin,
+                format,
+                topics: topics.into_iter().collect(),
+                states,
+                added_by: caller.name.clone(),
+                added_at: now,
+                is_personal: request.personal,
+                digest: request.digest.map(|digest| (digest.cron, digest.time_zone)),
+            };
+            let name = if request.personal { format!("{}/{name}", caller.name) } else { name.into() };
+            let (this, row) = (self.clone(), WebhookRow { id, name, plan, sealed, progress });
+            to_completion(async move {
+                this.add_webhook(&row).await?;
+                this.changed.notify_one();
+                Ok(proto::AddWebhookResponse { webhook: Some(row.into()), secret })
             })
             .await
+        };
+        caller.audited(action, target, work).await
     }
 
     pub(crate) async fn list(&self, caller: &Actor) -> Result<Vec<Webhook>, Error> {
-        authorize(caller, Action::ReadAdministration, Resource::Hub)?;
-        Ok(self.rows().await?.into_iter().map(Into::into).collect())
+        authorize(caller, Action::AddOwnWebhook, Resource::Hub)?;
+        Ok(self.visible_to(caller).await?.into_iter().map(Into::into).collect())
     }
 
     pub(crate) async fn remove(
@@ -118,10 +170,9 @@ impl Webhooks {
         caller: &Actor,
         request: proto::WebhookRequest,
     ) -> Result<Webhook, Error> {
-        let target = AuditTarget::valid::<Name>(&request.name);
         caller
-            .audited(Action::RemoveWebhook, target, async move {
-                let (this, row) = (self.clone(), self.webhook(request.name).await?);
+            .audited(Action::RemoveWebhook, target(&request), async move {
+                let (this, row) = (self.clone(), self.webhook(caller, &request.name).await?);
                 to_completion(async move {
                     this.remove_webhook(&row.id).await?;
                     this.changed.notify_one();
@@ -137,14 +188,18 @@ impl Webhooks {
         caller: &Actor,
         request: proto::WebhookRequest,
     ) -> Result<Webhook, Error> {
-        let target = AuditTarget::valid::<Name>(&request.name);
         caller
-            .audited(Action::TestWebhook, target, async move {
-                let row = self.webhook(request.name).await?;
+            .audited(Action::TestWebhook, target(&request), async move {
+                let row = self.webhook(caller, &request.name).await?;
                 let sent = webhooks::send(self, &row, &Message::test(&row, &caller.name)).await;
                 sent.map_err(|failure| Error::refused(failure.why))?;
                 Ok(row.into())
             })
             .await
     }
+}
+
+fn target(request: &proto::WebhookRequest) -> AuditTarget {
+    let (owner, name) = request.name.split_once('/').unwrap_or(("", &request.name));
+    AuditTarget::valid::<Name>(name).with("owner", owner.parse::<Name>().ok())
 }

@@ -11,7 +11,8 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone)]
 pub(crate) struct WebhookRow {
     pub id: String,
-    pub name: Name,
+    /// A personal one's is `OWNER/NAME`.
+    pub name: String,
     pub plan: WebhookPlan,
     pub sealed: Vec<u8>,
     pub progress: WebhookProgress,
@@ -26,6 +27,28 @@ pub(crate) struct WebhookPlan {
     pub states: Vec<String>,
     pub added_by: Name,
     pub added_at: Timestamp,
+    #[serde(default)]
+    pub is_personal: bool,
+    /// A cron expression and its time zone.
+    #[serde(default)]
+    pub digest: Option<(String, String)>,
+}
+
+impl WebhookPlan {
+    pub(super) fn wants(&self, status: &muster_proto::v1::event::Status) -> bool {
+        (self.topics.is_empty() || self.topics.contains(&Topic::of(status)))
+            && (self.states.is_empty()
+                || self.states.iter().any(|state| state == muster_common::json::events::state(status)))
+    }
+}
+
+impl WebhookRow {
+    /// The name may have passed to somebody else since.
+    pub(super) fn is_of(&self, person: &crate::access::people::Principal) -> bool {
+        self.plan.is_personal
+            && self.plan.added_by == person.name
+            && self.plan.added_at.as_millisecond() >= person.owns_since
+    }
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -38,12 +61,14 @@ pub(crate) struct WebhookProgress {
     pub failures: u32,
     pub last_error: Option<String>,
     pub retry_at: Option<Timestamp>,
+    #[serde(default)]
+    pub digest_at: Option<Timestamp>,
 }
 
 fn webhook(row: &Row) -> StoreResult<WebhookRow> {
     Ok(WebhookRow {
         id: row.get("id")?,
-        name: row.parsed("name")?,
+        name: row.get("name")?,
         plan: row.json("plan")?,
         sealed: row.get("sealed")?,
         progress: row.json("progress")?,

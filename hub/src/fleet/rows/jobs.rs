@@ -83,12 +83,18 @@ impl JobStore {
             statements.push(upsert);
             statements.extend(spending::upserts(record)?);
             statements.push(crate::fleet::rows::summaries::upsert(record));
+            statements.extend(super::needs::supersede(&record.job));
             statements.extend(save_links(record));
         }
         for (name, record) in nodes {
             let upsert = sql("INSERT INTO nodes (name, record) VALUES ($1, $2)
                  ON CONFLICT (name) DO UPDATE SET record = excluded.record");
             statements.push(upsert.text(name).text(serde_json::to_string(record)?));
+            if record.quarantine.is_none() {
+                // Its next trouble is news again.
+                statements
+                    .push(sql("DELETE FROM dismissals WHERE subject = $1").text(format!("node:{name}")));
+            }
         }
         let late = Vec::from_iter(jobs.iter().filter(|record| record.has_late_messages()));
         let insert = "INSERT INTO late_messages (job) VALUES ($1) ON CONFLICT DO NOTHING";
@@ -125,6 +131,7 @@ impl JobStore {
                 statements.push(save.text(serde_json::to_string(&record)?));
                 statements.push(sql("DELETE FROM outdated_jobs WHERE id = $1").text(&record.job.id));
                 statements.extend(save_links(&record));
+                statements.push(super::summaries::fill_in(&record));
             }
             self.db.write(statements).await?;
         }

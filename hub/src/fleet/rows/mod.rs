@@ -2,6 +2,7 @@
 
 pub(crate) mod activity;
 pub(crate) mod jobs;
+pub(crate) mod needs;
 pub(crate) mod outcomes;
 pub(crate) mod spending;
 pub(crate) mod summaries;

@@ -10,7 +10,6 @@ use muster_common::job::JobState;
 use muster_common::job::spec::StepKind;
 
 const SEARCHED_CHARACTERS: usize = 240;
-const FAILED: &str = "state IN ('failed', 'timed_out', 'lost')";
 
 const UNREVIEWED: &str = "has_result AND state = 'succeeded' AND NOT EXISTS (SELECT 1 FROM collected WHERE job = job_summaries.id)";
 
@@ -20,7 +19,12 @@ pub(crate) struct JobFilter {
     pub states: Vec<JobState>,
     pub node: Option<String>,
     pub submitter: Option<String>,
-    pub repository: Option<String>,
+    /// Each is an id, or a name in lower case.
+    pub repositories: Vec<String>,
+    pub agent: Option<String>,
+    /// The kind or the name of its cause, or `person`.
+    pub cause: Option<String>,
+    pub group: Option<String>,
     /// Each must start the job's id, or be in what it runs.
     pub words: Vec<String>,
     /// Only results that nobody has pulled or published.
@@ -36,12 +40,28 @@ pub(crate) enum Cursor {
     After(i64),
 }
 
-/// Which of the jobs that have ended lately.
-#[derive(Clone, Copy)]
-pub(crate) enum Ended {
-    OnANode,
-    Badly,
-    Unreviewed,
+/// What a person has typed for a repository, as [`JobFilter`] takes it. A URL stands for its path.
+pub(crate) fn repository_key(typed: &str) -> String {
+    let canonical =
+        muster_common::git::url::canonical(typed).filter(|_| muster_common::git::url::is_remote(typed));
+    canonical
+        .as_deref()
+        .and_then(|url| url.split_once('/'))
+        .map_or(typed.trim(), |(_, path)| path)
+        .to_lowercase()
+}
+
+fn with_names(statement: Statement, job: &muster_common::job::Job) -> Statement {
+    let agent = job.spec.tasks().next().map(|(_, task)| &task.name);
+    let statement = statement.optional_text(agent).optional_text(job.spec.group.as_ref());
+    statement.optional_text(job.repository_name.as_ref().map(|name| name.to_lowercase()))
+}
+
+/// For a job of an earlier release.
+pub(super) fn fill_in(record: &JobRecord) -> Statement {
+    let update =
+        sql("UPDATE job_summaries SET agent = $1, job_group = $2, repository_name = $3 WHERE sequence = $4");
+    with_names(update, &record.job).integer(record.sequence)
 }
 
 fn words(record: &JobRecord) -> String {
@@ -66,12 +86,15 @@ pub(crate) fn upsert(record: &JobRecord) -> Statement {
     let time = |known: Option<Timestamp>, is_set: bool| {
         Value::Integer(is_set.then(|| known.unwrap_or(job.submitted_at).as_millisecond()))
     };
-    sql("INSERT INTO job_summaries (sequence, id, state, submitter, node, repository, has_result, cost,
-             submitted_at, dequeued_at, finished_at, words, cause, cause_name)
-         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14)
+    // A job that was dealt with needs a person again only if it has come to another end, or has gained a result.
+    let upsert = sql("INSERT INTO job_summaries (sequence, id, state, submitter, node, repository, has_result, cost,
+             submitted_at, dequeued_at, finished_at, words, cause, cause_name, need, agent, job_group, repository_name)
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18)
          ON CONFLICT (sequence) DO UPDATE SET state = excluded.state, node = excluded.node,
              has_result = excluded.has_result, cost = excluded.cost, dequeued_at = excluded.dequeued_at,
-             finished_at = excluded.finished_at
+             finished_at = excluded.finished_at,
+             need = CASE WHEN job_summaries.state = excluded.state AND job_summaries.has_result = excluded.has_result
+                 THEN job_summaries.need ELSE excluded.need END
          WHERE job_summaries.state <> excluded.state OR excluded.finished_at IS NOT NULL
              OR job_summaries.dequeued_at <> excluded.dequeued_at OR job_summaries.node <> excluded.node")
     .integer(record.sequence)
@@ -89,6 +112,8 @@ pub(crate) fn upsert(record: &JobRecord) -> Statement {
     .text(words(record))
     .optional_text(job.cause.as_ref().map(|cause| cause.kind))
     .optional_text(job.cause.as_ref().and_then(|cause| cause.name.as_ref()))
+    .optional_text(job.need().map(|(need, _)| need));
+    with_names(upsert, job)
 }
 
 /// A query for whole jobs, to be followed by one for their sequence numbers.
@@ -117,12 +142,28 @@ impl VisibleJobs {
         if !filter.states.is_empty() {
             query = query.then("AND state IN").then_list(&filter.states);
         }
-        for (column, value) in
-            [("node", &filter.node), ("submitter", &filter.submitter), ("repository", &filter.repository)]
-        {
+        for (column, value) in [
+            ("node", &filter.node),
+            ("submitter", &filter.submitter),
+            ("agent", &filter.agent),
+            ("job_group", &filter.group),
+        ] {
             if let Some(value) = value {
                 query = query.then(format!("AND {column} = ?")).text(value);
             }
+        }
+        if !filter.repositories.is_empty() {
+            query = query.then("AND (repository IN").then_list(&filter.repositories);
+            // Anybody can name a folder like another repository's id.
+            let names = filter
+                .repositories
+                .iter()
+                .filter(|key| key.parse::<muster_common::base::ids::RepositoryId>().is_err());
+            query =
+                names.fold(query, |query, name| query.then("OR repository_name = ?").text(name)).then(")");
+        }
+        if let Some(cause) = &filter.cause {
+            query = query.then("AND (COALESCE(cause, 'person') = ? OR cause_name = ?)").text(cause);
         }
         for word in &filter.words {
             let word = word.to_lowercase().replace('!', "!!").replace('%', "!%").replace('_', "!_");
@@ -142,20 +183,15 @@ impl VisibleJobs {
         .await
     }
 
-    /// Those that ended last.
+    /// Those that ended last on a node.
     pub(crate) async fn jobs_ended_since(
         &self,
-        which: Ended,
+
         since: Timestamp,
         limit: usize,
     ) -> StoreResult<Vec<JobRecord>> {
-        let condition = match which {
-            Ended::OnANode => "node IS NOT NULL",
-            Ended::Badly => FAILED,
-            Ended::Unreviewed => UNREVIEWED,
-        };
-        let select = format!("SELECT sequence FROM job_summaries WHERE {condition} AND finished_at >= $1");
-        let query = self.scope.limit_by(jobs_among(&select).integer(since.as_millisecond()), "submitter");
+        let select = "SELECT sequence FROM job_summaries WHERE node IS NOT NULL AND finished_at >= $1";
+        let query = self.scope.limit_by(jobs_among(select).integer(since.as_millisecond()), "submitter");
         self.fetch_jobs(query.then("ORDER BY finished_at DESC"), limit).await
     }
 
@@ -163,14 +199,6 @@ impl VisibleJobs {
     pub(crate) async fn jobs_under_way(&self, limit: usize) -> StoreResult<Vec<JobRecord>> {
         let query = jobs_among("SELECT sequence FROM jobs WHERE state IN ('running', 'paused')");
         self.fetch_jobs(self.scope.limit(query, "jobs"), limit).await
-    }
-
-    /// Those whose publication waits for approval.
-    pub(crate) async fn jobs_awaiting_approval(&self, limit: usize) -> StoreResult<Vec<JobRecord>> {
-        let query = jobs_among(
-            "SELECT sequence FROM publications CROSS JOIN jobs WHERE id = job AND awaits_approval",
-        );
-        self.fetch_jobs(self.scope.limit(query, "jobs").then("ORDER BY sequence DESC"), limit).await
     }
 
     /// Jobs under way that have been denied something, the newest of them.

@@ -8,6 +8,7 @@ use muster_common::Error;
 use muster_common::base::ids::{Name, random_id};
 use muster_common::base::wire;
 use muster_common::fleet::role::Role;
+use muster_common::job::need::Need;
 use muster_proto::v1::hub_message::Message;
 use muster_proto::v1::{self as proto, Sweep, SweepRequest};
 use std::sync::Arc;
@@ -77,6 +78,12 @@ impl Retention {
                 let has_all = wire::strings(job.work.tips()).iter().all(|tip| commits.contains(tip));
                 if has_all && caller.may(Action::ReleaseResult, &job) {
                     self.store.mark_collected(&job.id, &job.work, crate::clock::now()).await?;
+                }
+                // Whoever has pulled it has it before them, but that neither approves nor merges it.
+                if has_all && caller.may(Action::DismissJob, &job) {
+                    self.store
+                        .clear_task(&job.id, &[Need::Approval, Need::Secret, Need::PullRequest])
+                        .await?;
                 }
                 Ok(())
             })

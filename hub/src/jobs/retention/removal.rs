@@ -102,7 +102,7 @@ impl Retention {
         let no_new_jobs = self.freeing.write().await;
         (self.check_unused)(self.storage.db.clone(), id.clone()).await?;
         let (mut jobs, mut blobs, mut before) = (Vec::new(), Vec::<Key>::new(), i64::MAX);
-        let filter = JobFilter { repository: Some(id.to_string()), ..Default::default() };
+        let filter = JobFilter { repositories: vec![id.to_string()], ..Default::default() };
         while let page = self.store.all().search_jobs(&filter, Cursor::Before(before), 50).await?
             && let Some(last) = page.last()
         {

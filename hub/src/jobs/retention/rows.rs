@@ -30,6 +30,7 @@ impl Retention {
                     .text(id).text(owner).optional_text(repository.as_ref()).integer(*since),
             ]);
             statements.extend(discard_log(id));
+            statements.push(sql("DELETE FROM dismissals WHERE subject = $1").text(id));
             statements.extend(
                 TABLES_BY_JOB.map(|table| sql(format!("DELETE FROM {table} WHERE job = $1")).text(id)),
             );

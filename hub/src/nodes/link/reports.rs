@@ -84,16 +84,16 @@ impl NodeLinks {
                     step.agent.is_some() || step.kind == muster_common::job::spec::StepKind::Check
                 }) || spec.publish.is_some();
             if let Some((base, commit)) =
-                record.job.base().zip(report.work.commit.as_ref()).filter(|_| is_judged && !is_late)
+                record.job.base().zip(report.work.commit.as_ref()).filter(|_| !is_late)
             {
+                let objects = self.repositories.job_objects(source, &packs).await?;
+                // A change that cannot be measured costs the job only that figure.
+                report.work.size =
+                    objects.clone().size_of_change(base.clone(), commit.clone()).await.ok().flatten();
                 // A branch's whole change counts, unless the hub has merged other people's commits into it.
                 let base = if record.has_merges { base } else { source.base() };
-                let edits = self
-                    .repositories
-                    .job_objects(source, &packs)
-                    .await?
-                    .edited_checks(spec, base, commit)
-                    .await?;
+                let edits =
+                    if is_judged { objects.edited_checks(spec, base, commit).await? } else { Vec::new() };
                 let warning = |(_, what)| Warning::new(WarningKind::ChecksEdited, format!("it {what}"));
                 report.work.warnings.extend(edits.into_iter().take(10).map(warning));
             }

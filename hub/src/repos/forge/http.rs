@@ -143,10 +143,12 @@ impl Api {
             let Answer { content, headers } =
                 self.call(Method::GET, &format!("{url}&page={page}"), None).await?;
             let page = items_of(content);
-            let is_last = page.last().is_none_or(&is_far_enough);
+            // GitLab leaves out what the token may not read after it has cut the page, so an empty one need not be the last.
+            let is_announced = header(&headers, "x-next-page").is_some_and(|next| !next.is_empty());
+            let is_last = page.last().map_or(!is_announced, &is_far_enough);
             items.extend(page);
             let has_more = header(&headers, "link").is_some_and(|links| links.contains(r#"rel="next""#))
-                || header(&headers, "x-next-page").is_some_and(|next| !next.is_empty())
+                || is_announced
                 || header(&headers, "x-total-count").and_then(|all| all.parse().ok()) > Some(items.len());
             if is_last || !has_more {
                 return Ok(items);

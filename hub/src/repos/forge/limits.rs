@@ -90,7 +90,9 @@ fn pause_in_polling(headers: &HeaderMap, now: Timestamp) -> Duration {
     let of = |name| {
         number(headers, &format!("x-ratelimit-{name}")).or(number(headers, &format!("ratelimit-{name}")))
     };
-    match (of("limit"), of("remaining"), of("reset")) {
+    // GitLab's `limit` is for a minute, and its other figures are for the whole period.
+    let whole = of("observed").zip(of("remaining")).map(|(used, left)| used.saturating_add(left));
+    match (whole.or(of("limit")), of("remaining"), of("reset")) {
         (Some(limit), Some(left), Some(reset)) if left < limit / 2 => {
             let seconds = reset.saturating_sub(now.as_second()).clamp(0, MAX_WAIT);
             Duration::from_millis((1000 * seconds / left.saturating_sub(limit / 10).max(1)).unsigned_abs())

@@ -46,6 +46,8 @@ pub(crate) trait Forge: Tracker + Ci + Send + Sync {
 
     async fn set_description(&self, route: &Route, number: u64, text: &str) -> Result<(), Error>;
 
+    async fn close_pull(&self, route: &Route, number: u64) -> Result<(), Error>;
+
     /// All that is neither resolved, dismissed nor a draft, by anybody.
     async fn threads(&self, route: &Route, number: u64) -> Result<Vec<Thread>, Error>;
 

@@ -84,7 +84,9 @@ impl Reader {
             Some((open, count)) if *open == name => *count = if is_end { *count - 1 } else { *count + 1 },
             None if is_end || ["", "img", "br", "hr", "input", "source"].contains(&name.as_str()) => {}
             None if HIDING.contains(&name.as_str())
-                || ["hidden", "style", "class", "color", "size"].iter().any(|word| tag.contains(word)) =>
+                || ["hidden", "style", "class", "color", "size"]
+                    .iter()
+                    .any(|word| tag[1 + name.len()..].contains(word)) =>
             {
                 self.hiding = Some((name, 1));
             }
@@ -149,7 +151,15 @@ fn read(markdown: &str, with_quotes: bool) -> String {
             _ => {}
         }
     }
-    reader.text.trim().to_owned()
+    // Whoever wrote `List<Object>` meant no element, and the agent should know that it lacks something.
+    let open = reader
+        .hiding
+        .filter(|_| with_quotes)
+        .map(|(name, _)| name)
+        .filter(|name| HIDING.contains(&name.as_str()));
+    let note = open
+        .map(|name| format!("\n\n[The rest is left out, because a forge may hide what follows `<{name}>`.]"));
+    reader.text.trim().to_owned() + &note.unwrap_or_default()
 }
 
 pub(crate) fn visible_text(markdown: &str) -> String {
@@ -202,6 +212,8 @@ mod tests {
             <details><summary>Log</summary>\r\n\r\n```html\r\n<!-- shown -->\r\n```\r\n\r\n</details>\r\n\r\nThe end";
         let expected = "Crash\n\nSee `a<b>` and https://example.com/x for $HOME/$USER.\n\n- [x] one\n- two\nLog\n```\n<!-- shown -->\n```\n\n\nThe end";
         assert_eq!(visible_text(text), expected);
+        assert_eq!(visible_text("A Vec<usize> or <ClassName> fails."), "A Vec or  fails.");
+        assert!(visible_text("A List<Object> fails.").ends_with("hide what follows `<object>`.]"));
     }
 
     #[test]

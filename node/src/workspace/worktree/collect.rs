@@ -120,6 +120,7 @@ fn collect(
             .push(format!("{} more branches", side_branches.split_off(MAX_SIDE_BRANCHES).len()));
     }
     let work = Work {
+        size: None,
         commit: (result != base || worktree.base_is_work).then(|| result.into()),
         side_branches,
         secret_found: None,

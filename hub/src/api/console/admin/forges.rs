@@ -54,7 +54,7 @@ fn row(forge: &Forge) -> Markup {
 
 fn adder(form: &Form) -> Markup {
     let scopes = "GitHub's needs the scope `repo`, GitLab's `api`, and Gitea's and Forgejo's `write:repository`, \
-        `read:issue` and `read:user`.";
+        `write:issue` and `read:user`.";
     let hint = if form.problem.is_some() { "Paste it again: no page ever holds a token." } else { scopes };
     html! {
         form.body method="post" action="/forges" {

@@ -1,5 +1,6 @@
 //! Webhooks: where events are sent, and how that goes.
 
+use crate::access::{Action, Resource};
 use crate::api::console::form::Form;
 use crate::api::console::problem::{Page, Problem};
 use crate::api::console::session::Session;
@@ -12,7 +13,7 @@ use muster_common::base::ids::Name;
 use muster_common::base::text::shorten;
 use muster_common::config::settings::values;
 use muster_common::json::events::{Topic, WebhookFormat};
-use muster_proto::v1::{AddWebhookRequest, Webhook, WebhookRequest};
+use muster_proto::v1::{AddWebhookRequest, Digest, Webhook, WebhookRequest};
 use strum::VariantNames;
 
 pub(in crate::api) async fn list(session: Session) -> Page {
@@ -30,7 +31,7 @@ async fn page(session: &Session, form: &Form, done: Option<Markup>) -> Page {
                 @if webhooks.is_empty() { (view::empty(Icon::Send, "No webhooks yet", "One can tell a chat or a program when a job ends.", None)) }
                 ul.rows.webhooks { @for webhook in &webhooks { (row(webhook)) } }
             }
-            aside { (card("Add a webhook", adder(form))) }
+            aside { (card("Add a webhook", adder(session, form))) }
         }
     }))
 }
@@ -46,6 +47,7 @@ fn row(webhook: &Webhook) -> Markup {
                 div.meta {
                     span { (view::text(&webhook.origin)) }
                     span { (number(webhook.delivered)) " delivered" @if webhook.dropped > 0 { ", " (number(webhook.dropped)) " dropped" } }
+                    @if let Some(digest) = &webhook.digest { span { "digest at " (view::code(&digest.cron)) " " (view::text(&digest.time_zone)) } }
                     @if webhook.retry_at.is_some() { span { "next try " (view::when_ms(webhook.retry_at)) } }
                     (chips(webhook.topics.iter().chain(&webhook.states)).unwrap_or_else(|| html! { span { "every event" } }))
                 }
@@ -57,7 +59,7 @@ fn row(webhook: &Webhook) -> Markup {
     }
 }
 
-fn adder(form: &Form) -> Markup {
+fn adder(session: &Session, form: &Form) -> Markup {
     html! {
         form.body method="post" action="/webhooks" {
             (form.field("name", "Name").example("team-chat").line())
@@ -65,7 +67,11 @@ fn adder(form: &Form) -> Markup {
             (form.field("format", "Format").choice(&Vec::from_iter(WebhookFormat::VARIANTS.iter().map(|format| (format, format)))))
             (form.field("topics", "Topics").hint("None means all.").several(Topic::VARIANTS, None))
             (form.field("states", "States").example("failed, timed_out")
-                .hint("None means all. With no topic either, `slack` gets jobs that end and nodes in trouble.").line())
+                .hint("None means all. With no topic either, `slack` gets what needs a person, and jobs that end.").line())
+            (form.field("digest", "Digest").example("0 8 * * MON-FRI").hint("For `slack`: one message at these times, as in cron.").line())
+            (form.field("time_zone", "Its time zone").example("UTC").line())
+            @if session.may(Action::AddWebhook, Resource::Hub) { (form.field("personal", "Only for my own jobs").switch()) }
+            @else { p.hint { "It gets the events of your own jobs, triggers and campaigns." } }
             div.send { button.primary { "Add the webhook" } }
         }
     }
@@ -84,6 +90,11 @@ async fn perform(session: &Session, form: &Form) -> Result<Markup, Problem> {
                 format: form.raw("format").to_owned(),
                 topics: form.all("topics").map(str::to_owned).collect(),
                 states: form.words("states")?,
+                personal: form.has("personal") || !session.may(Action::AddWebhook, Resource::Hub),
+                digest: form.owned("digest").map(|cron| Digest {
+                    cron,
+                    time_zone: form.owned("time_zone").unwrap_or("UTC".to_owned()),
+                }),
             };
             let secret = webhooks.add(session, request).await?.secret;
             html! { strong { "The webhook is added. " } "This key checks its signatures, and is not shown again: " code #secret { (secret) } }

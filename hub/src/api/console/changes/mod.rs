@@ -90,7 +90,7 @@ pub(super) fn counts(additions: u64, deletions: u64) -> Markup {
     }
 }
 
-pub(super) fn size(size: DiffSize) -> Markup {
+pub(in crate::api) fn size(size: DiffSize) -> Markup {
     html! { (number(size.files)) @if size.files == 1 { " file " } @else { " files " } (counts(size.additions, size.deletions)) }
 }
 

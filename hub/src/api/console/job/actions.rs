@@ -41,7 +41,12 @@ pub(in crate::api) async fn act(
 }
 
 /// Returns the page to go to.
-async fn perform(session: &Session, job: &Job, action: &str, form: &Form) -> Result<String, Problem> {
+pub(in crate::api) async fn perform(
+    session: &Session,
+    job: &Job,
+    action: &str,
+    form: &Form,
+) -> Result<String, Problem> {
     let (hub, id) = (&session.hub, job.id.to_string());
     let (request_key, queue) = (form.raw("key").to_owned(), form.has("queue"));
     let shown = match action {
@@ -58,6 +63,7 @@ async fn perform(session: &Session, job: &Job, action: &str, form: &Form) -> Res
             };
             return Ok(format!("/jobs/{}", said.job.unwrap_or_default().id));
         }
+        "reject" => return Ok(hub.inbox.reject(session, &id).await.map(|_| rows::address(job))?),
         "remove" => {
             return Ok(hub.retention.remove_job(session, &id).await.map(|_| "/jobs".to_owned())?);
         }
@@ -142,6 +148,9 @@ pub(super) fn buttons(session: &Session, job: &Job, typed: &Form, failed_action:
             @if session.may(Action::RetryJob, job) { (opener("retry", Icon::Retry, "Retry", &|form| retry_form(job, form))) }
             @if job.tip().is_some() && job.secret_found().is_none() && is_open_to_publish && session.may(Action::PublishJob, job) {
                 (opener("publish", Icon::Branch, "Publish", &publish_form))
+            }
+            @if job.tip().is_some() && job.need().is_some() && session.may(Action::RejectJob, job) {
+                (confirmed("Reject", &format!("{address}/reject"), crate::api::console::inbox::REJECTION, &[]))
             }
             @if session.may(Action::RemoveJob, job) {
                 (confirmed("Remove", &format!("{address}/remove"), "This erases its prompt, log, result and conversation for good.", &[]))

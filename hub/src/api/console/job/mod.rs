@@ -11,10 +11,11 @@ mod receipt;
 mod talk;
 mod transcript;
 
-pub(super) use actions::act;
+use crate::jobs::open_denials;
+pub(super) use actions::{act, perform};
 pub(super) use artifacts::{download as download_artifact, images};
-pub(super) use network::open_denials;
 pub(super) use receipt::download as download_receipt;
+pub(super) use talk::question_mark;
 
 use super::form::Form;
 use super::problem::{Page, Problem};

@@ -1,11 +1,12 @@
 //! What somebody who opens a job must know first.
 
-use super::network::{self, Denial};
+use super::network;
 use crate::access::Action;
 use crate::api::console::problem::Problem;
 use crate::api::console::session::Session;
 use crate::api::console::view::icons::Icon;
 use crate::api::console::view::{self, notice, rows, sentence};
+use crate::jobs::Denial;
 use maud::{Markup, html};
 use muster_common::base::text::one_line;
 use muster_common::job::publish::{Publication, PublicationState};
@@ -102,6 +103,8 @@ fn publishing(session: &Session, job: &Job, publication: &Publication) -> Markup
         Icon::Branch,
         html! {
             (content)
+            @if let Some(state) = publication.pull_request { p.muted { "The pull request is " (state) "." } }
+            @for note in &publication.notes { p { (sentence(note)) } }
             @if let Some(approval) = &publication.approval {
                 p.muted { (approval.by) " approved " code { (approval.commit.short()) } " " (view::when(approval.at)) "." }
             }

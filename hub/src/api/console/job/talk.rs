@@ -71,7 +71,7 @@ pub(super) fn question(session: &Session, job: &Job) -> Markup {
     )
 }
 
-pub(super) fn question_mark(job: &Job) -> String {
+pub(in crate::api) fn question_mark(job: &Job) -> String {
     format!("{}-{}", job.attempt, job.progress.parks)
 }
 

@@ -1,6 +1,5 @@
-//! The first page: what needs attention, then how the fleet has been used.
+//! How the fleet has been used.
 
-mod attention;
 mod charts;
 mod timeline;
 
@@ -13,7 +12,7 @@ use super::view::icons::Icon;
 use super::view::layout::{Frame, heading};
 use super::view::{self, number};
 use super::{jobs, live, nodes};
-use crate::fleet::rows::summaries::Ended;
+
 use jiff::SignedDuration;
 use maud::html;
 use muster_common::base::text::count;
@@ -34,14 +33,11 @@ pub(super) async fn show(session: Session, query: Form) -> Page {
 
     let lately = async {
         let mut jobs = store.jobs_under_way(timeline::MAX_JOBS).await?;
-        jobs.extend(store.jobs_ended_since(Ended::OnANode, now - length, timeline::MAX_JOBS).await?);
+        jobs.extend(store.jobs_ended_since(now - length, timeline::MAX_JOBS).await?);
         Ok::<_, Problem>(jobs)
     };
-    let (attention, charts, lately) = tokio::try_join!(
-        attention::section(&session, &nodes, now),
-        charts::all(&session, &nodes, (queued, under_way), (period, length), now),
-        lately,
-    )?;
+    let (charts, lately) =
+        tokio::try_join!(charts::all(&session, &nodes, (queued, under_way), (period, length), now), lately,)?;
     let enrolled = nodes.iter().filter(|node| node.state != "revoked").count();
     let ready = nodes.iter().filter(|node| node.state == "ready").count();
     let glance = format!(
@@ -52,17 +48,17 @@ pub(super) async fn show(session: Session, query: Form) -> Page {
         number(queued)
     );
 
-    Ok(Frame::new(&session, "/", "Overview").live(live::of_fleet()).around(html! {
+    Ok(Frame::new(&session, "/overview", "Overview").live(live::of_fleet()).around(html! {
         (heading("Overview", &glance, jobs::new_job_button(&session)))
         div.stack {
             @if enrolled == 0 { section.card { (nodes::none_yet(&session)) } }
-            @if first.is_some() || !attention.is_empty() { (attention.render()) }
+
             @if first.is_some() {
                 div.split.section-heading {
                     h2 { "Activity" }
                     nav.segments aria-label="Period" {
                         @for (name, _) in PERIODS {
-                            a href={ "/?period=" (name) } aria-current=[(name == period).then_some("page")] { (name) }
+                            a href={ "/overview?period=" (name) } aria-current=[(name == period).then_some("page")] { (name) }
                         }
                     }
                 }

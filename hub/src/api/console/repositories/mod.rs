@@ -21,7 +21,7 @@ use muster_proto::v1::{Repository, SetRepositoryRequest};
 const PAGE: usize = 100;
 
 fn name(repository: &Repository) -> String {
-    repository::name_of(&repository.id, &repository.origin)
+    repository::shown(repository.origin.strip_prefix("url:").unwrap_or(&repository.name))
 }
 
 pub(super) async fn list(session: Session, form: Form) -> Page {

@@ -29,9 +29,11 @@ pub(in crate::api) async fn show(session: Session, Path(id): Path<String>) -> Pa
 async fn page(session: &Session, id: &str, refused: Option<Form>) -> Page {
     let row = session.hub.repositories.repository_for(session, Action::ReadRepository, id).await?;
     let (may_remove, shown) = (session.may(Action::RemoveRepository, &row), Repository::from(row));
-    let filter = JobFilter { repository: Some(shown.id.clone()), ..JobFilter::default() };
+    let filter = JobFilter { repositories: vec![shown.id.clone()], ..JobFilter::default() };
     let jobs = session.jobs()?.search_jobs(&filter, Cursor::Before(i64::MAX), RECENT_JOBS).await?;
     let nodes = session.hub.jobs.idle_nodes_with_cache(session, id).await?;
+    let mut triggers = session.hub.automations.triggers(session).await?;
+    triggers.retain(|trigger| trigger.repository == shown.id);
     let (form, address) =
         (refused.unwrap_or_else(|| settings::filled(&shown)), repository::address(&shown.id));
     let source = match (shown.origin.strip_prefix("url:"), jobs.first()) {
@@ -58,8 +60,12 @@ async fn page(session: &Session, id: &str, refused: Option<Form>) -> Page {
         div.with-aside {
             div.stack {
                 (card("Recent jobs", html! {
-                    @if jobs.is_empty() { (view::empty(Icon::List, "It has had no job yet", "", None)) } @else { (rows::job_list(&jobs, false)) }
+                    @if jobs.is_empty() { (view::empty(Icon::List, "It has had no job yet", "", None)) } @else {
+                        (rows::job_list(&jobs, false))
+                        p.body { a href=(form::link("/jobs", &[("repository", &shown.id)])) { "All of its jobs" } }
+                    }
                 }))
+                (card("Triggers", crate::api::console::automation::triggers::list(session, &triggers)))
                 (card("Settings", if session.is(Role::Admin) { settings::editor(&shown, &form) } else { settings::summary(&form) }))
             }
             aside { (card("Caches", caches(&jobs, nodes))) }

@@ -12,17 +12,19 @@ use muster_common::base::text::one_line;
 use muster_common::fleet::role::Role;
 
 /// Each with its address, the key that follows `g`, and who may see it.
-const SECTIONS: [(&str, &str, Icon, char, Role); 12] = [
-    ("Overview", "/", Icon::Overview, 'o', Role::Viewer),
+const SECTIONS: [(&str, &str, Icon, char, Role); 14] = [
+    ("Inbox", "/", Icon::Download, 'i', Role::Viewer),
+    ("Overview", "/overview", Icon::Overview, 'o', Role::Viewer),
     ("Jobs", "/jobs", Icon::List, 'j', Role::Viewer),
     ("Repositories", "/repositories", Icon::Repository, 'r', Role::Viewer),
+    ("Campaigns", "/campaigns", Icon::Columns, 'm', Role::Viewer),
     ("Usage", "/usage", Icon::Chart, 'u', Role::Viewer),
     ("Nodes", "/nodes", Icon::Node, 'n', Role::Viewer),
     ("Schedules", "/schedules", Icon::Clock, 'c', Role::Viewer),
     ("Secrets", "/secrets", Icon::Key, 's', Role::Viewer),
     ("Policy", "/policy", Icon::Globe, 'l', Role::Viewer),
     ("Forges", "/forges", Icon::Branch, 'f', Role::Admin),
-    ("Webhooks", "/webhooks", Icon::Send, 'w', Role::Admin),
+    ("Webhooks", "/webhooks", Icon::Send, 'w', Role::Submitter),
     ("People", "/people", Icon::People, 'p', Role::Admin),
     ("Audit log", "/audit", Icon::Scroll, 'a', Role::Admin),
 ];
@@ -156,7 +158,7 @@ pub(in crate::api) fn trouble(session: &Session, problem: &Problem) -> Response 
             (Icon::Alert)
             h1 { (title_of(problem)) }
             p role="alert" { (sentence(&problem.message)) }
-            a.button href="/" { "Go to the overview" }
+            a.button href="/" { "Go to the inbox" }
         }
     })
 }

@@ -3,33 +3,27 @@
 use super::icons::Icon;
 use maud::{Markup, html};
 use muster_common::base::text::{one_line, shorten};
-use muster_common::git::url;
+
 use muster_common::job::Job;
 
-/// A repository with no address is known only by its id.
-fn name(id: &str, address: Option<&str>) -> String {
-    address.map_or_else(|| format!("local {id}"), |address| one_line(&shorten(address, 120)))
+pub(in crate::api) fn shown(name: &str) -> String {
+    one_line(&shorten(name, 120))
 }
 
-/// Every page gets the name of a job's repository here.
 pub(in crate::api) fn name_of_job(job: &Job) -> Option<String> {
-    let source = job.spec.source.as_ref()?;
-    let address = job.repository_name.clone().or_else(|| source.refs.url.as_deref().and_then(url::canonical));
-    Some(name(source.repository.as_str(), address.as_deref()))
-}
-
-/// The same, where there is no job.
-pub(in crate::api) fn name_of(id: &str, origin: &str) -> String {
-    name(id, origin.strip_prefix("url:"))
+    job.repository_name.as_deref().map(shown)
 }
 
 pub(in crate::api) fn address(id: impl std::fmt::Display) -> String {
     format!("/repositories/{id}")
 }
 
-/// The forge chose the URL, so only a web address is followed.
 pub(in crate::api) fn pull_request_url(job: &Job) -> Option<&str> {
-    let url = job.publication.as_ref()?.url.as_deref()?;
+    web_address(job.publication.as_ref()?.url.as_deref()?)
+}
+
+/// The forge chose the URL, so only a web address is followed.
+fn web_address(url: &str) -> Option<&str> {
     (url.starts_with("https://") || url.starts_with("http://")).then_some(url)
 }
 
@@ -42,7 +36,11 @@ fn pull_request_name(url: &str) -> String {
 }
 
 pub(in crate::api) fn pull_request(job: &Job) -> Option<Markup> {
-    let url = pull_request_url(job)?;
+    pull_request_at(pull_request_url(job)?)
+}
+
+pub(in crate::api) fn pull_request_at(url: &str) -> Option<Markup> {
+    let url = web_address(url)?;
     Some(html! { a.pull-request href=(url) rel="noreferrer" { (pull_request_name(url)) } })
 }
 

@@ -5,19 +5,10 @@ use super::icons::Icon;
 use super::when;
 use crate::fleet::JobRecord;
 use maud::{Markup, html};
-use muster_common::base::text::{one_line, shorten};
+
 use muster_common::job::{Job, summary};
 
-/// The first line of its prompt or command.
-pub(in crate::api) fn title(job: &Job) -> String {
-    let step = summary::main_step(job).or(job.spec.steps.first());
-    let text =
-        step.map(|step| step.agent.as_ref().map_or_else(|| step.name(), |task| shorten(&task.prompt, 400)));
-    let text = text.unwrap_or_default();
-    let mut lines = text.lines().map(str::trim).filter(|line| !line.is_empty());
-    let first = one_line(&shorten(&lines.next().unwrap_or_default().replace('\t', " "), 160));
-    if lines.next().is_some() && !first.ends_with('…') { first + " …" } else { first }
-}
+pub(in crate::api) use summary::title;
 
 pub(in crate::api) fn has_agent(job: &Job) -> bool {
     job.spec.tasks().next().is_some()
@@ -41,10 +32,6 @@ pub(in crate::api) fn took(job: &Job) -> Option<Markup> {
     summary::took(job).map(|took| html! { span data-since=[since.map(|at| at.as_millisecond())] { (took) } })
 }
 
-pub(in crate::api) fn reason(job: &Job) -> Option<String> {
-    job.reason.clone()
-}
-
 /// With `can_pick`, each has a box that adds it to the form named `compare`.
 pub(in crate::api) fn job_list(records: &[JobRecord], can_pick: bool) -> Markup {
     html! {
@@ -62,7 +49,8 @@ pub(in crate::api) fn job_list(records: &[JobRecord], can_pick: bool) -> Markup 
                             (super::repository::labels(job))
                             @if has_agent(job) { span { (Icon::Spark) (summary::worker(job)) } }
                             span { (job.submitter) @if let Some(node) = &job.node { " on " (node) } }
-                            @if job.work.commit.is_some() { span { (Icon::Branch) "result" } }
+                            @if job.work.commit.is_some() { span { (Icon::Branch) (job.work.size.map_or(html! { "result" }, crate::api::console::changes::size)) } }
+                            @if let Some(cause) = &job.cause { span { "for " (cause) } }
                             (super::badges::warnings(job))
                             @if let Some(checks) = summary::checks(job) { span { "checks: " (checks) } }
                             @if let Some(cost) = summary::cost(job).filter(|_| job.cost.is_some()) { span { (cost) } }

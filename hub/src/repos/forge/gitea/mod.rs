@@ -164,6 +164,11 @@ impl Forge for Gitea {
         self.0.send::<Value>(Method::PATCH, &url, json!({"body": text})).await.map(drop)
     }
 
+    async fn close_pull(&self, route: &Route, number: u64) -> Result<(), Error> {
+        let url = self.url(&route.target.path, &format!("/pulls/{number}"))?;
+        self.0.send::<Value>(Method::PATCH, &url, json!({"state": "closed"})).await.map(drop)
+    }
+
     async fn threads(&self, route: &Route, number: u64) -> Result<Vec<Thread>, Error> {
         let url = |rest: String| self.url(&route.target.path, &rest);
         let mut remarks: Vec<Remark> =

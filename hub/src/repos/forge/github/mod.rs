@@ -254,6 +254,11 @@ impl Forge for Github {
         self.write::<Value>(Method::PATCH, &url, json!({"body": text})).await.map(drop)
     }
 
+    async fn close_pull(&self, route: &Route, number: u64) -> Result<(), Error> {
+        let url = self.url(&route.target.path, &format!("/pulls/{number}"))?;
+        self.write::<Value>(Method::PATCH, &url, json!({"state": "closed"})).await.map(drop)
+    }
+
     async fn threads(&self, route: &Route, number: u64) -> Result<Vec<Thread>, Error> {
         let mut threads = Vec::new();
         for list in [format!("/pulls/{number}/reviews"), format!("/issues/{number}/comments")] {

@@ -73,6 +73,9 @@ fn is_too_early(refusal: &str) -> bool {
 
 #[derive(Deserialize)]
 struct Pipeline {
+    #[serde(default)]
+    r#ref: String,
+    source: Option<String>,
     id: u64,
     project_id: u64,
     sha: CommitId,
@@ -258,6 +261,10 @@ impl Forge for Gitlab {
         self.change(route, number, json!({"description": text})).await
     }
 
+    async fn close_pull(&self, route: &Route, number: u64) -> Result<(), Error> {
+        self.change(route, number, json!({"state_event": "close"})).await
+    }
+
     async fn threads(&self, route: &Route, number: u64) -> Result<Vec<Thread>, Error> {
         let url = self.merge_requests(&route.target, &format!("/{number}/discussions?per_page=100"));
         Ok(self.0.list::<Discussion>(&url).await?.into_iter().filter_map(Discussion::if_open).collect())
@@ -290,6 +297,9 @@ impl Forge for Gitlab {
 
     /// The second key is for releases before 17.11. GitLab merges at once only what its rules allow.
     async fn merge_when_ready(&self, route: &Route, pull: &Pull, head: &CommitId) -> Result<(), Error> {
+        if self.awaits_own_pipeline(route, pull.number, head).await? {
+            return Err(Error::upstream("the project's own pipeline has not started"));
+        }
         let url = self.merge_requests(&route.target, &format!("/{}/merge", pull.number));
         let body = json!({"sha": head, "auto_merge": true, "merge_when_pipeline_succeeds": true});
         self.0.send::<Value>(Method::PUT, &url, body).await.map(drop).map_err(|fault| {
