@@ -150,6 +150,7 @@ fn has_old_settings(home: &Home, daemon: Daemon) -> bool {
     let now = Launch::now(home, &[]);
     launch
         .change(&now)
+        .or((launch.program != now.program).then_some("the program"))
         .inspect(|what| output::say(&format!("restarting the {daemon}, because {what} has changed")))
         .is_some()
 }

@@ -16,6 +16,9 @@ pub(super) struct Launch {
     settings_sha256: String,
     /// The digest of each variable that gave a setting.
     variables: BTreeMap<String, String>,
+    /// The size of the program's file, and when that was written.
+    #[serde(default)]
+    pub program: Option<(u64, i64)>,
 }
 
 impl StateFile for Launch {
@@ -36,6 +39,10 @@ impl Launch {
         };
         Self {
             flags: flags.to_vec(),
+            program: std::env::current_exe()
+                .and_then(std::fs::metadata)
+                .ok()
+                .map(|file| (file.len(), std::os::unix::fs::MetadataExt::mtime(&file))),
             settings_sha256: sha256_hex(&std::fs::read(home.settings_file()).unwrap_or_default()),
             variables: NAMES.iter().filter_map(variable).collect(),
         }
@@ -69,6 +76,7 @@ mod tests {
     fn a_new_value_is_a_change_and_an_unset_variable_is_only_lost() {
         let launch = |file: &str, variables: &[(&str, &str)]| Launch {
             flags: Vec::new(),
+            program: None,
             settings_sha256: file.to_owned(),
             variables: variables.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect(),
         };
