@@ -33,6 +33,7 @@ fn a_stranger_learns_nothing_of_a_job_by_any_command_route_or_call() {
         "node show worker",
         "repo list",
         "schedule list",
+        "inbox",
         "trigger list",
         "campaign list",
     ] {
@@ -43,9 +44,18 @@ fn a_stranger_learns_nothing_of_a_job_by_any_command_route_or_call() {
     for path in ["/jobs", "/events", "/containers", "/repositories", "/nodes/worker"] {
         tells_nothing(path, &api.get(path).to_string());
     }
-    for path in
-        ["/", "/jobs", "/jobs?q=echo", "/jobs/new", "/nodes", "/nodes/worker", "/repositories", "/usage"]
-    {
+    for path in [
+        "/",
+        "/overview",
+        "/campaigns",
+        "/jobs",
+        "/jobs?q=echo",
+        "/jobs/new",
+        "/nodes",
+        "/nodes/worker",
+        "/repositories",
+        "/usage",
+    ] {
         tells_nothing(path, &console.get(path).body);
     }
 

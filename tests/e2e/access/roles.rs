@@ -75,13 +75,13 @@ const ROLES: [(&str, &[&str]); 5] = [
     ("viewer", &[
         "Access/LogOut", "ApiTokens/", "Console/", "Events/Read", "Events/ListContainers", "Fleet/Get", "Fleet/ListNodes",
         "Jobs/Get", "Jobs/List", "Jobs/Read", "Jobs/Watch", "Jobs/Explain", "Jobs/TakeCheckpoint", "Policy/GetPolicy",
-        "Policy/List", "Schedules/List", "Upkeep/MarkPulled", "AgentContext/List", "Triggers/List", "Campaigns/List", "Campaigns/Get",
+        "Policy/List", "Schedules/List", "Upkeep/MarkPulled", "AgentContext/List", "Inbox/List", "Triggers/List", "Campaigns/List", "Campaigns/Get",
     ]),
     ("submitter", &[
         "Jobs/Submit", "Jobs/Retry", "Jobs/Continue", "Jobs/Cancel", "Jobs/Remove", "Jobs/AllowEgress", "Schedules/Add",
         "Schedules/Remove", "Repositories/", "Fleet/Diagnose", "Shell/Open", "Events/ReportWorkbench",
         "Publishing/FetchTarget", "Publishing/Publish", "Publishing/Approve", "Policy/RemoveRepository",
-        "Jobs/Say", "Jobs/Answer", "AgentContext/Upload", "Triggers/", "Campaigns/",
+        "Jobs/Say", "Jobs/Answer", "AgentContext/Upload", "Triggers/", "Campaigns/", "Inbox/", "Webhooks/List", "Webhooks/Remove", "Webhooks/Test",
     ]),
     ("admin", &[
         "Access/", "Audit/", "Webhooks/", "Fleet/DrainNode", "Fleet/MoveJobs", "Fleet/ResumeNode", "Fleet/RevokeNode",

@@ -54,8 +54,11 @@ fn twenty_repositories_end_merged(night: Night) {
 
 #[test]
 fn a_campaign_tries_a_few_first_and_keeps_to_its_pace_and_its_budget() {
-    let (night, _) = need!(Night::on(Flavour::Gitlab));
-    let (hub, repo) = (night.hub(), &night.team.repo);
+    try_a_few_first(&need!(Night::on(Flavour::Gitlab)).0);
+}
+
+pub(super) fn try_a_few_first(night: &Night) {
+    let (hub, repo, earlier) = (night.hub(), &night.team.repo, night.jobs().len());
     let refused =
         ["campaign", "start", "bump", "--file", "-", "--repo", "https://example.com/team/elsewhere"];
     repo.muster_with_input(&refused, "command = 'true'")
@@ -64,33 +67,45 @@ fn a_campaign_tries_a_few_first_and_keeps_to_its_pace_and_its_budget() {
         .says("knows no forge");
 
     let file = "agent = 'scripted'\nprompt = 'spend 50; test -e ready'\npublish = 'branch'";
-    let paths = start(&night, 5, &["--first", "1", "--at-once", "1", "--budget", "1", "--pace", "3"], file);
-    let paused = await_campaign(&night, "it pauses", |campaign| campaign["state"] == "paused");
+    let paths = start(night, 5, &["--first", "1", "--at-once", "1", "--budget", "1", "--pace", "3"], file);
+    let paused = await_campaign(night, "it pauses", |campaign| campaign["state"] == "paused");
     assert_eq!(
         (&paused["counts"], text(&paused["repositories"][0]["repository_name"])),
         (&json!({"failed": 1, "waiting": 4}), paths[0].as_str())
     );
     assert_has(text(&paused["reason"]), "1 of 1 job failed");
+    let inbox = hub.json(&["inbox"]);
+    let [entry] = &inbox.as_array().unwrap()[..] else { panic!("{inbox}") };
+    assert_eq!([&entry["id"], &entry["kind"]], ["campaign:bump", "paused"]);
+    let page = crate::lab::fetch::Visitor::by_link(&hub.ok(&["console"])).get("/campaigns/bump").body;
+    for expected in ["Burndown", "of 5 repositories are left", "4 waiting", "Resume", &paths[4]] {
+        assert_has(&page, expected);
+    }
+    hub.ok(&["dismiss", "campaign:bump"]);
+    assert_eq!(hub.json(&["inbox"]), json!([]));
 
     repo.commit("touch ready");
     paths.iter().for_each(|path| {
         drop(repo.shell(&format!("git push -q {}/{path}.git trunk", night.forge.front().url)))
     });
     hub.ok(&["campaign", "resume", "bump"]);
-    await_campaign(&night, "it has no money left", |campaign| {
+    await_campaign(night, "it has no money left", |campaign| {
         campaign["spent_usd"] == 1.0 && campaign["state"] == "paused"
     });
     hub.muster(&["campaign", "resume", "bump"]).exits(125).says("larger budget");
     hub.ok(&["campaign", "resume", "bump", "--budget", "10"]);
-    await_campaign(&night, "it keeps its pace", |campaign| {
+    await_campaign(night, "it keeps its pace", |campaign| {
         campaign["repositories"][3]["reason"].to_string().contains("3 in an hour")
     });
 
     hub.muster(&["campaign", "rm", "bump"]).exits(125).says("campaign cancel");
     hub.ok(&["campaign", "cancel", "bump"]);
-    await_campaign(&night, "the rest are cancelled", |campaign| {
+    await_campaign(night, "the rest are cancelled", |campaign| {
         campaign["repositories"][4]["state"] == "cancelled"
     });
     assert_has(&hub.ok(&["campaign", "show", "bump"]), &paths[4]);
-    assert_eq!(night.jobs().len(), 3);
+    assert_eq!(
+        (night.jobs().len(), hub.json(&["jobs", "--cause", "bump"]).as_array().unwrap().len()),
+        (earlier + 3, 3)
+    );
 }

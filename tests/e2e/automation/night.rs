@@ -13,7 +13,7 @@ const FOLLOW_UP: &str = r#"prompt=$(cat)
 case $prompt in *"has conflicts"*) echo both > a.txt ;; *"as a digit"*) echo 2 > a.txt ;; esac
 case $prompt in *"line too long"*) echo x >> linted ;; *"asked again"*) touch again ;; *"has answered"*) echo "$prompt" > answer ;; esac
 type spend > /dev/null 2>&1 && spend 1
-printf '%s\n' '{"type": "result", "is_error": false, "result": "Done.\n[1] Did as asked, @writer."}'
+printf '%s\n' '{"type": "result", "is_error": false, "result": "Done.\n[1] Did as asked, @writer.\n[2] Did as asked, @writer."}'
 "#;
 
 pub(super) struct Night {
@@ -37,9 +37,16 @@ impl Night {
     }
 
     fn new(team: Team, forge: Rc<dyn Forge>, lab: Lab) -> Self {
-        team.push_to("trunk", &format!("cat > fix.sh <<'END'\n{FOLLOW_UP}END"));
+        team.push_to("trunk", &format!("cat > fix.sh <<'END'\n{FOLLOW_UP}END\ntrue"));
         team.poll_often();
         Self { team, forge, lab }
+    }
+
+    pub(super) fn move_to(&mut self, shared: &crate::lab::shared::Shared) {
+        self.hub().kill(Daemon::Hub);
+        self.team.hub = shared.reached_from(self.hub()).with_env("MUSTER_LEADER_LEASE", "5s");
+        self.hub().ok(&["hub", "migrate"]);
+        self.hub().start_hub();
     }
 
     pub(super) fn hub(&self) -> &Machine {
@@ -55,6 +62,8 @@ impl Night {
     pub(super) fn kill_the_hub(&self) {
         self.hub().kill(Daemon::Hub);
         self.hub().start_hub();
+        // On PostgreSQL it waits for the lease of the one that was killed.
+        crate::lab::until("it leads", || self.hub().muster(&["status"]).code == 0);
     }
 
     /// Oldest first.

@@ -22,7 +22,7 @@ fn a_label_leads_to_a_merge_with_claude_on_gitea() {
         match (&asked.prompts[..], asked.results.is_empty()) {
             ([task], true) => Reply::run(task.lines().last().unwrap()),
             ([.., feedback], true) => Reply::Run(format!("sh fix.sh <<'PROMPT'\n{feedback}\nPROMPT")),
-            _ => Reply::say("Done.\n[1] Did as asked, @writer."),
+            _ => Reply::say("Done.\n[1] Did as asked, @writer.\n[2] Did as asked, @writer."),
         }
     });
     let authority = night.lab.path("model.pem");
@@ -41,6 +41,16 @@ fn a_label_leads_to_a_merge_with_claude_on_gitea() {
         .muster_with_input(&["secret", "set", "ANTHROPIC_API_KEY", "--host", host], "dummy-key-for-a-test")
         .exits(0);
     from_label_to_merge(&night, &format!("agent = 'claude'\nmodel = 'cent'\nendpoint = '{}'", model.url));
+}
+
+#[test]
+#[ignore = "slow; tests/run --full runs it"]
+fn a_label_leads_to_a_merge_on_postgresql() {
+    let (shared, (mut night, _)) =
+        (need!(crate::lab::shared::Shared::new()), need!(Night::on(Flavour::Github)));
+    night.move_to(&shared);
+    from_label_to_merge(&night, "agent = 'scripted'");
+    super::campaigns::try_a_few_first(&night);
 }
 
 fn causes(night: &Night) -> Vec<String> {
@@ -119,6 +129,7 @@ fn from_label_to_merge(night: &Night, agent: &str) {
     assert_eq!(causes(night), ["label", "review", "ci", "conflict"]);
     let jobs = night.jobs();
     assert!(jobs.iter().all(|job| job["publication"]["pull_request"] == "merged"), "{jobs:?}");
+    until("nobody is needed", || night.hub().json(&["inbox"]) == json!([]));
     let url = format!("{}/files#top", text(&jobs[0]["publication"]["url"]));
     assert_eq!(night.hub().json(&["show", &url])["id"], jobs[3]["id"]);
     let events = night.hub().ok(&["events", "--json", "--topic", "pull_requests.status"]);
@@ -160,6 +171,17 @@ fn a_repository_may_have_every_pull_request_looked_after_and_ci_gets_two_rounds(
     until("the job knows", || {
         team.hub.json(&["show", text(&job["id"])])["publication"]["pull_request"] == "merged"
     });
+}
+
+#[test]
+fn the_receipt_never_stands_in_for_a_gitlab_projects_own_pipeline() {
+    let (night, stand_in) = need!(Night::on(Flavour::Gitlab));
+    stand_in.state().has_only_statuses = true;
+    night.team.propose(&["--auto-merge"], "echo two > a.txt");
+    until("the hub has looked twice", || stand_in.front.count("GET /pipelines") > 1);
+    assert_eq!(stand_in.front.count("PUT /merge"), 0);
+    stand_in.state().has_only_statuses = false;
+    until("it asks for the merge", || stand_in.front.count("PUT /merge") == 1);
 }
 
 #[test]

@@ -89,6 +89,25 @@ fn a_writer_answers_and_steers_on_the_issue_and_the_label_or_a_close_stops_the_j
 }
 
 #[test]
+fn a_mention_goes_on_with_a_result_that_awaits_approval_and_a_rejection_is_told() {
+    let (night, _) = need!(Night::on(Flavour::Github));
+    night.add_trigger("asked", "mention", &[], AGENT).exits(0);
+    let issue = night.forge.open_issue(
+        "writer",
+        "CI",
+        "@bot please\n\nmkdir -p .github/workflows; touch .github/workflows/ci.yml",
+    );
+    night.await_said(issue, "needs approval");
+    night.forge.comment("writer", issue, "@bot you are asked again");
+    let jobs = eventually("it is followed up", || Some(night.jobs()).filter(|jobs| jobs.len() == 2));
+    assert_eq!(jobs[1]["after"], jobs[0]["id"]);
+    night.await_said(issue, &format!("muster approve {}", text(&jobs[1]["id"])));
+    night.hub().ok(&["reject", text(&jobs[0]["id"])]);
+    night.await_said(issue, "was rejected");
+    assert_eq!(night.hub().json(&["inbox"]), json!([]));
+}
+
+#[test]
 fn a_trigger_pauses_after_failures_keeps_to_its_budget_and_outlasts_a_rate_limit() {
     let (night, _) = need!(Night::on(Flavour::Gitlab));
     let (forge, hub) = (&night.forge, night.hub());
@@ -116,6 +135,7 @@ fn a_trigger_pauses_after_failures_keeps_to_its_budget_and_outlasts_a_rate_limit
     night.await_said(failing[2], "has failed");
     night.await_said(dear, "the trigger is paused");
     assert_has(text(&trigger()["reason"]), "last 3 jobs failed");
+    assert_has(&hub.ok(&["inbox"]), "next: muster trigger resume fixer");
     assert_has(&hub.ok(&["events", "--topic", "triggers.status"]), "is paused");
     night
         .lab

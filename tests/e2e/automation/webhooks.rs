@@ -96,6 +96,34 @@ fn events_arrive_signed_and_in_order_though_the_receiver_fails_and_the_hub_crash
 }
 
 #[test]
+fn a_chat_hears_what_has_truly_become_of_a_job() {
+    let (lab, kind, chat) = (Lab::new(), need!(crate::lab::Kind::host()), Receiver::start(None));
+    let (_forge, team) =
+        crate::publishing::forges::team(&lab, kind, crate::fakes::stand_ins::Flavour::Gitlab);
+    team.hub.ok(&["webhook", "add", "chat", &chat.url(), "--format", "slack"]);
+    let job = team.propose(&[], "Change the CI\necho step > .gitlab-ci.yml");
+    let (id, said) = (text(&job["id"]), |count: usize| {
+        text(&body(&chat.answered("200 OK", count)[count - 1])["text"]).to_owned()
+    });
+    for expected in
+        ["“Change the CI …” in team/tools/app: ", "awaits approval", ".gitlab-ci.yml", &format!("/jobs/{id}")]
+    {
+        assert_has(&said(1), expected);
+    }
+    assert!(!said(1).contains("succeeded"));
+
+    let url = team.hub.ok(&["approve", id]);
+    assert_has(
+        &said(2),
+        &format!("succeeded, and its pull request is ready for review: 1 file +1 -0; see {url}"),
+    );
+    team.repo.ask("scripted", &[], "spend 1; $MUSTER_TOOL ask 'Which colour?'");
+    assert_has(&said(3), "asks: Which colour?");
+    assert_has(&team.hub.ok(&["reject", &url]), &format!("and closed {url}"));
+    assert_eq!(team.hub.json(&["show", id])["publication"]["pull_request"], "closed");
+}
+
+#[test]
 fn a_test_message_tells_what_is_wrong_with_a_receiver() {
     let (lab, tls) = (Lab::new(), Tls::new());
     let (hub, plain, secure) = (lab.hub(), Receiver::start(None), Receiver::start(Some(&tls)));

@@ -3,6 +3,7 @@
 mod access;
 mod admin;
 mod browser;
+mod inbox;
 mod pages;
 mod reviewing;
 mod using;

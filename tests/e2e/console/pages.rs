@@ -130,7 +130,7 @@ fn variants_are_compared_continued_and_retried_and_a_held_result_stays_private()
         assert_has(&page[1], &format!("by {id}"));
     }
     assert_eq!([page[1].matches("1 of 1 passed").count(), page[1].matches("$0.25").count()], [2, 2]);
-    assert_has(&admin.page("/"), "$0.50");
+    assert_has(&admin.page("/overview"), "$0.50");
     assert_eq!(between(&page[1], "class=\"pictures\"", "</tr>")[0].matches("<img").count(), 2);
 
     let next = |action: &str, fields: &[(&str, &str)]| {
@@ -221,7 +221,7 @@ fn a_result_is_published_and_only_the_commit_that_was_shown_is_approved() {
     assert_has(&send("publish", &[("base", "absent")]).body, "Target branch: ");
     send("publish", &[("mode", "pr")]).has(303);
     assert_eq!(settled()["state"], "held");
-    assert_has(&admin.page("/"), "Waiting for approval");
+    assert_has(&admin.page("/"), "it awaits approval");
 
     assert!(!admin.page(&format!("/jobs/{id}")).contains("name=\"commit\""));
     let page = admin.page(&format!("/jobs/{id}/approval"));
@@ -241,7 +241,7 @@ fn a_result_is_published_and_only_the_commit_that_was_shown_is_approved() {
     for path in [&format!("/jobs/{id}/log"), "/jobs"] {
         assert_has(&admin.page(path), &format!("{link} rel=\"noreferrer\">pull request #1<"));
     }
-    assert!(!admin.page("/").contains("Waiting for approval"));
+    assert!(!admin.page("/").contains("it awaits approval"));
 
     // What the target has gained since is no part of the task's change.
     team.push_to("trunk", "echo theirs > theirs.txt");

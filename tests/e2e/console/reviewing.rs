@@ -58,7 +58,7 @@ fn a_thread_has_every_round_and_its_log_folds() {
     assert_eq!(between(&log, "data-time=\"", "\"").len(), log.matches("class=\"at\"").count());
 
     let usage = admin.page("/usage");
-    let name = format!("local {}", text(&hub.json(&["show", &id])["repository"]));
+    let name = ">repo<".to_owned();
     for (table, row) in [("repository", name.as_str()), ("agent", "scripted"), ("person", &hub.user_name())] {
         let cells = between(between(&usage, &format!("id=\"by-{table}\""), "</table>")[0], row, "</tr>")[0];
         assert!(cells.contains("<td>1</td><td>7</td>") && cells.contains("$0.07"), "{table}: {cells}");

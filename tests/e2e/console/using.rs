@@ -62,7 +62,7 @@ fn an_operator_runs_a_job_allows_its_host_reads_its_change_and_drains_its_node()
     browser.sees("#matches [data-row]", "green");
 
     browser.open("/");
-    browser.sees("#results", "printf");
+    browser.sees("#inbox [data-kind=result]", "printf");
     browser.press("gn");
     browser.click("a.title", "worker");
     browser.sees("#canary", "Read a file outside it");
@@ -165,7 +165,8 @@ fn markup_in_a_log_prompt_file_name_or_label_is_inert_and_a_viewer_is_offered_no
         (format!("/jobs/{id}/changes"), ".diff .added", format!("wrote {MARKUP}")),
         (format!("/jobs/{id}/details"), ".chip", label.clone()),
         ("/jobs".to_owned(), ".title", format!("asked {MARKUP}")),
-        ("/".to_owned(), ".timeline", format!("asked {MARKUP}")),
+        ("/".to_owned(), "#inbox .title", format!("asked {MARKUP}")),
+        ("/overview".to_owned(), ".timeline", format!("asked {MARKUP}")),
         ("/nodes".to_owned(), ".chip", label.clone()),
         ("/nodes/worker".to_owned(), ".chip", label.clone()),
     ] {

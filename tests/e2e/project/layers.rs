@@ -8,7 +8,7 @@ const LAYERS: [(&str, &str); 4] = [
     ("common/src", "base git fleet network agent job config client json"),
     (
         "hub/src",
-        "clock telemetry background storage access repos fleet publishing jobs nodes automation api daemon test_servers tests",
+        "clock telemetry background storage access repos fleet publishing jobs nodes automation inbox api daemon test_servers tests",
     ),
     ("node/src", "base agent supervisor network workspace sandbox machine shell attempt daemon"),
     ("cli", "ui client views checkout local submit commands"),

@@ -67,7 +67,7 @@ impl Call<'_> {
             "number": index + 1,
             "node_id": format!("PR_{index}"),
             "html_url": self.page_of(pull.project, "pull", index as u64 + 1),
-            "state": if pull.is_merged { "closed" } else { "open" },
+            "state": if pull.is_merged || pull.is_closed { "closed" } else { "open" },
             "title": pull.title,
             "user": user("bot"),
             "body": pull.description,
@@ -163,6 +163,10 @@ impl Call<'_> {
                 }
             }
             ("GET", ["pulls", _]) => ok(self.pull(index)),
+            ("PATCH", ["pulls", _]) if self.body["state"] == "closed" => {
+                self.state.pulls[index].is_closed = true;
+                ok(self.pull(index))
+            }
             ("PATCH", ["pulls", _]) => {
                 self.state.pulls[index].description = self.field("body");
                 ok(self.pull(index))
@@ -179,7 +183,7 @@ impl Call<'_> {
             }
             ("POST", ["pulls", _, "requested_reviewers"]) => {
                 self.state.pulls[index].reviewers = strings(&self.body["reviewers"]);
-                response(201, &[], &self.pull(index))
+                response(201, &[], &json!({"number": number}))
             }
             ("GET", ["pulls", _, "reviews"]) => self.list(self.state.reviews.clone()),
             ("GET", ["pulls", _, "comments"]) => {

@@ -55,7 +55,7 @@ impl Call<'_> {
             "id": 900 + index,
             "iid": index + 1,
             "web_url": self.page_of(pull.project, "-/merge_requests", index as u64 + 1),
-            "state": if pull.is_merged { "merged" } else { "opened" },
+            "state": if pull.is_merged { "merged" } else if pull.is_closed { "closed" } else { "opened" },
             "title": pull.title,
             "description": pull.description,
             "author": user("bot"),
@@ -68,7 +68,8 @@ impl Call<'_> {
             "target_branch": pull.target,
             "sha": self.tip(pull.source, &pull.branch),
             // That of the merged result, which has a commit of its own.
-            "head_pipeline": {"id": 5000 + index, "project_id": pull.project, "sha": "5".repeat(40)},
+            "head_pipeline": {"id": 5000 + index, "project_id": pull.project, "sha": "5".repeat(40),
+                "ref": format!("refs/merge-requests/{}/merge", index + 1), "source": if self.state.has_only_statuses { "external" } else { "merge_request_event" }},
         })
     }
 
@@ -95,6 +96,8 @@ impl Call<'_> {
             ("GET", ["merge_requests"]) => {
                 let mut all =
                     Vec::from_iter((0..self.state.pulls.len()).rev().map(|index| self.merge_request(index)));
+                // Only a single one has it.
+                all.iter_mut().for_each(|one| drop(one.as_object_mut().unwrap().remove("head_pipeline")));
                 let Some(branch) = self.query("source_branch") else {
                     return Some(self.changed("updated_after", all));
                 };
@@ -130,6 +133,7 @@ impl Call<'_> {
             ("GET", ["merge_requests", _]) => ok(self.merge_request(index)),
             ("PUT", ["merge_requests", _]) => {
                 let pull = &mut self.state.pulls[index];
+                pull.is_closed |= self.body["state_event"] == "close";
                 pull.description = self.body["description"].as_str().unwrap_or(&pull.description).to_owned();
                 pull.labels.extend(
                     self.body["add_labels"]
@@ -143,6 +147,11 @@ impl Call<'_> {
                 });
                 pull.reviewers.extend(asked.map(|(name, _)| name.to_string()));
                 ok(self.merge_request(index))
+            }
+            ("PUT", ["merge_requests", _, "merge"])
+                if self.merge_request(index)["sha"] != self.body["sha"] =>
+            {
+                error(409, "SHA does not match HEAD of source branch")
             }
             ("PUT", ["merge_requests", _, "merge"]) => {
                 match (
@@ -198,7 +207,9 @@ impl Call<'_> {
                 let all = Vec::from_iter(all);
                 self.list(all)
             }
-            ("GET", ["pipelines"]) => ok(json!([{"id": 4000, "project_id": id, "sha": self.query("sha")?}])),
+            ("GET", ["pipelines"]) => ok(
+                json!([{"id": 4000, "project_id": id, "source": "push", "sha": self.query("sha").unwrap_or("4".repeat(40))}]),
+            ),
             ("GET", ["repository", "commits", commit, "statuses"]) => {
                 let Some(pipeline) = self.query("pipeline_id") else {
                     return Some(self.list([&self.state.old_statuses[..], &self.state.statuses].concat()));

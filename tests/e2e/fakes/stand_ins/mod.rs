@@ -55,6 +55,7 @@ pub(crate) struct Pull {
     pub title: String,
     pub description: String,
     pub is_merged: bool,
+    pub is_closed: bool,
     pub is_draft: bool,
     pub labels: Vec<String>,
     pub reviewers: Vec<String>,
@@ -117,6 +118,8 @@ pub(crate) struct State {
     pub check_runs: Vec<Value>,
     pub is_token_revoked: bool,
     /// GitLab: the statuses of a pipeline that has been run again since.
+    /// On GitLab: the project's own pipeline has not started, so a merge request has just the one that a status made.
+    pub has_only_statuses: bool,
     pub old_statuses: Vec<Value>,
     /// The requests that count towards the rate limit, and those that an `ETag` has spared.
     pub counted: usize,
@@ -398,7 +401,8 @@ impl Call<'_> {
             self.tip(pull.source, &pull.branch).is_some() && self.tip(pull.project, &pull.target).is_some()
         );
         let is_same = |other: &Pull| {
-            (other.source, &other.branch, other.is_merged) == (pull.source, &pull.branch, false)
+            (other.source, &other.branch, other.is_merged || other.is_closed)
+                == (pull.source, &pull.branch, false)
         };
         (!self.state.pulls.iter().any(is_same)).then(|| {
             self.state.pulls.push(Pull { updated_at: self.site.now(), ..pull });
