@@ -7,6 +7,7 @@ pub(crate) mod login;
 pub(crate) mod logout;
 pub(crate) mod policy;
 pub(crate) mod secret;
+pub(crate) mod team;
 pub(crate) mod token;
 pub(crate) mod usage;
 pub(crate) mod user;

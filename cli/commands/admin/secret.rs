@@ -41,6 +41,9 @@ pub(crate) enum Command {
         /// Whose it is [default: as for `secret set`]
         #[arg(long, value_name = "PERSON", requires = "on_node")]
         user: Option<Name>,
+        /// Remove it from this team [default: as for `secret set`]
+        #[arg(long, value_name = "NAME", conflicts_with = "on_node")]
+        team: Option<Name>,
     },
 }
 
@@ -62,6 +65,9 @@ pub(crate) struct Set {
     /// Who may use it, beside the admins. With --on-node, its one owner [default: you, else the node's owner]
     #[arg(long, value_name = "PERSON")]
     user: Vec<Name>,
+    /// Keep it for this team's jobs [default: the hub's own or, for the admin of one team, that team's]
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["user", "on_node"])]
+    team: Option<Name>,
     /// Keep the value as it is, with any spaces, quotes or `NAME=` around it. One last line break is dropped
     #[arg(long)]
     raw: bool,
@@ -71,6 +77,9 @@ pub(crate) struct Set {
 }
 
 fn users(secret: &proto::Secret) -> String {
+    if let Some(team) = &secret.team {
+        return format!("the team {team}");
+    }
     let admins = secret.node.is_none().then(|| "admins".to_owned());
     admins.into_iter().chain(secret.users.clone()).collect::<Vec<_>>().join(", ")
 }
@@ -100,11 +109,12 @@ impl Command {
                 output::listing("NAME ON HOSTS USERS UPDATED", secrets.iter().map(row).collect(), hint)?;
                 Ok(0)
             }
-            Self::Rm { name, on_node, user } => {
+            Self::Rm { name, on_node, user, team } => {
                 if on_node {
                     OnNode::open(&context.home, name.clone(), user)?.remove().await?;
                 } else {
-                    let request = RemoveSecretRequest { name: name.to_string() };
+                    let request =
+                        RemoveSecretRequest { name: name.to_string(), team: team.map(String::from) };
                     context.hub().await?.policy().remove_secret(request).await?;
                 }
                 output::either(
@@ -119,7 +129,7 @@ impl Command {
 
 impl Set {
     async fn run(self, context: Context) -> Result<u8> {
-        let Self { name, host, user, on_node, raw } = self;
+        let Self { name, host, user, on_node, raw, team } = self;
         let is_for_agents = context.settings.agents.all().any(|agent| agent.key(name.as_str()).is_some());
         let read = |name: &SecretName| {
             let value = read_value(name, raw)?;
@@ -146,7 +156,16 @@ impl Set {
             }
             let value = Secret::new(name.clone(), read(&name)?, &wire::strings(&host))?.value;
             let (hosts, users) = (words_if_any(&host), words_if_any(&user));
-            policy.set_secret(SetSecretRequest { name: name.into(), value, hosts, users }).await?.into_inner()
+            policy
+                .set_secret(SetSecretRequest {
+                    name: name.into(),
+                    value,
+                    hosts,
+                    users,
+                    team: team.map(String::from),
+                })
+                .await?
+                .into_inner()
         };
         for (what, was_given, list) in
             [("hosts", gave_hosts, &stored.hosts), ("users", gave_users || on_node, &stored.users)]
@@ -217,6 +236,7 @@ impl OnNode {
             users: vec![self.which.owner.to_string()],
             node: Some(self.identity.credentials.name.to_string()),
             updated_at: None,
+            team: None,
         };
         self.announce().await;
         Ok(stored)

@@ -43,6 +43,9 @@ pub(crate) enum Command {
         /// Let its holder read the jobs of every repository, and not only of those that list them
         #[arg(long)]
         all_repositories: bool,
+        /// The team that a person joins with it, or that a node works for alone
+        #[arg(long, value_name = "NAME")]
+        team: Option<Name>,
     },
     /// List the tokens that can still be used
     #[command(after_help = "Examples:
@@ -76,7 +79,7 @@ impl Command {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
         let mut access = context.hub().await?.access();
         match self {
-            Self::Create { role, name, ttl, uses, posture, all_repositories } => {
+            Self::Create { role, name, ttl, uses, posture, all_repositories, team } => {
                 let request = CreateTokenRequest {
                     role: role.to_string(),
                     name: name.map(String::from),
@@ -84,6 +87,7 @@ impl Command {
                     uses,
                     posture: posture.map(|posture| posture.to_string()),
                     all_repositories,
+                    team: team.map(String::from),
                 };
                 let created = access.create_token(request).await?.into_inner();
                 let json = json::NewToken::value(&created);

@@ -22,7 +22,7 @@ use muster_proto::v1::{GetUsageRequest, UsageReport, UsageSum};
   muster usage --by person,agent --since 7d
   muster usage --by repository --since 2026-12-01 --json")]
 pub(crate) struct Args {
-    /// What gets a row of its own
+    /// What gets a row of its own: day, person, agent, repository or team
     #[arg(
         long,
         value_name = "WHAT",

@@ -79,6 +79,10 @@ pub(crate) struct Set {
     /// Who may run jobs on it and read its objects. You stay on the list
     #[arg(long, value_name = "PERSON")]
     user: Vec<Name>,
+    /// Give it to this team, whose members then take the place of its users. The team's admins can set the rest,
+    /// except --upstream, --fork and --allow-build
+    #[arg(long, value_name = "NAME")]
+    team: Option<Name>,
     /// Its https address on a forge, if its remote `origin` is not that
     #[arg(long, value_name = "URL", value_parser = NonEmptyStringValueParser::new())]
     upstream: Option<String>,
@@ -103,6 +107,7 @@ enum List {
     Secret,
     SetupSecret,
     User,
+    Team,
     Upstream,
     Fork,
     Base,
@@ -111,7 +116,12 @@ enum List {
 
 /// The lists that are not empty, by name.
 fn defaults(repository: &Repository) -> impl Iterator<Item = (&'static str, String)> {
-    let values = [("upstream", &repository.upstream), ("fork", &repository.fork), ("base", &repository.base)];
+    let values = [
+        ("team", &repository.team),
+        ("upstream", &repository.upstream),
+        ("fork", &repository.fork),
+        ("base", &repository.base),
+    ];
     let Repository { allow, setup_allow, secrets, setup_secrets, .. } = repository;
     [
         ("allow", allow),
@@ -217,6 +227,7 @@ impl Set {
             .map(|given| format!("https://{}", url::canonical(given).unwrap_or(given.clone())));
         let request = SetRepositoryRequest {
             id: String::new(),
+            team: or_unset(List::Team, self.team.clone().map(String::from))?,
             allow_build: (self.allow_build || self.no_allow_build).then_some(self.allow_build),
             follow_up: (self.follow_up || self.no_follow_up).then_some(self.follow_up),
             upstream: or_unset(List::Upstream, upstream)?,

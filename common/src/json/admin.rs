@@ -2,6 +2,7 @@
 
 use super::events::Topic;
 use super::{at, json_struct};
+use crate::agent::usage::Money;
 use jiff::Timestamp;
 use muster_proto::v1 as proto;
 
@@ -24,9 +25,36 @@ json_struct! {
     User(user: &proto::User) {
         name: String,
         role: String,
-        state: &'static str = if user.revoked { "revoked" } else { "active" },
+        state: &'static str = if user.revoked { "revoked" } else if user.has_lapsed { "lapsed" } else { "active" },
         created_at: Timestamp = at(user.created_at),
         all_repositories: bool,
+        teams: Vec<String>,
+        /// Set for somebody who signs in by OpenID Connect. Each renewal moves it on.
+        lapses_at: Option<Timestamp> = user.lapses_at.map(at),
+    }
+}
+
+json_struct! {
+    TeamMember(member: &proto::TeamMember) {
+        name: String,
+        role: String,
+        /// `hub` for an admin of the hub, `team` for one of the team, or `provider`.
+        added_by: String,
+    }
+}
+
+json_struct! {
+    Team(team: &proto::Team) {
+        name: String,
+        share: u32,
+        daily_budget_usd: Option<f64> = team.daily_budget.map(|budget| Money(budget).dollars()),
+        spent_today_usd: f64 = Money(team.spent_today).dollars(),
+        members: Vec<TeamMember> = team.members.iter().map(TeamMember::of).collect(),
+        viewer_groups: Vec<String>,
+        submitter_groups: Vec<String>,
+        admin_groups: Vec<String>,
+        nodes: Vec<String>,
+        created_at: Timestamp = at(team.created_at),
     }
 }
 
@@ -39,6 +67,7 @@ json_struct! {
         uses_left: u32,
         expires_at: Timestamp = at(token.expires_at),
         created_by: String,
+        team: Option<String>,
         all_repositories: bool,
     }
 }
@@ -68,6 +97,7 @@ json_struct! {
         hosts: Vec<String>,
         users: Vec<String>,
         node: Option<String>,
+        team: Option<String>,
         updated_at: Option<Timestamp> = secret.updated_at.map(at),
     }
 }
@@ -78,6 +108,7 @@ json_struct! {
         name: String,
         origin: String,
         added: bool,
+        team: Option<String>,
         follow_up: bool,
         allow_build: bool,
         users: Vec<String>,
@@ -129,5 +160,6 @@ json_struct! {
         dropped: u64,
         last_error: Option<String>,
         retry_at: Option<Timestamp> = webhook.retry_at.map(at),
+        team: Option<String>,
     }
 }

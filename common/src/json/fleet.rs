@@ -36,6 +36,8 @@ json_struct! {
         version: Option<String>,
         version_drift: bool = node.hub_version.is_some(),
         allow_host: Vec<String>,
+        /// Set if it runs the jobs of that team alone.
+        team: Option<String>,
         offered: Option<Size> = node.offered.map(Size::of),
         used: Option<Size> = node.used.map(Size::of),
         attested_at: Option<Timestamp> = node.attested_at.map(at),

@@ -40,6 +40,8 @@ json_struct! {
         agent: Option<Option<String>> = part(asked, Dimension::Agent, &sum.agent),
         #[serde(skip_serializing_if = "Option::is_none")]
         repository: Option<Option<String>> = part(asked, Dimension::Repository, &sum.repository),
+        #[serde(skip_serializing_if = "Option::is_none")]
+        team: Option<Option<String>> = part(asked, Dimension::Team, &sum.team),
     }
 }
 

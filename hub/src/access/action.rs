@@ -7,8 +7,11 @@ use muster_common::fleet::role::Role;
 pub(super) enum Circle {
     /// Also whoever was granted `--all-repositories`.
     Readers,
-    /// Also the people on its repository's list.
+    /// Also the people on its repository's list, and the submitters of its team.
     Team,
+    /// Also the admins of its team. An action that takes the admin role is open to them within their team, so its
+    /// operation must ask about the team too.
+    Admins,
     Owner,
 }
 
@@ -51,46 +54,46 @@ actions! {
     ApproveJob: "job.approve", Submitter, Team;
     /// Approve a protected path in one's own work.
     ApproveAlone: "job.approve_alone", Admin, Owner;
-    PublishJob: "job.publish", Submitter, Owner;
-    CancelJob: "job.cancel", Submitter, Owner;
+    PublishJob: "job.publish", Submitter, Admins;
+    CancelJob: "job.cancel", Submitter, Admins;
     /// Its agent has the submitter's variables and secrets, so a teammate may not direct it.
     SayToJob: "job.say", Submitter, Owner;
     AnswerJob: "job.answer", Submitter, Owner;
-    RemoveJob: "job.remove", Submitter, Owner;
+    RemoveJob: "job.remove", Submitter, Admins;
     AllowEgress: "job.allow_egress", Submitter, Owner;
     OpenShell: "job.shell", Submitter, Owner;
 
     ReadSchedule: "schedule.read", Viewer, Readers;
     /// An error may quote from the repository.
-    ReadScheduleError: "schedule.read_error", Viewer, Owner;
+    ReadScheduleError: "schedule.read_error", Viewer, Admins;
     AddSchedule: "schedule.add", Submitter, Owner;
-    RemoveSchedule: "schedule.remove", Submitter, Owner;
+    RemoveSchedule: "schedule.remove", Submitter, Admins;
 
     /// A trigger or a campaign.
     ReadAutomation: "automation.read", Viewer, Readers;
     AddTrigger: "trigger.add", Submitter, Owner;
-    PauseTrigger: "trigger.pause", Submitter, Owner;
-    ResumeTrigger: "trigger.resume", Submitter, Owner;
-    RemoveTrigger: "trigger.remove", Submitter, Owner;
+    PauseTrigger: "trigger.pause", Submitter, Admins;
+    ResumeTrigger: "trigger.resume", Submitter, Admins;
+    RemoveTrigger: "trigger.remove", Submitter, Admins;
     StartCampaign: "campaign.start", Submitter, Owner;
-    PauseCampaign: "campaign.pause", Submitter, Owner;
-    ResumeCampaign: "campaign.resume", Submitter, Owner;
-    CancelCampaign: "campaign.cancel", Submitter, Owner;
-    RemoveCampaign: "campaign.remove", Submitter, Owner;
+    PauseCampaign: "campaign.pause", Submitter, Admins;
+    ResumeCampaign: "campaign.resume", Submitter, Admins;
+    CancelCampaign: "campaign.cancel", Submitter, Admins;
+    RemoveCampaign: "campaign.remove", Submitter, Admins;
 
     ReadRepository: "repository.read", Viewer, Team;
     UseRepository: "repository.use", Submitter, Team;
     FetchRepository: "repository.fetch", Submitter, Team;
-    RemoveRepository: "repository.remove", Submitter, Owner;
-    SetRepository: "repository.set", Admin, Owner;
+    RemoveRepository: "repository.remove", Submitter, Admins;
+    SetRepository: "repository.set", Admin, Admins;
 
     /// The nodes, the policy and the names of secrets.
     ReadFleet: "fleet.read", Viewer, Readers;
     DiagnoseNode: "node.diagnose", Submitter, Readers;
-    DrainNode: "node.drain", Admin, Owner;
-    MoveJobs: "node.move_jobs", Admin, Owner;
-    ResumeNode: "node.resume", Admin, Owner;
-    RevokeNode: "node.revoke", Admin, Owner;
+    DrainNode: "node.drain", Admin, Admins;
+    MoveJobs: "node.move_jobs", Admin, Admins;
+    ResumeNode: "node.resume", Admin, Admins;
+    RevokeNode: "node.revoke", Admin, Admins;
     CollectGarbage: "hub.gc", Admin, Owner;
     ReportWorkbench: "workbench.report", Submitter, Owner;
     /// What a node asks about the attempts that it was given.
@@ -102,22 +105,36 @@ actions! {
     OpenConsole: "user.sign_in_link", Viewer, Owner;
     LogIn: "user.login", Viewer, Owner;
     LogOut: "user.logout", Viewer, Owner;
+    ConfirmDevice: "user.confirm_device", Viewer, Owner;
+    /// The provider gives somebody another role or other teams.
+    ChangeRights: "user.change_rights", Viewer, Owner;
+    /// The provider no longer vouches for somebody.
+    Lapse: "user.lapse", Viewer, Owner;
     ListApiTokens: "api_token.list", Viewer, Owner;
     CreateApiToken: "api_token.create", Viewer, Owner;
     RevokeOwnApiToken: "api_token.revoke", Viewer, Owner;
     RevokeAnyApiToken: "api_token.revoke", Admin, Owner;
 
-    /// People, tokens, forges, webhooks and the audit log.
+    ReadTeam: "team.read", Viewer, Readers;
+    CreateTeam: "team.create", Admin, Owner;
+    SetTeam: "team.set", Admin, Owner;
+    RemoveTeam: "team.remove", Admin, Owner;
+    AddMembers: "team.add_members", Admin, Admins;
+    RemoveMembers: "team.remove_members", Admin, Admins;
+    ReadAudit: "audit.read", Admin, Admins;
+
+    /// People, tokens, forges and webhooks.
     ReadAdministration: "hub.read", Admin, Owner;
     CreateToken: "token.create", Admin, Owner;
     RevokeToken: "token.revoke", Admin, Owner;
     RevokeUser: "user.revoke", Admin, Owner;
+    AllowUser: "user.allow", Admin, Owner;
     SetGroup: "policy.set_group", Admin, Owner;
     SetCeiling: "policy.set_ceiling", Admin, Owner;
-    SetContext: "context.set", Admin, Owner;
-    RemoveContext: "context.remove", Admin, Owner;
-    SetSecret: "secret.set", Admin, Owner;
-    RemoveSecret: "secret.remove", Admin, Owner;
+    SetContext: "context.set", Admin, Admins;
+    RemoveContext: "context.remove", Admin, Admins;
+    SetSecret: "secret.set", Admin, Admins;
+    RemoveSecret: "secret.remove", Admin, Admins;
     AddForge: "forge.add", Admin, Owner;
     RemoveForge: "forge.remove", Admin, Owner;
     AddWebhook: "webhook.add", Admin, Owner;

@@ -5,7 +5,7 @@ use super::people::{People, Principal};
 use super::throttle::Throttles;
 use crate::storage::Db;
 use jiff::Timestamp;
-use muster_common::base::ids::random_id;
+use muster_common::base::ids::{Name, random_id};
 use muster_common::fleet::audit::Via;
 use muster_common::fleet::role::Role;
 use muster_common::{Error, Result};
@@ -103,9 +103,12 @@ impl Access {
             return self.holder_of_api_token(&key.sha256).await;
         }
         let holder = self.people.key_holder(&key.sha256).await?;
-        holder.ok_or_else(|| {
-            Error::unauthenticated("this key has been revoked").hint("ask an admin for a new token")
-        })
+        holder
+            .ok_or_else(|| {
+                Error::unauthenticated("this key has been revoked")
+                    .hint("ask an admin for a new token, or sign in again with `muster login URL`")
+            })?
+            .active()
     }
 }
 
@@ -113,6 +116,12 @@ impl Actor {
     /// The same caller, with the rights that they have now.
     pub(crate) async fn refreshed(&self) -> Result<Self> {
         Ok(Self { principal: self.access.holder_of(&self.key).await?, ..self.clone() })
+    }
+
+    /// The team that a request names, which must exist. It is for the admins of the hub.
+    pub(crate) async fn team_named(&self, name: Option<String>) -> Result<Option<Name>> {
+        let Some(name) = name.map(Name::try_from).transpose()? else { return Ok(None) };
+        self.access.people.check_team(&name).await.map(|()| Some(name))
     }
 
     pub(crate) fn expires(&self) -> Timestamp {

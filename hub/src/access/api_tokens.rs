@@ -50,11 +50,17 @@ impl Access {
     /// Its owner, with no more than the token's role.
     pub(crate) async fn holder_of_api_token(&self, sha256: &str) -> Result<Principal, Error> {
         let token = self.working_api_token(sha256).await?.ok_or_else(unknown)?;
-        let owner = self.people.person(&token.owner.try_into()?).await?.filter(|owner| !owner.revoked);
-        let owner = owner.ok_or_else(unknown)?;
+        let owner = self.people.person(&token.owner.try_into()?).await?;
+        let owner = owner.ok_or_else(unknown)?.active()?;
         // An admin's token with a lesser role still reads what the admin reads.
         let all_repositories = token.all_repositories || owner.all_repositories || owner.is_admin();
-        Ok(Principal { role: owner.role.min(wire::word(&token.role, "role")?), all_repositories, ..owner })
+        let most: Role = wire::word(&token.role, "role")?;
+        Ok(Principal {
+            role: owner.role.min(most),
+            all_repositories,
+            teams: owner.teams.at_most(most).into(),
+            ..owner
+        })
     }
 
     async fn api_tokens_for(&self, person: &Principal) -> Result<Vec<ApiToken>, Error> {

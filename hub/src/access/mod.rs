@@ -13,6 +13,7 @@ pub(crate) mod policy;
 pub(crate) mod secret_rows;
 pub(crate) mod secrets;
 pub(crate) mod sessions;
+pub(crate) mod teams;
 mod throttle;
 
 pub(crate) use action::Action;
@@ -38,7 +39,10 @@ pub(crate) enum Resource<'a> {
         id: &'a RepositoryId,
         users: &'a [Name],
         is_added: bool,
+        team: Option<&'a Name>,
     },
+    /// What belongs to that team, or with `None` to the whole hub.
+    Team(Option<&'a Name>),
     Node(&'a str),
     /// A role that the actor hands on.
     Role(Role),
@@ -62,12 +66,19 @@ pub(crate) fn authorize<'a>(
     {
         return Ok(());
     }
-    require_role(actor, action.least_role())?;
+    let least_role = action.least_role();
+    if !(action.circle() == Circle::Admins && actor.is_any_admin()) {
+        require_role(actor, least_role)?;
+    }
     if actor.is_admin() {
         return Ok(());
     }
     match resource {
         Resource::Hub | Resource::Node(_) => Ok(()),
+        Resource::Team(None) => require_role(actor, least_role),
+        Resource::Team(Some(team)) => require_role_in(actor, team, least_role),
+        // Such a token is an admin only within its owner's teams.
+        Resource::Role(Role::Admin) if actor.is_any_admin() => Ok(()),
         Resource::Role(role) => require_role(actor, role),
         Resource::Job(id, ownership) => {
             require_circle(actor, action, &ownership, &format!("job {id}"), || no_such_job(id.as_str()))
@@ -78,16 +89,26 @@ pub(crate) fn authorize<'a>(
         Resource::Automation(name, ownership) => {
             require_circle(actor, action, &ownership, name.as_str(), || no_such_automation(name.as_str()))
         }
+        Resource::Repository { team: Some(team), .. }
+            if action.circle() >= Circle::Admins && actor.role_in(team).is_some() =>
+        {
+            require_role_in(actor, team, Role::Admin)
+        }
+        Resource::Repository { team: Some(team), users, .. }
+            if !users.contains(name) && actor.role_in(team).is_some() =>
+        {
+            require_role_in(actor, team, least_role)
+        }
         Resource::Repository { id, users, .. } if !users.contains(name) => {
             Err(no_such_repository(actor, id.as_str()))
         }
-        Resource::Repository { id, users, is_added }
-            if action.circle() == Circle::Owner && (is_added || users.len() > 1) =>
+        Resource::Repository { id, users, is_added, .. }
+            if action.circle() >= Circle::Admins && (is_added || users.len() > 1) =>
         {
             Err(Error::denied(format!("an admin has added repository {id}"))
                 .hint("only an admin may do this"))
         }
-        Resource::Repository { .. } => Ok(()),
+        Resource::Repository { .. } => require_role(actor, least_role),
     }
 }
 
@@ -96,7 +117,7 @@ pub(crate) fn scope(actor: &Principal) -> Scope {
     if actor.is_admin() || actor.all_repositories {
         Scope::All
     } else {
-        Scope::Of { person: actor.name.clone(), owns_since: actor.owns_since }
+        Scope::Of { person: actor.name.clone(), owns_since: actor.owns_since, teams: actor.team_names() }
     }
 }
 
@@ -114,7 +135,8 @@ impl Principal {
         self.role.includes(earlier.role)
             && (self.is_admin()
                 || (self.all_repositories >= earlier.all_repositories
-                    && self.repositories.is_superset(&earlier.repositories)))
+                    && self.repositories.is_superset(&earlier.repositories)
+                    && earlier.teams.roles.keys().all(|team| self.role_in(team) >= earlier.role_in(team))))
     }
 }
 
@@ -126,18 +148,36 @@ fn require_role(Principal { name, role, .. }: &Principal, needed: Role) -> Resul
         .hint("an admin can make a token for another"))
 }
 
+fn require_role_in(actor: &Principal, team: &Name, needed: Role) -> Result<(), Error> {
+    let role = actor.role_in(team).ok_or_else(|| teams::no_such_team(team))?;
+    if role.includes(needed) {
+        return Ok(());
+    }
+    let name = &actor.name;
+    Err(Error::denied(format!(
+        "this needs the {needed} role in the team {team}, where {name} has the {role} role"
+    ))
+    .hint("`muster team list` shows its admins"))
+}
+
 fn require_circle(
     actor: &Principal,
     action: Action,
-    Ownership { owner, repository, since }: &Ownership,
+    Ownership { owner, repository, since, team }: &Ownership,
     what: &str,
     absent: impl FnOnce() -> Error,
 ) -> Result<(), Error> {
-    let circle = if *owner == actor.name && *since >= actor.owns_since {
+    let is_listed = repository.as_ref().is_some_and(|id| actor.repositories.contains(id));
+    let role = team.as_ref().and_then(|team| actor.role_in(team));
+    // Whoever leaves a team leaves their work to it.
+    let has_left = team.is_some() && role.is_none() && !is_listed;
+    let circle = if *owner == actor.name && *since >= actor.owns_since && !has_left {
         Circle::Owner
-    } else if repository.as_ref().is_some_and(|id| actor.repositories.contains(id)) {
+    } else if role == Some(Role::Admin) {
+        Circle::Admins
+    } else if is_listed || role == Some(Role::Submitter) {
         Circle::Team
-    } else if actor.all_repositories {
+    } else if actor.all_repositories || role.is_some() {
         Circle::Readers
     } else {
         // The same answer as for something that does not exist, so that asking reveals nothing.
@@ -178,7 +218,8 @@ mod tests {
         let (repository, id) = (RepositoryId::random(), "000000000000".parse().unwrap());
         let person = |name: &str, role| Principal::new(name.parse().unwrap(), role);
         let on_it = std::sync::Arc::new([repository.clone()].into());
-        let job = Ownership { owner: "owner".parse().unwrap(), repository: Some(repository), since: 5 };
+        let job =
+            Ownership { owner: "owner".parse().unwrap(), repository: Some(repository), since: 5, team: None };
         let (ok, denied, absent) = (None, Some(Kind::Denied), Some(Kind::NotFound));
         for (actor, expected) in [
             (person("owner", Role::Submitter), [ok; 3]),

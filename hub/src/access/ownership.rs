@@ -11,32 +11,40 @@ pub(crate) struct Ownership {
     pub repository: Option<RepositoryId>,
     /// When it was made, in milliseconds. The name may have passed to somebody else since.
     pub since: i64,
+    pub team: Option<Name>,
 }
 
 impl From<&Job> for Ownership {
     fn from(job: &Job) -> Self {
         let repository = job.spec.source.as_ref().map(|source| source.repository.clone());
-        Self { owner: job.submitter.clone(), repository, since: job.submitted_at.as_millisecond() }
+        Self {
+            owner: job.submitter.clone(),
+            repository,
+            since: job.submitted_at.as_millisecond(),
+            team: job.team.clone(),
+        }
     }
 }
 
 #[derive(Clone, PartialEq)]
 pub(crate) enum Scope {
     All,
-    /// A person's own jobs, and those of the repositories that list them.
+    /// A person's own jobs, those of their teams, and those of the repositories that list them.
     Of {
         person: Name,
         owns_since: i64,
+        teams: Vec<Name>,
     },
 }
 
 impl Scope {
-    /// Adds the condition for a table that has `repository`, `submitted_at` and that column for the submitter.
+    /// Adds the condition for a table that has `repository`, `team`, `submitted_at` and that column for the submitter.
     pub(crate) fn limit_by(&self, query: Statement, submitter: &str) -> Statement {
-        let Self::Of { person, owns_since } = self else { return query };
+        let Self::Of { person, owns_since, teams } = self else { return query };
         let listed = "repository IN (SELECT repository FROM repository_users WHERE person = ?)";
         let query = query.then(format!("AND ({listed} OR ({submitter} = ?")).text(person);
-        query.then("AND submitted_at >= ?))").integer(*owns_since)
+        let query = query.then("AND submitted_at >= ? AND team IS NULL)").integer(*owns_since);
+        if teams.is_empty() { query } else { query.then("OR team IN").then_list(teams) }.then(")")
     }
 
     /// Adds the condition for a table that has each job's `sequence`.

@@ -1,14 +1,17 @@
 //! Rows of secrets.
 
 use crate::access::secrets::Secrets;
+use crate::access::teams::name_in_team;
 use crate::storage::Db;
-use crate::storage::db::StoreResult;
 use crate::storage::db::engine::{Row, Statement, Value, sql};
+use crate::storage::db::{StoreError, StoreResult};
 use muster_common::base::ids::{Name, SecretName};
 use muster_common::network::Rule;
 
 pub(crate) struct SecretRow {
     pub name: SecretName,
+    /// Such a secret is for all of its submitters, so it has no `users`.
+    pub team: Option<Name>,
     pub sealed_value: Vec<u8>,
     pub hosts: Vec<Rule>,
     /// Beside the admins.
@@ -17,8 +20,11 @@ pub(crate) struct SecretRow {
 }
 
 fn secret(row: &Row) -> StoreResult<SecretRow> {
+    let whole: String = row.get("name")?;
+    let (team, name) = whole.split_once('.').map_or((None, &*whole), |(team, name)| (Some(team), name));
     Ok(SecretRow {
-        name: row.parsed("name")?,
+        name: name.parse().map_err(StoreError::failed)?,
+        team: team.map(str::parse).transpose().map_err(StoreError::failed)?,
         sealed_value: row.get("sealed_value")?,
         hosts: row.json("hosts")?,
         users: row.json("users")?,
@@ -27,8 +33,27 @@ fn secret(row: &Row) -> StoreResult<SecretRow> {
 }
 
 impl Secrets {
-    pub(crate) async fn secret(&self, name: &SecretName) -> StoreResult<Option<SecretRow>> {
-        self.db.one(sql("SELECT * FROM secrets WHERE name = $1").text(name), secret).await
+    /// That team's own, or with `None` the hub's.
+    pub(crate) async fn secret(
+        &self,
+        team: Option<&Name>,
+        name: &SecretName,
+    ) -> StoreResult<Option<SecretRow>> {
+        self.db
+            .one(sql("SELECT * FROM secrets WHERE name = $1").text(name_in_team(team, name.as_str())), secret)
+            .await
+    }
+
+    /// What the name means in a job of that team: the team's own secret, or else the hub's.
+    pub(crate) async fn secret_for(
+        &self,
+        team: Option<&Name>,
+        name: &SecretName,
+    ) -> StoreResult<Option<SecretRow>> {
+        match self.secret(team, name).await? {
+            None if team.is_some() => self.secret(None, name).await,
+            found => Ok(found),
+        }
     }
 
     pub(crate) async fn secrets(&self) -> StoreResult<Vec<SecretRow>> {
@@ -36,19 +61,22 @@ impl Secrets {
     }
 
     pub(super) async fn save(&self, secret: &SecretRow) -> StoreResult<()> {
+        let name = name_in_team(secret.team.as_ref(), secret.name.as_str());
         let insert = sql(
             "INSERT INTO secrets (name, sealed_value, hosts, users, updated_at) VALUES ($1, $2, $3, $4, $5)",
         )
-        .text(&secret.name)
+        .text(&name)
         .value(Value::Bytes(Some(secret.sealed_value.clone())))
         .text(serde_json::to_string(&secret.hosts)?)
         .text(serde_json::to_string(&secret.users)?)
         .integer(secret.updated_at);
-        self.db.write(vec![sql("DELETE FROM secrets WHERE name = $1").text(&secret.name), insert]).await
+        self.db.write(vec![sql("DELETE FROM secrets WHERE name = $1").text(&name), insert]).await
     }
 
-    pub(super) async fn delete(&self, name: &SecretName) -> StoreResult<()> {
-        let absent = format!("the hub has no secret {name}; `muster secret list` shows what there is");
+    pub(super) async fn delete(&self, team: Option<&Name>, name: &SecretName) -> StoreResult<()> {
+        let keeper = team.map_or("the hub".to_owned(), |team| format!("the team {team}"));
+        let absent = format!("{keeper} has no secret {name}; `muster secret list` shows what there is");
+        let name = name_in_team(team, name.as_str());
         self.db.write(vec![sql("DELETE FROM secrets WHERE name = $1").text(name).or_conflict(absent)]).await
     }
 }

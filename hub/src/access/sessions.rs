@@ -6,16 +6,17 @@ use crate::storage::db::engine::sql;
 use crate::storage::db::{StoreError, StoreResult};
 use jiff::{SignedDuration, Timestamp};
 use muster_common::Error;
+use muster_common::base::ids::{Name, random_id};
 use muster_common::base::keys;
 
 pub(crate) const LINK_LIFETIME: SignedDuration = SignedDuration::from_mins(5);
 pub(crate) const SESSION_LIFETIME: SignedDuration = SignedDuration::from_hours(7 * 24);
 
-fn new_secret() -> StoreResult<String> {
+pub(crate) fn new_secret() -> StoreResult<String> {
     keys::random_secret::<32>().map(hex::encode).map_err(StoreError::failed)
 }
 
-fn digest(secret: &str) -> String {
+pub(crate) fn digest(secret: &str) -> String {
     keys::sha256_hex(secret.as_bytes())
 }
 
@@ -50,6 +51,25 @@ impl Access {
             Err(StoreError::Conflict(_)) => Ok(None),
             started => started.map(|()| Some(secret)),
         }
+    }
+
+    /// For somebody who has signed in by OpenID Connect, and so has no key. Returns the session's secret.
+    pub(crate) async fn start_session_of(&self, person: &Name) -> StoreResult<String> {
+        // A row among the keys lets the session end in all the ways that any other does.
+        let (secret, key, now) = (new_secret()?, format!("browser-{}", random_id()), crate::clock::now());
+        let add_key = sql("INSERT INTO public_keys (sha256, kind, name)
+             SELECT $1, kind, name FROM principals WHERE kind = 'person' AND name = $2 AND NOT revoked");
+        let insert =
+            sql("INSERT INTO console_sessions (secret_sha256, key_sha256, expires_at) VALUES ($1, $2, $3)");
+        let statements = vec![
+            sql("DELETE FROM console_sessions WHERE expires_at <= $1").integer(now.as_millisecond()),
+            sql(
+                "DELETE FROM public_keys WHERE sha256 LIKE 'browser-%' AND sha256 NOT IN (SELECT key_sha256 FROM console_sessions)",
+            ),
+            add_key.text(&key).text(person).or_conflict(format!("{person} has been revoked")),
+            insert.text(digest(&secret)).text(&key).integer((now + SESSION_LIFETIME).as_millisecond()),
+        ];
+        self.db.write(statements).await.map(|()| secret)
     }
 
     /// The key of the login that the session came from. `None` once the session has ended.

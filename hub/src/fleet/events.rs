@@ -34,6 +34,7 @@ impl Fleet {
             self.pending_events.push(Status::Node(NodeStatus {
                 name: name.to_string(),
                 state: state.to_string(),
+                team: node.record.team.clone().map(String::from),
                 reason: reason.map(|reason| shorten(&reason, MAX_REASON)),
                 posture: now.1.map(|posture| posture.to_string()),
             }));

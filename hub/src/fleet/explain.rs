@@ -145,7 +145,7 @@ impl Fleet {
                     reasons: reasons(obstacles, with_flags),
                 }));
                 let is_placeable_agent = needs.has_agent && nodes.iter().any(|node| node.could_ever);
-                let waits = match self.agent_limit(now).filter(|_| is_placeable_agent) {
+                let waits = match self.agent_limit(record, now).filter(|_| is_placeable_agent) {
                     Some(limit) => format!("it waits because {limit}"),
                     None => wait_for_nodes(&verdicts),
                 };
@@ -175,17 +175,19 @@ impl Fleet {
             }
             Some(until) if until > now => format!("a provider's rate limit lasts until {until:.0}"),
             Some(_) if !self.can_go_on(node) => "that node is offline, quarantined or in use".to_owned(),
-            Some(_) => self.agent_limit(now).unwrap_or_else(|| "that node has no room for it yet".to_owned()),
+            Some(_) => {
+                self.agent_limit(record, now).unwrap_or_else(|| "that node has no room for it yet".to_owned())
+            }
         };
         format!("it is parked on {node}: {why}")
     }
 
-    /// Which of the hub's limits lets no more agents start, if one does.
-    fn agent_limit(&self, now: Timestamp) -> Option<String> {
+    /// Which limit of the hub or of the job's team lets no more agents start, if one does.
+    fn agent_limit(&self, record: &JobRecord, now: Timestamp) -> Option<String> {
         let most = self.settings.max_agents.filter(|_| self.scheduler.is_closed_to_agents());
         let crowded =
             |most| format!("the hub runs at most {} at once (max_agents)", count(most as usize, "agent job"));
-        self.budget_stop(now).or(most.map(crowded))
+        self.budget_stop(record.job.team.as_ref(), now).or(most.map(crowded))
     }
 }
 

@@ -43,6 +43,8 @@ pub(crate) struct Submission {
     pub brief: Option<String>,
     pub cause: Option<muster_common::job::cause::Cause>,
     pub repository_name: Option<String>,
+    pub team: Option<Name>,
+    pub team_needs: super::TeamNeeds,
 }
 
 impl Fleet {
@@ -93,10 +95,13 @@ impl Fleet {
             brief,
             cause,
             repository_name,
+            team,
+            team_needs,
         } = submission;
         let job = Job {
             cause,
             repository_name,
+            team,
             messages: Vec::new(),
             brief,
             branch_of,
@@ -151,6 +156,7 @@ impl Fleet {
             request_sha256,
             default_limits,
             request_id,
+            team_needs,
         };
         if record.sealed_env.is_some() {
             record.job.spec.env.values_mut().for_each(String::clear);
@@ -446,11 +452,13 @@ impl Fleet {
         let id = record.job.id.clone();
         if let Some(before) = self.jobs.remove(&id) {
             self.queue.remove(&before);
+            self.count_against_share(&before, -1);
             if let Some(until) = before.wakes_at() {
                 self.parked.remove(&(until, id.clone()));
             }
         }
         self.queue.add(&record);
+        self.count_against_share(&record, 1);
         self.parked.extend(record.wakes_at().map(|until| (until, id.clone())));
         let is_agent = record.has_a_slot() && record.job.spec.has(StepKind::Agent);
         let is_halted = record.spending.halt.is_some();

@@ -1,6 +1,8 @@
 //! What the metrics tell of the fleet.
 
 use super::Fleet;
+use crate::access::Action;
+use crate::access::people::Principal;
 use jiff::Timestamp;
 use muster_common::fleet::node::NodeState;
 use muster_common::job::{Job, JobState};
@@ -52,9 +54,13 @@ impl Timings {
 }
 
 impl Fleet {
-    pub(crate) fn figures(&self, now: Timestamp) -> Figures {
-        let ready = || self.nodes.iter().filter(|(_, node)| node.state().0 == NodeState::Ready);
+    pub(crate) fn figures(&self, reader: &Principal, now: Timestamp) -> Figures {
+        let ready = || self.visible_nodes(reader).filter(|(_, node)| node.state().0 == NodeState::Ready);
         let queued = self.jobs.values().filter(|record| record.job.state == JobState::Queued);
+        let is_visible = |job: &Job| {
+            (job.team.is_none() && !reader.sees_only_their_teams()) || reader.may(Action::ReadJob, job)
+        };
+        let queued = queued.filter(|record| is_visible(&record.job));
         Figures {
             slots: ready().map(|(_, node)| u64::from(node.record.offered.slots)).sum(),
             slots_used: ready().map(|(name, _)| u64::from(self.scheduler.used(name).slots)).sum(),

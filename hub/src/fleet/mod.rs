@@ -24,6 +24,7 @@ pub(crate) mod rows;
 pub(crate) mod scheduler;
 mod self_checks;
 mod spending;
+mod teams;
 #[cfg(test)]
 mod tests;
 mod watchers;
@@ -36,9 +37,10 @@ pub(crate) use leases::Late;
 
 pub(crate) use metrics::Figures;
 pub(crate) use nodes::{NodeHello, Session};
-pub(crate) use records::{AssignmentState, DefaultLimits, JobRecord, NodeRecord};
+pub(crate) use records::{AssignmentState, DefaultLimits, JobRecord, NodeRecord, TeamNeeds};
 pub(crate) use rows::{JobStore, SaveHook, VisibleJobs};
 pub(crate) use spending::{UsageEntry, day_of};
+pub(crate) use teams::TeamLimits;
 pub(crate) use watchers::{Watcher, Watchers};
 
 use crate::fleet::scheduler::Scheduler;
@@ -59,8 +61,9 @@ pub(crate) struct Saved {
     pub nodes: Vec<(Name, NodeRecord)>,
     pub jobs: Vec<JobRecord>,
     pub last_sequence: i64,
-    /// At least today's.
-    pub bookings: Vec<UsageEntry>,
+    /// At least today's, each with its job's team.
+    pub bookings: Vec<(Option<Name>, UsageEntry)>,
+    pub teams: Vec<(Name, TeamLimits)>,
 }
 
 /// The jobs that one node should be running.
@@ -113,7 +116,9 @@ pub(crate) struct Fleet {
     /// Who waits for each job, and for those that have just ended.
     followers: HashMap<JobId, Vec<JobId>>,
     endings: Vec<(Arc<JobRecord>, Vec<JobId>)>,
-    spent: BTreeMap<Date, Money>,
+    /// By each team, and with `None` by the whole fleet.
+    spent: BTreeMap<(Option<Name>, Date), Money>,
+    team_budgets: BTreeMap<Name, Money>,
     settings: Arc<Settings>,
     settled_at: Timestamp,
     timings: metrics::Timings,
@@ -148,6 +153,7 @@ impl Fleet {
             followers: HashMap::new(),
             endings: Vec::new(),
             spent: BTreeMap::new(),
+            team_budgets: BTreeMap::new(),
             settings,
             settled_at: now,
             timings: metrics::Timings::default(),
@@ -161,10 +167,10 @@ impl Fleet {
             garbage: Vec::new(),
             pending_events: Vec::new(),
         };
-        for UsageEntry { day, cost, .. } in saved.bookings {
-            let spent = fleet.spent.entry(day).or_default();
-            *spent = *spent + cost.unwrap_or_default();
+        for (team, UsageEntry { day, cost, .. }) in saved.bookings {
+            fleet.add_spending(team.as_ref(), day, None, cost);
         }
+        saved.teams.iter().for_each(|(name, limits)| fleet.set_team(name, Some(*limits)));
         let names: Vec<Name> = fleet.nodes.keys().cloned().collect();
         names.iter().for_each(|name| fleet.refresh_node(name));
         saved.jobs.into_iter().for_each(|record| fleet.restore_job(record));

@@ -1,6 +1,7 @@
 //! Everything that can happen to a node.
 
 use super::{Fleet, Node, NodeRecord};
+use crate::access::people::Principal;
 use crate::fleet::attestation::Attested;
 use crate::fleet::scheduler::{Obstacle, Offer};
 use jiff::Timestamp;
@@ -61,9 +62,10 @@ impl Node {
 
 impl Fleet {
     /// Adds a node, or starts afresh under a revoked one's name.
-    pub(crate) fn enrol(&mut self, name: &Name) {
+    pub(crate) fn enrol(&mut self, name: &Name, team: Option<Name>) {
         if self.nodes.get(name).is_none_or(|node| node.record.revoked) {
-            self.nodes.insert(name.clone(), Node::default());
+            let record = NodeRecord { team, ..NodeRecord::default() };
+            self.nodes.insert(name.clone(), Node { record, ..Node::default() });
             self.refresh_node(name);
         }
     }
@@ -229,14 +231,23 @@ impl Fleet {
         self.nodes.keys().cloned().collect()
     }
 
-    pub(crate) fn node_states(&self) -> impl Iterator<Item = NodeState> {
-        self.nodes.values().map(|node| node.state().0)
+    /// Those that the reader may know of.
+    pub(crate) fn nodes_for(&self, reader: &Principal) -> Vec<Name> {
+        self.visible_nodes(reader).map(|(name, _)| name.clone()).collect()
+    }
+
+    pub(super) fn visible_nodes(&self, reader: &Principal) -> impl Iterator<Item = (&Name, &Node)> {
+        self.nodes.iter().filter(|(_, node)| reader.sees_team(node.record.team.as_ref()))
+    }
+
+    pub(crate) fn node_states(&self, reader: &Principal) -> impl Iterator<Item = NodeState> {
+        self.visible_nodes(reader).map(|(_, node)| node.state().0)
     }
 
     /// How many nodes run each version other than the hub's.
-    pub(crate) fn version_drift(&self) -> BTreeMap<String, u64> {
+    pub(crate) fn version_drift(&self, reader: &Principal) -> BTreeMap<String, u64> {
         let mut counts = BTreeMap::new();
-        for version in self.nodes.values().filter_map(Node::other_version) {
+        for version in self.visible_nodes(reader).filter_map(|(_, node)| node.other_version()) {
             *counts.entry(version.clone()).or_default() += 1;
         }
         counts
@@ -263,6 +274,7 @@ impl Fleet {
             posture: attested.map(|attested| attested.posture.to_string()),
             capabilities: wire::strings(attested.iter().flat_map(|attested| &attested.capabilities)),
             labels: node.record.labels.clone(),
+            team: node.record.team.clone().map(String::from),
             features: node.record.features.clone(),
             version: node.record.version.clone(),
             hub_version: node.other_version().map(|_| VERSION.to_owned()),
@@ -317,6 +329,7 @@ impl Fleet {
             (None, NodeState::InUse) => node.in_use.clone().map(Obstacle::InUse),
             (None, _) => Some(Obstacle::Offline),
         };
+        self.scheduler.set_team_of_node(name, record.team.as_ref());
         self.scheduler.set_node(name, offer, unavailable);
     }
 }

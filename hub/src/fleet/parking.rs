@@ -110,6 +110,9 @@ impl Fleet {
         let due = self.parked.iter().take_while(|(until, _)| *until <= now);
         for id in due.map(|(_, id)| id.clone()).collect::<Vec<JobId>>() {
             let Some(record) = self.jobs.get(&id).filter(|_| agent_room != Some(0)) else { continue };
+            if self.budget_stop(record.job.team.as_ref(), now).is_some() {
+                continue;
+            }
             let Some(node) = record.assigned_node().filter(|node| self.can_go_on(node)).cloned() else {
                 continue;
             };
@@ -128,6 +131,7 @@ impl Fleet {
         }
         self.scheduler.set_claims(claims);
         self.scheduler.set_agent_room(agent_room);
+        self.scheduler.set_teams_out_of_budget(self.teams_out_of_budget(now));
     }
 
     /// A draining node finishes what it has.

@@ -13,7 +13,7 @@ use muster_common::base::ids::RepositoryId;
 use muster_common::fleet::feature::{Feature, Features};
 
 use jiff::Timestamp;
-use muster_common::base::ids::{AttemptId, JobId, Name, PackId};
+use muster_common::base::ids::{AttemptId, JobId, Name, PackId, SecretName};
 use muster_common::fleet::node::Resources;
 use muster_common::job::grant::{Grant, NodeSecret};
 use muster_common::job::progress::Run;
@@ -91,6 +91,20 @@ pub(crate) struct JobRecord {
     /// The blob of each of `job.artifacts`, by its digest.
     #[serde(default)]
     pub artifact_blobs: BTreeMap<String, String>,
+    #[serde(default)]
+    pub team_needs: TeamNeeds,
+}
+
+/// What was settled for a team's job when it was submitted.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct TeamNeeds {
+    /// Who may see the team's work.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub readers: Option<BTreeSet<Name>>,
+    /// Those of its secrets that are the team's. If one is removed, the hub's of that name must not take its place.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub secrets: BTreeSet<SecretName>,
 }
 
 /// Which of a job's limits the hub has set. A job that retries or continues it gets those of its own day.
@@ -171,7 +185,12 @@ impl JobRecord {
         let Job { spec, submitter, .. } = &self.job;
         let needs =
             Needs::of(spec, submitter, self.submitter_is_admin, &self.secret_needs, &self.agent_needs);
-        Needs { features: self.features(), ..needs }
+        Needs {
+            features: self.features(),
+            team: self.job.team.clone(),
+            readers: self.team_needs.readers.clone(),
+            ..needs
+        }
     }
 
     /// What a node must know to run the job as it was asked for.
@@ -214,9 +233,11 @@ impl JobRecord {
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct NodeRecord {
-    /// Stored with the node's key, so that the two cannot disagree.
+    /// These two are stored with the node's key, so that they cannot disagree with it.
     #[serde(skip)]
     pub revoked: bool,
+    #[serde(skip)]
+    pub team: Option<Name>,
     pub draining: bool,
     pub version: Option<String>,
     pub labels: Labels,

@@ -26,6 +26,8 @@ impl Fleet {
             brief: None,
             cause: None,
             repository_name: None,
+            team: None,
+            team_needs: Default::default(),
             branch_of: id.clone(),
             id: id.clone(),
             submitter: Name::from_hint(&format!("node.{name}")),

@@ -1,13 +1,14 @@
-//! What jobs have used, and the hub's limits on that.
+//! What jobs have used, and the limits of the hub and of each team on that.
 
 use super::{Fleet, JobRecord};
 use jiff::civil::Date;
 use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp};
 use muster_common::agent::usage::{Money, Prices, Usage};
+use muster_common::base::ids::Name;
 use muster_common::job::spec::StepKind;
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// Keeps a day's sum exact, whatever a job claims to have used.
 const MAX_BOOKING: Money = Money(1 << 50);
@@ -26,6 +27,9 @@ pub(crate) struct Spending {
     /// Whether `max_cost` is what the day's budget had left.
     #[serde(rename = "is_held_to_the_day")]
     pub is_capped_by_daily_budget: bool,
+    /// Whether its team has a budget, under which no agent may go uncounted.
+    #[serde(default)]
+    pub has_team_budget: bool,
 }
 
 /// What one attempt reported on one day for one agent.
@@ -67,30 +71,64 @@ impl JobRecord {
 }
 
 impl Fleet {
-    pub(crate) fn spent_today(&self, now: Timestamp) -> Money {
-        self.spent.get(&day_of(now)).copied().unwrap_or_default()
+    /// Of that team or, with `None`, of the whole fleet. So it is below too.
+    pub(crate) fn spent_today(&self, team: Option<&Name>, now: Timestamp) -> Money {
+        self.spent.get(&(team.cloned(), day_of(now))).copied().unwrap_or_default()
     }
 
-    fn left_today(&self, now: Timestamp) -> Option<Money> {
-        self.settings.daily_budget.map(|budget| budget.saturating_sub(self.spent_today(now)))
+    pub(crate) fn daily_budget(&self, team: Option<&Name>) -> Option<Money> {
+        team.map_or(self.settings.daily_budget, |team| self.team_budgets.get(team).copied())
     }
 
-    /// Says so, if no agent may work for the rest of the day.
-    pub(super) fn budget_stop(&self, now: Timestamp) -> Option<String> {
-        let budget = self.settings.daily_budget.filter(|_| self.left_today(now) == Some(Money(0)))?;
-        Some(format!("the hub's daily budget of {budget} is used up until midnight UTC"))
+    fn left_today(&self, team: Option<&Name>, now: Timestamp) -> Option<Money> {
+        self.daily_budget(team).map(|budget| budget.saturating_sub(self.spent_today(team, now)))
+    }
+
+    pub(super) fn add_spending(
+        &mut self,
+        team: Option<&Name>,
+        day: Date,
+        replaced: Option<Money>,
+        cost: Option<Money>,
+    ) {
+        for whose in team.cloned().map(Some).into_iter().chain([None]) {
+            let spent = self.spent.entry((whose, day)).or_default();
+            *spent = spent.saturating_sub(replaced.unwrap_or_default()) + cost.unwrap_or_default();
+        }
+    }
+
+    /// Says so, if no agent of that team may work for the rest of the day.
+    pub(super) fn budget_stop(&self, team: Option<&Name>, now: Timestamp) -> Option<String> {
+        [None, team].into_iter().find_map(|whose| {
+            let budget =
+                self.daily_budget(whose).filter(|_| self.left_today(whose, now) == Some(Money(0)))?;
+            let whose = whose.map_or("the hub".to_owned(), |team| format!("the team {team}"));
+            Some(format!("{whose}'s daily budget of {budget} is used up until midnight UTC"))
+        })
+    }
+
+    pub(super) fn teams_out_of_budget(&self, now: Timestamp) -> BTreeSet<Name> {
+        self.team_budgets
+            .keys()
+            .filter(|team| self.left_today(Some(team), now) == Some(Money(0)))
+            .cloned()
+            .collect()
+    }
+
+    fn is_any_budget_used_up(&self, now: Timestamp) -> bool {
+        self.budget_stop(None, now).is_some() || !self.teams_out_of_budget(now).is_empty()
     }
 
     /// When a budget that is used up is whole again.
     pub(super) fn next_budget(&self, now: Timestamp) -> Option<Timestamp> {
-        self.budget_stop(now)?;
+        self.is_any_budget_used_up(now).then_some(())?;
         let midnight = day_of(now).to_zoned(TimeZone::UTC).ok()?.timestamp();
         midnight.checked_add(SignedDuration::from_hours(24)).ok()
     }
 
     /// How many more agent jobs may run.
     pub(super) fn agent_room(&self, now: Timestamp) -> Option<usize> {
-        if self.budget_stop(now).is_some() {
+        if self.budget_stop(None, now).is_some() {
             return Some(0);
         }
         self.settings.max_agents.map(|most| (most as usize).saturating_sub(self.running_agents.len()))
@@ -98,9 +136,13 @@ impl Fleet {
 
     /// Gives a new attempt what the earlier ones and the day have left.
     pub(super) fn set_attempt_budget(&self, record: &mut JobRecord, now: Timestamp) {
-        let of_day = self.left_today(now).filter(|_| record.job.spec.has(StepKind::Agent));
+        let left =
+            [None, record.job.team.as_ref()].into_iter().filter_map(|whose| self.left_today(whose, now));
+        let of_day = left.min().filter(|_| record.job.spec.has(StepKind::Agent));
         record.spending.max_cost = record.cost_left().into_iter().chain(of_day).min();
         record.spending.is_capped_by_daily_budget = of_day.is_some() && record.spending.max_cost == of_day;
+        record.spending.has_team_budget =
+            record.job.team.as_ref().is_some_and(|team| self.team_budgets.contains_key(team));
         record.spending.max_tokens = record.tokens_left();
         record.spending.halt = None;
         record.spending.earlier = record.job.usage.clone();
@@ -117,7 +159,8 @@ impl Fleet {
 
     /// Records to this day whatever the attempt has used beyond its entries for other days.
     pub(super) fn record_usage(&mut self, record: &mut JobRecord, now: Timestamp) {
-        let (JobRecord { job, spending, .. }, prices, day) = (record, &self.settings.prices, day_of(now));
+        let settings = self.settings.clone();
+        let (JobRecord { job, spending, .. }, prices, day) = (record, &settings.prices, day_of(now));
         job.usage = [&spending.earlier, &job.progress.usage()].into_iter().sum();
         job.cost = prices.cost(&job.usage);
 
@@ -145,8 +188,7 @@ impl Fleet {
                 }
                 None => continue,
             };
-            let spent = self.spent.entry(day).or_default();
-            *spent = spent.saturating_sub(replaced.unwrap_or_default()) + cost.unwrap_or_default();
+            self.add_spending(job.team.as_ref(), day, replaced, cost);
         }
     }
 
@@ -155,7 +197,8 @@ impl Fleet {
         if usage.tokens().is_none_or(|tokens| tokens.total() == 0) {
             return;
         }
-        let (JobRecord { job, spending, .. }, prices, day) = (record, &self.settings.prices, day_of(now));
+        let settings = self.settings.clone();
+        let (JobRecord { job, spending, .. }, prices, day) = (record, &settings.prices, day_of(now));
         if attempt < job.attempt {
             spending.earlier += &usage;
         }
@@ -164,16 +207,19 @@ impl Fleet {
         let agent = job.spec.tasks().next_back().map(|(_, task)| task.name.clone());
         let (cost, is_priced) = (known_cost(prices, &usage), prices.cost(&usage).is_some());
         spending.bookings.push(UsageEntry { attempt, day, agent, usage, cost, is_priced });
-        let spent = self.spent.entry(day).or_default();
-        *spent = *spent + cost.unwrap_or_default();
+        self.add_spending(job.team.as_ref(), day, None, cost);
     }
 
     /// Only a job whose agent is at work is halted: one that has come to its checks spends nothing more.
     pub(super) fn halt_agents(&mut self, now: Timestamp) {
-        let stop = self.budget_stop(now);
-        let must_change = if stop.is_some() { &self.working_agents } else { &self.halted_agents };
-        for mut record in must_change.iter().filter_map(|id| self.copy(id)).collect::<Vec<_>>() {
-            record.spending.halt.clone_from(&stop);
+        let working = self.is_any_budget_used_up(now).then_some(&self.working_agents).into_iter().flatten();
+        let records = self.halted_agents.iter().chain(working).filter_map(|id| self.jobs.get(id));
+        let must_change = records.filter_map(|record| {
+            let stop = self.budget_stop(record.job.team.as_ref(), now);
+            (stop.is_some() != record.spending.halt.is_some()).then(|| ((**record).clone(), stop))
+        });
+        for (mut record, stop) in must_change.collect::<Vec<_>>() {
+            record.spending.halt = stop;
             self.nodes_to_tell.extend(record.assigned_node().cloned());
             self.save_job(record);
         }

@@ -138,11 +138,11 @@ impl AgentContext {
     ) -> Result<proto::ContextItem> {
         caller
             .audited(Action::SetContext, target(&request), async move {
-                request.repository = self.whole_id(caller, request.repository.take()).await?;
+                request.repository = self.whole_id(caller, Action::SetContext, request.repository.take()).await?;
                 let item = ContextItem::try_from(request)?;
                 self.check_uploaded(item.files(), &caller.name, &[]).await?;
                 if let Some((url, _)) = item.remote() {
-                    self.policy.current().await?.pick_all(&[Selector::Rule(context::rule_for(url)?)], true)?;
+                    self.policy.current().await?.pick_all(&[Selector::Rule(context::rule_for(url)?)], caller.is_admin())?;
                 }
                 let mut beside = self.of_scope(item.repository.as_ref()).await?;
                 beside.retain(|other| (other.kind(), &other.name) != (item.kind(), &item.name));
@@ -166,7 +166,9 @@ impl AgentContext {
     pub(crate) async fn remove(&self, caller: &Actor, request: proto::ContextItem) -> Result<()> {
         caller
             .audited(Action::RemoveContext, target(&request), async move {
-                let repository = wire::parse_optional(self.whole_id(caller, request.repository).await?)?;
+                let repository = wire::parse_optional(
+                    self.whole_id(caller, Action::RemoveContext, request.repository).await?,
+                )?;
                 let kind: Kind = wire::word(&request.kind, "kind of context")?;
                 if self
                     .of_scope(repository.as_ref())
@@ -188,9 +190,16 @@ impl AgentContext {
             .await
     }
 
-    async fn whole_id(&self, caller: &Actor, repository: Option<String>) -> Result<Option<String>> {
-        let Some(id) = repository else { return Ok(None) };
-        Ok(Some(self.repositories.usable_repository(caller, &id).await?.id.into()))
+    async fn whole_id(
+        &self,
+        caller: &Actor,
+        action: Action,
+        repository: Option<String>,
+    ) -> Result<Option<String>> {
+        let Some(id) = repository else {
+            return authorize(caller, action, Resource::Team(None)).map(|()| None);
+        };
+        Ok(Some(self.repositories.repository_for(caller, action, &id).await?.id.into()))
     }
 
     async fn of_scope(&self, repository: Option<&RepositoryId>) -> StoreResult<Vec<ContextItem>> {

@@ -55,10 +55,12 @@ fn sums(rows: &[SpendingRow], by: &[Dimension]) -> Vec<UsageSum> {
             part(Dimension::Person, Some(row.person.to_string())),
             part(Dimension::Agent, row.booking.agent.clone()),
             part(Dimension::Repository, row.repository.clone().map(String::from)),
+            part(Dimension::Team, row.team.clone().map(String::from)),
         ];
         groups.entry(key).or_default().add(row);
     }
-    let sum = |([day, person, agent, repository], sum): ([Option<String>; 4], Sum)| UsageSum {
+    let sum = |([day, person, agent, repository, team], sum): ([Option<String>; 5], Sum)| UsageSum {
+        team,
         day,
         person,
         agent,
@@ -88,22 +90,33 @@ impl Jobs {
                 .filter(|repository| caller.may(Action::ReadRepository, repository));
             origins.extend(visible.map(|repository| (id.to_string(), repository.origin)));
         }
+        let (spent_today, daily_budget) = self.today(caller).await?;
         Ok(UsageReport {
             sums: sums(&rows, &by),
             total: sums(&rows, &[]).pop(),
             origins,
-            daily_budget: self.settings.daily_budget.map(|budget| budget.0),
-            spent_today: self.spent_today(caller).await?.0,
+            daily_budget: daily_budget.map(|budget| budget.0),
+            spent_today: spent_today.0,
         })
     }
 
-    /// The fleet's spending where a daily budget makes it everybody's concern, and otherwise what the person may read.
-    pub(crate) async fn spent_today(&self, person: &Principal) -> Result<Money, Error> {
-        if scope(person) == Scope::All || self.settings.daily_budget.is_some() {
-            return Ok(self.fleet.apply(|fleet, now| fleet.spent_today(now)).await?);
+    /// What has been spent today, and the budget that it counts against. That is the fleet's spending where the hub's
+    /// budget makes it everybody's concern, and otherwise what the person may read. A team learns only of its own.
+    pub(crate) async fn today(&self, person: &Principal) -> Result<(Money, Option<Money>), Error> {
+        let whose = match &person.team_names()[..] {
+            _ if scope(person) == Scope::All => Some(None),
+            [] => self.settings.daily_budget.map(|_| None),
+            [only] => Some(Some(only.clone())),
+            _ => None,
+        };
+        if let Some(team) = whose {
+            let read = self.fleet.apply(move |fleet, now| {
+                (fleet.spent_today(team.as_ref(), now), fleet.daily_budget(team.as_ref()))
+            });
+            return Ok(read.await?);
         }
         let today = crate::fleet::day_of(crate::clock::now());
         let totals = self.store.visible_to(person)?.day_totals_since(today).await?;
-        Ok(totals.iter().fold(Money(0), |sum, total| sum + total.cost))
+        Ok((totals.iter().fold(Money(0), |sum, total| sum + total.cost), None))
     }
 }

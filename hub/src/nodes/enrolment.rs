@@ -99,8 +99,8 @@ impl Membership {
             },
         };
         if token.role == Role::Node {
-            let name = name.clone();
-            self.fleet.apply(move |fleet, _| fleet.enrol(&name)).await?;
+            let (name, team) = (name.clone(), token.team.clone());
+            self.fleet.apply(move |fleet, _| fleet.enrol(&name, team)).await?;
         }
         tracing::info!(%name, role = %token.role, token = token.id, "enrolled");
         Ok(EnrolResponse {

@@ -109,6 +109,25 @@ impl Events {
         self.log.write(vec![upsert], news).await
     }
 
+    /// For a team's webhook, which hears of nothing that teams share.
+    pub(crate) async fn is_of_team(&self, event: &proto::Event, team: &Name) -> StoreResult<bool> {
+        let is_named = |name: Option<&String>| Ok(name.is_some_and(|name| name == team.as_str()));
+        let job = match &event.status {
+            Some(event::Status::Job(job)) => &job.id,
+            Some(event::Status::JobRemoved(job)) => &job.id,
+            Some(event::Status::PullRequest(pull)) => &pull.job,
+            Some(event::Status::Container(ContainerStatus { job: Some(job), .. })) => job,
+            Some(event::Status::Trigger(one) | event::Status::Campaign(one)) => {
+                return is_named(one.team.as_ref());
+            }
+            Some(event::Status::Node(node)) => return is_named(node.team.as_ref()),
+            Some(event::Status::Team(changed)) => return is_named(Some(&changed.name)),
+            Some(event::Status::Container(_)) | None => return Ok(false),
+        };
+        let Ok(id) = job.parse() else { return Ok(false) };
+        Ok(self.store.ownership(&id).await?.is_some_and(|whose| whose.team.as_ref() == Some(team)))
+    }
+
     async fn may_see(&self, reader: &Principal, status: &event::Status) -> Result<bool, Error> {
         let job = match status {
             _ if scope(reader) == Scope::All => return Ok(true),
@@ -121,6 +140,7 @@ impl Events {
                     owner: one.owner.parse()?,
                     repository,
                     since: one.created_at,
+                    team: wire::parse_optional(one.team.clone())?,
                 };
                 return Ok(
                     reader.may(Action::ReadAutomation, Resource::Automation(&one.name.parse()?, whose))
@@ -131,7 +151,10 @@ impl Events {
             event::Status::Container(container) => {
                 return Ok(container.person.as_deref() == Some(reader.name.as_str()));
             }
-            event::Status::Node(_) => return Ok(true),
+            event::Status::Node(node) => {
+                return Ok(reader.sees_team(wire::parse_optional(node.team.clone())?.as_ref()));
+            }
+            event::Status::Team(team) => return Ok(reader.sees_team(Some(&team.name.parse()?))),
         };
         let id = job.parse()?;
         Ok(self

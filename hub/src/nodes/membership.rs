@@ -38,6 +38,7 @@ impl From<TokenRow> for proto::Token {
             created_by: token.created_by.into(),
             posture: token.posture.map(|posture| posture.to_string()),
             all_repositories: token.all_repositories,
+            team: token.team.map(String::from),
         }
     }
 }
@@ -55,7 +56,7 @@ impl Membership {
 
     /// The hub cannot take a name off a node's own lists, so a revoked name that is still there must not be given again.
     pub(crate) async fn check_name_is_free(&self, name: &Name) -> Result<(), Error> {
-        if !self.people.person(name).await?.is_some_and(|person| person.revoked) {
+        if !self.people.person(name).await?.is_some_and(|person| person.revoked && !person.has_lapsed()) {
             return Ok(());
         }
         let listed = name.clone();
@@ -76,6 +77,7 @@ impl Membership {
                 .with("role", valid_word(&request.role))
                 .with("name", valid_word(request.name()))
                 .with("uses", Some(request.uses))
+                .with("team", valid_word(request.team()))
                 .with("all_repositories", request.all_repositories.then_some(true))
         };
         caller
@@ -123,7 +125,8 @@ impl Membership {
                     if let Some(name) = name.as_ref().filter(|_| role != Role::Node) {
                         self.check_name_is_free(name).await?;
                     }
-                    let secret = keys::random_secret().map_err(StoreError::failed)?;
+                    let team = caller.team_named(request.team).await?;
+ require!(team.is_none() || role != Role::Admin, [role], "{role} admin makes an admin of the whole hub; invite a submitter, and then use `muster team add --role admin`");
                     let expires_at = crate::clock::now() + SignedDuration::from_millis(request.ttl_ms as i64);
                     let row = TokenRow {
                         id: random_id(),
@@ -133,18 +136,21 @@ impl Membership {
                         expires_at,
                         created_by: caller.name.clone(),
                         posture,
-                        all_repositories: request.all_repositories,
+                        all_repositories: request.all_repositories, team,
                     };
-                    self.people.add_token(&row, &keys::sha256_hex(&secret)).await?;
-                    let token = Token {
-                        authority: self.authority.fingerprint(),
-                        secret,
-                        addresses: self.addresses.all(),
-                    };
-                    Ok(proto::CreateTokenResponse { token: Some(row.into()), text: token.to_string() })
+                    let text = self.issue_token(&row).await?;
+Ok(proto::CreateTokenResponse { token: Some(row.into()), text })
                 },
             )
             .await
+    }
+
+    /// Stores the token with a new secret, and returns its text.
+    pub(super) async fn issue_token(&self, row: &TokenRow) -> Result<String, Error> {
+        let secret = keys::random_secret().map_err(StoreError::failed)?;
+        self.people.add_token(row, &keys::sha256_hex(&secret)).await?;
+        Ok(Token { authority: self.authority.fingerprint(), secret, addresses: self.addresses.all() }
+            .to_string())
     }
 
     pub(crate) async fn list_tokens(&self, caller: &Actor) -> Result<Vec<proto::Token>, Error> {
@@ -172,9 +178,12 @@ impl Membership {
     pub(crate) async fn list_users(&self, caller: &Actor) -> Result<Vec<proto::User>, Error> {
         authorize(caller, Action::ReadAdministration, Resource::Hub)?;
         let users = self.people.people().await?.into_iter().map(|person| proto::User {
+            teams: wire::strings(person.team_names()),
+            lapses_at: person.valid_until,
+            has_lapsed: person.has_lapsed(),
+            revoked: person.revoked && !person.has_lapsed(),
             name: person.name.into(),
             role: person.role.to_string(),
-            revoked: person.revoked,
             created_at: person.created_at,
             all_repositories: person.all_repositories,
         });

@@ -1,4 +1,5 @@
-//! The hub's side of its nodes: who belongs to the fleet, each node's link and reports, shells, and events.
+//! The hub's side of its nodes: who belongs to the fleet and its teams, each node's link and reports, shells,
+//! and events.
 
 mod enrolment;
 mod events;
@@ -7,12 +8,16 @@ mod membership;
 mod operations;
 mod self_service;
 mod shell;
+pub(crate) mod sign_in;
+mod teams;
 
 pub(crate) use events::Events;
 pub(crate) use link::NodeLinks;
 pub(crate) use membership::Membership;
 pub(crate) use operations::Nodes;
 pub(crate) use shell::Shells;
+pub(crate) use sign_in::SignIn;
+pub(crate) use teams::Teams;
 
 use crate::fleet::node_requests::{NodeRequests, Sweepers};
 use std::sync::Arc;

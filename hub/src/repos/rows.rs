@@ -33,7 +33,9 @@ pub(crate) struct RepositoryRow {
     pub origin: String,
     /// `None` until an admin has added it.
     pub defaults: Option<Defaults>,
+    /// Beside the members of its team.
     pub users: Vec<Name>,
+    pub team: Option<Name>,
 }
 
 impl RepositoryRow {
@@ -49,7 +51,12 @@ impl RepositoryRow {
 
 impl<'a> From<&'a RepositoryRow> for Resource<'a> {
     fn from(row: &'a RepositoryRow) -> Self {
-        Self::Repository { id: &row.id, users: &row.users, is_added: row.defaults.is_some() }
+        Self::Repository {
+            id: &row.id,
+            users: &row.users,
+            is_added: row.defaults.is_some(),
+            team: row.team.as_ref(),
+        }
     }
 }
 
@@ -69,9 +76,16 @@ impl Repositories {
         origin: &str,
         person: &Name,
     ) -> StoreResult<Option<RepositoryId>> {
-        let query = sql("SELECT id FROM repositories JOIN repository_users ON repository = id
-             WHERE origin = $1 AND person = $2 ORDER BY defaults IS NULL, id LIMIT 1");
+        let query = sql("SELECT id FROM repositories WHERE origin = $1
+             AND (id IN (SELECT repository FROM repository_users WHERE person = $2)
+                 OR team IN (SELECT team FROM team_members WHERE person = $2))
+             ORDER BY team IS NULL, defaults IS NULL, id LIMIT 1");
         self.db.one(query.text(origin).text(person), |row| row.parsed(0)).await
+    }
+
+    pub(super) async fn team_has_origin(&self, team: &Name, origin: &str) -> StoreResult<bool> {
+        let query = sql("SELECT 1 FROM repositories WHERE origin = $1 AND team = $2 LIMIT 1");
+        Ok(self.db.one(query.text(origin).text(team), |_| Ok(())).await?.is_some())
     }
 
     pub(crate) async fn add_repository(
@@ -87,12 +101,13 @@ impl Repositories {
     }
 
     pub(crate) async fn repository(&self, id: &RepositoryId) -> StoreResult<Option<RepositoryRow>> {
-        let query = sql("SELECT origin, defaults FROM repositories WHERE id = $1").text(id);
-        let found = self.db.one(query, |row| Ok((row.get(0)?, row.optional_json(1)?))).await?;
-        let Some((origin, defaults)) = found else { return Ok(None) };
+        let query = sql("SELECT origin, defaults, team FROM repositories WHERE id = $1").text(id);
+        let found =
+            self.db.one(query, |row| Ok((row.get(0)?, row.optional_json(1)?, row.optional(2)?))).await?;
+        let Some((origin, defaults, team)) = found else { return Ok(None) };
         let users = sql("SELECT person FROM repository_users WHERE repository = $1 ORDER BY person").text(id);
         let users = self.db.by_key(users, |row| row.parsed(0)).await?;
-        Ok(Some(RepositoryRow { id: id.clone(), origin, defaults, users }))
+        Ok(Some(RepositoryRow { id: id.clone(), origin, defaults, users, team }))
     }
 
     pub(crate) async fn repository_ids(&self) -> StoreResult<Vec<RepositoryId>> {
@@ -104,11 +119,13 @@ impl Repositories {
         id: &RepositoryId,
         defaults: &Defaults,
         users: &[Name],
+        team: Option<&Name>,
     ) -> StoreResult<()> {
         let mut statements = vec![
-            sql("UPDATE repositories SET defaults = $2 WHERE id = $1")
+            sql("UPDATE repositories SET defaults = $2, team = $3 WHERE id = $1")
                 .text(id)
                 .text(serde_json::to_string(defaults)?)
+                .optional_text(team)
                 .or_conflict(REMOVED),
             sql("DELETE FROM repository_users WHERE repository = $1").text(id),
         ];

@@ -3,7 +3,7 @@
 use super::Repositories;
 use super::destination::Rules;
 use super::rows::RepositoryRow;
-use crate::access::audit::AuditTarget;
+use crate::access::audit::{AuditTarget, valid_word};
 use crate::access::policy::{list, replaced};
 use crate::access::{Action, Actor, Resource, authorize};
 use muster_common::Error;
@@ -36,6 +36,7 @@ impl From<RepositoryRow> for proto::Repository {
             id: row.id.into(),
             origin: row.origin,
             added,
+            team: row.team.map(String::from),
             allow_build: defaults.allow_build,
             users: wire::strings(row.users),
             allow: wire::strings(defaults.allow),
@@ -62,6 +63,20 @@ fn changed<T>(
 fn canonical(text: &str) -> Result<String, Error> {
     let url = url::canonical(text).filter(|url| url.len() <= 2048);
     url.ok_or_else(|| Error::invalid("--upstream takes a URL, as in https://git.example.com/team/app"))
+}
+
+/// These would lend a team the hub's own credentials for any repository, or root on nodes that teams share.
+fn check_is_for_team_admins(request: &proto::SetRepositoryRequest) -> Result<(), Error> {
+    let reserved = [
+        ("team", request.team.is_some()),
+        ("upstream", request.upstream.is_some()),
+        ("fork", request.fork.is_some()),
+        ("allow_build", request.allow_build == Some(true)),
+    ];
+    let Some((key, _)) = reserved.into_iter().find(|(_, is_given)| *is_given) else { return Ok(()) };
+    Err(Error::denied(format!("only an admin of the hub may set a repository's `{key}`"))
+        .hint("ask one")
+        .in_field(key))
 }
 
 impl Repositories {
@@ -100,17 +115,31 @@ impl Repositories {
                 )
                 .with("fork", request.fork.as_ref())
                 .with("base", request.base.as_ref())
+                .with(
+                    "team",
+                    request
+                        .team
+                        .as_deref()
+                        .map(|team| valid_word(team).map(String::from).unwrap_or_default()),
+                )
         };
         caller
             .audited(Action::SetRepository, target, async move {
-                let row = self.usable_repository(caller, &request.id).await?;
+                let row = self.repository_for(caller, Action::SetRepository, &request.id).await?;
+                if !caller.is_admin() {
+                    check_is_for_team_admins(&request)?;
+                }
+                let team = changed(row.team.clone(), request.team, str::parse)?;
+                if let Some(team) = &team {
+                    self.people.check_team(team).await?;
+                }
                 let (policy, mut defaults) = (self.policy.current().await?, row.defaults.unwrap_or_default());
                 for (selectors, given) in
                     [(&mut defaults.allow, request.allow), (&mut defaults.setup_allow, request.setup_allow)]
                 {
                     if let Some(given) = given {
                         *selectors = list(&given.words)?;
-                        policy.pick_all(selectors, true)?;
+                        policy.pick_all(selectors, caller.is_admin())?;
                     }
                 }
                 defaults.allow_build = request.allow_build.unwrap_or(defaults.allow_build);
@@ -130,15 +159,23 @@ impl Repositories {
                 };
                 if names_a_place {
                     let (id, origin) = (row.id.clone(), row.origin);
-                    let as_asked =
-                        RepositoryRow { id, origin, defaults: Some(defaults.clone()), users: Vec::new() };
+                    let as_asked = RepositoryRow {
+                        id,
+                        origin,
+                        defaults: Some(defaults.clone()),
+                        users: Vec::new(),
+                        team: None,
+                    };
                     let destination = self.destination(&as_asked).await?;
                     destination.check_rights(PublishMode::Branch).await?;
                     destination.fetch_target(self, None).await?;
                 }
                 // The admin stays on the list, or their own jobs would start a separate repository without these defaults.
-                let users = [replaced(row.users, request.users)?, vec![caller.name.clone()]].concat();
-                self.save_settings(&row.id, &defaults, &users).await?;
+                let admin = caller.is_admin().then(|| caller.name.clone());
+                // Whoever stayed on the list would keep the repository after leaving its new team.
+                let kept = if team.is_some() && team != row.team { Vec::new() } else { row.users };
+                let users = Vec::from_iter(replaced(kept, request.users)?.into_iter().chain(admin));
+                self.save_settings(&row.id, &defaults, &users, team.as_ref()).await?;
                 self.people.announce_revocation();
                 Ok(self.usable_repository(caller, row.id.as_str()).await?.into())
             })

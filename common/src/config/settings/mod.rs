@@ -77,6 +77,21 @@ settings! {
     console_url: Option<String> = None, scalar(values::https_origin);
     console_certificate: Option<PathBuf> = None, scalar(values::path);
     console_key: Option<PathBuf> = None, scalar(values::path);
+    /// With it, people sign in by OpenID Connect.
+    oidc_issuer: Option<String> = None, scalar(values::secure_url);
+    oidc_client_id: Option<String> = None, scalar(values::any_text);
+    oidc_client_secret: Option<values::Hidden> = None, scalar(|text| Ok(values::Hidden(text.trim().to_owned())));
+    /// Beside `openid`.
+    oidc_scopes: Vec<String> = vec!["profile".to_owned(), "groups".to_owned()], list(values::any_text);
+    oidc_name_claim: String = "preferred_username".to_owned(), scalar(values::any_text);
+    oidc_groups_claim: String = "groups".to_owned(), scalar(values::any_text);
+    /// The provider's groups that give each role on the hub.
+    oidc_admins: Vec<String> = Vec::new(), list(values::any_text);
+    oidc_submitters: Vec<String> = Vec::new(), list(values::any_text);
+    oidc_viewers: Vec<String> = Vec::new(), list(values::any_text);
+    oidc_renew_every: Duration = Duration::from_secs(300), scalar(values::duration);
+    /// How long a sign-in lasts that the provider does not renew.
+    oidc_lifetime: Duration = Duration::from_secs(3600), scalar(values::duration);
     database: Option<values::Hidden> = None, scalar(values::database);
     blobs: Option<String> = None, scalar(values::bucket);
     master_key: Option<values::Hidden> = None, scalar(values::master_key);
@@ -222,7 +237,10 @@ impl Settings {
 fn without_secrets(message: &str) -> String {
     let lines = message.trim_end().lines().map(|line| {
         let quoted = line.split_once(" | ").map_or("", |(_, quoted)| quoted);
-        match ["master_key", "database", "upstream_proxy"].iter().find(|name| quoted.contains(*name)) {
+        match ["master_key", "database", "upstream_proxy", "oidc_client_secret"]
+            .iter()
+            .find(|name| quoted.contains(*name))
+        {
             Some(name) => line.replace(quoted, &format!("{name} = (not shown; is it in quotes?)")),
             None => line.to_owned(),
         }

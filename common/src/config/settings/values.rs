@@ -163,6 +163,21 @@ pub(crate) fn https_origin(text: &str) -> Result<String, Error> {
     Ok(origin.trim_end_matches(":443").to_owned())
 }
 
+/// A URL to which a secret may be sent: https, or plain http that stays on this machine.
+pub fn secure_url(text: &str) -> Result<String, Error> {
+    let is_secure = |uri: tonic::transport::Uri| {
+        let host = uri.host().unwrap_or_default();
+        let is_local = host == "localhost"
+            || host.trim_matches(['[', ']']).parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback());
+        uri.scheme_str() == Some("https") || (uri.scheme_str() == Some("http") && is_local)
+    };
+    require!(
+        !text.contains(['@', '\\']) && text.trim().parse().is_ok_and(is_secure),
+        "give an https URL with no login in it, as in https://example.com; plain http is only for this machine"
+    );
+    Ok(text.trim().to_owned())
+}
+
 pub fn executor(text: &str) -> Result<ExecutorChoice, Error> {
     require!(
         !text.eq_ignore_ascii_case("podman"),

@@ -81,13 +81,14 @@ impl AuditLog {
         caller: &Actor,
         filter: proto::ListAuditRequest,
     ) -> Result<proto::ListAuditResponse> {
-        authorize(caller, Action::ReadAdministration, Resource::Hub)?;
+        authorize(caller, Action::ReadAudit, Resource::Hub)?;
         let limit = filter.limit.unwrap_or(DEFAULT_PAGE);
         require!((1..=MAX_PAGE).contains(&limit), "a page has 1 to {MAX_PAGE} entries");
         filter.outcome.as_deref().map(|outcome| wire::word::<Outcome>(outcome, "outcome")).transpose()?;
         // What is on disk can still be read if this fails.
         let _ = self.db.flush_deferred().await;
-        let mut entries = self.page(&filter, limit + 1).await?;
+        let teams = (!caller.is_admin()).then(|| caller.administered_teams());
+        let mut entries = self.page_of(teams.as_deref(), &filter, limit + 1).await?;
         let has_more = entries.len() > limit as usize;
         entries.truncate(limit as usize);
         let next = entries.last().map(|entry| entry.id).filter(|_| has_more);

@@ -76,14 +76,14 @@ fn not_signed_in() -> Problem {
     )
 }
 
-struct Cookie {
+pub(super) struct Cookie {
     name: String,
     is_secure: bool,
 }
 
 impl Cookie {
     /// A browser sends a host's cookies to all of its ports, so each hub and port has a name of its own.
-    fn of(hub: &Hub, headers: &HeaderMap) -> Self {
+    pub(super) fn of(hub: &Hub, headers: &HeaderMap) -> Self {
         let site = guard::own_origin(hub, headers);
         let mark = &sha256_hex(format!("{} {site}", hub.authority.sha256()).as_bytes())[..12];
         let is_secure = site.starts_with("https:");
@@ -91,14 +91,19 @@ impl Cookie {
         Self { name: format!("{}muster_{mark}", if is_secure { "__Host-" } else { "" }), is_secure }
     }
 
-    fn secret_in(&self, headers: &HeaderMap) -> Option<String> {
+    /// The one that holds an attempt to sign in through the provider.
+    pub(super) fn of_attempt(self) -> Self {
+        Self { name: self.name + "_attempt", ..self }
+    }
+
+    pub(super) fn secret_in(&self, headers: &HeaderMap) -> Option<String> {
         let lines = headers.get_all(header::COOKIE).into_iter().filter_map(|line| line.to_str().ok());
         let mut cookies = lines.flat_map(cookie::Cookie::split_parse).flatten();
         cookies.find(|cookie| cookie.name() == self.name).map(|cookie| cookie.value().to_owned())
     }
 
     /// `Lax`, so that a link to a job works from a chat. No GET changes anything.
-    fn set(&self, secret: &str, lifetime: SignedDuration) -> [(header::HeaderName, String); 1] {
+    pub(super) fn set(&self, secret: &str, lifetime: SignedDuration) -> [(header::HeaderName, String); 1] {
         let cookie = cookie::Cookie::build((&self.name, secret))
             .path("/")
             .max_age(cookie::time::Duration::seconds(lifetime.as_secs()))
@@ -128,13 +133,18 @@ pub(super) async fn sign_in(
             return Ok(StatusCode::OK.into_response());
         }
         let secret = hub.access.sign_in(&secret).await?.ok_or_else(spent)?;
-        let cookie = Cookie::of(&hub, &headers);
-        if let Some(replaced) = cookie.secret_in(&headers) {
-            hub.access.sign_out(&replaced).await?;
-        }
-        Ok((cookie.set(&secret, SESSION_LIFETIME), Redirect::to(&page)).into_response())
+        enter(&hub, &headers, &secret, &page).await
     };
     start.await.unwrap_or_else(|problem: Problem| layout::outside(&problem))
+}
+
+/// Gives the browser a new session in place of any that it had, and sends it to the page.
+pub(super) async fn enter(hub: &Hub, headers: &HeaderMap, secret: &str, page: &str) -> Page {
+    let cookie = Cookie::of(hub, headers);
+    if let Some(replaced) = cookie.secret_in(headers) {
+        hub.access.sign_out(&replaced).await?;
+    }
+    Ok((cookie.set(secret, SESSION_LIFETIME), Redirect::to(page)).into_response())
 }
 
 pub(super) async fn sign_out(session: Session, headers: HeaderMap) -> Page {
@@ -157,8 +167,12 @@ pub(super) async fn require(State(hub): State<Arc<Hub>>, request: Request, next:
         return layout::outside(&Problem::new(StatusCode::FORBIDDEN, why));
     }
     let (head, body) = request.into_parts();
-    let session = match find(hub, &head).await {
+    let session = match find(hub.clone(), &head).await {
         Ok(session) => session,
+        Err(problem) if problem.status == StatusCode::UNAUTHORIZED && hub.sign_in.has_provider() => {
+            let page = head.uri.path_and_query().filter(|_| head.method.is_safe());
+            return super::sign_in::invitation(&hub, page.map_or("/", |page| page.as_str()));
+        }
         Err(problem) => return layout::outside(&problem),
     };
     let mut request = Request::from_parts(head, body);

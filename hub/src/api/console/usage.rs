@@ -1,4 +1,4 @@
-//! What agents have used, by day, repository, agent and person.
+//! What agents have used, by day, team, repository, agent and person.
 
 use super::form::Form;
 use super::overview::Chart;
@@ -96,6 +96,7 @@ pub(super) async fn show(session: Session, query: Form) -> Page {
             .iter()
             .map(|total| (total.agent.as_ref(), Sum { jobs: total.jobs_of_agent, ..Sum::of(total) })),
     );
+    let teams = sums(totals.iter().map(|total| (total.team.as_ref(), Sum::of(total))));
     let people = sums(totals.iter().map(|total| (&total.person, Sum::of(total))));
     let by_day = BTreeMap::from_iter(sums(totals.iter().map(|total| (total.day, Sum::of(total)))));
     let mut names = BTreeMap::new();
@@ -118,13 +119,10 @@ pub(super) async fn show(session: Session, query: Form) -> Page {
         words: &|cost| Money(cost as u64).to_string(),
     }
     .render(period);
-    let budget = session
-        .hub
-        .settings
-        .daily_budget
-        .map(|budget| format!(" of the fleet's {budget}"))
-        .unwrap_or_default();
-    let today = format!("{}{budget} today. Days are in UTC.", session.hub.jobs.spent_today(&session).await?);
+    let (spent, budget) = session.hub.jobs.today(&session).await?;
+    let whose = if session.sees_only_their_teams() { "team" } else { "fleet" };
+    let budget = budget.map(|budget| format!(" of the {whose}'s {budget}")).unwrap_or_default();
+    let today = format!("{spent}{budget} today. Days are in UTC.");
     Ok(Frame::new(&session, "/usage", "Usage").around(html! {
         (heading("Usage", &today, html! {
             nav.segments aria-label="Period" {
@@ -135,6 +133,9 @@ pub(super) async fn show(session: Session, query: Form) -> Page {
             @if totals.is_empty() { section.card { (view::empty(Icon::Chart, "No agent has run in this period", "", None)) } }
             @else {
                 @if days > 1 { (chart) }
+                @if teams.iter().any(|(team, _)| team.is_some()) {
+                    (table("team", &teams, whole.cost, |team| team.map_or_else(|| html! { "no team" }, view::text)))
+                }
                 (table("repository", &repositories, whole.cost, |id| match id.map(|id| (id, names.get(id))) {
                     Some((id, Some(name))) => html! { a href=(repository::address(id)) { (name) } },
                     Some((id, None)) => view::code(id),

@@ -30,6 +30,13 @@ service!(access_server::Access, |hub, caller| {
     fn revoke_user(request: RevokeUserRequest) -> RevokeUserResponse =
         done(hub.membership.revoke_user(caller, &request.name).await?);
     fn log_out(_: LogOutRequest) -> LogOutResponse = done(hub.membership.log_out(caller).await?);
+    fn allow_user(request: AllowUserRequest) -> AllowUserResponse = done(hub.sign_in.allow(caller, &request.name).await?);
+    fn list_teams(_: ListTeamsRequest) -> ListTeamsResponse = ListTeamsResponse { teams: hub.teams.list(caller).await? };
+    fn create_team(request: SetTeamRequest) -> Team = hub.teams.create(caller, request).await?;
+    fn set_team(request: SetTeamRequest) -> Team = hub.teams.set(caller, request).await?;
+    fn remove_team(request: RemoveTeamRequest) -> RemoveTeamResponse = done(hub.teams.remove(caller, request.name).await?);
+    fn add_members(request: MembersRequest) -> Team = hub.teams.add_members(caller, request).await?;
+    fn remove_members(request: MembersRequest) -> Team = hub.teams.remove_members(caller, request).await?;
 });
 
 service!(api_tokens_server::ApiTokens, |hub, caller| {
@@ -53,7 +60,7 @@ service!(policy_server::Policy, |hub, caller| {
         node_only: wire::strings(hub.settings.agents.subscription_keys()),
     };
     fn remove_secret(request: RemoveSecretRequest) -> RemoveSecretResponse =
-        done(hub.secrets.remove(caller, &request.name).await?);
+        done(hub.secrets.remove(caller, &request.name, request.team).await?);
     fn list_repositories(_: ListRepositoriesRequest) -> ListRepositoriesResponse =
         ListRepositoriesResponse { repositories: hub.repositories.list(caller).await? };
     fn set_repository(request: SetRepositoryRequest) -> Repository = hub.repositories.set_repository(caller, request).await?;

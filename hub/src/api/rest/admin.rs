@@ -9,7 +9,7 @@ use muster_common::config::settings::values;
 use muster_common::fleet::audit::Outcome;
 use muster_common::fleet::posture::Posture;
 use muster_common::fleet::role::Role::{self, Admin, Submitter, Viewer};
-use muster_common::{Result, json};
+use muster_common::{Error, Result, json};
 use muster_proto::v1::{self as proto, Words};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -36,6 +36,12 @@ struct NewContext {
     /// Of a server that runs beside the agent
     #[serde(default)]
     command: Vec<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct NewOwner {
+    /// Without it, the repository has no team
+    team: Option<String>,
 }
 
 pub(super) fn routes() -> Vec<Route> {
@@ -99,6 +105,13 @@ pub(super) fn routes() -> Vec<Route> {
             },
         ),
         Route::new(
+            "POST /users/{name}/allow",
+            "allow_user",
+            Admin,
+            "Let the provider's account of that name sign in as this person",
+            async |call: Call, _: Nothing| reply::done(call.hub.sign_in.allow(&call.caller, &call.id).await?),
+        ),
+        Route::new(
             "GET /tokens",
             "list_tokens",
             Admin,
@@ -152,8 +165,8 @@ pub(super) fn routes() -> Vec<Route> {
             "remove_secret",
             Admin,
             "Remove a secret",
-            async |call: Call, _: Nothing| {
-                reply::done(call.hub.secrets.remove(&call.caller, &call.id).await?)
+            async |call: Call, WhichSecret { team }| {
+                reply::done(call.hub.secrets.remove(&call.caller, &call.id, team).await?)
             },
         ),
         Route::new(
@@ -163,6 +176,29 @@ pub(super) fn routes() -> Vec<Route> {
             "List the repositories that you may use",
             async |call: Call, _: Nothing| {
                 reply::array(&call.hub.repositories.list(&call.caller).await?, json::Repository::of)
+            },
+        ),
+        Route::new(
+            "PUT /repositories/{id}/team",
+            "set_team_of_repository",
+            Admin,
+            "Give a repository to a team, or take it back",
+            async |call: Call, NewOwner { team }| {
+                let request = proto::SetRepositoryRequest {
+                    id: call.id,
+                    team: Some(team.unwrap_or_default()),
+                    ..Default::default()
+                };
+                // As for its removal, a repository that does not exist is not found.
+                if call.caller.is_admin()
+                    && call.hub.repositories.repository(&request.id.parse()?).await?.is_none()
+                {
+                    return Err(Error::not_found(format!("no repository has the id {}", request.id))
+                        .hint("`muster repo list` shows them"));
+                }
+                reply::json(json::Repository::of(
+                    &call.hub.repositories.set_repository(&call.caller, request).await?,
+                ))
             },
         ),
         Route::new(
@@ -230,6 +266,8 @@ struct Invitation {
     /// Its holder reads the jobs of every repository
     #[serde(default)]
     all_repositories: bool,
+    /// The team that a person joins with it, or that a node works for alone
+    team: Option<String>,
 }
 
 async fn create_token(call: Call, asked: Invitation) -> Result<Reply<json::NewToken>> {
@@ -241,8 +279,15 @@ async fn create_token(call: Call, asked: Invitation) -> Result<Reply<json::NewTo
         uses: asked.uses.unwrap_or(1),
         posture: asked.posture.map(|posture| posture.to_string()),
         all_repositories: asked.all_repositories,
+        team: asked.team,
     };
     reply::json(json::NewToken::of(&call.hub.membership.create_token(&call.caller, request).await?))
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct WhichSecret {
+    /// Whose it is. By default the hub's or, for the admin of one team, that team's
+    team: Option<String>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -252,10 +297,15 @@ struct NewSecret {
     hosts: Option<Vec<String>>,
     /// Who may use it, beside the admins
     users: Option<Vec<String>>,
+    /// Whose it is. By default the hub's or, for the admin of one team, that team's
+    team: Option<String>,
 }
 
-async fn set_secret(call: Call, NewSecret { value, hosts, users }: NewSecret) -> Result<Reply<json::Secret>> {
+async fn set_secret(
+    call: Call,
+    NewSecret { value, hosts, users, team }: NewSecret,
+) -> Result<Reply<json::Secret>> {
     let [hosts, users] = [hosts, users].map(|list| list.map(|words| Words { words }));
-    let request = proto::SetSecretRequest { name: call.id, value, hosts, users };
+    let request = proto::SetSecretRequest { name: call.id, value, hosts, users, team };
     reply::json(json::Secret::of(&call.hub.secrets.set(&call.caller, request).await?))
 }

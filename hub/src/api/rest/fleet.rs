@@ -13,7 +13,7 @@ use muster_common::{Result, json, require};
 use muster_proto::v1 as proto;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use strum::VariantNames;
+
 use tokio_stream::StreamExt;
 
 const DEFAULT_EVENTS: usize = 1000;
@@ -158,7 +158,7 @@ async fn read_events(
 
 #[derive(Deserialize, JsonSchema)]
 struct UsageFilter {
-    /// What gets a row of its own. All four by default
+    /// What gets a row of its own. All but `team` by default
     by: Option<Vec<Dimension>>,
     /// The first day, as YYYY-MM-DD in UTC. 30 days ago by default
     since: Option<String>,
@@ -166,7 +166,12 @@ struct UsageFilter {
 
 async fn usage(call: Call, UsageFilter { by, since }: UsageFilter) -> Result<Reply<json::Usage>> {
     let month_ago = || crate::fleet::day_of(crate::clock::now()).saturating_sub(30.days()).to_string();
-    let by = by.map_or_else(|| wire::strings(Dimension::VARIANTS), wire::strings);
+    let by = wire::strings(by.unwrap_or(vec![
+        Dimension::Day,
+        Dimension::Person,
+        Dimension::Agent,
+        Dimension::Repository,
+    ]));
     let request = proto::GetUsageRequest { by, since: Some(since.unwrap_or_else(month_ago)) };
     reply::json(json::Usage::of(&request, &call.hub.jobs.usage(&call.caller, request.clone()).await?))
 }

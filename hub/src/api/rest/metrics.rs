@@ -34,7 +34,8 @@ pub(super) async fn serve(State(hub): State<Arc<Hub>>, request: Parts) -> Respon
 /// The gauges are read afresh for each request, since what a caller may count depends on who they are.
 async fn read(hub: &Hub, caller: &Actor) -> anyhow::Result<String> {
     let (status, figures) = (hub.nodes.status(caller).await?, hub.nodes.figures(caller).await?);
-    let (spent, failing) = (hub.jobs.spent_today(caller).await?, hub.webhooks.count_failing(caller).await?);
+    let ((spent, budget), failing) =
+        (hub.jobs.today(caller).await?, hub.webhooks.count_failing(caller).await?);
     let events = Counter::new("events_total", "The id of the newest event.")?;
     events.inc_by(hub.events.newest().await? as f64);
     let version = BTreeMap::from([(status.version.clone(), 1)]);
@@ -63,13 +64,24 @@ async fn read(hub: &Hub, caller: &Actor) -> anyhow::Result<String> {
             muster_common::base::disk::free_bytes(&hub.folder) as f64,
         )?,
         Box::new(events),
-        Box::new(figures.timings.waited),
-        Box::new(figures.timings.ran),
-        Box::new(telemetry::REQUEST_SECONDS.clone()),
-        Box::new(telemetry::FORGE_SECONDS.clone()),
     ];
-    if let Some(budget) = hub.settings.daily_budget {
-        metrics.push(gauge("daily_budget_dollars", "The setting daily_budget.", budget.dollars())?);
+    // These count the jobs and requests of every team.
+    if !caller.sees_only_their_teams() {
+        let (requests, forges) = (telemetry::REQUEST_SECONDS.clone(), telemetry::FORGE_SECONDS.clone());
+        let (waited, ran) = (figures.timings.waited, figures.timings.ran);
+        metrics.extend([
+            Box::new(waited) as Box<dyn Collector>,
+            Box::new(ran),
+            Box::new(requests),
+            Box::new(forges),
+        ]);
+    }
+    if let Some(budget) = budget {
+        metrics.push(gauge(
+            "daily_budget_dollars",
+            "The setting daily_budget, or the budget of the caller's team.",
+            budget.dollars(),
+        )?);
     }
     let registry = Registry::new_custom(Some("muster".to_owned()), None)?;
     metrics.into_iter().try_for_each(|metric| registry.register(metric))?;

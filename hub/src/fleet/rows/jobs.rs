@@ -3,8 +3,9 @@
 use super::{JobStore, VisibleJobs};
 use crate::fleet::rows::outcomes::LastRows;
 use crate::fleet::rows::spending;
-use crate::fleet::{JobRecord, NodeRecord, Saved, day_of};
+use crate::fleet::{JobRecord, NodeRecord, Saved, TeamLimits, day_of};
 use crate::storage::db::engine::Statement;
+use muster_common::agent::usage::Money;
 use muster_common::base::ids::PackId;
 
 use crate::storage::db::StoreResult;
@@ -38,13 +39,20 @@ record.blobs().into_iter().filter(|(_, kind)| *kind != "artifacts").map(|(key, _
 
 fn node(row: &Row) -> StoreResult<(Name, NodeRecord)> {
     let record: NodeRecord = row.optional_json("record")?.unwrap_or_default();
-    Ok((row.parsed("name")?, NodeRecord { revoked: row.get("revoked")?, ..record }))
+    Ok((
+        row.parsed("name")?,
+        NodeRecord { revoked: row.get("revoked")?, team: row.optional("team")?, ..record },
+    ))
+}
+
+pub(crate) fn team(row: &Row) -> StoreResult<(Name, TeamLimits)> {
+    let daily_budget = row.get::<Option<i64>>("daily_budget")?.map(|budget| Money(budget.unsigned_abs()));
+    Ok((row.parsed("name")?, TeamLimits { share: row.number("share")?, daily_budget }))
 }
 
 impl JobStore {
     pub(crate) async fn load_fleet(&self) -> StoreResult<Saved> {
-        let nodes =
-            "SELECT name, revoked, record FROM principals LEFT JOIN nodes USING (name) WHERE kind = 'node'";
+        let nodes = "SELECT name, revoked, team, record FROM principals LEFT JOIN nodes USING (name) WHERE kind = 'node'";
         let spending = self.all().spending_since(day_of(crate::clock::now())).await?;
         Ok(Saved {
             nodes: self.db.all(sql(nodes), node).await?,
@@ -53,7 +61,8 @@ impl JobStore {
                 .db
                 .total(sql("SELECT COALESCE(MAX(sequence), 0) FROM jobs"), |row| row.get(0))
                 .await?,
-            bookings: spending.into_iter().map(|row| row.booking).collect(),
+            bookings: spending.into_iter().map(|row| (row.team, row.booking)).collect(),
+            teams: self.db.all(sql("SELECT * FROM teams"), team).await?,
         })
     }
 

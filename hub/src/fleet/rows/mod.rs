@@ -93,11 +93,16 @@ impl JobStore {
 
     /// It is known for a job that has been removed, too.
     pub(crate) async fn ownership(&self, id: &JobId) -> StoreResult<Option<Ownership>> {
-        let query = sql("SELECT submitter, repository, submitted_at FROM jobs JOIN job_summaries USING (sequence) WHERE jobs.id = $1
-             UNION ALL SELECT submitter, repository, submitted_at FROM removed_jobs WHERE id = $1");
+        let query = sql("SELECT submitter, repository, submitted_at, team FROM jobs JOIN job_summaries USING (sequence) WHERE jobs.id = $1
+             UNION ALL SELECT submitter, repository, submitted_at, team FROM removed_jobs WHERE id = $1");
         self.db
             .one(query.text(id), |row| {
-                Ok(Ownership { owner: row.parsed(0)?, repository: row.optional(1)?, since: row.get(2)? })
+                Ok(Ownership {
+                    owner: row.parsed(0)?,
+                    repository: row.optional(1)?,
+                    since: row.get(2)?,
+                    team: row.optional(3)?,
+                })
             })
             .await
     }

@@ -11,16 +11,18 @@ use muster_common::base::ids::{JobId, Name, RepositoryId};
 pub(crate) struct SpendingRow {
     pub job: JobId,
     pub person: Name,
+    pub team: Option<Name>,
     pub repository: Option<RepositoryId>,
     pub booking: UsageEntry,
 }
 
-/// The sum of one day's bookings of one person, repository and agent.
+/// The sum of one day's bookings of one team, person, repository and agent.
 pub(crate) struct DayTotal {
     pub day: Date,
     pub repository: Option<RepositoryId>,
     pub agent: Option<String>,
     pub person: Name,
+    pub team: Option<Name>,
     pub cost: Money,
     pub tokens: u64,
     /// Whether something was not counted, or has no price.
@@ -40,8 +42,8 @@ pub(crate) fn upserts(JobRecord { job, spending, .. }: &JobRecord) -> StoreResul
     let upsert = |(number, booking): (u32, &UsageEntry)| {
         let (later, tokens) = (&spending.bookings[number as usize + 1..], booking.usage.tokens());
         Ok(sql("INSERT INTO spending (job, number, day, person, repository, booking, submitted_at,
-                 agent, cost, tokens, is_partial, is_last, is_last_of_agent)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)
+                 agent, cost, tokens, is_partial, is_last, is_last_of_agent, team)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14)
              ON CONFLICT (job, number) DO UPDATE SET booking = excluded.booking, cost = excluded.cost,
                  tokens = excluded.tokens, is_partial = excluded.is_partial, is_last = excluded.is_last,
                  is_last_of_agent = excluded.is_last_of_agent")
@@ -57,7 +59,8 @@ pub(crate) fn upserts(JobRecord { job, spending, .. }: &JobRecord) -> StoreResul
         .integer(summable(tokens.map_or(0, |tokens| tokens.total())))
         .integer(tokens.is_none() || !booking.is_priced || booking.usage.is_partial())
         .integer(later.is_empty())
-        .integer(later.iter().all(|other| other.agent != booking.agent)))
+        .integer(later.iter().all(|other| other.agent != booking.agent))
+        .optional_text(job.team.as_ref()))
     };
     (0..).zip(&spending.bookings).map(upsert).collect()
 }
@@ -69,6 +72,7 @@ impl VisibleJobs {
             Ok(SpendingRow {
                 job: row.parsed("job")?,
                 person: row.parsed("person")?,
+                team: row.optional("team")?,
                 repository: row.optional("repository")?,
                 booking: row.json("booking")?,
             })
@@ -80,11 +84,13 @@ impl VisibleJobs {
     pub(crate) async fn day_totals_since(&self, day: Date) -> StoreResult<Vec<DayTotal>> {
         let query = sql(
             "SELECT day, repository, agent, person, CAST(SUM(cost) AS BIGINT), CAST(SUM(tokens) AS BIGINT),
-                 MAX(is_partial), CAST(SUM(is_last) AS BIGINT), CAST(SUM(is_last_of_agent) AS BIGINT)
+                 MAX(is_partial), CAST(SUM(is_last) AS BIGINT), CAST(SUM(is_last_of_agent) AS BIGINT), team
              FROM spending WHERE day >= $1",
         );
-        let query =
-            self.scope.limit_by(query.text(day), "person").then("GROUP BY day, repository, agent, person");
+        let query = self
+            .scope
+            .limit_by(query.text(day), "person")
+            .then("GROUP BY day, team, repository, agent, person");
         let total = |row: &Row| {
             Ok(DayTotal {
                 day: row.parsed(0)?,
@@ -96,6 +102,7 @@ impl VisibleJobs {
                 is_partial: row.get::<i64>(6)? > 0,
                 jobs: row.number(7)?,
                 jobs_of_agent: row.number(8)?,
+                team: row.optional(9)?,
             })
         };
         self.db.all(query, total).await

@@ -17,6 +17,9 @@ pub(crate) struct Needs {
     pub priority: i32,
     pub submitter: Name,
     pub is_admin: bool,
+    pub team: Option<Name>,
+    /// Who may see the work of its team. Whoever can run unconfined on a node can read every job there.
+    pub readers: Option<BTreeSet<Name>>,
     pub isolation: Isolation,
     /// Beyond those that the isolation implies.
     pub capabilities: Capabilities,
@@ -67,12 +70,15 @@ impl SecretNeeds {
 
     /// Somebody who may run unconfined on such a node, and may not use the secrets.
     pub(crate) fn stranger_in<'a>(&self, allow_host: &'a AllowHost) -> Option<&'a String> {
-        let trusted = self.trusted.as_ref()?;
-        allow_host
-            .entries()
-            .iter()
-            .find(|entry| *entry != ADMINS && !trusted.iter().any(|person| person.as_str() == *entry))
+        stranger_to(self.trusted.as_ref()?, allow_host)
     }
+}
+
+pub(super) fn stranger_to<'a>(trusted: &BTreeSet<Name>, allow_host: &'a AllowHost) -> Option<&'a String> {
+    allow_host
+        .entries()
+        .iter()
+        .find(|entry| *entry != ADMINS && !trusted.iter().any(|person| person.as_str() == *entry))
 }
 
 impl Needs {
@@ -96,6 +102,8 @@ impl Needs {
             priority: spec.priority,
             submitter: submitter.clone(),
             is_admin,
+            team: None,
+            readers: None,
             isolation: agents.isolation.unwrap_or(spec.isolation),
             capabilities: wanted
                 .into_iter()
@@ -117,6 +125,11 @@ impl Needs {
                 memory_bytes: memory().fold(0, u64::saturating_add),
             },
         }
+    }
+
+    /// A priority counts only within a team.
+    pub(super) fn outranks(&self, other: &Self) -> bool {
+        self.team == other.team && self.priority > other.priority
     }
 
     pub(crate) fn runs_confined_on(&self, offer: &Offer) -> bool {
@@ -145,6 +158,8 @@ pub(crate) struct Offer {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) enum Obstacle {
     NotTheNamedNode,
+    OfAnotherTeam,
+    OpenToOutsider(String),
     Quarantined(String),
     NoSandbox(Option<String>),
     Lacks(Capability),
@@ -209,6 +224,10 @@ impl fmt::Display for Obstacle {
             });
         match self {
             Self::NotTheNamedNode => write!(out, "is not the node that {node} names"),
+            Self::OfAnotherTeam => write!(out, "is another team's"),
+            Self::OpenToOutsider(person) => {
+                write!(out, "lets {person} run unconfined, who is not in this job's team")
+            }
             Self::Quarantined(reason) => write!(out, "is quarantined: {reason}"),
             Self::NoSandbox(Some(why)) => write!(out, "has no sandbox: {why}"),
             Self::NoSandbox(None) => write!(out, "has no sandbox"),

@@ -1,10 +1,12 @@
 //! Decides which waiting job goes to which node. Plain synchronous code: no clock, socket or SQL.
 //!
 //! Jobs with the same needs wait in one lane, oldest first, so a pass asks about each lane and not each job.
-//! Lanes take turns by priority, and then by whose submitter was served longest ago.
+//! Teams take turns first, by their shares. A team's lanes take turns by priority,
+//! and then by whose submitter was served longest ago.
 
 mod fit;
 mod nodes;
+mod teams;
 #[cfg(test)]
 mod tests;
 
@@ -16,6 +18,7 @@ use nodes::Nodes;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 use std::sync::Arc;
+use teams::{Team, Teams};
 
 #[derive(Debug, Clone)]
 pub(crate) struct Waiting {
@@ -44,6 +47,9 @@ type Rank = (Reverse<i32>, u64, i64);
 #[derive(Default)]
 pub(crate) struct Scheduler {
     nodes: Nodes,
+    teams: Teams,
+    /// Those whose budget lets no agent start.
+    teams_out_of_budget: BTreeSet<Name>,
     lanes: BTreeMap<Arc<Needs>, Lane>,
     /// The node that keeps room for each lane that has one.
     reservations: BTreeMap<Arc<Needs>, Name>,
@@ -70,6 +76,27 @@ impl Scheduler {
             }
         }
         self.stirred = true;
+    }
+
+    /// Before [`Self::set_node`].
+    pub(crate) fn set_team_of_node(&mut self, name: &Name, team: Option<&Name>) {
+        if self.nodes.add(name).team.as_ref() != team {
+            self.nodes.change(name, |node| node.team = team.cloned());
+        }
+    }
+
+    pub(crate) fn set_share(&mut self, team: &Name, share: u32) {
+        self.teams.set_share(team, share);
+    }
+
+    /// Counts a job that has begun or ceased to take a slot of a node that teams share.
+    pub(crate) fn count_running(&mut self, team: &Team, change: i64) {
+        self.teams.count_running(team, change);
+    }
+
+    pub(crate) fn set_teams_out_of_budget(&mut self, teams: BTreeSet<Name>) {
+        self.stirred |= teams != self.teams_out_of_budget;
+        self.teams_out_of_budget = teams;
     }
 
     pub(crate) fn remove_node(&mut self, name: &Name) {
@@ -144,9 +171,10 @@ impl Scheduler {
         self.nodes.get(name).map(|node| node.used).unwrap_or_default()
     }
 
-    /// What stands between such a job and each node.
+    /// What stands between such a job and each node, except those of other teams.
     pub(crate) fn explain<'a>(&'a self, needs: &'a Needs) -> impl Iterator<Item = (&'a Name, Vec<Obstacle>)> {
-        self.nodes.iter().map(move |(name, node)| (name, node.obstacles(name, needs)))
+        let open = self.nodes.iter().filter(|(_, node)| node.is_open_to(needs));
+        open.map(move |(name, node)| (name, node.obstacles(name, needs)))
     }
 
     /// Whether a node that has attested could take such a job some day. Quicker than asking [`Self::explain`].
@@ -171,21 +199,32 @@ impl Scheduler {
         while std::mem::take(&mut self.stirred) {
             self.pass(&mut placements);
         }
+        self.teams.forget_placed();
         placements
     }
 
     fn pass(&mut self, placements: &mut Vec<Placement>) {
         let ranked = |needs: &Arc<Needs>| Some(Reverse((self.head(needs)?.0, needs.clone())));
         let suited = self.lanes.iter().filter(|(_, lane)| !lane.is_unsuited);
-        let mut lanes: BinaryHeap<_> = suited.map(|(needs, _)| needs).filter_map(ranked).collect();
-        while let Some(Reverse((listed_rank, needs))) = lanes.pop() {
+        let mut by_team = BTreeMap::<Team, BinaryHeap<_>>::new();
+        for (needs, _) in suited {
+            by_team.entry(needs.team.clone()).or_default().extend(ranked(needs));
+        }
+        while let Some((_, lanes)) = by_team
+            .iter_mut()
+            .filter(|(_, lanes)| !lanes.is_empty())
+            .min_by_key(|(team, _)| self.teams.rank(team))
+            && let Some(Reverse((listed_rank, needs))) = lanes.pop()
+        {
             let Some((rank, waiting)) = self.head(&needs) else { continue };
             if rank != listed_rank {
                 // Its submitter has had a turn since.
                 lanes.push(Reverse((rank, needs)));
                 continue;
             }
-            if needs.has_agent && self.is_closed_to_agents() {
+            let is_out_of_budget =
+                needs.team.as_ref().is_some_and(|team| self.teams_out_of_budget.contains(team));
+            if needs.has_agent && (self.is_closed_to_agents() || is_out_of_budget) {
                 if self.release_reservation(&needs) {
                     self.stirred = true;
                     return;
@@ -204,6 +243,9 @@ impl Scheduler {
             });
             if needs.has_agent {
                 self.set_agent_room(self.agent_room.map(|room| room - 1));
+            }
+            if self.nodes.get(&placement.node).is_some_and(|node| node.team.is_none()) {
+                self.teams.take_turn(&needs.team);
             }
             self.turns += 1;
             self.last_turn.insert(needs.submitter.clone(), self.turns);

@@ -17,6 +17,8 @@ pub(super) struct Node {
     pub offer: Option<Offer>,
     /// Why it takes no work, if it takes none.
     pub unavailable: Option<Obstacle>,
+    /// Set if it runs the jobs of that team alone.
+    pub team: Option<Name>,
     pub used: Resources,
     pub repositories: BTreeSet<RepositoryId>,
     /// Those of which it has a cache, or has been given a job that saves one.
@@ -29,7 +31,14 @@ pub(super) struct Node {
 }
 
 impl Node {
+    pub(super) fn is_open_to(&self, needs: &Needs) -> bool {
+        self.team.is_none() || self.team == needs.team
+    }
+
     pub(super) fn obstacles(&self, name: &Name, needs: &Needs) -> Vec<Obstacle> {
+        if !self.is_open_to(needs) {
+            return vec![Obstacle::OfAnotherTeam];
+        }
         if needs.node.as_ref().is_some_and(|named| named != name) {
             return vec![Obstacle::NotTheNamedNode];
         }
@@ -37,14 +46,16 @@ impl Node {
             return vec![self.unavailable.clone().unwrap_or(Obstacle::NotAttested)];
         };
         let mut found = fit::mismatches(needs, offer);
+        // A team answers for its own nodes.
+        let readers = needs.readers.as_ref().filter(|_| self.team.is_none());
+        let outsider = readers.and_then(|readers| fit::stranger_to(readers, &offer.allow_host));
+        found.extend(outsider.cloned().map(Obstacle::OpenToOutsider));
         found.extend(self.unavailable.clone());
         if !found.is_empty() {
             return found;
         }
-        let reserver = self
-            .reserved_for
-            .as_deref()
-            .filter(|reserver| *reserver != needs && reserver.priority >= needs.priority);
+        let reserver =
+            self.reserved_for.as_deref().filter(|reserver| *reserver != needs && !needs.outranks(reserver));
         fit::shortages(
             needs.demand,
             offer.size,
@@ -75,6 +86,7 @@ impl Node {
             !offer.allow_host.entries().is_empty(),
         );
         tags.extend(offer.labels.iter().map(Tag::label));
+        tags.extend(self.team.clone().map(Tag::Team));
         tags.extend(
             offer.secrets.iter().map(|secret| Tag::Secret(secret.owner.clone(), secret.name.clone())),
         );
@@ -90,6 +102,7 @@ enum Tag {
     Sandbox,
     Container,
     AllowsHost,
+    Team(Name),
     Label(String, String),
     /// With its owner.
     Secret(Name, SecretName),
@@ -117,6 +130,8 @@ fn kinds(sandbox: bool, container: bool, host: bool) -> Vec<Tag> {
 #[derive(Clone, Copy, Default)]
 struct Requirements<'a> {
     sandbox: bool,
+    /// Whether it must be a node of the job's own team.
+    own: bool,
     repository: Option<&'a RepositoryId>,
     /// Whether it must have a cache of that, too.
     warm: bool,
@@ -129,6 +144,7 @@ fn needed_tags(needs: &Needs, requirements: Requirements) -> Vec<Tag> {
         needs.isolation == Isolation::Host || needs.has_host_step,
     );
     tags.extend(needs.labels.iter().map(Tag::label));
+    tags.extend(needs.team.clone().filter(|_| requirements.own).map(Tag::Team));
     tags.extend(needs.secrets.on_node.iter().map(|name| Tag::Secret(needs.submitter.clone(), name.clone())));
     tags.extend(requirements.repository.cloned().map(if requirements.warm {
         Tag::Warm
@@ -205,7 +221,8 @@ impl Nodes {
         Some(answer)
     }
 
-    /// Prefers a node that confines the job, then one that has its caches, then one that has its repository, then the least busy.
+    /// Prefers a node that confines the job, then one of its team, then one that has its caches,
+    /// then one that has its repository, then the least busy.
     pub(super) fn best(
         &self,
         needs: &Needs,
@@ -217,8 +234,9 @@ impl Nodes {
             let at_best = repository.filter(|_| has_caches).map(|id| (Some(id), true));
             at_best.into_iter().chain(repository.map(|id| (Some(id), false))).chain([(None, false)])
         };
-        let mut wishes = sandboxes.flat_map(|sandbox| {
-            repositories().map(move |(repository, warm)| Requirements { sandbox, repository, warm })
+        let owners = |sandbox| needs.team.iter().map(|_| true).chain([false]).map(move |own| (sandbox, own));
+        let mut wishes = sandboxes.flat_map(owners).flat_map(|(sandbox, own)| {
+            repositories().map(move |(repository, warm)| Requirements { sandbox, own, repository, warm })
         });
         wishes.find_map(|requirements| {
             let roomy = self
@@ -226,6 +244,7 @@ impl Nodes {
                 .filter(|listing| listing.free.0.covers(needs.demand));
             roomy.filter_map(|listing| self.node_of(listing)).find(|(name, node)| {
                 (!requirements.sandbox || node.confines(needs))
+                    && (!requirements.own || node.team.is_some())
                     && requirements.repository.is_none_or(|id| {
                         if requirements.warm { &node.warm } else { &node.repositories }.contains(id)
                     })
@@ -242,7 +261,7 @@ impl Nodes {
             if shortfall != Resources::default()
                 && nearest.is_none_or(|nearest| (shortfall, &*listing.name) < nearest)
                 && let Some((name, node)) = self.node_of(listing)
-                && node.reserved_for.as_ref().is_none_or(|reserver| reserver.priority < needs.priority)
+                && node.reserved_for.as_ref().is_none_or(|reserver| needs.outranks(reserver))
                 && node.suits(name, needs)
             {
                 nearest = Some((shortfall, name));

@@ -211,3 +211,69 @@ proptest! {
         prop_assert!(could_ever || !scheduler.could_ever_place(&needs));
     }
 }
+
+fn of_team(team: &str, priority: i32) -> Needs {
+    Needs { team: Some(Name::from_hint(team)), ..needs(team, JobSpec { priority, ..JobSpec::default() }) }
+}
+
+/// How many of the placements went to the team `a`, and how many to `b`.
+fn split(placed: &[String]) -> [usize; 2] {
+    ['a', 'b'].map(|team| placed.iter().filter(|job| job.starts_with(team)).count())
+}
+
+#[test]
+fn teams_get_slots_by_their_shares_whatever_their_priorities_and_numbers() {
+    let mut bench = Bench::default();
+    bench.scheduler.set_share(&Name::from_hint("b"), 3);
+    for number in 0..40 {
+        let crowd = Needs { submitter: Name::from_hint(&format!("a{number}")), ..of_team("a", 9) };
+        bench.submit(&format!("a{number}"), crowd, None);
+        bench.submit(&format!("b{number}"), of_team("b", 0), None);
+    }
+    bench.node("n", 8, 1);
+    assert_eq!(split(&bench.place()), [2, 6]);
+
+    // With one slot free at a time, they take turns in the same proportion.
+    let mut one_by_one = Vec::new();
+    for _ in 0..20 {
+        bench.finish("n", 0);
+        one_by_one.extend(bench.place());
+    }
+    assert_eq!(split(&one_by_one), [5, 15]);
+
+    // What still runs counts first.
+    bench.scheduler.count_running(&Some(Name::from_hint("b")), 7);
+    (0..2).for_each(|_| bench.finish("n", 0));
+    assert_eq!(split(&bench.place()), [2, 0]);
+}
+
+#[test]
+fn a_team_fills_its_own_node_first_and_no_other_team_learns_of_it() {
+    let mut bench = Bench::default();
+    bench.scheduler.set_team_of_node(&Name::from_hint("own"), Some(&Name::from_hint("a")));
+    bench.node("own", 2, 1);
+    bench.node("common", 3, 1);
+    bench.submit("a1", of_team("a", 0), None);
+    assert_eq!(bench.place(), ["a1@own"]);
+    (1..5).for_each(|number| bench.submit(&format!("b{number}"), of_team("b", 0), None));
+    bench.submit("nobodys", needs("c", JobSpec::default()), None);
+    assert_eq!(bench.place(), ["nobodys@common", "b1@common", "b2@common"]);
+    let other = of_team("b", 0);
+    assert_eq!(Vec::from_iter(bench.scheduler.explain(&other).map(|(node, _)| node.as_str())), ["common"]);
+}
+
+#[test]
+fn a_teams_job_keeps_off_a_shared_node_where_an_outsider_runs_unconfined() {
+    let (mut scheduler, node) = (Scheduler::default(), Name::from_hint("n"));
+    let offer = Offer {
+        capabilities: [Capability::Sandbox].into(),
+        allow_host: AllowHost::only(Some(&Name::from_hint("outsider"))),
+        size: Resources { slots: 1, ..Resources::default() },
+        ..Offer::default()
+    };
+    scheduler.set_node(&node, Some(offer), None);
+    let read_by = |person| Needs { readers: Some([Name::from_hint(person)].into()), ..of_team("a", 0) };
+    let job = read_by("member");
+    assert_eq!(scheduler.explain(&job).next().unwrap().1, [Obstacle::OpenToOutsider("outsider".into())]);
+    assert!(scheduler.could_ever_place(&read_by("outsider")));
+}

@@ -77,6 +77,49 @@ fn a_spent_budget_holds_agents_until_midnight_and_across_a_restart() {
 }
 
 #[test]
+fn a_teams_budget_holds_only_its_own_agents_and_across_a_restart() {
+    let (mut world, web) = (one_node(4, settings(None, None)), Name::from_hint("web"));
+    let limits = |budget| Some(TeamLimits { share: 1, daily_budget: Some(dollars(budget)) });
+    world.fleet.set_team(&web, limits(5));
+    let (first, others) = (world.start("in-web", agent_job()), world.start("in-api", agent_job()));
+    assert_eq!([&first, &others].map(|id| world.saved_jobs[id].spending.max_cost), [Some(dollars(5)), None]);
+    world.spend(&others, 50, None);
+    world.spend(&first, 5, None);
+    assert!(
+        world.saved_jobs[&first]
+            .spending
+            .halt
+            .as_ref()
+            .unwrap()
+            .contains("the team web's daily budget of $5.00")
+    );
+    assert_eq!(world.saved_jobs[&others].spending.halt, None);
+
+    world.apply(Event::RestartHub);
+    world.connect(0, true, false);
+    let (second, third) = (world.start("in-web", agent_job()), world.start("in-api", agent_job()));
+    assert!(world.why(&second).contains("team web's daily budget") && world.why(&third).contains("running"));
+    assert_eq!(world.fleet.next_deadline(), Timestamp::from_second(DAY).ok());
+    world.fleet.set_team(&web, limits(7));
+    world.schedule();
+    assert_eq!(world.saved_jobs[&second].spending.max_cost, Some(dollars(2)));
+    assert_eq!(world.saved_jobs[&first].spending.halt, None);
+}
+
+#[test]
+fn a_slot_goes_to_the_team_that_runs_least() {
+    let mut world = one_node(3, settings(None, None));
+    let long = [(); 4].map(|()| world.start("in-web", JobSpec::default()));
+    let short = [(); 2].map(|()| world.start("in-api", JobSpec::default()));
+    world.end(&long[0], Ending::Exited);
+    world.end(&short[0], Ending::Exited);
+    assert_eq!(
+        [&short[1], &long[3]].map(|id| world.saved_jobs[id].job.state),
+        [JobState::Running, JobState::Queued]
+    );
+}
+
+#[test]
 fn small_jobs_do_not_starve_a_large_one_that_was_parked() {
     let mut world = one_node(4, settings(None, None));
     let with_cpus = |cpus: u64, spec| JobSpec { millicpus: Some(cpus * 1000), ..spec };

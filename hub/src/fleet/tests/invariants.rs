@@ -60,7 +60,10 @@ impl World {
                 continue;
             }
             let suited = || self.queued().filter(|record| node.takes_work() && node.suits(record));
-            for idle in suited().filter(|record| free.covers(record.needs().demand)) {
+            let is_held = |record: &JobRecord| {
+                record.needs().has_agent && self.is_budget_of_team_spent(record.job.team.as_ref())
+            };
+            for idle in suited().filter(|record| free.covers(record.needs().demand) && !is_held(record)) {
                 let asks_for_room =
                     |other: &JobRecord| other.job.spec.millicpus.or(other.job.spec.memory_bytes).is_some();
                 let is_kept_for = |other: &JobRecord| {
@@ -102,6 +105,14 @@ impl World {
         self.settings.daily_budget.is_some_and(|budget| self.dollars_today() >= budget)
     }
 
+    fn is_budget_of_team_spent(&self, team: Option<&Name>) -> bool {
+        team.is_some()
+            && self
+                .fleet
+                .daily_budget(team)
+                .is_some_and(|budget| self.fleet.spent_today(team, self.now) >= budget)
+    }
+
     fn dollars_today(&self) -> Money {
         dollars(self.tokens_by_day.get(&(self.now.as_second() / DAY)).copied().unwrap_or(0))
     }
@@ -125,7 +136,7 @@ impl World {
     }
 
     pub(super) fn check_jobs(&self) {
-        assert_eq!(self.fleet.spent_today(self.now), self.dollars_today());
+        assert_eq!(self.fleet.spent_today(None, self.now), self.dollars_today());
         for record @ JobRecord { job, .. } in self.saved_jobs.values() {
             let used = self.tokens_by_job.get(&job.id).copied().unwrap_or(0);
             let booked = record.spending.bookings.iter().filter_map(|booking| booking.cost);
@@ -139,7 +150,8 @@ impl World {
             if job.state == JobState::Running {
                 let is_at_work = job.progress.runs.iter().any(|run| run.finished_at.is_none());
                 let is_halted = record.spending.halt.is_some();
-                assert!(if self.is_budget_spent() { is_halted || !is_at_work } else { !is_halted });
+                let is_spent = self.is_budget_spent() || self.is_budget_of_team_spent(job.team.as_ref());
+                assert!(if is_spent { is_halted || !is_at_work } else { !is_halted });
             }
             if let Some(awaited) = record.awaited().filter(|_| record.is_active()) {
                 assert!(

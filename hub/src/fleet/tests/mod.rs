@@ -171,12 +171,15 @@ fn attested(posture: Posture, has_agent: bool) -> Attested {
     }
 }
 
+/// Somebody named `in-TEAM` submits for that team.
 fn submission(id: JobId, submitter: Name, spec: JobSpec) -> Submission {
     let program = |_| Program { agent: "mine".into(), name: "mine".into(), on_host: false };
     Submission {
         brief: None,
         cause: None,
         repository_name: None,
+        team: submitter.as_str().strip_prefix("in-").map(Name::from_hint),
+        team_needs: Default::default(),
         branch_of: id.clone(),
         merged: None,
         sealed_env: None,
@@ -367,8 +370,17 @@ impl World {
                     bookings: self
                         .saved_jobs
                         .values()
-                        .flat_map(|record| record.spending.bookings.clone())
+                        .flat_map(|record| {
+                            record
+                                .spending
+                                .bookings
+                                .iter()
+                                .map(|booking| (record.job.team.clone(), booking.clone()))
+                        })
                         .collect(),
+                    teams: Vec::from_iter(self.fleet.team_budgets.iter().map(|(name, budget)| {
+                        (name.clone(), TeamLimits { share: 1, daily_budget: Some(*budget) })
+                    })),
                 };
                 self.fleet = Fleet::restore(saved, self.settings.clone(), now);
             }

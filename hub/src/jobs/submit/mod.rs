@@ -8,6 +8,7 @@ mod images;
 mod requests;
 mod strangers;
 mod task;
+mod team;
 
 pub(crate) use task::{Start, Task};
 
@@ -16,7 +17,7 @@ use crate::access::people::Principal;
 use crate::access::policy::Policy;
 use crate::access::secrets::Secrets;
 use crate::background::to_completion;
-use crate::fleet::{DefaultLimits, JobRecord, Submission};
+use crate::fleet::{DefaultLimits, JobRecord, Submission, TeamNeeds};
 use crate::jobs::{Dispatcher, JobStore, Retention};
 use crate::publishing::Publisher;
 use crate::repos::Repositories;
@@ -209,8 +210,11 @@ impl Submitter {
             Some((earlier, revision)) => self.publisher.merged_start(earlier, &revision.merges).await?,
             None => self.strangers_start(&spec).await?,
         };
-        let granted = grant::grant(self, caller, &spec, defaults.unwrap_or_default()).await;
-        let (mut grant, secret_needs, agent_needs) =
+        let belonging = self
+            .belonging(caller, &spec, retry.as_ref().map(|retry| &*retry.of).or(earlier.as_ref()))
+            .await?;
+        let granted = grant::grant(self, caller, &spec, &belonging, defaults.unwrap_or_default()).await;
+        let (mut grant, secret_needs, agent_needs, team_secrets) =
             granted.map_err(|refusal| explain_refusal(&filled, refusal))?;
         grant.warnings.extend(filled.warnings.clone());
         grant.companions = self.manifests_of_companions(caller, &spec).await?;
@@ -231,6 +235,11 @@ impl Submitter {
             request_sha256: None,
             cause: None,
             repository_name,
+            team_needs: TeamNeeds {
+                readers: self.readers(caller, belonging.team.as_ref()).await?,
+                secrets: team_secrets,
+            },
+            team: belonging.team,
             brief: muster_common::job::brief::of(&spec, &grant),
             request_id: Some(caller.request.id.clone()),
             branch_of: id.clone(),

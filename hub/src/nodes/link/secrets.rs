@@ -24,8 +24,12 @@ impl NodeLinks {
             .filter(|secret| !secret.on_node && (is_confined || !secret.agent_only));
         for name in due.map(|secret| &secret.name) {
             let refused = |why: String| Error::refused(format!("the secret {name} {why}"));
-            let row =
-                self.secrets.secret(name).await?.ok_or_else(|| refused("has been removed".to_owned()))?;
+            let team = record.job.team.as_ref().filter(|_| record.team_needs.secrets.contains(name));
+            let row = self
+                .secrets
+                .secret(team, name)
+                .await?
+                .ok_or_else(|| refused("has been removed".to_owned()))?;
             let users = self.secrets.users_of(&row).await?;
             if !users.contains(&record.job.submitter) {
                 return Err(refused(format!("is no longer for {}", record.job.submitter)));

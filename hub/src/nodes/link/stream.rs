@@ -216,10 +216,15 @@ impl Link {
 
 fn assignment(record: &JobRecord, links: &NodeLinks) -> Result<proto::Assignment, Error> {
     let (mut grant, settings) = (record.grant.clone(), &links.settings);
-    let limits_are_defaults = record.default_limits.spending && settings.daily_budget.is_none();
+    let has_team_budget = record.spending.has_team_budget;
+    let limits_are_defaults =
+        record.default_limits.spending && settings.daily_budget.is_none() && !has_team_budget;
     if let Some(left) = record.spending.max_cost.filter(|left| Some(*left) != record.job.spec.max_cost) {
-        let why =
-            if record.spending.is_capped_by_daily_budget { "the hub's daily budget" } else { "--max-cost" };
+        let why = match (record.spending.is_capped_by_daily_budget, has_team_budget) {
+            (true, true) => "the daily budget",
+            (true, false) => "the hub's daily budget",
+            (false, _) => "--max-cost",
+        };
         grant.warnings.push(format!("{left} is left of {why}, and the job stops if it spends that"));
     }
     Ok(proto::Assignment {

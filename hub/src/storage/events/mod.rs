@@ -50,6 +50,11 @@ impl EventLog {
         Ok(())
     }
 
+    /// It must follow a write that had an [`insert`] among its own statements.
+    pub(crate) fn wake_readers(&self) {
+        self.written.send_replace(());
+    }
+
     /// Changes whenever this hub has written events.
     pub(crate) fn watch(&self) -> watch::Receiver<()> {
         self.written.subscribe()

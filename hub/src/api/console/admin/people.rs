@@ -1,4 +1,4 @@
-//! People, and the tokens that invite them and nodes or let programs in.
+//! People, their teams, and the tokens that invite them and nodes or let programs in.
 
 use crate::api::console::form::Form;
 use crate::api::console::nodes::token_commands;
@@ -10,6 +10,7 @@ use crate::api::console::view::layout::{Frame, heading};
 use crate::api::console::view::{self, badges, card};
 use axum::response::{IntoResponse, Redirect};
 use maud::{Markup, html};
+use muster_common::agent::usage::Money;
 use muster_common::base::ids::Name;
 use muster_common::base::text::count;
 use muster_common::config::settings::values;
@@ -28,6 +29,9 @@ pub(in crate::api) async fn list(session: Session) -> Page {
 
 async fn page(session: &Session, form: &Form, created: Option<CreateTokenResponse>) -> Page {
     let people = session.hub.membership.list_users(session).await?;
+    let teams = session.hub.teams.list(session).await?;
+    let named = teams.iter().map(|team| (team.name.as_str(), team.name.as_str()));
+    let choices = Vec::from_iter([("", "None")].into_iter().chain(named));
     let tokens = session.hub.membership.list_tokens(session).await?;
     let api_tokens = session.hub.access.list_api_tokens(session).await?;
     Ok(Frame::new(session, "/people", "People").status(form.status()).around(html! {
@@ -36,6 +40,7 @@ async fn page(session: &Session, form: &Form, created: Option<CreateTokenRespons
         div.with-aside {
             div.stack {
                 section.card { ul.rows #people { @for person in &people { (person_row(session, person)) } } }
+                @if !teams.is_empty() { (card("Teams", html! { ul.rows #teams { @for team in &teams { (team_row(team)) } } })) }
                 (card("Tokens that can still be used", html! {
                     @if tokens.is_empty() { p.body.muted { "There are none." } }
                     ul.rows #tokens { @for token in &tokens { (token_row(token)) } }
@@ -51,6 +56,7 @@ async fn page(session: &Session, form: &Form, created: Option<CreateTokenRespons
                         (hidden("do", "invite"))
                         (form.field("name", "Name").example("their user name").line())
                         (form.field("role", "Role").choice(&ROLES))
+                        @if !teams.is_empty() { (form.field("team", "Team").choice(&choices)) }
                         (form.field("ttl", "The token lasts").example("1h").line())
                         (form.field("all_repositories", "They read the jobs of every repository").switch())
                         div.send { button.primary { "Make a token" } }
@@ -73,11 +79,49 @@ fn person_row(session: &Session, person: &User) -> Markup {
                 div.named {
                     strong { (person.name) }
                     @if person.revoked { (badges::pill("bad", "revoked")) } @else { (badges::pill("idle", &person.role)) }
+                    @if person.has_lapsed { (badges::pill("warn", "sign-in lapsed")) }
                     @if is_self { span.muted { "you" } }
                 }
-                div.meta { span { "joined " (view::when_ms(Some(person.created_at))) } }
+                div.meta {
+                    span { "joined " (view::when_ms(Some(person.created_at))) }
+                    @if person.lapses_at.is_some() { span { "signs in through the provider" } }
+                    @if let Some(teams) = view::chips(&person.teams) { span { (Icon::People) (teams) } }
+                }
             }
             @if !person.revoked { (confirmed("Revoke", "/people", &consequence, &[("do", "revoke-person"), ("who", &person.name)])) }
+        }
+    }
+}
+
+fn team_row(team: &proto::Team) -> Markup {
+    let roles = [
+        ("admin", &team.admin_groups),
+        ("submitter", &team.submitter_groups),
+        ("viewer", &team.viewer_groups),
+    ];
+    let with_role = |role: &str| {
+        Vec::from_iter(
+            team.members.iter().filter(|member| member.role == role).map(|member| member.name.as_str()),
+        )
+    };
+    html! {
+        li {
+            div.what {
+                div.named { strong { (team.name) } (badges::pill("idle", &format!("share {}", team.share))) }
+                div.meta {
+                    span { (Money(team.spent_today)) @if let Some(budget) = team.daily_budget { " of " (Money(budget)) } " today" }
+                    @if let Some(nodes) = view::chips(&team.nodes) { span { (Icon::Node) (nodes) } }
+                }
+                @for (role, groups) in roles {
+                    @let people = with_role(role);
+                    @if !people.is_empty() || !groups.is_empty() {
+                        div.meta {
+                            span.remark { (role) "s: " @if people.is_empty() { "none yet" } (people.join(", ")) }
+                            @if let Some(groups) = view::chips(groups) { span { "by group " (groups) } }
+                        }
+                    }
+                }
+            }
         }
     }
 }
@@ -89,6 +133,7 @@ fn token_row(token: &Token) -> Markup {
                 div.named { code { (token.id) } (badges::pill("idle", &token.role)) }
                 div.meta {
                     @if let Some(name) = &token.name { span { "for " (name) } }
+                    @if let Some(team) = &token.team { span { "joins " (team) } }
                     @if let Some(posture) = &token.posture { span { "demands " (posture) } }
                     span { (count(token.uses_left as usize, "use")) " left" }
                     span { "expires " (view::when_ms(Some(token.expires_at))) }
@@ -132,6 +177,7 @@ async fn perform(session: &Session, form: &Form) -> Result<Option<CreateTokenRes
                     .map_or(3_600_000, |ttl| ttl.as_millis() as u64),
                 uses: 1,
                 posture: None,
+                team: form.owned("team"),
                 all_repositories: form.has("all_repositories"),
             };
             return Ok(Some(hub.membership.create_token(session, request).await?));

@@ -55,6 +55,7 @@ async fn create(session: &Session, form: &Form) -> Result<CreateTokenResponse, P
         uses: form.optional("uses", |text| values::whole_number(text, 1..=1_000_000))?.unwrap_or(1),
         posture: form.owned("posture"),
         all_repositories: false,
+        team: None,
     };
     Ok(session.hub.membership.create_token(session, request).await?)
 }

@@ -93,6 +93,7 @@ fn row(node: &Node) -> Markup {
             div.what {
                 div.named { a.title href={ "/nodes/" (node.name) } data-row { (node.name) } (badges::node_state(node)) }
                 div.meta {
+                    @if let Some(team) = &node.team { span { (Icon::People) "only for " (team) } }
                     @if let Some(version) = version(node) { span { (version) } }
                     @if node.posture.is_some() { span { "canary " (view::when_ms(node.attested_at)) } }
                     @if !node.agents.is_empty() { span { (Icon::Spark) (node.agents.join(", ")) } }

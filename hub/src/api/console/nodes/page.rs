@@ -1,6 +1,7 @@
 //! One node: what it enforces and what it does not, its canary, its load, and its jobs and containers.
 
 use super::{gauge, labels, slots, version};
+use crate::access::{Action, Resource};
 use crate::api::console::live;
 use crate::api::console::problem::Page;
 use crate::api::console::session::Session;
@@ -79,7 +80,7 @@ pub(in crate::api) async fn show(session: Session, Path(name): Path<String>) -> 
             div {
                 p.crumbs { a href="/nodes" { "Nodes" } " /" }
                 h1 { (name) }
-                div.meta { span #state { (badges::node_state(&node)) } span #place { (badges::node_place(&node)) } }
+                div.meta { span #state { (badges::node_state(&node)) } span #place { (badges::node_place(&node)) } @if let Some(team) = &node.team { span { "only for the team " (team) } } }
             }
             div.actions { (buttons(&session, &node)) }
         }
@@ -107,6 +108,8 @@ pub(in crate::api) async fn show(session: Session, Path(name): Path<String>) -> 
 }
 
 fn buttons(session: &Session, node: &Node) -> Markup {
+    let team = node.team.as_ref().and_then(|team| team.parse().ok());
+    let may_manage = session.may(Action::DrainNode, Resource::Team(team.as_ref()));
     let action = |action: &str| format!("/nodes/{}/{action}", node.name);
     let button = |name: &str, icon: Icon, label: &str, explanation: &str| {
         html! { form method="post" action=(action(name)) { button title=(explanation) { (icon) (label) } } }
@@ -115,7 +118,7 @@ fn buttons(session: &Session, node: &Node) -> Markup {
         @if session.is(Role::Submitter) && !["offline", "revoked"].contains(&node.state.as_str()) {
             (button("doctor", Icon::Columns, "Host beside sandbox", "Has the node survey both, as `muster doctor` does"))
         }
-        @if session.is(Role::Admin) && node.state != "revoked" {
+        @if may_manage && node.state != "revoked" {
             // Any other state hides whether it has been told to drain.
             @if node.state != "draining" || node.reason.is_some() {
                 (button("drain", Icon::Pause, "Drain", "It finishes its jobs, and takes no new ones"))

@@ -119,7 +119,7 @@ impl Simulation {
                 .map(|record| (**record).clone())
                 .collect(),
             last_sequence: self.saved_jobs.len() as i64,
-            bookings: Vec::new(),
+            ..Saved::default()
         };
         thread_local!(static SETTINGS: [Arc<Settings>; 2] =
             [10, 20].map(|seconds| Arc::new(Settings { lease: Duration::from_secs(seconds), ..Settings::default() })));

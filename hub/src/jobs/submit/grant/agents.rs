@@ -134,14 +134,19 @@ impl Granting<'_> {
         Ok(needs)
     }
 
-    async fn task<'a>(&self, spec: &JobSpec, step: usize, asked: &'a AgentTask) -> Result<Task<'a>, Error> {
+    async fn task<'a>(
+        &mut self,
+        spec: &JobSpec,
+        step: usize,
+        asked: &'a AgentTask,
+    ) -> Result<Task<'a>, Error> {
         let (submitter, person) = (self.submitter, &self.caller.name);
         let agent = submitter.settings.agents.get(&asked.name)?;
         let on_nodes = submitter.fleet.apply(|fleet, _| fleet.node_secrets()).await?;
         let mut keys = Vec::new();
         for key in agent.keys.iter().filter(|key| !spec.env.contains_key(&key.name)) {
             let name: SecretName = key.name.parse()?;
-            let on_hub = match submitter.secrets.secret(&name).await? {
+            let on_hub = match self.find_secret(&name, false).await? {
                 Some(row) => {
                     Some(submitter.secrets.users_for(&row, self.caller).await.map(|users| (row, users))?)
                 }
@@ -175,7 +180,14 @@ impl Granting<'_> {
         };
         task.agent.invocation(&ask)?;
         let plan = if is_confined { self.plan_confined(task)? } else { self.plan_unconfined(task) };
-        super::limits::check(&self.submitter.settings, spec, task.asked, &plan.granted, is_confined)?;
+        super::limits::check(
+            &self.submitter.settings,
+            self.belonging.has_budget,
+            spec,
+            task.asked,
+            &plan.granted,
+            is_confined,
+        )?;
         Ok(plan)
     }
 

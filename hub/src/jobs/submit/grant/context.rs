@@ -39,7 +39,9 @@ impl Granting<'_> {
         if spec.strangers_commit.is_some() {
             return Ok(Err("a job on a stranger's commit gets no secret".to_owned()));
         }
-        let Some(row) = self.submitter.secrets.secret(name).await? else {
+        let Some(row) =
+            self.find_secret(name, self.belonging.owns_repository && item.repository.is_some()).await?
+        else {
             return Ok(Err(format!("there is no secret {name}")));
         };
         let users = self.submitter.secrets.users_for(&row, self.caller).await?;

@@ -10,6 +10,7 @@ use muster_common::{Error, wording};
 /// This sees only the limits that the job asks for. A default holds as far as it can.
 pub(super) fn check(
     settings: &Settings,
+    has_team_budget: bool,
     spec: &JobSpec,
     task: &AgentTask,
     granted: &GrantedAgent,
@@ -17,6 +18,7 @@ pub(super) fn check(
 ) -> Result<(), Error> {
     let on_cost = match spec.max_cost {
         Some(_) => Some(wording!([max_cost], "{max_cost}")),
+        None if has_team_budget => Some("the team's daily budget".into()),
         None => settings.daily_budget.map(|_| "the hub's daily_budget".into()),
     };
     let on_tokens = spec.max_tokens.map(|_| wording!([max_tokens], "{max_tokens}"));

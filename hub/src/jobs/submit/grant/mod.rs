@@ -4,6 +4,7 @@ mod agents;
 mod context;
 mod limits;
 
+use super::team::Belonging;
 use crate::access::people::Principal;
 use crate::access::policy::EgressPolicy;
 use crate::access::secret_rows::SecretRow;
@@ -23,6 +24,9 @@ use std::collections::BTreeSet;
 struct Granting<'a> {
     submitter: &'a Submitter,
     caller: &'a Principal,
+    belonging: &'a Belonging,
+    /// The names that have been found among the team's own secrets.
+    team_secrets: BTreeSet<SecretName>,
     is_unconfined: bool,
     policy: EgressPolicy,
     grant: Grant,
@@ -32,12 +36,14 @@ struct Granting<'a> {
 }
 
 /// What the job itself asks for, it gets or is refused. A default that it cannot have is left out, with a warning.
+/// The names at the end are those that mean a secret of the job's team.
 pub(crate) async fn grant(
     submitter: &Submitter,
     caller: &Principal,
     spec: &JobSpec,
+    belonging: &Belonging,
     defaults: Defaults,
-) -> Result<(Grant, SecretNeeds, AgentNeeds), Error> {
+) -> Result<(Grant, SecretNeeds, AgentNeeds, BTreeSet<SecretName>), Error> {
     let has_agent = spec.has(StepKind::Agent);
     let asks = spec.ask_timeout_ms.is_some();
     if asks && caller.role != Role::Admin {
@@ -65,6 +71,8 @@ pub(crate) async fn grant(
     let mut granting = Granting {
         submitter,
         caller,
+        belonging,
+        team_secrets: BTreeSet::new(),
         is_unconfined,
         policy,
         grant,
@@ -84,11 +92,14 @@ pub(crate) async fn grant(
         }
     }
     for name in &spec.secrets {
-        granting.add_secret(name, false).await?.map_err(|why| Error::refused(why).in_field("secrets"))?;
+        granting
+            .add_secret(name, false, false)
+            .await?
+            .map_err(|why| Error::refused(why).in_field("secrets"))?;
     }
     for (setup_only, _, names) in &phases {
         for name in names.iter().filter(|name| !spec.env.contains_key(name.as_str())) {
-            if let Err(why) = granting.add_secret(name, *setup_only).await? {
+            if let Err(why) = granting.add_secret(name, *setup_only, belonging.owns_repository).await? {
                 granting.warn(why.with_flags());
             }
         }
@@ -101,11 +112,16 @@ pub(crate) async fn grant(
     if has_agent {
         granting.add_context(spec).await?;
     }
-    Ok((granting.grant, granting.needs, agent_needs))
+    Ok((granting.grant, granting.needs, agent_needs, granting.team_secrets))
 }
 
 /// The flags replace the list of users, so the command repeats those who are on it.
-fn not_for(person: &Name, SecretRow { name, users, .. }: &SecretRow) -> Wording {
+fn not_for(person: &Name, SecretRow { name, users, team, .. }: &SecretRow) -> Wording {
+    if let Some(team) = team {
+        return wording!(
+            "{person} may not use the secret {name}, which is for the submitters of the team {team}"
+        );
+    }
     let users = wire::strings(users.iter().chain([person])).join(" --user ");
     let step = format!("{person} may not use the secret {name}; an admin can allow it");
     Wording::command(&step, "secret set", format!("{name} --user {users}"))
@@ -124,11 +140,25 @@ impl Granting<'_> {
         self.grant.warnings.push(format!("warning: one of the repository's defaults is left out: {why}"));
     }
 
+    /// The team's own, or else the hub's. What a team's admin has chosen never gets the value of a secret of the hub,
+    /// since the job may be that of somebody who has more secrets than they do.
+    async fn find_secret(
+        &mut self,
+        name: &SecretName,
+        is_teams_choice: bool,
+    ) -> Result<Option<SecretRow>, Error> {
+        let (secrets, team) = (&self.submitter.secrets, self.belonging.team.as_ref());
+        let row = secrets.secret_for(team, name).await?;
+        self.team_secrets.extend(row.iter().filter(|row| row.team.is_some()).map(|row| row.name.clone()));
+        Ok(row.filter(|row| !is_teams_choice || row.team.is_some() || !row.hosts.is_empty()))
+    }
+
     /// The inner error says why the job cannot have it.
     async fn add_secret(
         &mut self,
         name: &SecretName,
         setup_only: bool,
+        is_teams_choice: bool,
     ) -> Result<Result<(), Wording>, Error> {
         if self.granted(name).is_some() {
             return Ok(Ok(()));
@@ -150,7 +180,7 @@ impl Granting<'_> {
                 "the secret {name} is an agent's key, and only a sandbox can keep it from a command or an endpoint; leave out {isolation} host, or store the value under another name"
             )));
         }
-        let row = self.submitter.secrets.secret(name).await?;
+        let row = self.find_secret(name, is_teams_choice).await?;
         let users = match &row {
             Some(row) => self.submitter.secrets.users_for(row, self.caller).await?,
             None => Default::default(),
@@ -172,6 +202,11 @@ impl Granting<'_> {
                         format!("{name} --on-node"),
                     )
                 }
+                None if let Some(team) = &self.belonging.team => Wording::command(
+                    &format!("the team {team} has no secret {name}; its admins can store it"),
+                    "secret set",
+                    format!("{name} --team {team}"),
+                ),
                 None => {
                     wording!("there is no secret {name}; an admin can store it: muster secret set {name}")
                 }
