@@ -1,5 +1,7 @@
 //! Who may call what, and for how long.
 
+mod teams;
+
 use super::{Api, HOUR, TestHub, let_pass, text};
 use muster_common::fleet::role::Role;
 use serde_json::json;
@@ -31,6 +33,7 @@ async fn every_route_needs_a_token_with_the_role_that_the_document_names() {
                     json!({"name": "a", "repositories": ["https://example.com/a/b"], "job": job})
                 }
                 "allow_egress" => json!({"allow": []}),
+                "add_members" | "remove_members" => json!({"people": ["nobody"]}),
                 "create_token" => json!({"role": "viewer"}),
                 "set_secret" => json!({"value": "a-value"}),
                 "set_context" => json!({"kind": "instructions", "text": "Be brief."}),

@@ -73,7 +73,7 @@ const ROLES: [(&str, &[&str]); 5] = [
     ("anybody", &["Enrolment/"]),
     ("node", &["NodeLink/", "Shell/Attach", "Events/ReportContainers", "Fleet/CheckSelf", "Fleet/Leave"]),
     ("viewer", &[
-        "Access/LogOut", "ApiTokens/", "Console/", "Events/Read", "Events/ListContainers", "Fleet/Get", "Fleet/ListNodes",
+        "Access/LogOut", "Access/ListTeams", "ApiTokens/", "Console/", "Events/Read", "Events/ListContainers", "Fleet/Get", "Fleet/ListNodes",
         "Jobs/Get", "Jobs/List", "Jobs/Read", "Jobs/Watch", "Jobs/Explain", "Jobs/TakeCheckpoint", "Policy/GetPolicy",
         "Policy/List", "Schedules/List", "Upkeep/MarkPulled", "AgentContext/List", "Triggers/List", "Campaigns/List", "Campaigns/Get",
     ]),

@@ -112,6 +112,41 @@ impl Gitea {
         serde_json::from_str(answer.split_once("\r\n\r\n").unwrap().1).unwrap_or_default()
     }
 
+    /// A browser's request. Returns where it is sent next, and the page. `cookies` takes those that are set.
+    fn browse(&self, cookies: &mut String, target: &str, form: &[(&str, &str)]) -> (Option<String>, String) {
+        let headers =
+            [("cookie", cookies.clone()), ("content-type", "application/x-www-form-urlencoded".to_owned())];
+        let request = Request {
+            method: if form.is_empty() { "GET" } else { "POST" }.to_owned(),
+            target: target.to_owned(),
+            headers: headers.map(|(name, value)| (name.to_owned(), value)).into(),
+            body: form_urlencoded::Serializer::new(String::new()).extend_pairs(form).finish().into_bytes(),
+        };
+        let answer = String::from_utf8(forward(&self.socket, &request).unwrap()).unwrap();
+        let (head, page) = answer.split_once("\r\n\r\n").unwrap();
+        // The first cookie of a name counts.
+        for set in head.lines().filter_map(|line| line.strip_prefix("Set-Cookie: ")) {
+            *cookies = format!("{}; {cookies}", set.split(';').next().unwrap());
+        }
+        (head.lines().find_map(|line| line.strip_prefix("Location: ")).map(str::to_owned), page.to_owned())
+    }
+
+    /// Signs in as that person at an application's link, and consents. Returns the link back to the application.
+    pub(crate) fn authorize(&self, person: &str, link: &str) -> String {
+        let mut cookies = String::new();
+        self.browse(&mut cookies, "/user/login", &[("user_name", person), ("password", PASSWORD)]);
+        let (back, page) = self.browse(&mut cookies, link.strip_prefix(&self.front.url).unwrap(), &[]);
+        back.unwrap_or_else(|| {
+            let fields = page.split("<input type=\"hidden\" name=\"").skip(1).map(|field| {
+                let (name, rest) = field.split_once("\" value=\"").unwrap();
+                (name, rest.split('"').next().unwrap())
+            });
+            let form = Vec::from_iter(fields.chain([("granted", "true")]));
+            let (back, refusal) = self.browse(&mut cookies, "/login/oauth/grant", &form);
+            back.unwrap_or_else(|| panic!("{refusal}"))
+        })
+    }
+
     #[track_caller]
     pub(crate) fn get(&self, path: &str) -> Value {
         self.call("owner", &format!("GET {path}"), Value::Null)
