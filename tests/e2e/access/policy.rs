@@ -288,7 +288,7 @@ fn a_secret_on_a_node_stays_there_and_draws_its_owners_jobs() {
     keeper.muster(&["secret", "set", "KEY", "--on-node", "--user", "dev"]).exits(2).says("left as it was");
     assert_eq!(
         hub.json(&["secret", "list"]),
-        json!([{"name": "KEY", "node": "keeper", "users": ["dev"], "hosts": [], "updated_at": null}])
+        json!([{"name": "KEY", "node": "keeper", "users": ["dev"], "hosts": [], "team": null, "updated_at": null}])
     );
     let flags = ["--no-repo", "--secret", "KEY"];
     assert_eq!(dev.job(&flags, &holds("KEY", VALUE))["node"], "keeper");

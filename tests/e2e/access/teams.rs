@@ -306,6 +306,11 @@ fn two_teams_sign_in_and_neither_sees_the_other() {
     // The try has left them a repository of their own, with nothing in it.
     shop.repo.ok(&["repo", "rm", &app]);
 
+    // A team's admin must not get a secret of the hub out of a job that an admin of the hub runs.
+    hub.muster_with_input(&["secret", "set", "HUB_KEY"], "the value of the hub").exits(0);
+    web.repo.ok(&["repo", "set", &app, "--secret", "HUB_KEY"]);
+    company.ops.repo.run(&[], "test -z \"$HUB_KEY\"").exits(0).says("the team web has no secret HUB_KEY");
+
     company.restart();
     let before = state_of(hub);
     for (asker, other) in [(&web, &shop), (&shop, &web)] {
