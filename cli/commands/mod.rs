@@ -167,6 +167,7 @@ commands! {
         Token(admin::token::Command),
         #[command(subcommand)]
         User(admin::user::Command),
+#[command(subcommand)] Team(admin::team::Command),
         Audit(admin::audit::Args),
     }
 }

@@ -8,7 +8,7 @@ use muster_common::fleet::token::Token;
 #[derive(clap::Args)]
 pub(crate) struct TokenArgs {
     /// From `muster token create`, or - to read it from standard input
-    token: String,
+    pub(crate) token: String,
     /// Reach the hub here, and not at the addresses in the token
     #[arg(long, value_name = "ADDR", value_parser = values::address)]
     pub(crate) hub: Vec<String>,

@@ -102,7 +102,7 @@ impl Facts {
             |own: &Rule| rules(&key.hosts).iter().any(|it| it.reaches_all_of(own) || own.reaches_all_of(it));
         if key.subscription {
             Some(format!("{name} counts only on a node"))
-        } else if !self.is_admin && !is_listed {
+        } else if !self.is_admin && !is_listed && secret.team.is_none() {
             Some(format!("{name} is not for you; an admin can store it again with --user {}", self.person))
         } else if secret.hosts.is_empty() || key.hosts.is_empty() || rules(&secret.hosts).iter().any(meets) {
             None
@@ -238,6 +238,7 @@ mod tests {
         let secret = |name: &str, users, hosts, node: Option<&str>| {
             let node = node.map(str::to_owned);
             Some(Secret {
+                team: None,
                 name: name.into(),
                 users: words(users),
                 hosts: words(hosts),

@@ -89,6 +89,7 @@ mod tests {
             brief: None,
             cause: None,
             repository_name: None,
+            team: None,
             artifacts: Vec::new(),
             branch_of: id.clone(),
             id,

@@ -31,6 +31,9 @@ pub(crate) enum Command {
         /// quarantined, offline]
         #[arg(long)]
         state: Vec<String>,
+        /// Only the events of this team
+        #[arg(long, value_name = "NAME")]
+        team: Option<Name>,
     },
     /// List the webhooks, and how their deliveries fare
     #[command(after_help = "Examples:
@@ -74,13 +77,14 @@ impl Command {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
         let mut hub = context.hub().await?.webhooks();
         let (webhook, line) = match self {
-            Self::Add { name, url, format, topic, state } => {
+            Self::Add { name, url, format, topic, state, team } => {
                 let request = AddWebhookRequest {
                     name: name.to_string(),
                     url: given_or_read(url)?,
                     format: format.to_string(),
                     topics: wire::strings(topic),
                     states: state,
+                    team: team.map(String::from),
                 };
                 let added = hub.add(request).await?.into_inner();
                 let mut json = json::Webhook::value(&wire::required(added.webhook, "webhook")?);

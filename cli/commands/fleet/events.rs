@@ -29,7 +29,8 @@ pub(crate) struct Args {
     /// Start this many events, of any topic, before the present [default: 100 on a terminal, else all]
     #[arg(short = 'n', long, value_name = "N", conflicts_with = "after")]
     last: Option<u64>,
-    /// Only this topic: jobs.status, nodes.status, containers.status, pull_requests.status, triggers.status or campaigns.status
+    /// Only this topic: jobs.status, nodes.status, containers.status, pull_requests.status, triggers.status, campaigns.status or
+    /// teams.status
     #[arg(long, value_parser = |text: &str| wire::word::<Topic>(text, "topic"))]
     topic: Vec<Topic>,
 }

@@ -77,6 +77,7 @@ impl Args {
             ("tokens", summary::tokens_in_and_out(&job)),
             ("cost", summary::cost(&job)),
             ("repository", job.repository_name.clone()),
+            ("team", job.team.clone().map(String::from)),
             (
                 "issue",
                 spec.issue.as_ref().map(|issue| issue.url.clone().unwrap_or(format!("#{}", issue.number))),

@@ -93,6 +93,9 @@ pub struct Job {
     pub cause: Option<cause::Cause>,
     #[serde(default)]
     pub repository_name: Option<String>,
+    /// It is settled when the job is submitted.
+    #[serde(default)]
+    pub team: Option<Name>,
     /// Of the latest attempt.
     pub progress: Progress,
     /// These two are of all attempts.
@@ -298,6 +301,7 @@ impl From<Job> for proto::Job {
             messages: job.messages.into_iter().map(Into::into).collect(),
             cause: job.cause.map(Into::into),
             repository_name: job.repository_name,
+            team: job.team.map(String::from),
             brief: job.brief,
         }
     }
@@ -324,6 +328,7 @@ impl TryFrom<proto::Job> for Job {
             messages: wire::convert_all(job.messages)?,
             cause: job.cause.and_then(|cause| cause.try_into().ok()),
             repository_name: job.repository_name,
+            team: wire::parse_optional(job.team)?,
             brief: job.brief,
             state: wire::word(&job.state, "job state")?,
             reason: job.reason,

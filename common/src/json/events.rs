@@ -40,7 +40,14 @@ crate::string_enum! {
         #[serde(rename = "campaigns.status")]
         #[strum(serialize = "campaigns.status")]
         Campaigns,
+        #[serde(rename = "teams.status")]
+        #[strum(serialize = "teams.status")]
+        Teams,
     }
+}
+
+crate::string_enum! {
+    pub enum TeamState { Created, Changed, Removed }
 }
 
 crate::string_enum! {
@@ -65,6 +72,7 @@ impl Topic {
             Status::PullRequest(_) => Self::PullRequests,
             Status::Trigger(_) => Self::Triggers,
             Status::Campaign(_) => Self::Campaigns,
+            Status::Team(_) => Self::Teams,
             Status::Container(_) => Self::Containers,
         }
     }
@@ -81,6 +89,7 @@ impl Topic {
             Self::RemovedJobs => &[REMOVED],
             Self::PullRequests => crate::job::publish::PullState::VARIANTS,
             Self::Triggers | Self::Campaigns => super::AutomationState::VARIANTS,
+            Self::Teams => TeamState::VARIANTS,
         }
     }
 }
@@ -108,6 +117,7 @@ pub fn state(status: &Status) -> &str {
         Status::Job(job) => &job.state,
         Status::JobRemoved(_) => REMOVED,
         Status::Node(node) => &node.state,
+        Status::Team(team) => &team.state,
         Status::PullRequest(pull) => &pull.state,
         Status::Trigger(automation) | Status::Campaign(automation) => &automation.state,
         Status::Container(container) => &container.state,
@@ -135,6 +145,7 @@ pub fn sentence(status: &Status) -> String {
             }
             text
         }
+        Status::Team(team) => format!("team {} was {}", team.name, team.state),
         Status::JobRemoved(job) => format!("job {} of {} was removed", job.id, job.submitter),
         Status::Node(node) => format!("node {} is {}{}", node.name, node.state, after(": ", &node.reason)),
         Status::PullRequest(pull) => {
@@ -160,6 +171,7 @@ json_struct! {
         data: Option<EventData> = event.status.as_ref().map(|status| match status {
             Status::Job(job) => EventData::Job(JobEvent::of(job)),
             Status::Node(node) => EventData::Node(NodeEvent::of(node)),
+            Status::Team(team) => EventData::Team(TeamEvent::of(team)),
             Status::Container(container) => EventData::Container(Container::of(container)),
             Status::JobRemoved(job) => EventData::JobRemoved(JobRemoved::of(job)),
             Status::PullRequest(pull) => EventData::PullRequest(PullRequestEvent::of(pull)),
@@ -177,6 +189,16 @@ pub enum EventData {
     Container(Container),
     PullRequest(PullRequestEvent),
     Automation(AutomationEvent),
+    Team(TeamEvent),
+}
+
+json_struct! {
+    #[schemars(rename = "TeamStatus")]
+    TeamEvent(team: &proto::TeamStatus) {
+        name: String,
+        #[schemars(with = "TeamState")]
+        state: String,
+    }
 }
 
 json_struct! {

@@ -32,6 +32,7 @@ json_struct! {
         posture: Option<Posture>,
         repository: Option<String> = job.spec.source.as_ref().map(|source| source.repository.to_string()),
         repository_name: Option<String>,
+        team: Option<String> = super::text(&job.team),
         /// Null if a person submitted it.
         cause: Option<Cause> = job.cause.as_ref().map(Cause::of),
         issue: Option<Issue> = job.spec.issue.as_ref().map(Issue::of),

@@ -48,6 +48,8 @@ pub(crate) struct Hub {
     pub secrets: Arc<Secrets>,
     pub settings: Arc<Settings>,
     pub shells: Shells,
+    pub sign_in: Arc<crate::nodes::SignIn>,
+    pub teams: Arc<crate::nodes::Teams>,
     pub submitter: Arc<Submitter>,
     pub webhooks: Arc<Webhooks>,
 }

@@ -63,22 +63,21 @@ impl Automations {
                 "a campaign has 1 to {MAX_REPOSITORIES} repositories"
             );
             let kind = Kind::Campaign { first, pace, max_failures };
-            let new = self
-                .draft(
-                    caller,
-                    (&request.name, kind),
-                    options?,
-                    (request.caps.unwrap_or_default(), DEFAULT_CAPS),
-                )
-                .await?;
-            let (mut runs, mut named) = (Vec::new(), std::collections::HashSet::new());
+            let (options, mut ids, mut teams) = (options?, Vec::new(), std::collections::BTreeSet::new());
             for given in &request.repositories {
-                let repository = self.repository_named(caller, given).await;
-                let id = repository
-                    .map_err(|fault| {
-                        fault.about(quoted(&url::without_login(given))).in_field("repositories")
-                    })?
-                    .id;
+                let repository = self.repository_named(caller, given).await.map_err(|fault| {
+                    fault.about(quoted(&url::without_login(given))).in_field("repositories")
+                })?;
+                teams.insert(repository.team.or(caller.home_team().cloned()));
+                ids.push(repository.id);
+            }
+            // One that spans teams is its owner's alone, since it names all of its repositories.
+            let team =
+                teams.pop_first().flatten().filter(|team| teams.is_empty() && caller.submits_for(team));
+            let caps = (request.caps.unwrap_or_default(), DEFAULT_CAPS);
+            let new = self.draft(caller, (&request.name, team, kind), options, caps).await?;
+            let (mut runs, mut named) = (Vec::new(), std::collections::HashSet::new());
+            for id in ids {
                 if named.insert(id.clone()) {
                     let run = new.new_run(id.as_str(), id.clone(), Cause::of(CauseKind::Campaign, &new.name));
                     runs.push(Run { position: runs.len() as i64, ..run });
@@ -87,7 +86,14 @@ impl Automations {
             self.create(caller, &new, &runs[0], &runs).await?;
             self.describe_campaign(new, true).await
         };
-        caller.audited(Action::StartCampaign, target, Box::pin(work)).await
+        caller
+            .audited_creation(
+                Action::StartCampaign,
+                target,
+                |started: &proto::Campaign| Some(started.name.clone()),
+                Box::pin(work),
+            )
+            .await
     }
 
     pub(crate) async fn campaigns(&self, caller: &Actor) -> Result<Vec<proto::Campaign>> {

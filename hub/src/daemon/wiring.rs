@@ -12,7 +12,7 @@ use crate::automation::{self, Automations, Schedules, Webhooks, pull_requests, r
 use crate::background::Background;
 use crate::fleet::{Dispatcher, JobStore, SaveHook};
 use crate::jobs::{AgentContext, Jobs, LateMessages, Logs, Messages, Retention, Submitter};
-use crate::nodes::{Events, Membership, NodeLinks, Nodes, Requests, Shells};
+use crate::nodes::{Events, Membership, NodeLinks, Nodes, Requests, Shells, SignIn, Teams, sign_in};
 use crate::publishing::{self, Publisher};
 use crate::repos::Repositories;
 use crate::repos::forge::Forges;
@@ -105,6 +105,12 @@ pub(crate) async fn wire(parts: Parts) -> anyhow::Result<Wired> {
     let membership = Arc::new(Membership::new(
         access.clone(), people.clone(), authority.clone(), fleet.clone(), addresses.clone(),
     ));
+    let teams = Arc::new(Teams {
+        db: db.clone(), events: event_log.clone(), people: people.clone(), fleet: fleet.clone(), changing: Default::default(),
+    });
+    let sign_in = Arc::new(SignIn::new(
+        membership.clone(), teams.clone(), forges.clone(), master_key.clone(), settings.clone(), &console.url,
+    )?);
     let nodes = Arc::new(Nodes::new(
         access.clone(), people.clone(), fleet.clone(), store.clone(), logs.clone(), repositories.clone(), events.clone(),
         requests.clone(),
@@ -120,7 +126,7 @@ pub(crate) async fn wire(parts: Parts) -> anyhow::Result<Wired> {
         submitter: submitter.clone(), messages: messages.clone(), settings: settings.clone(), changed: Default::default(),
         starting: Default::default(),
     });
-    let webhooks = Arc::new(Webhooks::new(db.clone(), event_log, forges.clone(), master_key));
+    let webhooks = Arc::new(Webhooks::new(db.clone(), event_log, events.clone(), forges.clone(), master_key));
     let schedules = Arc::new(Schedules::new(
         db.clone(), access.clone(), people, secrets.clone(), repositories.clone(), store, fleet.clone(), submitter.clone(),
     ));
@@ -131,6 +137,7 @@ pub(crate) async fn wire(parts: Parts) -> anyhow::Result<Wired> {
     let hub = Arc::new(Hub {
         access, addresses, artifacts, authority, automations, console, context, events, folder, forges, jobs, links, membership,
         messages, nodes, policy, publisher, repositories, retention, schedules, secrets, settings, shells, submitter, webhooks,
+        sign_in, teams,
     });
     Ok(Wired { background: start_background(&hub, storage), hub, fleet })
 }
@@ -159,6 +166,7 @@ fn start_background(hub: &Arc<Hub>, Storage { db, events, .. }: Storage) -> Back
     background.start("running triggers and campaigns", runs::Runner::new(hub.automations.clone()));
     background.start("watching pull requests", pull_requests::Watcher::new(hub.automations.clone()));
     background.start("sending to webhooks", webhooks::Senders::new(hub.webhooks.clone()));
+    background.start("renewing sign-ins", sign_in::Renewals(hub.sign_in.clone()));
     hub.retention.keep_sweeping(&mut background);
     background.start("merging packs", crate::repos::Compactor(hub.repositories.clone()));
     hub.schedules.keep_preparing(hub.settings.clone(), &mut background);

@@ -82,7 +82,13 @@ impl Repositories {
 
     /// Whether the hub would lend its credentials for that remote to everybody who will be able to read what it fetches.
     async fn is_open_to_all(&self, source: &Fetch<'_>, canonical: &str) -> Result<bool, Error> {
-        let users = self.repository(source.id).await?.map(|row| row.users).unwrap_or_default();
+        let (users, team) =
+            self.repository(source.id).await?.map(|row| (row.users, row.team)).unwrap_or_default();
+        if let Some(team) = &team
+            && !self.team_has_origin(team, &format!("url:{canonical}")).await?
+        {
+            return Ok(false);
+        }
         for name in users.iter().chain([&source.caller.name]) {
             let is_admin = self.people.person(name).await?.is_some_and(|person| person.role == Role::Admin)
                 && (*name != source.caller.name || source.caller.is_admin());

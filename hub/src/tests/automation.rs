@@ -85,8 +85,14 @@ impl Receiver {
             }
         });
         let states = muster_common::base::wire::strings(states);
-        let request =
-            AddWebhookRequest { name: name.into(), url, format: format.into(), states, topics: Vec::new() };
+        let request = AddWebhookRequest {
+            name: name.into(),
+            url,
+            format: format.into(),
+            states,
+            topics: Vec::new(),
+            team: None,
+        };
         hub.wired.hub.webhooks.add(admin, request).await.unwrap();
         receiver
     }

@@ -63,6 +63,6 @@ async fn store(client: &Client, name: &SecretName, typed: &str) -> Result<()> {
     grant::check_agent_key(name, &value)?;
     // A stray answer would be masked wherever it occurs in a log.
     muster_common::require!(value.len() >= SHORTEST_KEY, "it is too short to be a key");
-    let request = SetSecretRequest { name: name.to_string(), value, hosts: None, users: None };
+    let request = SetSecretRequest { name: name.to_string(), value, hosts: None, users: None, team: None };
     Ok(client.policy().set_secret(request).await.map(drop)?)
 }

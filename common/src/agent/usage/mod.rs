@@ -25,7 +25,7 @@ const MAX_MODELS: usize = 64;
 
 crate::string_enum! {
     /// What usage can be summed by.
-    pub enum Dimension { Day, Person, Agent, Repository }
+    pub enum Dimension { Day, Person, Agent, Repository, Team }
 }
 
 impl Dimension {
@@ -35,6 +35,7 @@ impl Dimension {
             Self::Person => sum.person.as_ref(),
             Self::Agent => sum.agent.as_ref(),
             Self::Repository => sum.repository.as_ref(),
+            Self::Team => sum.team.as_ref(),
         }
     }
 }

@@ -15,6 +15,7 @@ mod overview;
 mod problem;
 mod repositories;
 mod session;
+mod sign_in;
 mod submit;
 mod usage;
 mod view;
@@ -55,8 +56,10 @@ pub(super) fn routes(hub: &Arc<Hub>) -> Router<Arc<Hub>> {
         .route("/people", get(admin::people::list).post(admin::people::act))
         .route("/audit", get(admin::audit::list))
         .route("/sign-out", post(session::sign_out))
+        .route("/device", get(sign_in::show_device).post(sign_in::answer_device))
         .fallback(async || Problem::not_found())
         .layer(axum::middleware::from_fn_with_state(hub.clone(), session::require))
         .route("/sign-in/{secret}", get(session::sign_in))
+        .merge(sign_in::open_routes())
         .route("/assets/{name}", get(assets::serve))
 }

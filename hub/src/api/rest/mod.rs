@@ -11,6 +11,7 @@ mod openapi;
 mod reply;
 mod route;
 mod submit;
+mod teams;
 
 use super::Hub;
 use super::http::Origin;
@@ -29,10 +30,17 @@ const PREFIX: &str = "/api/v1";
 const HEALTH_DEADLINE: Duration = Duration::from_secs(5);
 
 fn table() -> Vec<Route> {
-    [jobs::routes(), submit::routes(), automation::routes(), fleet::routes(), admin::routes()]
-        .into_iter()
-        .flatten()
-        .collect()
+    [
+        jobs::routes(),
+        submit::routes(),
+        automation::routes(),
+        fleet::routes(),
+        admin::routes(),
+        teams::routes(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }
 
 pub(super) fn routes() -> Router<Arc<Hub>> {

@@ -89,6 +89,8 @@ pub(super) struct Plan {
     pub at_once: u32,
     pub rounds: u32,
     pub ci_rounds: u32,
+    #[serde(default)]
+    pub team: Option<Name>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -204,7 +206,12 @@ impl<'a> From<&'a Automation> for Resource<'a> {
         let (owner, repository) = (automation.owner.clone(), automation.repository().cloned());
         Self::Automation(
             &automation.name,
-            Ownership { owner, repository, since: automation.created_at.as_millisecond() },
+            Ownership {
+                owner,
+                repository,
+                since: automation.created_at.as_millisecond(),
+                team: automation.plan.team.clone(),
+            },
         )
     }
 }

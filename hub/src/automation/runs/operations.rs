@@ -2,6 +2,7 @@
 
 use super::{Automation, Automations, DEFAULT_CI_ROUNDS, DEFAULT_ROUNDS, Kind, Plan, Progress, Run};
 use crate::access::audit::AuditTarget;
+use crate::access::teams::whole_name;
 use crate::access::{Action, Actor, Resource, authorize, no_such_automation};
 use crate::repos::rows::RepositoryRow;
 use crate::storage::db::StoreError;
@@ -57,7 +58,7 @@ impl Automations {
     pub(in crate::automation) async fn draft(
         &self,
         caller: &Actor,
-        (name, kind): (&str, Kind),
+        (name, team, kind): (&str, Option<Name>, Kind),
         mut options: Options,
         (caps, defaults): (proto::Caps, proto::Caps),
     ) -> Result<Automation> {
@@ -90,11 +91,12 @@ impl Automations {
             at_once,
             rounds,
             ci_rounds: caps.ci_rounds.unwrap_or(DEFAULT_CI_ROUNDS),
+            team,
         };
         let now = Timestamp::from_millisecond(crate::clock::now().as_millisecond()).unwrap_or_default();
         Ok(Automation {
             id: ids::random_id(),
-            name: name.parse().map_err(|fault: Error| fault.in_field("name"))?,
+            name: self.people.new_name(plan.team.as_ref(), name).await?,
             owner: caller.name.clone(),
             state: AutomationState::Active,
             reason: None,
@@ -154,6 +156,12 @@ impl Automations {
         self.repositories.check_has_forge(&row).await.map(|()| row)
     }
 
+    async fn whole_name(&self, caller: &Actor, typed: &str) -> Result<Name> {
+        let all = self.all().await?;
+        let visible = all.iter().filter(|one| caller.may(Action::ReadAutomation, *one));
+        whole_name(typed, visible.map(|one| (&one.name, one.plan.team.as_ref())))
+    }
+
     pub(in crate::automation) async fn find(
         &self,
         caller: &Actor,
@@ -162,7 +170,10 @@ impl Automations {
         is_trigger: bool,
     ) -> Result<Automation> {
         authorize(caller, action, Resource::Hub)?;
-        let one = self.named(&name.parse()?).await?.ok_or_else(|| no_such_automation(name))?;
+        let one = self
+            .named(&self.whole_name(caller, name).await?)
+            .await?
+            .ok_or_else(|| no_such_automation(name))?;
         authorize(caller, action, &one)?;
         refuse_unless!(one.is_trigger() == is_trigger, "{name} is a {0}; use `muster {0}`", one.noun());
         Ok(one)
@@ -189,8 +200,10 @@ impl Automations {
     ) -> Result<Automation> {
         use AutomationState::*;
         let budget = if let Change::Resume(budget) = change { budget } else { None };
+        let whole = self.whole_name(caller, name).await;
+        let target = whole.as_ref().map(AuditTarget::named).unwrap_or_default();
         let work = async {
-            let _starting = self.starting.lock(&name.parse()?).await;
+            let _starting = self.starting.lock(&whole?).await;
             let mut one = self.find(caller, action, name, is_trigger).await?;
             let is_live = matches!(one.state, Active | Paused);
             refuse_unless!(is_live || matches!(change, Change::Remove), "{name} is {}", one.state);
@@ -227,13 +240,7 @@ impl Automations {
             self.changed.send_replace(());
             Ok(one)
         };
-        caller
-            .audited(
-                action,
-                AuditTarget::valid::<Name>(name).with("budget", budget.map(Money)),
-                Box::pin(work),
-            )
-            .await
+        caller.audited(action, target.with("budget", budget.map(Money)), Box::pin(work)).await
     }
 
     pub(in crate::automation) async fn repository_name(&self, id: &RepositoryId) -> Result<String> {

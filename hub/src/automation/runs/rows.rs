@@ -61,6 +61,7 @@ impl Automation {
             owner: self.owner.to_string(),
             repository: self.repository().map(ToString::to_string),
             created_at: self.created_at.as_millisecond(),
+            team: self.plan.team.clone().map(String::from),
         };
         if self.is_trigger() { Status::Trigger(status) } else { Status::Campaign(status) }
     }

@@ -19,8 +19,9 @@ use muster_proto::v1::ContinueRequest;
 impl Automations {
     /// With the rights that they have now, and no more than that role's.
     pub(in crate::automation) async fn act_as(&self, person: &Name, most: Role) -> Result<Actor> {
-        let found = self.people.person(person).await?.filter(|person| !person.revoked);
-        let mut person = found.ok_or_else(|| Error::unauthenticated(format!("{person} was revoked")))?;
+        let found = self.people.person(person).await?;
+        let mut person =
+            found.ok_or_else(|| Error::unauthenticated(format!("{person} was revoked")))?.active()?;
         person.role = person.role.min(most);
         authorize(&person, Action::SubmitJob, Resource::Hub)?;
         Ok(self.access.act_as(person, RequestInfo::internal(Via::Automation)))
@@ -28,8 +29,9 @@ impl Automations {
 
     pub(in crate::automation) async fn owner_of(&self, one: &Automation) -> Result<Actor> {
         let owner = self.act_as(&one.owner, one.plan.role).await?;
-        // The name may have passed to somebody else.
-        authorize(&owner, Action::PauseTrigger, one).map(|()| owner)
+        // The name may also have passed to somebody else.
+        muster_common::refuse_unless!(owner.may(Action::AddTrigger, one), "its owner has left its team");
+        Ok(owner)
     }
 
     pub(in crate::automation) async fn store_as(

@@ -2,6 +2,7 @@
 
 use super::Schedules;
 use crate::access::audit::AuditTarget;
+use crate::access::teams::whole_name;
 use crate::access::{Actor, Resource, authorize, no_such_schedule};
 use crate::jobs::{Start, Task};
 use crate::storage::db::StoreError;
@@ -83,6 +84,7 @@ fn plan(request: proto::AddScheduleRequest, role: Role) -> Result<SchedulePlan, 
         from_target,
         role: Some(role),
         sealed_env: Vec::new(),
+        team: None,
     })
 }
 
@@ -115,33 +117,40 @@ impl Schedules {
     ) -> Result<proto::Schedule, Error> {
         let target = AuditTarget::valid::<Name>(&request.name).with("cron", Some(&request.cron));
         caller
-            .audited(Action::AddSchedule, target, async move {
-                let (name, mut plan): (Name, _) = (request.name.parse()?, plan(request, caller.role)?);
-                self.seal_plan(&mut plan)?;
-                let timetable = Timetable::new(&plan.cron, &plan.time_zone)?;
-                for spec in self.fresh_specs(caller, &plan).await? {
-                    let id = JobId::for_request(&caller.name, &ids::random_id());
-                    self.submitter
-                        .check_job(self.submitter.prepare_job(caller, id, spec, plan.queue, None).await?)
-                        .await?;
-                }
-                let (first, owner) = (timetable.first_after(crate::clock::now())?, caller.name.clone());
-                let row = ScheduleRow {
-                    id: ids::random_id(),
-                    name,
-                    owner,
-                    plan,
-                    history: History::default(),
-                    next_at: Some(first),
-                };
-                self.add_schedule(&row, first).await.map_err(|taken| match taken {
-                    StoreError::Conflict(_) => Error::from(taken).in_field("name"),
-                    failure => failure.into(),
-                })?;
-                self.changed.notify_one();
-                tracing::info!(schedule = %row.name, by = %caller.name, "added");
-                Ok(describe(row, caller))
-            })
+            .audited_creation(
+                Action::AddSchedule,
+                target,
+                |added: &proto::Schedule| Some(added.name.clone()),
+                async move {
+                    let (name, mut plan): (Name, _) = (request.name.parse()?, plan(request, caller.role)?);
+                    plan.team = self.submitter.team_of(caller, &plan.specs[0]).await?;
+                    let name = self.people.new_name(plan.team.as_ref(), name.as_str()).await?;
+                    self.seal_plan(&mut plan)?;
+                    let timetable = Timetable::new(&plan.cron, &plan.time_zone)?;
+                    for spec in self.fresh_specs(caller, &plan).await? {
+                        let id = JobId::for_request(&caller.name, &ids::random_id());
+                        self.submitter
+                            .check_job(self.submitter.prepare_job(caller, id, spec, plan.queue, None).await?)
+                            .await?;
+                    }
+                    let (first, owner) = (timetable.first_after(crate::clock::now())?, caller.name.clone());
+                    let row = ScheduleRow {
+                        id: ids::random_id(),
+                        name,
+                        owner,
+                        plan,
+                        history: History::default(),
+                        next_at: Some(first),
+                    };
+                    self.add_schedule(&row, first).await.map_err(|taken| match taken {
+                        StoreError::Conflict(_) => Error::from(taken).in_field("name"),
+                        failure => failure.into(),
+                    })?;
+                    self.changed.notify_one();
+                    tracing::info!(schedule = %row.name, by = %caller.name, "added");
+                    Ok(describe(row, caller))
+                },
+            )
             .await
     }
 
@@ -152,10 +161,13 @@ impl Schedules {
     }
 
     pub(crate) async fn remove(&self, caller: &Actor, name: &str) -> Result<(), Error> {
-        let target = AuditTarget::valid::<Name>(name);
+        let rows = self.schedules().await?;
+        let visible = rows.iter().filter(|row| caller.may(Action::ReadSchedule, *row));
+        let name = whole_name(name, visible.map(|row| (&row.name, row.plan.team.as_ref())));
+        let target = name.as_ref().map(AuditTarget::named).unwrap_or_default();
         caller
             .audited(Action::RemoveSchedule, target, async move {
-                let name: Name = name.parse()?;
+                let name = name?;
                 let _submitting = self.submitting.lock(&name).await;
                 let row = self.schedule(&name).await?.ok_or_else(|| no_such_schedule(name.as_str()))?;
                 authorize(caller, Action::RemoveSchedule, &row)?;

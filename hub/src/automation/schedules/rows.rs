@@ -40,6 +40,8 @@ pub(crate) struct SchedulePlan {
     /// For each of `specs`, the values of its variables.
     #[serde(default)]
     pub sealed_env: Vec<Option<String>>,
+    #[serde(default)]
+    pub team: Option<Name>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -67,7 +69,12 @@ impl From<&ScheduleRow> for Ownership {
         let source = row.plan.specs.first().and_then(|spec| spec.source.as_ref());
         // A schedule stops only when its owner is revoked, and is then nobody's.
         let since = if row.next_at.is_some() { i64::MAX } else { i64::MIN };
-        Self { owner: row.owner.clone(), repository: source.map(|source| source.repository.clone()), since }
+        Self {
+            owner: row.owner.clone(),
+            repository: source.map(|source| source.repository.clone()),
+            since,
+            team: row.plan.team.clone(),
+        }
     }
 }
 

@@ -133,7 +133,7 @@ impl Schedules {
             submitted => submitted.err(),
         };
         // Revoking cancels a person's jobs, and may have come just before these.
-        if self.people.person(&row.owner).await?.is_none_or(|owner| owner.revoked) {
+        if self.people.person(&row.owner).await?.is_none_or(|owner| owner.revoked && !owner.has_lapsed()) {
             let owner = row.owner.clone();
             self.fleet.apply(move |fleet, now| fleet.cancel_all_of(&owner, &owner, now)).await?;
             return self.stop_schedules_of(&row.owner).await;
@@ -157,8 +157,9 @@ impl Schedules {
     }
 
     async fn submit_missing(&self, row: &ScheduleRow, ids: &[JobId]) -> Result<(), Error> {
-        let owner = self.people.person(&row.owner).await?.filter(|owner| !owner.revoked);
-        let mut owner = owner.ok_or_else(|| Error::unauthenticated("its owner was revoked"))?;
+        let owner = self.people.person(&row.owner).await?;
+        let mut owner = owner.ok_or_else(|| Error::unauthenticated("its owner was revoked"))?.active()?;
+        muster_common::refuse_unless!(owner.may(Action::AddSchedule, row), "its owner has left its team");
         owner.role = row.plan.role.map_or(owner.role, |role| role.min(owner.role));
         authorize(&owner, Action::SubmitJob, Resource::Hub)?;
         let owner = &self.access.act_as(owner, RequestInfo::internal(Via::Schedule));

@@ -33,7 +33,7 @@ impl Automations {
             let new = self
                 .draft(
                     caller,
-                    (&request.name, kind),
+                    (&request.name, repository.team.clone().or(caller.home_team().cloned()), kind),
                     options,
                     (request.caps.unwrap_or_default(), DEFAULT_CAPS),
                 )
@@ -66,7 +66,14 @@ impl Automations {
             self.create(caller, &new, &sample, &[]).await?;
             self.describe_trigger(new).await
         };
-        caller.audited(Action::AddTrigger, target, Box::pin(work)).await
+        caller
+            .audited_creation(
+                Action::AddTrigger,
+                target,
+                |added: &proto::Trigger| Some(added.name.clone()),
+                Box::pin(work),
+            )
+            .await
     }
 
     pub(crate) async fn triggers(&self, caller: &Actor) -> Result<Vec<proto::Trigger>> {

@@ -31,6 +31,8 @@ const DEADLINE: Duration = Duration::from_secs(15);
 pub(crate) struct Webhooks {
     db: Db,
     events: EventLog,
+    /// It knows whose each event is.
+    owners: Arc<crate::nodes::Events>,
     /// Its HTTP client trusts what the hub trusts.
     forges: Arc<Forges>,
     master_key: Arc<SealingKey>,
@@ -72,8 +74,14 @@ fn signature(key: &[u8], id: &str, timestamp: i64, body: &str) -> String {
 }
 
 impl Webhooks {
-    pub(crate) fn new(db: Db, events: EventLog, forges: Arc<Forges>, master_key: Arc<SealingKey>) -> Self {
-        Self { db, events, forges, master_key, changed: Notify::new() }
+    pub(crate) fn new(
+        db: Db,
+        events: EventLog,
+        owners: Arc<crate::nodes::Events>,
+        forges: Arc<Forges>,
+        master_key: Arc<SealingKey>,
+    ) -> Self {
+        Self { db, events, owners, forges, master_key, changed: Notify::new() }
     }
 
     /// Makes a signing key. Returns it encrypted together with the URL, and as the receiver is to have it.

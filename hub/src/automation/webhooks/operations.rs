@@ -26,6 +26,7 @@ impl From<WebhookRow> for Webhook {
         Self {
             name: name.into(),
             origin: plan.origin,
+            team: plan.team.map(String::from),
             format: plan.format.to_string(),
             topics: wire::strings(plan.topics),
             states: plan.states,
@@ -56,7 +57,8 @@ impl Webhooks {
     /// How many have failed at their latest try.
     pub(crate) async fn count_failing(&self, caller: &Actor) -> Result<usize, Error> {
         authorize(caller, Action::ReadFleet, Resource::Hub)?;
-        Ok(self.rows().await?.iter().filter(|row| row.progress.last_error.is_some()).count())
+        let rows = self.rows().await?.into_iter().filter(|row| caller.sees_team(row.plan.team.as_ref()));
+        Ok(rows.filter(|row| row.progress.last_error.is_some()).count())
     }
 
     async fn webhook(&self, name: String) -> Result<WebhookRow, Error> {
@@ -94,8 +96,16 @@ impl Webhooks {
                 let (id, origin) = (random_id(), url.origin().ascii_serialization());
                 let (sealed, secret) = self.seal(&id, &url)?;
                 let (topics, added_by) = (topics.into_iter().collect(), caller.name.clone());
-                let plan =
-                    WebhookPlan { origin, format, topics, states, added_by, added_at: crate::clock::now() };
+                let team = caller.team_named(request.team).await?;
+                let plan = WebhookPlan {
+                    team,
+                    origin,
+                    format,
+                    topics,
+                    states,
+                    added_by,
+                    added_at: crate::clock::now(),
+                };
                 let progress = WebhookProgress { cursor: self.events.newest().await?, ..Default::default() };
                 let (this, row) = (self.clone(), WebhookRow { id, name, plan, sealed, progress });
                 to_completion(async move {

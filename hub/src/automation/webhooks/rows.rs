@@ -26,6 +26,9 @@ pub(crate) struct WebhookPlan {
     pub states: Vec<String>,
     pub added_by: Name,
     pub added_at: Timestamp,
+    /// Set if it gets only the events of that team.
+    #[serde(default)]
+    pub team: Option<Name>,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -86,6 +86,11 @@ impl Sender {
     async fn deliver(&mut self, page: &muster_proto::v1::EventPage) -> StoreResult<()> {
         for event in &page.events {
             let Some(message) = Message::of(&self.row, event) else { continue };
+            if let Some(team) = &self.row.plan.team
+                && !self.webhooks.owners.is_of_team(event, team).await?
+            {
+                continue;
+            }
             if let Some(at) = self.row.progress.retry_at {
                 let left = Duration::try_from(crate::clock::now().duration_until(at)).unwrap_or_default();
                 sleep(left.min(MAX_PAUSE)).await;

@@ -67,8 +67,8 @@ pub(crate) fn upsert(record: &JobRecord) -> Statement {
         Value::Integer(is_set.then(|| known.unwrap_or(job.submitted_at).as_millisecond()))
     };
     sql("INSERT INTO job_summaries (sequence, id, state, submitter, node, repository, has_result, cost,
-             submitted_at, dequeued_at, finished_at, words, cause, cause_name)
-         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14)
+             submitted_at, dequeued_at, finished_at, words, cause, cause_name, team)
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15)
          ON CONFLICT (sequence) DO UPDATE SET state = excluded.state, node = excluded.node,
              has_result = excluded.has_result, cost = excluded.cost, dequeued_at = excluded.dequeued_at,
              finished_at = excluded.finished_at
@@ -89,6 +89,7 @@ pub(crate) fn upsert(record: &JobRecord) -> Statement {
     .text(words(record))
     .optional_text(job.cause.as_ref().map(|cause| cause.kind))
     .optional_text(job.cause.as_ref().and_then(|cause| cause.name.as_ref()))
+    .optional_text(job.team.as_ref())
 }
 
 /// A query for whole jobs, to be followed by one for their sequence numbers.

@@ -22,12 +22,12 @@ impl Retention {
         let blanked =
             self.storage.events.blank(jobs.iter().map(|(id, _)| id.as_str()).collect(), since).await?;
         let (mut statements, mut news, now) = (blanked, Vec::new(), crate::clock::now());
-        for (id, Ownership { owner, repository, since }) in jobs {
+        for (id, Ownership { owner, repository, since, team }) in jobs {
             statements.extend([
                 sql("DELETE FROM job_summaries WHERE sequence = (SELECT sequence FROM jobs WHERE id = $1)").text(id),
                 sql("DELETE FROM jobs WHERE id = $1 AND NOT active").text(id).or_conflict(format!("job {id} has just changed; try again")),
-                sql("INSERT INTO removed_jobs (id, submitter, repository, submitted_at) VALUES ($1, $2, $3, $4)")
-                    .text(id).text(owner).optional_text(repository.as_ref()).integer(*since),
+                sql("INSERT INTO removed_jobs (id, submitter, repository, submitted_at, team) VALUES ($1, $2, $3, $4, $5)")
+                    .text(id).text(owner).optional_text(repository.as_ref()).integer(*since).optional_text(team.as_ref()),
             ]);
             statements.extend(discard_log(id));
             statements.extend(

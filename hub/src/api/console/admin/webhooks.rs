@@ -84,6 +84,7 @@ async fn perform(session: &Session, form: &Form) -> Result<Markup, Problem> {
                 format: form.raw("format").to_owned(),
                 topics: form.all("topics").map(str::to_owned).collect(),
                 states: form.words("states")?,
+                team: None,
             };
             let secret = webhooks.add(session, request).await?.secret;
             html! { strong { "The webhook is added. " } "This key checks its signatures, and is not shown again: " code #secret { (secret) } }

@@ -116,7 +116,8 @@ async fn render(session: &Session, job: &Job, tab: &str, form: &Form, failed_act
 
 fn heading(session: &Session, job: &Job, thread: &[Job], actions: Markup) -> Markup {
     let id = job.spec.source.as_ref().map(|source| &source.repository);
-    let has_page = id.filter(|id| session.is_admin() || session.repositories.contains(id));
+    let is_in_team = job.team.as_ref().is_some_and(|team| session.role_in(team).is_some());
+    let has_page = id.filter(|id| session.is_admin() || is_in_team || session.repositories.contains(id));
     let turn = thread.iter().position(|turn| turn.id == job.id).filter(|_| thread.len() > 1);
     html! {
         header.heading.of-job {

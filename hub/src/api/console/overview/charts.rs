@@ -94,7 +94,7 @@ pub(super) async fn all(
         let to = end.min(from + step);
         buckets.push((to - from, session.jobs()?.bucket(from, to).await?));
     }
-    let today = session.hub.jobs.spent_today(session).await?;
+    let (today, budget) = session.hub.jobs.today(session).await?;
     let working = nodes.iter().filter(|node| ["ready", "draining", "in_use"].contains(&node.state.as_str()));
     let slots: u64 = working.map(|node| u64::from(node.offered.unwrap_or_default().slots)).sum();
     let sum = |part: fn(&TimeBucket) -> i64| buckets.iter().map(|(_, bucket)| part(bucket)).sum::<i64>();
@@ -102,7 +102,7 @@ pub(super) async fn all(
     let plain = |tone, values: Vec<f64>| values.into_iter().map(|value| vec![(tone, value)]).collect();
     let mean = |value: f64| if value < 10.0 { format!("{value:.1}") } else { number(value.round()) };
     let mean = |value| format!("avg. {}", mean(value));
-    let budget = session.hub.settings.daily_budget.map(|budget| format!(" of {budget}")).unwrap_or_default();
+    let budget = budget.map(|budget| format!(" of {budget}")).unwrap_or_default();
     let outcomes = |(_, bucket): &(i64, TimeBucket)| {
         vec![
             ("good", bucket.succeeded as f64),

@@ -28,6 +28,7 @@ pub(in crate::api) async fn show(session: Session, Path(id): Path<String>) -> Pa
 /// `refused` is the form of its settings, if that is shown again.
 async fn page(session: &Session, id: &str, refused: Option<Form>) -> Page {
     let row = session.hub.repositories.repository_for(session, Action::ReadRepository, id).await?;
+    let may_set = session.may(Action::SetRepository, &row);
     let (may_remove, shown) = (session.may(Action::RemoveRepository, &row), Repository::from(row));
     let filter = JobFilter { repository: Some(shown.id.clone()), ..JobFilter::default() };
     let jobs = session.jobs()?.search_jobs(&filter, Cursor::Before(i64::MAX), RECENT_JOBS).await?;
@@ -60,7 +61,7 @@ async fn page(session: &Session, id: &str, refused: Option<Form>) -> Page {
                 (card("Recent jobs", html! {
                     @if jobs.is_empty() { (view::empty(Icon::List, "It has had no job yet", "", None)) } @else { (rows::job_list(&jobs, false)) }
                 }))
-                (card("Settings", if session.is(Role::Admin) { settings::editor(&shown, &form) } else { settings::summary(&form) }))
+                (card("Settings", if may_set { settings::editor(&shown, &form) } else { settings::summary(&form) }))
             }
             aside { (card("Caches", caches(&jobs, nodes))) }
         }
@@ -95,7 +96,7 @@ pub(in crate::api) async fn act(session: Session, Path(id): Path<String>, form: 
     }
     match save(&session, &id, &form).await {
         Ok(()) => Ok(Redirect::to(&repository::address(id)).into_response()),
-        Err(problem) if !session.is(Role::Admin) => Err(problem),
+        Err(problem) if !session.is_any_admin() => Err(problem),
         Err(problem) => page(&session, &id, Some(form.failed(problem))).await,
     }
 }

@@ -89,6 +89,7 @@ pub(super) fn request(current: &Repository, form: &Form) -> Result<SetRepository
         base: value("base"),
         upstream: value("upstream"),
         fork: value("fork"),
+        team: None,
         follow_up: Some(form.has("follow_up")).filter(|wanted| *wanted != current.follow_up),
         allow_build: Some(form.has("allow_build")).filter(|wanted| *wanted != current.allow_build),
     })

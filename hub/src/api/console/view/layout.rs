@@ -60,7 +60,11 @@ impl<'a> Frame<'a> {
 
     pub(in crate::api) fn around(self, content: Markup) -> Response {
         let (name, role) = (&self.session.name, self.session.role);
-        let sections = || SECTIONS.iter().filter(|(.., needed)| self.session.is(*needed));
+        let sections = || {
+            SECTIONS.iter().filter(|(_, address, .., needed)| {
+                self.session.is(*needed) || (*address == "/audit" && self.session.is_any_admin())
+            })
+        };
         let body = html! {
             a.skip href="#main" { "Skip to the content" }
             header.side {
@@ -139,12 +143,20 @@ fn title_of(problem: &Problem) -> &'static str {
 
 /// For somebody who is not signed in.
 pub(in crate::api) fn outside(problem: &Problem) -> Response {
+    outside_with(
+        problem,
+        html! { @if problem.status == StatusCode::UNAUTHORIZED { (command("muster console")) } },
+    )
+}
+
+/// `next` is what they can do about it.
+pub(in crate::api) fn outside_with(problem: &Problem, next: Markup) -> Response {
     let body = html! {
         main.outside {
             span.logo { (Icon::Logo) }
             h1 { (title_of(problem)) }
             p.muted { (sentence(&problem.message)) }
-            @if problem.status == StatusCode::UNAUTHORIZED { (command("muster console")) }
+            (next)
         }
     };
     document(problem.status, title_of(problem), body)

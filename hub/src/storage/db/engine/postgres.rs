@@ -24,6 +24,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("../../../../migrations/postgres/0005_agents.sql"),
     include_str!("../../../../migrations/postgres/0006_times_and_sums.sql"),
     include_str!("../../../../migrations/postgres/0007_automation.sql"),
+    include_str!("../../../../migrations/postgres/0009_teams.sql"),
 ];
 const MAX_READERS: usize = 8;
 /// A server that is set to answer before its disk has a commit would lose what the hub has acknowledged.

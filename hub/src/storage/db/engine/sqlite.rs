@@ -22,6 +22,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("../../../../migrations/sqlite/0008_agents.sql"),
     include_str!("../../../../migrations/sqlite/0009_times_and_sums.sql"),
     include_str!("../../../../migrations/sqlite/0010_automation.sql"),
+    include_str!("../../../../migrations/sqlite/0012_teams.sql"),
 ];
 /// On macOS a plain fsync stops at the drive's cache. The page cache, in KiB, fills only as the database is used.
 const FOR_WRITING: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;
