@@ -41,6 +41,9 @@ pub(crate) enum Command {
         /// That of the digest, as in Europe/Berlin [default: this machine's]
         #[arg(long, value_name = "ZONE", requires = "digest")]
         time_zone: Option<String>,
+        /// Only the events of this team
+        #[arg(long, value_name = "NAME")]
+        team: Option<Name>,
     },
     /// List the webhooks, and how their deliveries fare
     #[command(after_help = "Examples:
@@ -84,7 +87,7 @@ impl Command {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
         let mut hub = context.hub().await?.webhooks();
         let (webhook, line) = match self {
-            Self::Add { name, url, format, topic, state, personal, digest, time_zone } => {
+            Self::Add { name, url, format, topic, state, personal, digest, time_zone, team } => {
                 let zone = || time_zone.map_or_else(crate::commands::own_time_zone, Ok);
                 let request = AddWebhookRequest {
                     personal,
@@ -96,6 +99,7 @@ impl Command {
                     format: format.to_string(),
                     topics: wire::strings(topic),
                     states: state,
+                    team: team.map(String::from),
                 };
                 let added = hub.add(request).await?.into_inner();
                 let mut json = json::Webhook::value(&wire::required(added.webhook, "webhook")?);

@@ -43,7 +43,14 @@ crate::string_enum! {
         #[serde(rename = "publications.status")]
         #[strum(serialize = "publications.status")]
         Publications,
+        #[serde(rename = "teams.status")]
+        #[strum(serialize = "teams.status")]
+        Teams,
     }
+}
+
+crate::string_enum! {
+    pub enum TeamState { Created, Changed, Removed }
 }
 
 crate::string_enum! {
@@ -69,6 +76,7 @@ impl Topic {
             Status::Trigger(_) => Self::Triggers,
             Status::Campaign(_) => Self::Campaigns,
             Status::Publication(_) => Self::Publications,
+            Status::Team(_) => Self::Teams,
             Status::Container(_) => Self::Containers,
         }
     }
@@ -86,6 +94,7 @@ impl Topic {
             Self::Publications => crate::job::publish::PublicationState::VARIANTS,
             Self::PullRequests => crate::job::publish::PullState::VARIANTS,
             Self::Triggers | Self::Campaigns => super::AutomationState::VARIANTS,
+            Self::Teams => TeamState::VARIANTS,
         }
     }
 }
@@ -113,6 +122,7 @@ pub fn state(status: &Status) -> &str {
         Status::Job(job) => &job.state,
         Status::JobRemoved(_) => REMOVED,
         Status::Node(node) => &node.state,
+        Status::Team(team) => &team.state,
         Status::PullRequest(pull) => &pull.state,
         Status::Publication(publication) => &publication.state,
         Status::Trigger(automation) | Status::Campaign(automation) => &automation.state,
@@ -141,6 +151,7 @@ pub fn sentence(status: &Status) -> String {
             }
             text
         }
+        Status::Team(team) => format!("team {} was {}", team.name, team.state),
         Status::JobRemoved(job) => format!("job {} of {} was removed", job.id, job.submitter),
         Status::Publication(one) => {
             format!("the publication of job {} is in the state {}", one.job, one.state)
@@ -169,6 +180,7 @@ json_struct! {
         data: Option<EventData> = event.status.as_ref().map(|status| match status {
             Status::Job(job) => EventData::Job(JobEvent::of(job)),
             Status::Node(node) => EventData::Node(NodeEvent::of(node)),
+            Status::Team(team) => EventData::Team(TeamEvent::of(team)),
             Status::Container(container) => EventData::Container(Container::of(container)),
             Status::JobRemoved(job) => EventData::JobRemoved(JobRemoved::of(job)),
             Status::PullRequest(pull) => EventData::PullRequest(PullRequestEvent::of(pull)),
@@ -187,6 +199,7 @@ pub enum EventData {
     Container(Container),
     PullRequest(PullRequestEvent),
     Automation(AutomationEvent),
+    Team(TeamEvent),
     Publication(PublicationEvent),
 }
 
@@ -195,6 +208,15 @@ json_struct! {
     PublicationEvent(publication: &proto::PublicationStatus) {
         job: String,
         #[schemars(with = "crate::job::publish::PublicationState")]
+        state: String,
+    }
+}
+
+json_struct! {
+    #[schemars(rename = "TeamStatus")]
+    TeamEvent(team: &proto::TeamStatus) {
+        name: String,
+        #[schemars(with = "TeamState")]
         state: String,
     }
 }

@@ -9,8 +9,6 @@ ALTER TABLE repositories ADD COLUMN folder TEXT;
 
 -- Why a job that has ended needs a person, or null once it does not.
 ALTER TABLE job_summaries ADD COLUMN need TEXT;
-CREATE INDEX summaries_in_inbox ON job_summaries (sequence, need, job_group, cause_name, repository, submitter, submitted_at)
-  WHERE need IS NOT NULL;
 -- Of earlier jobs, only those of the last week that the hub ran count, and all that wait for approval.
 UPDATE job_summaries SET need = CASE WHEN state = 'succeeded' THEN 'result' ELSE 'failure' END
   WHERE finished_at > (SELECT MAX(finished_at) FROM job_summaries) - 604800000

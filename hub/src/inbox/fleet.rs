@@ -3,6 +3,7 @@
 use super::{Entry, Inbox, Subject};
 use crate::access::{Action, Actor, Resource};
 use muster_common::Result;
+use muster_common::base::ids::Name;
 use muster_common::job::need::Need;
 use muster_common::json;
 use muster_proto::v1::{Campaign, Node, Schedule, Trigger};
@@ -74,18 +75,33 @@ fn of_node(node: Node) -> Option<Entry> {
 }
 
 impl Inbox {
-    pub(super) async fn of_the_fleet(&self, caller: &Actor, campaigns: &[Campaign]) -> Result<Vec<Entry>> {
+    /// With `all`, also those of teams that the caller is not in.
+    pub(super) async fn of_the_fleet(
+        &self,
+        caller: &Actor,
+        campaigns: &[Campaign],
+        all: bool,
+    ) -> Result<Vec<Entry>> {
         let nodes = async {
-            if caller.may(Action::ResumeNode, Resource::Hub) {
+            if caller.is_admin() || caller.is_any_admin() {
                 self.nodes.list(caller).await
             } else {
                 Ok(Vec::new())
             }
         };
-        let (triggers, schedules, nodes) =
+        let (mut triggers, mut schedules, mut nodes) =
             tokio::try_join!(self.automations.triggers(caller), self.schedules.list(caller), nodes)?;
-        let entries =
-            triggers.into_iter().filter_map(of_trigger).chain(campaigns.iter().filter_map(of_campaign));
+        let team_of = |team: &Option<String>| team.as_ref().and_then(|team| team.parse::<Name>().ok());
+        let concerns = |team: &Option<String>, owner: &str| {
+            all || owner == caller.name.as_str()
+                || team_of(team).is_none_or(|team| caller.role_in(&team).is_some())
+        };
+        triggers.retain(|one| concerns(&one.team, &one.owner));
+        schedules.retain(|one| concerns(&one.team, &one.owner));
+        nodes.retain(|node| caller.may(Action::ResumeNode, Resource::Team(team_of(&node.team).as_ref())));
+        let campaigns =
+            campaigns.iter().filter(|one| concerns(&one.team, &one.owner)).filter_map(of_campaign);
+        let entries = triggers.into_iter().filter_map(of_trigger).chain(campaigns);
         Ok(entries
             .chain(schedules.into_iter().filter_map(of_schedule))
             .chain(nodes.into_iter().filter_map(of_node))

@@ -131,10 +131,10 @@ impl Inbox {
     pub(crate) async fn list(&self, caller: &Actor, all: bool) -> Result<(Vec<Entry>, bool)> {
         let (visible, campaigns) =
             (self.store.visible_to(caller)?, self.automations.campaigns(caller).await?);
-        let _ = all;
+        let visible = if all { visible } else { visible.concerning(caller) };
         let (mut entries, rest, (ended, is_cut)) = tokio::try_join!(
             self.of_jobs_under_way(caller, &visible),
-            self.of_the_fleet(caller, &campaigns),
+            self.of_the_fleet(caller, &campaigns, all),
             self.of_ended_jobs(&visible, &campaigns),
         )?;
         entries.extend(rest);

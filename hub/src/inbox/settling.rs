@@ -74,7 +74,7 @@ impl Inbox {
 
     async fn dismiss_other(&self, caller: &Actor, subject: &Subject) -> Result<Vec<Statement>> {
         let campaigns = self.automations.campaigns(caller).await?;
-        let entries = self.of_the_fleet(caller, &campaigns).await?;
+        let entries = self.of_the_fleet(caller, &campaigns, true).await?;
         let mut statements =
             Vec::from_iter(entries.iter().filter(|entry| entry.subject == *subject).map(dismissal));
         if let Subject::Campaign(name) = subject

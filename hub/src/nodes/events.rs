@@ -109,7 +109,25 @@ impl Events {
         self.log.write(vec![upsert], news).await
     }
 
-    async fn may_see(&self, reader: &Principal, status: &event::Status) -> Result<bool, Error> {
+    /// For a team's webhook, which hears of nothing that teams share.
+    pub(crate) async fn is_of_team(&self, status: &event::Status, team: &Name) -> StoreResult<bool> {
+        let is_named = |name: Option<&String>| Ok(name.is_some_and(|name| name == team.as_str()));
+        let job = match status {
+            event::Status::Job(job) => &job.id,
+            event::Status::JobRemoved(job) => &job.id,
+            event::Status::PullRequest(pull) => &pull.job,
+            event::Status::Publication(publication) => &publication.job,
+            event::Status::Container(ContainerStatus { job: Some(job), .. }) => job,
+            event::Status::Trigger(one) | event::Status::Campaign(one) => return is_named(one.team.as_ref()),
+            event::Status::Node(node) => return is_named(node.team.as_ref()),
+            event::Status::Team(changed) => return is_named(Some(&changed.name)),
+            event::Status::Container(_) => return Ok(false),
+        };
+        let Ok(id) = job.parse() else { return Ok(false) };
+        Ok(self.store.ownership(&id).await?.is_some_and(|whose| whose.team.as_ref() == Some(team)))
+    }
+
+    pub(crate) async fn may_see(&self, reader: &Principal, status: &event::Status) -> Result<bool, Error> {
         let job = match status {
             _ if scope(reader) == Scope::All => return Ok(true),
             event::Status::Job(job) => &job.id,
@@ -122,6 +140,7 @@ impl Events {
                     owner: one.owner.parse()?,
                     repository,
                     since: one.created_at,
+                    team: wire::parse_optional(one.team.clone())?,
                 };
                 return Ok(
                     reader.may(Action::ReadAutomation, Resource::Automation(&one.name.parse()?, whose))
@@ -132,7 +151,10 @@ impl Events {
             event::Status::Container(container) => {
                 return Ok(container.person.as_deref() == Some(reader.name.as_str()));
             }
-            event::Status::Node(_) => return Ok(true),
+            event::Status::Node(node) => {
+                return Ok(reader.sees_team(wire::parse_optional(node.team.clone())?.as_ref()));
+            }
+            event::Status::Team(team) => return Ok(reader.sees_team(Some(&team.name.parse()?))),
         };
         let id = job.parse()?;
         Ok(self

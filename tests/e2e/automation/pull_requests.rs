@@ -129,6 +129,8 @@ fn from_label_to_merge(night: &Night, agent: &str) {
     assert_eq!(causes(night), ["label", "review", "ci", "conflict"]);
     let jobs = night.jobs();
     assert!(jobs.iter().all(|job| job["publication"]["pull_request"] == "merged"), "{jobs:?}");
+    let usage = crate::lab::fetch::Visitor::by_link(&night.hub().ok(&["console"])).get("/usage").body;
+    assert_has(usage.split("by-agent").nth(1).unwrap(), "</td><td>1</td><td>");
     until("nobody is needed", || night.hub().json(&["inbox"]) == json!([]));
     let url = format!("{}/files#top", text(&jobs[0]["publication"]["url"]));
     assert_eq!(night.hub().json(&["show", &url])["id"], jobs[3]["id"]);

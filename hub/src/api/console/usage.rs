@@ -1,4 +1,4 @@
-//! What agents have used, by day, repository, agent and person.
+//! What agents have used, by day, team, repository, agent and person.
 
 use super::form::Form;
 use super::overview::Chart;
@@ -24,12 +24,20 @@ struct Sum {
     cost: Money,
     tokens: u64,
     jobs: u64,
+    /// Pull requests.
+    merged: u64,
     is_partial: bool,
 }
 
 impl Sum {
     fn of(total: &DayTotal) -> Self {
-        Self { cost: total.cost, tokens: total.tokens, jobs: total.jobs, is_partial: total.is_partial }
+        Self {
+            cost: total.cost,
+            tokens: total.tokens,
+            jobs: total.jobs,
+            merged: 0,
+            is_partial: total.is_partial,
+        }
     }
 
     fn plus(self, other: Self) -> Self {
@@ -37,8 +45,17 @@ impl Sum {
             cost: self.cost + other.cost,
             tokens: self.tokens.saturating_add(other.tokens),
             jobs: self.jobs + other.jobs,
+            merged: self.merged + other.merged,
             is_partial: self.is_partial || other.is_partial,
         }
+    }
+
+    /// All that was spent counts, also on work that came to nothing.
+    fn cost_of_a_merge(&self) -> Markup {
+        self.cost
+            .0
+            .checked_div(self.merged)
+            .map_or_else(view::dash, |share| view::text(Self { cost: Money(share), ..*self }.cost()))
     }
 
     /// What was not counted, or has no price, never passes for nothing.
@@ -71,15 +88,16 @@ fn table<K>(what: &str, sums: &[(K, Sum)], whole: Money, name: impl Fn(&K) -> Ma
     card(
         &format!("By {what}"),
         html! {
-            table.figures.usage id={ "by-" (what) } {
-                thead { tr { td {} th { "Jobs" } th { "Tokens" } th { "Cost" } th.share { "Share" } } }
+            div.scrolls { table.figures.usage id={ "by-" (what) } {
+                thead { tr { td {} th { "Jobs" } th { "Tokens" } th { "Cost" } th { "Merged" } th title="The cost, divided by the merged pull requests" { "Per merge" } th.share { "Share" } } }
                 @for (name, sum) in rows {
                     tr {
                         th scope="row" { (name) } td { (number(sum.jobs)) } td { (summary::rounded(sum.tokens)) } td { (sum.cost()) }
+                        td { (number(sum.merged)) } td { (sum.cost_of_a_merge()) }
                         td.share { progress value=(sum.cost.0) max=(whole.0.max(1)) aria-label="Share of the cost" {} }
                     }
                 }
-            }
+            } }
         },
     )
 }
@@ -90,13 +108,32 @@ pub(super) async fn show(session: Session, query: Form) -> Page {
     let first = crate::fleet::day_of(crate::clock::now()).saturating_sub((days - 1).days());
     let totals = session.jobs()?.day_totals_since(first).await?;
     let whole = totals.iter().map(Sum::of).fold(Sum::default(), Sum::plus);
-    let repositories = sums(totals.iter().map(|total| (total.repository.as_ref(), Sum::of(total))));
+    let merges = session.jobs()?.merges_since(first).await?;
+    let merged = || merges.iter().map(|row| (row, Sum { merged: row.count, ..Sum::default() }));
+    let repositories = sums(
+        totals
+            .iter()
+            .map(|total| (total.repository.as_ref(), Sum::of(total)))
+            .chain(merged().map(|(row, sum)| (row.repository.as_ref(), sum))),
+    );
     let agents = sums(
         totals
             .iter()
-            .map(|total| (total.agent.as_ref(), Sum { jobs: total.jobs_of_agent, ..Sum::of(total) })),
+            .map(|total| (total.agent.as_ref(), Sum { jobs: total.jobs_of_agent, ..Sum::of(total) }))
+            .chain(merged().map(|(row, sum)| (row.agent.as_ref(), sum))),
     );
-    let people = sums(totals.iter().map(|total| (&total.person, Sum::of(total))));
+    let teams = sums(
+        totals
+            .iter()
+            .map(|total| (total.team.as_ref(), Sum::of(total)))
+            .chain(merged().map(|(row, sum)| (row.team.as_ref(), sum))),
+    );
+    let people = sums(
+        totals
+            .iter()
+            .map(|total| (&total.person, Sum::of(total)))
+            .chain(merged().map(|(row, sum)| (&row.person, sum))),
+    );
     let by_day = BTreeMap::from_iter(sums(totals.iter().map(|total| (total.day, Sum::of(total)))));
     let mut names = BTreeMap::new();
     for id in repositories.iter().take(MAX_ROWS).filter_map(|(id, _)| *id) {
@@ -118,13 +155,10 @@ pub(super) async fn show(session: Session, query: Form) -> Page {
         words: &|cost| Money(cost as u64).to_string(),
     }
     .render(period);
-    let budget = session
-        .hub
-        .settings
-        .daily_budget
-        .map(|budget| format!(" of the fleet's {budget}"))
-        .unwrap_or_default();
-    let today = format!("{}{budget} today. Days are in UTC.", session.hub.jobs.spent_today(&session).await?);
+    let (spent, budget) = session.hub.jobs.today(&session).await?;
+    let whose = if session.sees_only_their_teams() { "team" } else { "fleet" };
+    let budget = budget.map(|budget| format!(" of the {whose}'s {budget}")).unwrap_or_default();
+    let today = format!("{spent}{budget} today. Days are in UTC.");
     Ok(Frame::new(&session, "/usage", "Usage").around(html! {
         (heading("Usage", &today, html! {
             nav.segments aria-label="Period" {
@@ -135,6 +169,9 @@ pub(super) async fn show(session: Session, query: Form) -> Page {
             @if totals.is_empty() { section.card { (view::empty(Icon::Chart, "No agent has run in this period", "", None)) } }
             @else {
                 @if days > 1 { (chart) }
+                @if teams.iter().any(|(team, _)| team.is_some()) {
+                    (table("team", &teams, whole.cost, |team| team.map_or_else(|| html! { "no team" }, view::text)))
+                }
                 (table("repository", &repositories, whole.cost, |id| match id.map(|id| (id, names.get(id))) {
                     Some((id, Some(name))) => html! { a href=(repository::address(id)) { (name) } },
                     Some((id, None)) => view::code(id),
@@ -153,12 +190,21 @@ mod tests {
 
     #[test]
     fn the_dearest_come_first_and_the_rest_stand_in_one_row() {
-        let part =
-            |cents: u64, is_partial| Sum { cost: Money(cents * 10_000), tokens: 1, jobs: 1, is_partial };
+        let part = |cents: u64, is_partial| Sum {
+            cost: Money(cents * 10_000),
+            tokens: 1,
+            jobs: 1,
+            merged: 1,
+            is_partial,
+        };
         let parts = (0..MAX_ROWS as u64 + 2).map(|cents| (cents, part(cents, cents == 0)));
         let sums = sums(parts.chain([(7, part(100, false))]));
-        assert_eq!(sums[0], (7, Sum { cost: Money(1_070_000), tokens: 2, jobs: 2, is_partial: false }));
+        assert_eq!(
+            sums[0],
+            (7, Sum { cost: Money(1_070_000), tokens: 2, jobs: 2, merged: 2, is_partial: false })
+        );
         assert_eq!(sums.last().unwrap().1.cost(), "unknown");
+        assert_eq!(Sum { merged: 1, ..sums[0].1 }.cost_of_a_merge().0, "$1.07");
         let shown = table("agent", &sums, Money(1), |key| view::text(key)).0;
         assert!(shown.contains("2 others</th><td>2</td><td>2</td><td>at least $0.01</td>"), "{shown}");
     }

@@ -12,6 +12,7 @@ mod openapi;
 mod reply;
 mod route;
 mod submit;
+mod teams;
 
 use super::Hub;
 use super::http::Origin;
@@ -37,6 +38,7 @@ fn table() -> Vec<Route> {
         automation::routes(),
         fleet::routes(),
         admin::routes(),
+        teams::routes(),
     ]
     .into_iter()
     .flatten()

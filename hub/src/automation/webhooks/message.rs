@@ -49,6 +49,11 @@ impl Webhooks {
 
     /// A personal webhook gets only what is its owner's own, and nothing once they are revoked.
     pub(super) async fn may_have(&self, row: &WebhookRow, status: &Status) -> StoreResult<bool> {
+        if let Some(team) = &row.plan.team
+            && !self.owners.is_of_team(status, team).await?
+        {
+            return Ok(false);
+        }
         let owner = &row.plan.added_by;
         let since = match status {
             _ if !row.plan.is_personal => return Ok(true),
@@ -68,6 +73,12 @@ impl Webhooks {
         };
         let Some(since) = since else { return Ok(false) };
         let person = self.people.person(owner).await?;
-        Ok(person.is_some_and(|person| !person.revoked && row.is_of(&person) && since >= person.owns_since))
+        let Some(person) =
+            person.filter(|person| !person.revoked && row.is_of(person) && since >= person.owns_since)
+        else {
+            return Ok(false);
+        };
+        // They may have left the job's team.
+        self.owners.may_see(&person, status).await.map_err(crate::storage::db::StoreError::failed)
     }
 }

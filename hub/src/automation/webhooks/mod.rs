@@ -33,6 +33,8 @@ const DEADLINE: Duration = Duration::from_secs(15);
 pub(crate) struct Webhooks {
     pub db: Db,
     pub events: EventLog,
+    /// It knows whose each event is.
+    pub owners: Arc<crate::nodes::Events>,
     /// Its HTTP client trusts what the hub trusts.
     pub forges: Arc<Forges>,
     pub master_key: Arc<SealingKey>,

@@ -30,6 +30,7 @@ impl From<WebhookRow> for Webhook {
             owner: plan.is_personal.then(|| plan.added_by.to_string()),
             digest: plan.digest.map(|(cron, time_zone)| proto::Digest { cron, time_zone }),
             origin: plan.origin,
+            team: plan.team.map(String::from),
             format: plan.format.to_string(),
             topics: wire::strings(plan.topics),
             states: plan.states,
@@ -60,7 +61,8 @@ impl Webhooks {
     /// How many have failed at their latest try.
     pub(crate) async fn count_failing(&self, caller: &Actor) -> Result<usize, Error> {
         authorize(caller, Action::ReadFleet, Resource::Hub)?;
-        Ok(self.rows().await?.iter().filter(|row| row.progress.last_error.is_some()).count())
+        let rows = self.rows().await?.into_iter().filter(|row| caller.sees_team(row.plan.team.as_ref()));
+        Ok(rows.filter(|row| row.progress.last_error.is_some()).count())
     }
 
     /// A person's own comes before the hub's. An admin names somebody else's as `OWNER/NAME`.
@@ -139,6 +141,7 @@ impl Webhooks {
             }
             let (sealed, secret) = self.seal(&id, &url)?;
             let plan = WebhookPlan {
+                team: caller.team_named(request.team).await?,
                 origin,
                 format,
                 topics: topics.into_iter().collect(),

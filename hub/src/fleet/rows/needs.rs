@@ -3,6 +3,8 @@
 
 use super::VisibleJobs;
 use super::jobs::whole_job;
+use crate::access::ownership::Scope;
+use crate::access::people::Principal;
 use crate::fleet::JobRecord;
 use crate::storage::db::StoreResult;
 use crate::storage::db::engine::{Statement, sql};
@@ -71,6 +73,12 @@ impl super::JobStore {
 }
 
 impl VisibleJobs {
+    /// Leaves out the work of teams that the reader may see and is not in.
+    pub(crate) fn concerning(self, reader: &Principal) -> Self {
+        let narrower = Scope::Concerning { person: reader.name.clone(), teams: reader.team_names() };
+        Self { scope: if self.scope == Scope::All { narrower } else { self.scope }, ..self }
+    }
+
     /// Newest first, and whether there may be more.
     pub(crate) async fn waiting(&self) -> StoreResult<(Vec<Waiting>, bool)> {
         let query = sql(

@@ -11,16 +11,18 @@ use muster_common::base::ids::{JobId, Name, RepositoryId};
 pub(crate) struct SpendingRow {
     pub job: JobId,
     pub person: Name,
+    pub team: Option<Name>,
     pub repository: Option<RepositoryId>,
     pub booking: UsageEntry,
 }
 
-/// The sum of one day's bookings of one person, repository and agent.
+/// The sum of one day's bookings of one team, person, repository and agent.
 pub(crate) struct DayTotal {
     pub day: Date,
     pub repository: Option<RepositoryId>,
     pub agent: Option<String>,
     pub person: Name,
+    pub team: Option<Name>,
     pub cost: Money,
     pub tokens: u64,
     /// Whether something was not counted, or has no price.
@@ -40,8 +42,8 @@ pub(crate) fn upserts(JobRecord { job, spending, .. }: &JobRecord) -> StoreResul
     let upsert = |(number, booking): (u32, &UsageEntry)| {
         let (later, tokens) = (&spending.bookings[number as usize + 1..], booking.usage.tokens());
         Ok(sql("INSERT INTO spending (job, number, day, person, repository, booking, submitted_at,
-                 agent, cost, tokens, is_partial, is_last, is_last_of_agent)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)
+                 agent, cost, tokens, is_partial, is_last, is_last_of_agent, team)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14)
              ON CONFLICT (job, number) DO UPDATE SET booking = excluded.booking, cost = excluded.cost,
                  tokens = excluded.tokens, is_partial = excluded.is_partial, is_last = excluded.is_last,
                  is_last_of_agent = excluded.is_last_of_agent")
@@ -57,7 +59,8 @@ pub(crate) fn upserts(JobRecord { job, spending, .. }: &JobRecord) -> StoreResul
         .integer(summable(tokens.map_or(0, |tokens| tokens.total())))
         .integer(tokens.is_none() || !booking.is_priced || booking.usage.is_partial())
         .integer(later.is_empty())
-        .integer(later.iter().all(|other| other.agent != booking.agent)))
+        .integer(later.iter().all(|other| other.agent != booking.agent))
+        .optional_text(job.team.as_ref()))
     };
     (0..).zip(&spending.bookings).map(upsert).collect()
 }
@@ -69,6 +72,7 @@ impl VisibleJobs {
             Ok(SpendingRow {
                 job: row.parsed("job")?,
                 person: row.parsed("person")?,
+                team: row.optional("team")?,
                 repository: row.optional("repository")?,
                 booking: row.json("booking")?,
             })
@@ -80,11 +84,13 @@ impl VisibleJobs {
     pub(crate) async fn day_totals_since(&self, day: Date) -> StoreResult<Vec<DayTotal>> {
         let query = sql(
             "SELECT day, repository, agent, person, CAST(SUM(cost) AS BIGINT), CAST(SUM(tokens) AS BIGINT),
-                 MAX(is_partial), CAST(SUM(is_last) AS BIGINT), CAST(SUM(is_last_of_agent) AS BIGINT)
+                 MAX(is_partial), CAST(SUM(is_last) AS BIGINT), CAST(SUM(is_last_of_agent) AS BIGINT), team
              FROM spending WHERE day >= $1",
         );
-        let query =
-            self.scope.limit_by(query.text(day), "person").then("GROUP BY day, repository, agent, person");
+        let query = self
+            .scope
+            .limit_by(query.text(day), "person")
+            .then("GROUP BY day, team, repository, agent, person");
         let total = |row: &Row| {
             Ok(DayTotal {
                 day: row.parsed(0)?,
@@ -96,8 +102,44 @@ impl VisibleJobs {
                 is_partial: row.get::<i64>(6)? > 0,
                 jobs: row.number(7)?,
                 jobs_of_agent: row.number(8)?,
+                team: row.optional(9)?,
             })
         };
         self.db.all(query, total).await
+    }
+}
+
+/// How many pull requests of agents were merged.
+pub(crate) struct Merges {
+    pub team: Option<Name>,
+    pub repository: Option<muster_common::base::ids::RepositoryId>,
+    pub agent: Option<String>,
+    pub person: Name,
+    pub count: u64,
+}
+
+impl VisibleJobs {
+    /// Those whose last job was submitted on that day or later.
+    pub(crate) async fn merges_since(&self, first: jiff::civil::Date) -> StoreResult<Vec<Merges>> {
+        let since =
+            first.to_zoned(jiff::tz::TimeZone::UTC).map_or(0, |start| start.timestamp().as_millisecond());
+        let query = sql("SELECT team, repository, agent, submitter, COUNT(*)
+             FROM pull_requests CROSS JOIN jobs CROSS JOIN job_summaries
+             WHERE pull_requests.state = 'merged' AND jobs.id = job AND job_summaries.sequence = jobs.sequence
+                 AND agent IS NOT NULL AND submitted_at >= $1");
+        let query = self
+            .scope
+            .limit_by(query.integer(since), "submitter")
+            .then("GROUP BY team, repository, agent, submitter");
+        let read = |row: &crate::storage::db::engine::Row| {
+            Ok(Merges {
+                team: row.optional(0)?,
+                repository: row.optional(1)?,
+                agent: row.get(2)?,
+                person: row.parsed(3)?,
+                count: row.number(4)?,
+            })
+        };
+        self.db.all(query, read).await
     }
 }

@@ -88,8 +88,8 @@ pub(crate) fn upsert(record: &JobRecord) -> Statement {
     };
     // A job that was dealt with needs a person again only if it has come to another end, or has gained a result.
     let upsert = sql("INSERT INTO job_summaries (sequence, id, state, submitter, node, repository, has_result, cost,
-             submitted_at, dequeued_at, finished_at, words, cause, cause_name, need, agent, job_group, repository_name)
-         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18)
+             submitted_at, dequeued_at, finished_at, words, cause, cause_name, team, need, agent, job_group, repository_name)
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19)
          ON CONFLICT (sequence) DO UPDATE SET state = excluded.state, node = excluded.node,
              has_result = excluded.has_result, cost = excluded.cost, dequeued_at = excluded.dequeued_at,
              finished_at = excluded.finished_at,
@@ -112,6 +112,7 @@ pub(crate) fn upsert(record: &JobRecord) -> Statement {
     .text(words(record))
     .optional_text(job.cause.as_ref().map(|cause| cause.kind))
     .optional_text(job.cause.as_ref().and_then(|cause| cause.name.as_ref()))
+    .optional_text(job.team.as_ref())
     .optional_text(job.need().map(|(need, _)| need));
     with_names(upsert, job)
 }

@@ -95,6 +95,7 @@ async fn perform(session: &Session, form: &Form) -> Result<Markup, Problem> {
                     cron,
                     time_zone: form.owned("time_zone").unwrap_or("UTC".to_owned()),
                 }),
+                team: None,
             };
             let secret = webhooks.add(session, request).await?.secret;
             html! { strong { "The webhook is added. " } "This key checks its signatures, and is not shown again: " code #secret { (secret) } }
