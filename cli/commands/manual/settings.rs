@@ -10,6 +10,10 @@ fn plain(value: impl Display) -> String {
     format!("`{value}`")
 }
 
+fn list(items: Vec<String>) -> String {
+    plain(format!("{items:?}"))
+}
+
 /// In the largest of these units that divides it.
 fn in_units(amount: u64, units: &[(u64, &str)]) -> String {
     let (size, name) = units.iter().find(|(size, _)| amount.is_multiple_of(*size)).unwrap();
@@ -68,7 +72,7 @@ described! {
         log_format, plain, "`json` writes one object on each line";
         max_daemon_log_size, size, "The size at which a daemon's [own log](#logs) is rotated";
         min_free_disk, size, "With less [free space](disk.md#when-a-disk-fills) than this, a daemon takes no new work";
-        extra_ca, unset(""), "PEM files of authorities to trust beside the system's. A node uses them for confined jobs and their proxies, and a hub for forges, webhooks and PostgreSQL";
+        extra_ca, unset(""), "PEM files of authorities to trust beside the system's. A node uses them for confined jobs and their proxies, a hub for forges, webhooks, its sign-in provider and PostgreSQL, and `muster login URL` for the console";
     }
     "The hub's addresses and storage" {
         listen, unset("as last time; at first `0.0.0.0:7411`, or `127.0.0.1:0` with `up`"), "Where nodes and command lines connect. Port 0 takes a free port and keeps it";
@@ -98,6 +102,19 @@ described! {
         poll_every, time, "How often the hub [asks a forge](triggers.md#polling) about each trigger and each open pull request";
         prepare_ahead, plain, "Whether idle nodes [run setup](caches.md#preparing-a-new-commit) when a target branch has moved";
         prepare_every, time, "How often the hub looks whether one has";
+    }
+    "Signing in" {
+        oidc_issuer, unset(""), "The https address of the provider through which people [sign in](sign-in.md), exactly as it names itself";
+        oidc_client_id, unset(""), "The hub's id at the provider";
+        oidc_client_secret, unset(""), "Its secret, unless it is a public client";
+        oidc_scopes, list, "What to ask for beside `openid`. `offline_access` is added if the provider offers it";
+        oidc_name_claim, plain, "The claim that gives a newcomer's name";
+        oidc_groups_claim, plain, "The claim that lists a person's groups";
+        oidc_admins, unset(""), "The groups whose people are admins of the hub";
+        oidc_submitters, unset(""), "The groups whose people are submitters";
+        oidc_viewers, unset(""), "The groups whose people are viewers";
+        oidc_renew_every, time, "How often the provider is asked about each person";
+        oidc_lifetime, time, "How long a sign-in lasts that is not renewed";
     }
     "Agents and spending" {
         agents, unset("the built-in ones"), "[Your own agents](agents.md#your-own-agent), and changes to the built-in ones";
