@@ -162,17 +162,4 @@ described! {
         idle_move_after, time, "How long it is in use before its paused jobs move";
         keep_awake, unset("`true` with `when = \"idle\"`"), "Whether it keeps the machine from idle sleep while it works";
     }
-    "Signing in" {
-        oidc_issuer, unset(""), "the https address of the provider through which people [sign in](sign-in.md), exactly as it names itself";
-        oidc_client_id, unset(""), "the hub's id at the provider";
-        oidc_client_secret, unset(""), "its secret, unless it is a public client";
-        oidc_scopes, |all: Vec<String>| plain(all.join(", ")), "what to ask for beside `openid`. `offline_access` is added if the provider offers it";
-        oidc_name_claim, plain, "the claim that gives a newcomer's name";
-        oidc_groups_claim, plain, "the claim that lists their groups";
-        oidc_admins, unset(""), "the groups whose people are admins of the hub";
-        oidc_submitters, unset(""), "those whose people are submitters, even in no team";
-        oidc_viewers, unset(""), "those whose people are viewers, even in no team";
-        oidc_renew_every, time, "how often the provider is asked about each person";
-        oidc_lifetime, time, "how long a sign-in lasts that is not renewed";
-    }
 }

@@ -141,6 +141,7 @@ impl Automations {
         Ok(proto::Campaign {
             unstarted: self.db.total(unstarted.text(&one.id), |row| row.number(0)).await?,
             caps: one.caps(),
+            team: one.plan.team.clone().map(String::from),
             spent: self.spent(&one).await?.0,
             counts: self.db.all(counts, |row| Ok((row.get(0)?, row.number(1)?))).await?.into_iter().collect(),
             name: one.name.into(),

@@ -38,6 +38,7 @@ fn describe(row: ScheduleRow, reader: &Principal) -> proto::Schedule {
         .and_then(|spec| spec.source.as_ref())
         .filter(|_| plan.remote.is_none() && !plan.from_target);
     proto::Schedule {
+        team: plan.team.clone().map(String::from),
         pinned_commit: pinned.map(|source| source.commit.to_string()),
         name: name.into(),
         owner: owner.into(),

@@ -112,6 +112,7 @@ impl Automations {
         }
         Ok(proto::Trigger {
             caps: one.caps(),
+            team: one.plan.team.clone().map(String::from),
             spent: self.spent(&one).await?.0,
             on: on.to_string(),
             repository: repository.to_string(),

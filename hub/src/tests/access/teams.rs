@@ -228,3 +228,21 @@ async fn a_teams_budget_admits_no_agent_whose_cost_cannot_be_counted() {
     company.ops.ok("PUT /teams/web", json!({"daily_budget_usd": 5})).await;
     refuses(&lead, "POST /jobs", job, 409, "the team's daily budget cannot be enforced").await;
 }
+
+#[tokio::test]
+async fn an_inbox_has_its_teams_work_and_an_admin_asks_for_that_of_others() {
+    let company = Company::start().await;
+    let id = company.member("dev", "web", Role::Submitter).await.queue_job().await;
+    let (peer, stranger) = (
+        company.member("peer", "web", Role::Submitter).await,
+        company.member("far", "api", Role::Admin).await,
+    );
+    for (api, path, is_there) in [
+        (&peer, "/inbox", true),
+        (&stranger, "/inbox?all=true", false),
+        (&company.ops, "/inbox", false),
+        (&company.ops, "/inbox?all=true", true),
+    ] {
+        assert_eq!(each(&api.get(path).await, "job").contains(&id.as_str()), is_there, "{path}");
+    }
+}
