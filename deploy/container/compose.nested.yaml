@@ -1,4 +1,4 @@
-# A node in a container, whose jobs run in an engine of its own. See docs/install.md.
+# A node in a container, whose jobs run in an engine of its own. See docs/reference/install.md.
 services:
   engine:
     image: ${ENGINE_IMAGE:-docker:28-dind}

@@ -1,4 +1,4 @@
-# A node in a container, whose jobs run beside it on the host's engine. See docs/install.md.
+# A node in a container, whose jobs run beside it on the host's engine. See docs/reference/install.md.
 services:
   node:
     build: {context: ../.., dockerfile: deploy/container/Dockerfile, args: [BASE]}

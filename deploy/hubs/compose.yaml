@@ -1,4 +1,4 @@
-# Two hubs on PostgreSQL and an S3 server, all on one machine. See docs/scaling.md.
+# Two hubs on PostgreSQL and an S3 server, all on one machine. See docs/reference/scaling.md.
 x-hub: &hub
   build: {context: ../.., dockerfile: deploy/hubs/Dockerfile, args: [BASE]}
   init: true

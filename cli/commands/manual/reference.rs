@@ -160,5 +160,5 @@ fn the_manual_has_every_key_of_a_job() {
 
 #[test]
 fn the_manual_has_every_setting() {
-    check("docs/settings.md", &super::settings::tables());
+    check("docs/reference/settings.md", &super::settings::tables());
 }

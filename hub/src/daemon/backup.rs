@@ -41,7 +41,7 @@ impl Backup {
         let (hub, destination) = (home.folder(Daemon::Hub), std::path::absolute(destination)?);
         ensure!(
             ExternalStorage::of(&hub)? == ExternalStorage::default(),
-            "this hub keeps its data in PostgreSQL or a bucket; back those up with their own tools, as docs/scaling.md says"
+            "this hub keeps its data in PostgreSQL or a bucket; back those up with their own tools, as docs/reference/scaling.md says"
         );
         let settings = files::read_if_present(&home.settings_file())?;
         let sets_key = |line: &str| line.split('=').next().is_some_and(|name| name.trim() == "master_key");
