@@ -13,8 +13,16 @@ impl Jobs {
         repository: &str,
     ) -> Result<Option<Vec<Name>>, Error> {
         let id = self.repositories.repository_for(caller, Action::ReadRepository, repository).await?.id;
+        let reader = caller.clone();
         let nodes = self.fleet.apply(move |fleet, _| {
-            fleet.warm_repositories().contains(&id).then(|| fleet.idle_warm_nodes(&id))
+            let idle = || {
+                fleet
+                    .idle_warm_nodes(&id)
+                    .into_iter()
+                    .filter(|node| reader.sees_team(fleet.team_of_node(node)))
+                    .collect()
+            };
+            fleet.warm_repositories().contains(&id).then(idle)
         });
         Ok(nodes.await?)
     }

@@ -50,7 +50,7 @@ pub(super) fn routes() -> Vec<Route> {
             "remove_trigger",
             Submitter,
             "Remove a trigger",
-            async |call: Call, _: Nothing| reply::done(drop(change_trigger(call, Change::Remove).await?)),
+            async |call: Call, _: Nothing| reply::done(change_trigger(call, Change::Remove).await.map(drop)?),
         ),
         Route::new(
             "GET /campaigns",
@@ -103,7 +103,9 @@ pub(super) fn routes() -> Vec<Route> {
             "remove_campaign",
             Submitter,
             "Remove a campaign that has ended",
-            async |call: Call, _: Nothing| reply::done(drop(change_campaign(call, Change::Remove).await?)),
+            async |call: Call, _: Nothing| {
+                reply::done(change_campaign(call, Change::Remove).await.map(drop)?)
+            },
         ),
     ]
 }

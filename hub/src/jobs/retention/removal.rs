@@ -43,7 +43,8 @@ impl Retention {
             .audited(Action::RemoveJob, self.store.audit_target(caller, id).await, async {
                 let (retention, id) =
                     (self.clone(), self.store.job_for(caller, Action::RemoveJob, id).await?.job.id);
-                to_completion(async move { retention.erase_job(&id).await }).await
+                let caller = caller.clone();
+                to_completion(async move { retention.erase_job(caller, &id).await }).await
             })
             .await
     }
@@ -65,13 +66,13 @@ impl Retention {
                     .await
                     .map_err(hide)?;
                 authorize(caller, Action::RemoveRepository, &row)?;
-                let retention = self.clone();
-                to_completion(async move { retention.erase_repository(&row).await }).await
+                let (retention, caller) = (self.clone(), caller.clone());
+                to_completion(async move { retention.erase_repository(caller, &row).await }).await
             })
             .await
     }
 
-    async fn erase_job(&self, id: &JobId) -> Result<Removal, Error> {
+    async fn erase_job(&self, caller: Actor, id: &JobId) -> Result<Removal, Error> {
         let no_new_jobs = self.freeing.write().await;
         let record = self.store.get(id).await?;
         check_has_ended(&record)?;
@@ -95,10 +96,14 @@ impl Retention {
         self.remove_jobs(&[(id.clone(), Ownership::from(&record.job))], &blobs).await?;
         drop(no_new_jobs);
         let order = SweepOrder { removed_jobs: vec![id.to_string()], ..Default::default() };
-        self.finish_removal(order, notes).await
+        self.finish_removal(caller, order, notes).await
     }
 
-    async fn erase_repository(&self, RepositoryRow { id, .. }: &RepositoryRow) -> Result<Removal, Error> {
+    async fn erase_repository(
+        &self,
+        caller: Actor,
+        RepositoryRow { id, .. }: &RepositoryRow,
+    ) -> Result<Removal, Error> {
         let no_new_jobs = self.freeing.write().await;
         (self.check_unused)(self.storage.db.clone(), id.clone()).await?;
         let (mut jobs, mut blobs, mut before) = (Vec::new(), Vec::<Key>::new(), i64::MAX);
@@ -118,13 +123,19 @@ impl Retention {
         drop(no_new_jobs);
         let removed_jobs = jobs.into_iter().map(|(id, _)| id.into()).collect();
         self.finish_removal(
+            caller,
             SweepOrder { removed_jobs, removed_repositories: vec![id.to_string()], ..Default::default() },
             Vec::new(),
         )
         .await
     }
 
-    async fn finish_removal(&self, order: SweepOrder, mut notes: Vec<String>) -> Result<Removal, Error> {
+    async fn finish_removal(
+        &self,
+        caller: Actor,
+        order: SweepOrder,
+        mut notes: Vec<String>,
+    ) -> Result<Removal, Error> {
         if !self.storage.freed.remove_discarded().await? {
             notes.push(
                 "a backup is being made, so the files stay until `muster gc` or the next sweep".to_owned(),
@@ -132,24 +143,25 @@ impl Retention {
         }
         self.storage.db.purge(MAX_BYTES_TO_REWRITE).await?;
         let mut asked = JoinSet::new();
-        let nodes = self.fleet.apply(|fleet, _| {
-            Vec::from_iter(
-                fleet
-                    .node_names()
-                    .into_iter()
-                    .map(|node| (fleet.check_feature(&node, Feature::Removal), node)),
-            )
+        let nodes = self.fleet.apply(move |fleet, _| {
+            Vec::from_iter(fleet.node_names().into_iter().map(|node| {
+                (
+                    fleet.check_feature(&node, Feature::Removal),
+                    caller.sees_team(fleet.team_of_node(&node)),
+                    node,
+                )
+            }))
         });
-        for (is_able, node) in nodes.await? {
+        for (is_able, is_visible, node) in nodes.await? {
             if let Err(too_old) = is_able {
-                notes.push(format!("{too_old}, and it will erase its part"));
+                notes.extend(is_visible.then(|| format!("{too_old}, and it will erase its part")));
                 continue;
             }
             let (sweepers, ticket) = (self.sweepers.clone(), random_id());
             let message = Message::Sweep(SweepOrder { ticket: ticket.clone(), ..order.clone() });
             asked.spawn(async move {
                 let failure = sweepers.ask(&node, ticket, message, NODE_TIMEOUT).await?.failure?;
-                Some(format!("node {node} could not erase its part: {failure}"))
+                is_visible.then(|| format!("node {node} could not erase its part: {failure}"))
             });
         }
         notes.extend(asked.join_all().await.into_iter().flatten());

@@ -31,6 +31,9 @@ use tokio::sync::OnceCell;
 /// An App's token must outlast the longest push.
 const LEAST_TIME_LEFT: SignedDuration = SignedDuration::from_mins(20);
 
+/// A forge, and the installation of an App there.
+type Limited = (ForgeUrl, Option<u64>);
+
 pub(crate) struct Forges {
     pub(super) db: Db,
     master_key: Arc<SealingKey>,
@@ -39,8 +42,7 @@ pub(crate) struct Forges {
     roots_file: Option<PathBuf>,
     /// Made when it is first needed, since reading the system's roots takes a while.
     client: OnceCell<reqwest::Client>,
-    /// By forge and by an App's installation.
-    limits: Mutex<HashMap<(ForgeUrl, Option<u64>), Arc<Limits>>>,
+    limits: Mutex<HashMap<Limited, Arc<Limits>>>,
     app_tokens: Mutex<HashMap<(ForgeUrl, String), Installed>>,
 }
 

@@ -26,8 +26,10 @@ pub(super) struct Limits {
     /// Polls go one at a time.
     polling: tokio::sync::Mutex<()>,
     /// Answers that have an `ETag`, by URL, with their size in all. GitHub does not count a request that they spare.
-    cached: Mutex<(HashMap<String, (HeaderMap, Bytes)>, usize)>,
+    cached: Mutex<(HashMap<String, Cached>, usize)>,
 }
+
+type Cached = (HeaderMap, Bytes);
 
 impl Limits {
     pub(super) fn until(&self) -> Timestamp {

@@ -40,7 +40,7 @@ impl Call<'_> {
         Some(
             output_of("openssl", &["dgst", "-sha256", "-prverify", key, "-signature", &proof, &message])
                 .is_ok()
-                && (head["alg"] == "RS256" && claims["iss"] == APP.to_string())
+                && (head["alg"] == "RS256" && claims["iss"].as_str() == Some(&APP.to_string()))
                 && (claims["iat"].as_i64()? <= now && (now..=now + 600).contains(&claims["exp"].as_i64()?)),
         )
     }
