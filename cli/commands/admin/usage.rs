@@ -73,11 +73,12 @@ impl Args {
     }
 }
 
-/// A repository goes by its URL, where it has one.
+/// A repository goes by its URL, or else by its name.
 fn label(report: &UsageReport, sum: &UsageSum, dimension: Dimension) -> String {
     let name = dimension.of(sum);
-    let origin = name.filter(|_| dimension == Dimension::Repository).and_then(|id| report.origins.get(id));
-    output::or_dash(origin.and_then(|origin| origin.strip_prefix("url:")).or(name.map(String::as_str)))
+    let id = name.filter(|_| dimension == Dimension::Repository);
+    let url = id.and_then(|id| report.origins.get(id)?.strip_prefix("url:"));
+    output::or_dash(url.or(id.and_then(|id| report.names.get(id)).or(name).map(String::as_str)))
 }
 
 fn counted(sum: &UsageSum) -> Usage {

@@ -96,7 +96,7 @@ pub(crate) struct Start {
 fn listed_in(path: &Path) -> Result<Vec<String>> {
     let text =
         user_text::plain(&path.display().to_string(), &input::bytes_of(path, "the list of repositories")?)?;
-    let lines = text.lines().map(|line| line.split('#').next().unwrap_or_default().trim());
+    let lines = text.split(['\n', '\r']).map(|line| line.split('#').next().unwrap_or_default().trim());
     Ok(lines.filter(|line| !line.is_empty()).map(str::to_owned).collect())
 }
 

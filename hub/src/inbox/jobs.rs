@@ -30,7 +30,8 @@ impl Entry {
     }
 }
 
-fn next_for(job: &Job, need: Need) -> String {
+/// `fresh` is the job's agent, if that cannot go on with its conversation in another job.
+fn next_for(job: &Job, need: Need, fresh: Option<&str>) -> String {
     let (id, publication) = (&job.id, job.publication.as_ref().map(|publication| publication.state));
     match need {
         Need::Approval => format!("muster approve {id}"),
@@ -42,7 +43,13 @@ fn next_for(job: &Job, need: Need) -> String {
         }
         Need::Failure if job.state == JobState::Succeeded => format!("muster publish {id}"),
         Need::Failure | Need::Warning if job.state != JobState::Lost && summary::has_run_an_agent(job) => {
-            format!("muster continue {id} PROMPT")
+            match fresh {
+                None => format!("muster continue {id} PROMPT"),
+                Some(agent) if job.state == JobState::Succeeded => {
+                    format!("muster run --after {id} --agent {agent} PROMPT")
+                }
+                Some(_) => format!("muster retry {id}"),
+            }
         }
         Need::Failure => format!("muster retry {id}"),
         Need::Warning if job.tip().is_none() => format!("muster show {id}"),
@@ -129,11 +136,16 @@ impl Inbox {
         let (unfinished, records) =
             tokio::try_join!(visible.unfinished_groups(&groups), visible.jobs_at(&sequences))?;
         let mut jobs =
-            HashMap::<_, _>::from_iter(records.into_iter().map(|record| (record.sequence, record.job)));
+            HashMap::<_, _>::from_iter(records.into_iter().map(|record| (record.sequence, record)));
         let entries = firsts.into_iter().filter_map(|(first, task, members)| {
-            let job = jobs.remove(&first.sequence)?;
+            let record = jobs.remove(&first.sequence)?;
+            let fresh = record
+                .last_author()
+                .filter(|agent| !agent.can_move_conversation())
+                .map(|agent| agent.name.clone());
+            let job = record.job;
             let ((need, why), id) = (job.need()?, job.id.clone());
-            let next = next_for(&job, need);
+            let next = next_for(&job, need, fresh.as_deref());
             let one = match task {
                 // They are compared once all have ended.
                 Task::Variants(group) if unfinished.contains(group) && need > Need::Secret => return None,

@@ -81,13 +81,14 @@ impl Jobs {
             })
         };
         let rows = visible.spending_since(request.since.as_deref().map_or(Ok(Date::ZERO), day)?).await?;
-        let mut origins = BTreeMap::new();
+        let (mut origins, mut names) = (BTreeMap::new(), BTreeMap::new());
         for id in rows.iter().filter_map(|row| row.repository.as_ref()).collect::<BTreeSet<_>>() {
             let visible = self
                 .repositories
                 .repository(id)
                 .await?
                 .filter(|repository| caller.may(Action::ReadRepository, repository));
+            names.extend(visible.as_ref().map(|repository| (id.to_string(), repository.name())));
             origins.extend(visible.map(|repository| (id.to_string(), repository.origin)));
         }
         let (spent_today, daily_budget) = self.today(caller).await?;
@@ -95,6 +96,7 @@ impl Jobs {
             sums: sums(&rows, &by),
             total: sums(&rows, &[]).pop(),
             origins,
+            names,
             daily_budget: daily_budget.map(|budget| budget.0),
             spent_today: spent_today.0,
         })

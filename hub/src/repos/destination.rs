@@ -87,11 +87,8 @@ fn no_forge(repository: &RepositoryRow) -> Error {
                 format!("{why}: muster repo add, muster repo set --user PERSON"),
             ))
         }
-        (_, None) => Error::refused("the repository has no remote `origin`").hint(Wording::command(
-            "an admin can say where it is on a forge",
-            "repo set",
-            "--upstream URL",
-        )),
+        (_, None) => Error::refused("the repository has no remote `origin` on a forge")
+            .hint(Wording::command("an admin can say where it is on a forge", "repo set", "--upstream URL")),
         (_, Some(address)) => {
             let step = "an admin can add one with `muster forge add URL`, or give the repository's https address with";
             Error::refused(format!("the hub knows no forge for {address}")).hint(Wording::new(

@@ -10,6 +10,7 @@ fn vibe() -> Result<String, String> {
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn vibe_is_steered_asks_and_resumes_with_no_code_of_its_own() {
     let (kind, programs, lab) = (need!(Kind::host()), need!(vibe()), Lab::new());
     let model = Model::start(|asked| match asked.number {
@@ -105,7 +106,7 @@ fn the_reference_client_submits_steers_compares_and_pulls() {
     let (opening, branch) = printed.trim_end().rsplit_once('\n').unwrap();
     assert_eq!(
         opening,
-        "answer cancel compare diff list logs pull say show submit watch\nWhich\nsucceeded\nWhich\nsucceeded"
+        "answer cancel compare diff inbox list logs pull say show submit watch\nWhich\nsucceeded\nWhich\nsucceeded"
     );
     assert_eq!(repo.shell(&format!("git show {branch}:way")), "answer");
 }

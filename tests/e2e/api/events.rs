@@ -74,6 +74,7 @@ fn a_cursor_that_the_hub_cannot_go_on_from_is_refused_and_no_id_is_given_twice()
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn a_node_reports_its_containers_and_catches_up_after_a_restart() {
     let (kind, lab) = (need!(Kind::docker()), Lab::new());
     let (hub, node, _) = lab.fleet(kind, &[]);

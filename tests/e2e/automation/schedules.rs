@@ -196,6 +196,7 @@ fn a_schedule_has_its_owners_rights_as_they_are_now_and_stops_for_good_with_them
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn a_file_that_publishes_starts_from_the_fresh_target_and_opens_a_pull_request() {
     let (lab, kind) = (Lab::new(), need!(Kind::host()));
     let gitea = Gitea::start(&lab, &need!(gitea::program()));

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 const AGENT: &str = "agent = 'scripted'";
 
-on_each_forge!(strangers_and_bots_start_nothing);
+on_each_forge!(strangers_and_bots_start_nothing, #[ignore = "slow; tests/run --full runs it"]);
 
 fn strangers_and_bots_start_nothing(night: Night) {
     let forge = &night.forge;

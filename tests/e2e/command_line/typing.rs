@@ -30,7 +30,7 @@ fn last_is_the_callers_newest_job_here_and_a_short_id_only_reads() {
         [&*theirs, &elsewhere, &elsewhere]
     );
     let url = "https://Example.com/Team/muster/pull/7";
-    repo.muster(&["show", url]).exits(125).says(url);
+    repo.muster(&["show", url]).exits(125).says("no job has published to a pull request at that URL");
 
     repo.muster(&["answer", "last", "yes"]).exits(125).says("has no agent").says("muster logs");
     assert!(!repo.muster(&["cancel", "last"]).exits(0).says(&mine).stderr.contains("already"));

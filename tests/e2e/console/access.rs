@@ -169,7 +169,7 @@ fn beyond_loopback_the_console_needs_tls_or_a_declared_proxy() {
         let page = hub.shell(&format!(
             "{curl} -sSfL -b '' --cacert {certificate:?} --connect-to localhost:443:{to} {link}"
         ));
-        assert_has(&page, "<h1>Overview</h1>");
+        assert_has(&page, "<h1>Inbox</h1>");
         renew();
     }
 }

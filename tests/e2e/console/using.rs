@@ -13,7 +13,7 @@ fn an_operator_runs_a_job_allows_its_host_reads_its_change_and_drains_its_node()
     let (web, server) = (Web::new(kind), Server::plain("127.0.0.2", None));
     web.repo.job(&[], "true");
     browser.sign_in(&web.hub);
-    browser.sees("h1", "Overview");
+    browser.sees("h1", "Inbox");
     assert_eq!(browser.value("document.cookie"), "");
 
     browser.press("n");

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use std::path::PathBuf;
 
 on_both_executors!(
+    #[ignore = "slow; tests/run --full runs it"]
     the_daemons_host_is_shown_beside_its_sandbox_with_no_secret,
     a_job_that_fails_for_a_difference_says_so,
 );

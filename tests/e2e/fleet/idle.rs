@@ -34,7 +34,10 @@ fn stopped_sleepers(seconds: &str) -> usize {
     entries("/proc".as_ref()).into_iter().filter(is_stopped).count()
 }
 
-on_both_executors!(jobs_pause_for_the_owner_and_then_move_or_go_on);
+on_both_executors!(
+    #[ignore = "slow; tests/run --full runs it"]
+    jobs_pause_for_the_owner_and_then_move_or_go_on
+);
 
 fn jobs_pause_for_the_owner_and_then_move_or_go_on(kind: Kind) {
     let (lab, seconds) = (Lab::new(), unique_sleep());

@@ -54,7 +54,10 @@ fn without_retries_a_job_behind_a_frozen_link_runs_on_and_comes_back_from_lost()
     node.await_clean();
 }
 
-on_both_executors!(with_retries_the_supervisor_kills_a_job_before_its_next_attempt_and_its_work_comes_later);
+on_both_executors!(
+    #[ignore = "slow; tests/run --full runs it"]
+    with_retries_the_supervisor_kills_a_job_before_its_next_attempt_and_its_work_comes_later
+);
 
 fn with_retries_the_supervisor_kills_a_job_before_its_next_attempt_and_its_work_comes_later(kind: Kind) {
     let (lab, seconds) = (Lab::new(), unique_sleep());

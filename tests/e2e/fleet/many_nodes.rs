@@ -13,6 +13,7 @@ use std::time::Duration;
 use tonic::Code;
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn every_job_of_many_nodes_ends_once_with_its_log_and_a_receipt_that_verifies() {
     for has_long_jobs in [false, true] {
         let lab = Lab::new();

@@ -34,6 +34,7 @@ fn with_programs(machine: &Machine, folder: PathBuf, programs: &[(&str, &str)]) 
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn only_the_pinned_release_with_the_right_checksum_is_used() {
     let lab = Lab::new();
     let (dist, machine) = (need!(release::copy_to(lab.path("dist"))), user(&lab, "user"));

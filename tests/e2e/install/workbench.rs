@@ -160,6 +160,7 @@ fn the_whole_cycle(bench: &Bench) {
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn a_named_workbench_is_separate_and_the_hub_hears_of_it_when_it_can() {
     let mut bench = need!(Bench::new(Compose::Plugin));
     let odd = bench.user.user_home.join("a $b: c");

@@ -10,7 +10,10 @@ for source in a.txt docs/b.txt; do
   [ "$(find $output -newer $source 2>/dev/null)" ] || { echo "compiling $source"; sleep 1; cp $source $output; }
 done"#;
 
-on_both_executors!(a_second_build_is_incremental_and_private);
+on_both_executors!(
+    #[ignore = "slow; tests/run --full runs it"]
+    a_second_build_is_incremental_and_private
+);
 
 fn with_caches(repo: &Repo) {
     std::fs::write(repo.folder.join("build.sh"), BUILD).unwrap();

@@ -24,7 +24,9 @@ fn job_file(repo: &Machine, toml: &str) -> String {
 }
 
 on_both_executors!(
+    #[ignore = "slow; tests/run --full runs it"]
     diff_shows_the_work_so_far_and_only_the_latest_checkpoint_is_kept,
+    #[ignore = "slow; tests/run --full runs it"]
     a_moved_agent_goes_on_where_it_was
 );
 
@@ -59,6 +61,7 @@ fn diff_shows_the_work_so_far_and_only_the_latest_checkpoint_is_kept(kind: Kind)
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn checkpoints_beside_a_busy_job_lose_no_file_and_do_not_disturb_it() {
     let (kind, lab) = (need!(Kind::host()), Lab::new());
     lab.machine("worker").configure("checkpoint_every = '10ms'");

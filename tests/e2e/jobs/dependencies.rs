@@ -3,7 +3,10 @@
 use crate::fakes::web::Server;
 use crate::lab::{Kind, Lab, assert_has, text};
 
-on_both_executors!(what_the_result_declares_is_installed_for_the_checks_and_for_nobody_else);
+on_both_executors!(
+    #[ignore = "slow; tests/run --full runs it"]
+    what_the_result_declares_is_installed_for_the_checks_and_for_nobody_else
+);
 
 fn what_the_result_declares_is_installed_for_the_checks_and_for_nobody_else(kind: Kind) {
     let (lab, packages) = (Lab::new(), Server::plain("127.0.0.2", None));

@@ -2,7 +2,10 @@
 
 use crate::lab::{Kind, Lab, Repo, assert_has, components, text};
 
-on_both_executors!(steps_start_in_the_workdir_and_read_other_repositories_beside_the_tree);
+on_both_executors!(
+    #[ignore = "slow; tests/run --full runs it"]
+    steps_start_in_the_workdir_and_read_other_repositories_beside_the_tree
+);
 
 fn steps_start_in_the_workdir_and_read_other_repositories_beside_the_tree(kind: Kind) {
     let lab = Lab::new();

@@ -6,7 +6,10 @@ use crate::lab::{Kind, Lab, Machine, Repo, Running, assert_has, components, grpc
 use serde_json::{Value, json};
 use std::io::Write;
 
-on_both_executors!(a_connection_waits_for_its_answer_and_approved_hosts_become_defaults);
+on_both_executors!(
+    #[ignore = "slow; tests/run --full runs it"]
+    a_connection_waits_for_its_answer_and_approved_hosts_become_defaults
+);
 
 fn write_file(repo: &Machine, toml: &str) {
     std::fs::write(repo.folder.join(".muster.toml"), toml).unwrap();

@@ -3,7 +3,10 @@
 use crate::lab::{Kind, Lab, Repo, assert_has, text};
 use serde_json::{Value, json};
 
-on_both_executors!(each_step_of_a_job_file_says_where_it_runs);
+on_both_executors!(
+    #[ignore = "slow; tests/run --full runs it"]
+    each_step_of_a_job_file_says_where_it_runs
+);
 
 const JOB: &str = r#"
 fix = 1

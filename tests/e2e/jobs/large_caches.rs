@@ -5,7 +5,12 @@ use muster_common::base::home::Daemon;
 use crate::lab::gitea::{self, Gitea};
 use crate::lab::{Kind, Lab, Machine, Repo, assert_has, components, entries, eventually, text};
 
-on_both_executors!(a_root_node_mounts_it, an_ordinary_users_node_recycles_its_copies);
+on_both_executors!(
+    #[ignore = "slow; tests/run --full runs it"]
+    a_root_node_mounts_it,
+    #[ignore = "slow; tests/run --full runs it"]
+    an_ordinary_users_node_recycles_its_copies
+);
 
 const SETUP: &str = r#"[ -e build/big ] || {
     mkdir -p build/a/deep build/b ~/.tool; head -c 5000000 /dev/zero > build/big; echo tool > ~/.tool/file
@@ -133,6 +138,7 @@ fn a_setup_that_a_cache_cannot_stand_in_for_runs_every_time() {
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn an_idle_node_prepares_the_target_branch_when_that_has_moved() {
     let (lab, kind) = (Lab::new(), need!(Kind::host()));
     let gitea = Gitea::start(&lab, &need!(gitea::program()));

@@ -9,8 +9,10 @@ use muster_common::base::keys::sha256_hex;
 use serde_json::{Value, json};
 
 on_both_executors!(
+    #[ignore = "slow; tests/run --full runs it"]
     only_an_unchanged_receipt_with_both_signatures_is_accepted,
     a_receipt_outlives_its_hub_and_its_nodes_certificate,
+    #[ignore = "slow; tests/run --full runs it"]
     the_gate_holds_a_receipt_to_an_isolation_a_commit_and_success,
 );
 

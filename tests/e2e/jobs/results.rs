@@ -165,6 +165,7 @@ fn a_lost_job_is_not_said_to_have_changed_nothing() {
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn a_large_diff_is_streamed_and_pull_never_moves_a_branch() {
     let (kind, lab) = (need!(Kind::host()), Lab::new());
     let (_, _, repo) = lab.fleet(kind, &[]);

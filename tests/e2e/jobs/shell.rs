@@ -80,7 +80,12 @@ fn shares_the_tree(hub: &Machine, node: &Machine, flags: &[&str], contrast: &str
     node.await_clean();
 }
 
-on_both_executors!(a_shell_is_on_the_host_and_shares_a_confined_jobs_tree, a_shell_is_confined_as_its_job_is);
+on_both_executors!(
+    #[ignore = "slow; tests/run --full runs it"]
+    a_shell_is_on_the_host_and_shares_a_confined_jobs_tree,
+    #[ignore = "slow; tests/run --full runs it"]
+    a_shell_is_confined_as_its_job_is
+);
 
 fn a_shell_is_confined_as_its_job_is(kind: Kind) {
     let lab = Lab::new();

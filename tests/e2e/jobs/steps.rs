@@ -6,7 +6,9 @@ use serde_json::{Value, json};
 
 on_both_executors!(
     a_host_step_shares_the_tree_and_the_receipt_says_unconfined,
+    #[ignore = "slow; tests/run --full runs it"]
     checks_have_nothing_of_the_work_but_its_commit,
+    #[ignore = "slow; tests/run --full runs it"]
     a_new_daemon_finds_its_place_among_fixes,
 );
 

@@ -4,8 +4,10 @@ use crate::lab::{Kind, Lab, Machine, Repo, assert_has, components, sleepers, tex
 use serde_json::json;
 
 on_both_executors!(
+    #[ignore = "slow; tests/run --full runs it"]
     cancel_and_timeout_leave_nothing_and_keep_the_work,
     a_job_ends_when_its_main_process_does,
+    #[ignore = "slow; tests/run --full runs it"]
     cancelling_at_any_moment_leaves_nothing,
 );
 

@@ -5,8 +5,10 @@ use crate::lab::{Kind, Lab, Repo, assert_has, text, warnings};
 use serde_json::{Value, json};
 
 on_both_executors!(
+    #[ignore = "slow; tests/run --full runs it"]
     a_job_gives_what_git_gives,
     a_job_has_the_tags_and_the_target_branch_of_a_clone,
+    #[ignore = "slow; tests/run --full runs it"]
     work_in_another_worktree_comes_back_and_is_named,
 );
 

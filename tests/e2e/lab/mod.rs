@@ -37,7 +37,7 @@ macro_rules! need {
     };
 }
 
-/// Makes one test for each confined executor out of a function that takes a [`Kind`].
+/// Makes one test for each confined executor out of a function that takes a [`Kind`]. An attribute is for Docker's.
 macro_rules! on_both_executors {
     (slow: $($scenario:ident),+ $(,)?) => {$(
         mod $scenario {
@@ -54,9 +54,11 @@ macro_rules! on_both_executors {
             }
         }
     )+};
-    ($($scenario:ident),+ $(,)?) => {$(
+
+    ($($(#[$in_docker:meta])? $scenario:ident),+ $(,)?) => {$(
         mod $scenario {
             #[test]
+            $(#[$in_docker])?
             fn docker() {
                 super::$scenario(need!($crate::lab::Kind::docker()));
             }

@@ -5,7 +5,10 @@ use crate::fakes::stand_ins::Flavour;
 use crate::lab::{Kind, Lab, assert_has, text, warnings};
 use crate::publishing::forges::team;
 
-on_both_executors!(setup_and_check_lines_stop_at_their_first_failure);
+on_both_executors!(
+    #[ignore = "slow; tests/run --full runs it"]
+    setup_and_check_lines_stop_at_their_first_failure
+);
 
 fn setup_and_check_lines_stop_at_their_first_failure(kind: Kind) {
     let lab = Lab::new();

@@ -433,6 +433,7 @@ fn a_refused_push_an_expired_token_and_an_outage_keep_the_result() {
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn a_team_that_can_only_read_is_not_taken_for_writers() {
     let (lab, kind) = (Lab::new(), need!(Kind::host()));
     let gitea = Gitea::start(&lab, &need!(gitea::program()));
@@ -464,6 +465,7 @@ fn a_team_that_can_only_read_is_not_taken_for_writers() {
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn a_schedule_that_publishes_starts_from_its_target() {
     let (lab, kind) = (Lab::new(), need!(Kind::host()));
     let gitea = Gitea::start(&lab, &need!(gitea::program()));
@@ -480,6 +482,7 @@ fn a_schedule_that_publishes_starts_from_its_target() {
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn new_lfs_files_are_published_with_their_content() {
     let (lab, kind, _) = (Lab::new(), need!(Kind::host()), need!(system_program("git-lfs")));
     let gitea = Gitea::start(&lab, &need!(gitea::program()));
@@ -490,7 +493,9 @@ fn new_lfs_files_are_published_with_their_content() {
         team.repo.json(&["wait", &team.repo.detach(&["--publish", "branch"], "echo large > new.bin")]);
     let content = |job: &Value, path: &str| {
         let branch = text(&publication(job, "published")["branch"]);
-        team.repo.shell(&format!("git fetch -q origin {branch}; git show FETCH_HEAD:{path} | git lfs smudge"))
+        team.repo.shell(&format!(
+            "git fetch -q origin {branch}; git show FETCH_HEAD:{path} | git lfs smudge | cat"
+        ))
     };
     assert_eq!(content(&large, "new.bin"), "large");
     let small =
@@ -510,6 +515,7 @@ fn new_lfs_files_are_published_with_their_content() {
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn an_approval_does_not_cover_what_was_published_after_the_hold() {
     let (lab, kind) = (Lab::new(), need!(Kind::host()));
     let gitea = Gitea::start(&lab, &need!(gitea::program()));

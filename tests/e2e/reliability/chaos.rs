@@ -77,6 +77,7 @@ fn do_harm(random: &mut fastrand::Rng, turn: usize, hub: &Machine, workers: &[Wo
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn no_job_is_lost_or_runs_twice_and_every_log_is_exact() {
     let kinds = [need!(Kind::docker()), need!(Kind::host()), Kind::Host];
     let jobs = if components::is_full_run() { 300 } else { 36 };

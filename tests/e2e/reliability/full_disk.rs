@@ -17,7 +17,10 @@ fn let_go(node: &Machine, id: &str) {
     std::fs::File::create(node.tree_of(id).join("go")).unwrap();
 }
 
-on_both_executors!(a_full_node_takes_no_work_and_loses_no_log_or_result);
+on_both_executors!(
+    #[ignore = "slow; tests/run --full runs it"]
+    a_full_node_takes_no_work_and_loses_no_log_or_result
+);
 
 fn a_full_node_takes_no_work_and_loses_no_log_or_result(kind: Kind) {
     let lab = Lab::new();
@@ -134,7 +137,10 @@ fn empty_state_files_stop_no_daemon_and_an_empty_database_is_not_taken_for_a_new
     hub.muster(&["hub", "serve"]).exits(125).says("hub.db is empty").says("muster hub restore");
 }
 
-on_both_executors!(a_job_that_fills_the_disk_is_stopped_with_its_work_and_its_neighbour_finishes);
+on_both_executors!(
+    #[ignore = "slow; tests/run --full runs it"]
+    a_job_that_fills_the_disk_is_stopped_with_its_work_and_its_neighbour_finishes
+);
 
 fn a_job_that_fills_the_disk_is_stopped_with_its_work_and_its_neighbour_finishes(kind: Kind) {
     let lab = Lab::new();

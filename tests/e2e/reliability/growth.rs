@@ -20,6 +20,7 @@ fn blobs(hub: &Machine, kind: &str) -> Vec<std::path::PathBuf> {
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn packs_are_merged_under_a_running_job_and_every_commit_stays() {
     let (kind, lab) = (need!(Kind::host()), Lab::new());
     let (hub, node, repo) = lab.fleet(kind, &["--slots", "2"]);
@@ -52,6 +53,7 @@ fn packs_are_merged_under_a_running_job_and_every_commit_stays() {
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn follow_ups_store_what_they_add_and_go_once_the_last_is_pulled() {
     let (kind, lab) = (need!(Kind::host()), Lab::new());
     let (hub, _node, repo) = lab.scripted_fleet(kind, "", &[]);

@@ -7,7 +7,12 @@ use serde_json::json;
 const WAIT_FOR_GO: &str =
     "echo before; until [ -e go ]; do sleep 0.05; done; rm go; echo after; echo work > new; exit 3";
 
-on_both_executors!(a_new_daemon_reattaches_and_reports_the_true_exit_code, an_upgrade_ends_no_job);
+on_both_executors!(
+    #[ignore = "slow; tests/run --full runs it"]
+    a_new_daemon_reattaches_and_reports_the_true_exit_code,
+    #[ignore = "slow; tests/run --full runs it"]
+    an_upgrade_ends_no_job
+);
 
 fn an_upgrade_ends_no_job(kind: Kind) {
     let lab = Lab::new();

@@ -4,7 +4,10 @@ use crate::fakes::remotes::hub_with_remotes;
 use crate::lab::components::system_program;
 use crate::lab::{Kind, Lab, Machine, Repo, files_under, text};
 
-on_both_executors!(lfs_files_have_their_content_and_come_back_as_pointers_with_objects);
+on_both_executors!(
+    #[ignore = "slow; tests/run --full runs it"]
+    lfs_files_have_their_content_and_come_back_as_pointers_with_objects
+);
 
 const IS_CLEAN: &str = r#"test -z "$(git status --porcelain)""#;
 

@@ -3,7 +3,10 @@
 use crate::fakes::remotes::hub_with_remotes;
 use crate::lab::{Kind, Lab, Machine, Repo, assert_has, text};
 
-on_both_executors!(nested_submodules_are_there_and_work_in_them_comes_back);
+on_both_executors!(
+    #[ignore = "slow; tests/run --full runs it"]
+    nested_submodules_are_there_and_work_in_them_comes_back
+);
 
 const IS_CLEAN: &str = r#"test -z "$(git status --porcelain)""#;
 
@@ -95,6 +98,7 @@ fn a_submodule_that_cannot_be_had_is_refused_unless_it_is_omitted() {
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn files_come_back_from_a_submodule_that_is_wrecked_moved_or_dissolved() {
     let (kind, lab) = (need!(Kind::host()), Lab::new());
     let (hub, _, repo) = lab.fleet(kind, &[]);

@@ -7,7 +7,7 @@ use super::view::fields::{confirmed, hidden, popup};
 use super::view::icons::Icon;
 use super::view::layout::{Frame, heading};
 use super::view::{self, badges, repository, rows, sentence};
-use super::{automation, job, jobs, live};
+use super::{automation, job, jobs, live, nodes};
 use crate::access::{Action, Resource};
 use crate::inbox::{Entry, Subject};
 use axum::response::{IntoResponse, Redirect};
@@ -43,6 +43,7 @@ async fn page(session: &Session, form: &Form) -> Page {
     let ((entries, has_more), (queued, under_way)) =
         (session.hub.inbox.list(session, form.has("all")).await?, visible.unfinished_counts().await?);
     let is_new = entries.is_empty() && visible.first_submission().await?.is_none();
+    let has_no_node = is_new && nodes::all(session).await?.iter().all(|node| node.state == "revoked");
     let waiting = format!("{}{}", view::number(entries.len()), if has_more { " and more" } else { "" });
     let glance =
         format!("{waiting} for you. {} running, {} queued.", view::number(under_way), view::number(queued));
@@ -50,7 +51,8 @@ async fn page(session: &Session, form: &Form) -> Page {
         (heading("Inbox", &glance, jobs::new_job_button(session)))
         div.notices { @if let Some(problem) = &form.problem { (view::notice("bad", Icon::Alert, html! { p role="alert" { (sentence(&problem.message)) } })) } }
         section.card {
-            @if is_new {
+            @if has_no_node { (nodes::none_yet(session)) }
+            @else if is_new {
                 (view::empty(Icon::Spark, "Ready for its first job", "Run one from any git checkout. What needs you then comes here.",
                     Some("muster run -- sh -c 'echo hello > NOTE.md'")))
             } @else if entries.is_empty() { (view::empty(Icon::Check, "Nothing needs you", "", None)) }

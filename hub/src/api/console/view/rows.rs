@@ -51,6 +51,8 @@ pub(in crate::api) fn job_list(records: &[JobRecord], can_pick: bool) -> Markup 
                             span { (job.submitter) @if let Some(node) = &job.node { " on " (node) } }
                             @if job.work.commit.is_some() { span { (Icon::Branch) (job.work.size.map_or(html! { "result" }, crate::api::console::changes::size)) } }
                             @if let Some(cause) = &job.cause { span { "for " (cause) } }
+                            @if job.awaits_approval() { (super::badges::pill("warn", "awaits approval")) }
+                            @if job.secret_found().is_some() { (super::badges::pill("bad", "holds a secret")) }
                             (super::badges::warnings(job))
                             @if let Some(checks) = summary::checks(job) { span { "checks: " (checks) } }
                             @if let Some(cost) = summary::cost(job).filter(|_| job.cost.is_some()) { span { (cost) } }
