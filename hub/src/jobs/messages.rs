@@ -69,12 +69,10 @@ impl Messages {
                 return said(record.job, false);
             }
             muster_common::refuse_unless!(
-                record.job.state.has_ended() || record.job.spec.tasks().next().is_some(),
+                action == Action::AnswerJob
+                    || record.job.state.has_ended()
+                    || record.job.spec.tasks().next().is_some(),
                 "job {id} has no agent to read a message"
-            );
-            muster_common::refuse_unless!(
-                action != Action::AnswerJob || record.job.spec.tasks().next().is_some(),
-                "job {id} has no agent, so it asks nothing"
             );
             // An answer must not pass on to a later question, which the person has not seen.
             let question = record.question_id();

@@ -104,6 +104,7 @@ fn another_hub_takes_over_from_a_killed_leader_and_no_job_is_lost_or_run_twice()
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn a_leader_that_is_frozen_and_thawed_changes_nothing_and_stands_by() {
     let (kind, shared, lab) = (need!(Kind::host()), need!(Shared::new()), Lab::new());
     let (first, second) = (brisk(&shared.machine(&lab, "first")), shared.machine(&lab, "second"));

@@ -94,6 +94,7 @@ fn inspect(workbench: &Value) -> Value {
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn the_whole_cycle_with_the_compose_plugin() {
     the_whole_cycle(&need!(Bench::new(Compose::Plugin)));
 }
@@ -204,6 +205,7 @@ fn a_named_workbench_is_separate_and_the_hub_hears_of_it_when_it_can() {
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn a_failed_preflight_names_its_step_and_comes_before_the_pull() {
     let (bench, program) = (need!(Bench::new(Compose::Plugin)), need!(registry::program()));
     let (user, registry) = (&bench.user, Registry::start(&bench.lab, &program));

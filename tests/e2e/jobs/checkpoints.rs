@@ -192,6 +192,7 @@ fn a_move_waits_for_a_command_that_may_not_run_twice_and_a_job_in_its_checks_kee
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn a_retry_goes_on_from_the_checkpoint_of_a_drain_and_its_receipt_owns_up_to_a_shell() {
     let (kind, lab) = (need!(Kind::host()), Lab::new());
     let (hub, node, repo) = lab.scripted_fleet(kind, "lease = '8s'", &["--allow-host", "@admins"]);

@@ -113,6 +113,7 @@ fn an_ordinary_users_node_recycles_its_copies(kind: Kind) {
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn a_setup_that_a_cache_cannot_stand_in_for_runs_every_time() {
     let lab = Lab::new();
     let (hub, _, repo) = lab.fleet(need!(Kind::host()), &[]);

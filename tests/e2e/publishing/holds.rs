@@ -99,6 +99,7 @@ fn a_protected_path_needs_a_second_person_who_is_shown_every_commit() {
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn a_merge_that_drops_a_change_to_a_binary_file_needs_approval() {
     let lab = Lab::new();
     let (_forge, team) = team(&lab, need!(Kind::host()), Flavour::Github);

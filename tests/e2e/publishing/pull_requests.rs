@@ -410,6 +410,7 @@ fn a_token_is_checked_is_never_shown_and_serves_only_added_repositories() {
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn a_refused_push_an_expired_token_and_an_outage_keep_the_result() {
     let (lab, kind) = (Lab::new(), need!(Kind::host()));
     let gitea = Gitea::start(&lab, &need!(gitea::program()));

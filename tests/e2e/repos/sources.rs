@@ -15,6 +15,7 @@ fn packs(machine: &Machine, folder: &str) -> Vec<u64> {
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn only_the_objects_that_the_other_side_lacks_are_sent() {
     let (kind, lab) = (need!(Kind::host()), Lab::new());
     let (hub, node, repo) = lab.fleet(kind, &["--slots", "16"]);

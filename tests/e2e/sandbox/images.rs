@@ -70,6 +70,7 @@ fn building_is_only_for_repositories_that_an_admin_allowed_and_is_on_the_record(
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn only_a_change_to_what_the_build_reads_makes_a_new_image() {
     let (image, lab) = (need!(components::image()), Lab::new());
     let (hub, _, repo) = fleet(&lab, image, "");
@@ -148,6 +149,7 @@ fn a_build_that_fails_shows_why_and_one_that_is_cancelled_or_late_is_stopped() {
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn jobs_that_start_together_share_one_build_and_repositories_share_nothing() {
     let (image, lab) = (need!(components::image()), Lab::new());
     let (hub, node, repo) = fleet(&lab, image, "");
@@ -174,6 +176,7 @@ fn jobs_that_start_together_share_one_build_and_repositories_share_nothing() {
 }
 
 #[test]
+#[ignore = "slow; tests/run --full runs it"]
 fn old_images_go_but_not_one_in_use_or_another_nodes() {
     let (image, lab) = (need!(components::image()), Lab::new());
     let (hub, node, repo) = fleet(&lab, image, "built_images = 1");
