@@ -27,8 +27,12 @@ pub fn create_private_folder(path: &Path) -> Result<()> {
 
 /// An empty private folder, for files that are of no use after a restart.
 pub fn create_scratch_folder(path: &Path) -> Result<()> {
-    if path.exists() {
-        fs::remove_dir_all(path).with_context(|| format!("cannot clear {}", path.display()))?;
+    // A program that a killed daemon started may still be writing there. The next start clears what it leaves.
+    if path.exists()
+        && let Err(error) = fs::remove_dir_all(path)
+        && error.kind() != std::io::ErrorKind::DirectoryNotEmpty
+    {
+        return Err(error).with_context(|| format!("cannot clear {}", path.display()));
     }
     create_private_folder(path)
 }
