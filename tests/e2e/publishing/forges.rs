@@ -250,7 +250,7 @@ fn an_error_within_a_graphql_answer_is_not_taken_for_an_empty_review() {
     let lab = Lab::new();
     let (forge, team) = team(&lab, need!(Kind::host()), Flavour::Github);
     let job = team.propose(&[], "touch new");
-    for (kind, said) in [("FORBIDDEN", "does not give the reviews: no"), ("RATE_LIMIT", "rate limit")] {
+    for (kind, said) in [("FORBIDDEN", "does not give the pull request: no"), ("RATE_LIMIT", "rate limit")] {
         let body = json!({"data": null, "errors": [{"type": kind, "message": "no"}]});
         forge.front.answer("POST /graphql", response(200, &[], &body));
         team.repo.muster(&["continue", text(&job["id"]), "--from-pr"]).exits(125).says(said);

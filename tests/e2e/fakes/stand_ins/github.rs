@@ -172,9 +172,16 @@ impl Call<'_> {
                 ok(self.pull(index))
             }
             // The token is an admin's, which no rule binds.
-            ("PUT", ["pulls", _, "merge"]) if self.body["merge_method"] == "squash" => {
+            ("PUT", ["pulls", _, "merge"]) if self.body["merge_method"] != "squash" => {
+                error(405, "That way to merge is not allowed on this repository.")
+            }
+            ("PUT", ["pulls", _, "merge"]) if self.pull(index)["head"]["sha"] != self.body["sha"] => {
+                error(409, "Head branch was modified.")
+            }
+            ("PUT", ["pulls", _, "merge"]) => {
                 self.site.merge(&mut self.state, index);
-                ok(json!({"merged": true}))
+                let commit = self.tip(id, &self.state.pulls[index].target);
+                ok(json!({"merged": true, "sha": commit, "message": "Merged"}))
             }
             ("POST", ["pulls", _, "requested_reviewers"])
                 if strings(&self.body["reviewers"]).iter().any(|login| login != "writer") =>
@@ -286,7 +293,8 @@ impl Call<'_> {
             )
         } else if query.contains("mergeStateStatus") {
             let is_ready = self.site.is_ready(&self.state, &self.state.pulls[number as usize - 1]);
-            of_pull(json!({"mergeStateStatus": if is_ready { "CLEAN" } else { "BLOCKED" }}))
+            let status = if is_ready { "CLEAN" } else { "BLOCKED" };
+            of_pull(json!({"mergeStateStatus": status, "isMergeQueueEnabled": self.state.has_merge_queue}))
         } else if query.contains("lastEditedAt") {
             let (by, at) = self.state.issue(number).and_then(|issue| issue.edits.last().cloned()).unzip();
             json!({"repository": {"issueOrPullRequest": {"lastEditedAt": at, "editor": by.as_deref().map(actor)}}})
@@ -301,7 +309,7 @@ impl Call<'_> {
         } else {
             assert!(query.contains("enablePullRequestAutoMerge") && given["method"] == "SQUASH", "{query}");
             let index: usize = text(&given["pull"]).strip_prefix("PR_").unwrap().parse().unwrap();
-            if self.site.is_ready(&self.state, &self.state.pulls[index]) {
+            if self.site.is_ready(&self.state, &self.state.pulls[index]) && !self.state.has_merge_queue {
                 return ok(
                     json!({"data": null, "errors": [{"type": "UNPROCESSABLE", "message": "Pull request is in clean status"}]}),
                 );

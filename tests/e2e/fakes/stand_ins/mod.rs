@@ -117,9 +117,13 @@ pub(crate) struct State {
     pub statuses: Vec<Value>,
     pub check_runs: Vec<Value>,
     pub is_token_revoked: bool,
-    /// GitLab: the statuses of a pipeline that has been run again since.
-    /// On GitLab: the project's own pipeline has not started, so a merge request has just the one that a status made.
+    /// A pull request needs no check.
+    pub has_no_rules: bool,
+    /// GitHub: auto-merge joins it, and nothing here leaves it.
+    pub has_merge_queue: bool,
+    /// GitLab: the project's own pipeline has not started, so a merge request has just the one that a status made.
     pub has_only_statuses: bool,
+    /// GitLab: the statuses of a pipeline that has been run again since.
     pub old_statuses: Vec<Value>,
     /// The requests that count towards the rate limit, and those that an `ETag` has spared.
     pub counted: usize,
@@ -259,7 +263,8 @@ impl Site {
     /// Whether it meets the rule of every project here: a check named `ci` has passed.
     fn is_ready(&self, state: &State, pull: &Pull) -> bool {
         let head = self.tip(state, pull.source, &pull.branch).unwrap_or_default();
-        state.checks_of(&head).iter().any(|(_, check)| check.name == "ci" && check.has_passed)
+        state.has_no_rules
+            || state.checks_of(&head).iter().any(|(_, check)| check.name == "ci" && check.has_passed)
     }
 
     fn merge(&self, state: &mut State, index: usize) {

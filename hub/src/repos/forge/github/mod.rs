@@ -35,7 +35,7 @@ const AUTO_MERGE: &str = "mutation($pull: ID!, $head: GitObjectID!, $method: Pul
   enablePullRequestAutoMerge(input: {pullRequestId: $pull, expectedHeadOid: $head, mergeMethod: $method}) { clientMutationId }
 }";
 const MERGE_STATE: &str = "query($owner: String!, $name: String!, $number: Int!) {
-  repository(owner: $owner, name: $name) { pullRequest(number: $number) { mergeStateStatus } }
+  repository(owner: $owner, name: $name) { pullRequest(number: $number) { mergeStateStatus isMergeQueueEnabled } }
 }";
 const MAX_PAGES_OF_THREADS: usize = 40;
 
@@ -91,6 +91,13 @@ struct ReviewComment {
     state: String,
     body: String,
     author: Option<User>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct MergeState {
+    merge_state_status: String,
+    is_merge_queue_enabled: bool,
 }
 
 impl From<ReviewThread> for Thread {
@@ -160,18 +167,19 @@ impl Github {
         })
     }
 
-    /// The one field of a pull request that the query asks for.
+    /// What lies at `pointer` in the pull request that the query asks for.
     async fn query<T: serde::de::DeserializeOwned>(
         &self,
         query: &str,
-        field: &str,
+        pointer: &str,
         route: &Route,
         number: u64,
         after: Option<String>,
     ) -> Result<T, Error> {
         let (owner, name) = route.target.path.owner_and_name()?;
         let variables = json!({"owner": owner, "name": name, "number": number, "after": after});
-        self.graphql(query, variables, &format!("/repository/pullRequest/{field}"), "give the reviews").await
+        self.graphql(query, variables, &format!("/repository/pullRequest{pointer}"), "give the pull request")
+            .await
     }
 }
 
@@ -269,7 +277,7 @@ impl Forge for Github {
         let mut after = None;
         for _ in 0..MAX_PAGES_OF_THREADS {
             let ThreadPage { page_info, nodes } =
-                self.query(THREADS, "reviewThreads", route, number, after).await?;
+                self.query(THREADS, "/reviewThreads", route, number, after).await?;
             threads.extend(nodes.into_iter().filter(|thread| !thread.is_resolved).map(Thread::from));
             if !page_info.has_next_page {
                 return Ok(threads);
@@ -296,12 +304,13 @@ impl Forge for Github {
         self.write::<Value>(Method::POST, &url, shapes::reviewers(logins)).await.map(drop)
     }
 
-    /// GitHub refuses to wait for a pull request that is ready. It would let an admin's token merge one that is not.
+    /// GitHub refuses to wait for a pull request that is ready. It would let an admin's token merge one that is not,
+    /// or pass a merge queue, which auto-merge joins instead.
     async fn merge_when_ready(&self, route: &Route, pull: &Pull, head: &CommitId) -> Result<(), Error> {
         let method = route.target.merge_method.as_deref().unwrap_or("merge");
-        let state: String = self.query(MERGE_STATE, "mergeStateStatus", route, pull.number, None).await?;
-        match state.as_str() {
-            "CLEAN" | "HAS_HOOKS" => {
+        let state: MergeState = self.query(MERGE_STATE, "", route, pull.number, None).await?;
+        match state.merge_state_status.as_str() {
+            "CLEAN" | "HAS_HOOKS" if !state.is_merge_queue_enabled => {
                 let url = self.url(&route.target.path, &format!("/pulls/{}/merge", pull.number))?;
                 self.write::<Value>(Method::PUT, &url, json!({"sha": head, "merge_method": method}))
                     .await
@@ -322,7 +331,7 @@ impl Forge for Github {
             self.url(&route.target.path, &format!("/collaborators/{}/permission", escaped(&person.login)))?;
         match self.api.get::<Permission>(&url).await {
             Err(fault) if let (Some(403), Some(pull)) = (http_status(&fault), pull) => {
-                let reviews: Value = self.query(REVIEWERS, "reviews", route, pull, None).await?;
+                let reviews: Value = self.query(REVIEWERS, "/reviews", route, pull, None).await?;
                 let is_theirs = |review: &&Value| {
                     review["author"]["__typename"] == "User"
                         && review["author"]["login"] == person.login.as_str()
