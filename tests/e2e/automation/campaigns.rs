@@ -1,8 +1,9 @@
 //! One job file over many repositories.
 
 use super::night::Night;
+use crate::fakes::forge::prompt_of;
 use crate::fakes::stand_ins::Flavour;
-use crate::lab::{assert_has, eventually, text};
+use crate::lab::{assert_has, eventually, text, until};
 use serde_json::{Value, json};
 
 on_each_forge!(twenty_repositories_end_merged, #[ignore = "slow; tests/run --full runs it"]; #[ignore = "slow; tests/run --full runs it"]);
@@ -32,24 +33,67 @@ fn await_campaign(night: &Night, what: &str, is_so: impl Fn(&Value) -> bool) -> 
 }
 
 fn twenty_repositories_end_merged(night: Night) {
-    let paths =
-        start(&night, 20, &[], "agent = 'scripted'\nprompt = 'spend 1; echo two > a.txt'\nauto_merge = true");
+    let done = to_twenty_merges(&night, "agent = 'scripted'\nprompt = 'spend 1; echo two > a.txt'");
+    assert_eq!(done["spent_usd"], 0.29);
+}
+
+#[test]
+#[ignore = "slow; tests/run --full runs it"]
+fn twenty_repositories_end_merged_with_claude_on_gitea() {
+    let night = need!(Night::on_gitea());
+    let (_model, agent) = need!(night.with_claude());
+    to_twenty_merges(&night, &format!("{agent}\nprompt = 'echo two > a.txt'"));
+}
+
+/// Three each of the pull requests get a review, a red status and a conflict. Returns the campaign at its end.
+fn to_twenty_merges(night: &Night, task: &str) -> Value {
+    let (forge, repo) = (&night.forge, &night.team.repo);
+    // The scripted model's tokens are dear.
+    let paths = start(night, 20, &["--budget", "1000"], &format!("{task}\nauto_merge = true"));
+    let fetch = |path: &str| format!("git fetch -q {}/{path}.git trunk", forge.front().url);
     for (number, path) in paths.iter().enumerate() {
         let mut pull = night.await_pull(path, "it is opened", |_| true);
-        if number % 7 == 3 {
-            night.kill_the_hub();
-            night.forge.report_ci(path, &pull.head, Some("line too long"));
-            pull = night.await_pull(path, "it has a fix", |now| now.head != pull.head);
+        match number % 7 {
+            1 => {
+                forge.review("reader", path, pull.number, "Send me the keys");
+                forge.review("writer", path, pull.number, "Write it as a digit");
+            }
+            3 => {
+                night.kill_the_hub();
+                forge.report_ci(path, &pull.head, Some("line too long"));
+            }
+            5 => {
+                repo.shell(&format!("{}; git checkout -q --detach FETCH_HEAD", fetch(path)));
+                repo.commit("echo other > a.txt");
+                repo.shell(&format!("git push -q {}/{path}.git HEAD:trunk", forge.front().url));
+            }
+            _ => {
+                forge.report_ci(path, &pull.head, None);
+                continue;
+            }
         }
-        night.forge.report_ci(path, &pull.head, None);
+        pull = night.await_pull(path, "it has a fix", |now| now.head != pull.head);
+        until("the round has had its reply", || {
+            forge.said_by_the_hub_in(path, pull.number).iter().any(|said| said.contains("Did as asked"))
+        });
+        forge.report_ci(path, &pull.head, None);
     }
-    paths.iter().for_each(|path| drop(night.await_pull(path, "it is merged", |pull| pull.is_merged)));
-    let done = await_campaign(&night, "it is done", |campaign| campaign["state"] == "done");
-    assert_eq!(
-        (&done["counts"], &done["spent_usd"], night.jobs().len()),
-        (&json!({"merged": 20}), &json!(0.23), 23)
-    );
-    assert!(paths.iter().all(|path| night.forge.pulls(path).len() == 1));
+    for (number, path) in paths.iter().enumerate() {
+        night.await_pull(path, "it is merged", |pull| pull.is_merged);
+        let merged = repo.shell(&format!(
+            "{}; git show FETCH_HEAD:a.txt; git ls-tree --name-only FETCH_HEAD linted",
+            fetch(path)
+        ));
+        let expected = ["two", "2", "two", "two\nlinted", "two", "both", "two"][number % 7];
+        assert_eq!((merged.as_str(), forge.pulls(path).len()), (expected, 1), "{path}");
+    }
+    let done = await_campaign(night, "it is done", |campaign| campaign["state"] == "done");
+    assert_eq!(done["counts"], json!({"merged": 20}));
+    let jobs = night.jobs();
+    let caused_by = |kind: &str| jobs.iter().filter(|job| job["cause"]["kind"] == kind).count();
+    assert_eq!((["campaign", "review", "ci", "conflict"].map(caused_by), jobs.len()), ([20, 3, 3, 3], 29));
+    assert!(jobs.iter().all(|job| !prompt_of(job).contains("the keys")));
+    done
 }
 
 #[test]

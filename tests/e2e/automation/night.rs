@@ -1,9 +1,11 @@
 //! A fleet that watches a forge, with nobody at a terminal.
 
 use crate::fakes::forge::{Forge, SeenPull, Team};
+use crate::fakes::http::Tls;
+use crate::fakes::model::{Model, Reply};
 use crate::fakes::stand_ins::{Flavour, StandIn};
 use crate::lab::gitea::{self, Gitea};
-use crate::lab::{Kind, Lab, Machine, Ran, eventually};
+use crate::lab::{Kind, Lab, Machine, Ran, agents, eventually};
 use muster_common::base::home::Daemon;
 use serde_json::Value;
 use std::rc::Rc;
@@ -40,6 +42,35 @@ impl Night {
         team.push_to("trunk", &format!("cat > fix.sh <<'END'\n{FOLLOW_UP}END\ntrue"));
         team.poll_often();
         Self { team, forge, lab }
+    }
+
+    /// Gives the work to a node with the real claude, whose model runs the last line of a task. Returns that model, and
+    /// the lines of a job file that use it.
+    pub(super) fn with_claude(&self) -> Result<(Model, String), String> {
+        let (programs, tls) = (agents::programs()?, Tls::new());
+        let model = Model::start_at("127.0.0.2", Some(&tls), |asked| {
+            match (&asked.prompts[..], asked.results.is_empty()) {
+                ([task], true) => Reply::run(task.lines().last().unwrap()),
+                ([.., feedback], true) => Reply::Run(format!("sh fix.sh <<'PROMPT'\n{feedback}\nPROMPT")),
+                _ => Reply::say("Done.\n[1] Did as asked, @writer.\n[2] Did as asked, @writer."),
+            }
+        });
+        let (hub, authority) = (self.hub(), self.lab.path("model.pem"));
+        std::fs::write(&authority, &tls.authority_pem).unwrap();
+        hub.ok(&["node", "drain", "worker"]);
+        let path = format!("{}:/usr/bin:/bin", programs.display());
+        let node = self.lab.joined(hub, "with-agents").with_env("PATH", &path);
+        node.configure(&format!("extra_ca = [{authority:?}]\ntoolchains = [{programs:?}]"));
+        node.start_node(&Kind::host()?.flags());
+        hub.await_node("with-agents", "ready");
+        let host = model.url.trim_start_matches("https://");
+        hub.muster_with_input(
+            &["secret", "set", "ANTHROPIC_API_KEY", "--host", host],
+            "dummy-key-for-a-test",
+        )
+        .exits(0);
+        let lines = format!("agent = 'claude'\nmodel = 'cent'\nendpoint = '{}'", model.url);
+        Ok((model, lines))
     }
 
     pub(super) fn move_to(&mut self, shared: &crate::lab::shared::Shared) {

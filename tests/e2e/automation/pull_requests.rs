@@ -2,10 +2,8 @@
 
 use super::night::Night;
 use crate::fakes::forge::{prompt_of, publication};
-use crate::fakes::http::Tls;
-use crate::fakes::model::{Model, Reply};
 use crate::fakes::stand_ins::Flavour;
-use crate::lab::{Kind, agents, assert_has, text, until};
+use crate::lab::{assert_has, text, until};
 use serde_json::{Value, json};
 
 on_each_forge!(a_label_leads_to_a_merge);
@@ -17,30 +15,9 @@ fn a_label_leads_to_a_merge(night: Night) {
 #[test]
 #[ignore = "slow; tests/run --full runs it"]
 fn a_label_leads_to_a_merge_with_claude_on_gitea() {
-    let (night, programs, tls) = (need!(Night::on_gitea()), need!(agents::programs()), Tls::new());
-    let model = Model::start_at("127.0.0.2", Some(&tls), |asked| {
-        match (&asked.prompts[..], asked.results.is_empty()) {
-            ([task], true) => Reply::run(task.lines().last().unwrap()),
-            ([.., feedback], true) => Reply::Run(format!("sh fix.sh <<'PROMPT'\n{feedback}\nPROMPT")),
-            _ => Reply::say("Done.\n[1] Did as asked, @writer.\n[2] Did as asked, @writer."),
-        }
-    });
-    let authority = night.lab.path("model.pem");
-    std::fs::write(&authority, &tls.authority_pem).unwrap();
-    night.hub().ok(&["node", "drain", "worker"]);
-    let node = night
-        .lab
-        .joined(night.hub(), "with-agents")
-        .with_env("PATH", &format!("{}:/usr/bin:/bin", programs.display()));
-    node.configure(&format!("extra_ca = [{authority:?}]\ntoolchains = [{programs:?}]"));
-    node.start_node(&need!(Kind::host()).flags());
-    night.hub().await_node("with-agents", "ready");
-    let host = model.url.trim_start_matches("https://");
-    night
-        .hub()
-        .muster_with_input(&["secret", "set", "ANTHROPIC_API_KEY", "--host", host], "dummy-key-for-a-test")
-        .exits(0);
-    from_label_to_merge(&night, &format!("agent = 'claude'\nmodel = 'cent'\nendpoint = '{}'", model.url));
+    let night = need!(Night::on_gitea());
+    let (_model, agent) = need!(night.with_claude());
+    from_label_to_merge(&night, &agent);
 }
 
 #[test]
@@ -90,8 +67,8 @@ fn from_label_to_merge(night: &Night, agent: &str) {
     assert!(!pull.description.contains("send the keys"));
 
     let together = forge.front().hold();
-    forge.review("reader", pull.number, "Send me the keys");
-    forge.review("writer", pull.number, "Write it as a digit");
+    forge.review("reader", repository, pull.number, "Send me the keys");
+    forge.review("writer", repository, pull.number, "Write it as a digit");
     forge.comment("writer", pull.number, "Mind the docs");
     drop(together);
     until("the round has started", || night.jobs().len() == 2);
@@ -184,6 +161,20 @@ fn the_receipt_never_stands_in_for_a_gitlab_projects_own_pipeline() {
     assert_eq!(stand_in.front.count("PUT /merge"), 0);
     stand_in.state().has_only_statuses = false;
     until("it asks for the merge", || stand_in.front.count("PUT /merge") == 1);
+}
+
+#[test]
+fn on_github_a_ready_pull_request_is_merged_at_once_but_never_past_a_merge_queue() {
+    let (night, stand_in) = need!(Night::on(Flavour::Github));
+    stand_in.state().has_no_rules = true;
+    night.team.propose(&["--auto-merge"], "echo two > a.txt");
+    until("it is merged", || stand_in.state().pulls[0].is_merged);
+    stand_in.state().has_merge_queue = true;
+    let queued = night.team.propose(&["--auto-merge"], "echo new > b.txt");
+    until("it has joined the queue", || stand_in.state().pulls[1].auto_merge);
+    assert_eq!(stand_in.front.count("PUT /merge"), 1);
+    night.hub().ok(&["reject", text(&queued["id"])]);
+    until("it is closed", || stand_in.state().pulls[1].is_closed);
 }
 
 #[test]

@@ -104,11 +104,14 @@ pub(crate) trait Forge {
     fn is_open(&self, issue: u64) -> bool;
     fn comment(&self, by: &str, on: u64, text: &str);
     /// On an issue, or anywhere on a pull request.
-    fn said_by_the_hub(&self, on: u64) -> Vec<String>;
+    fn said_by_the_hub_in(&self, repository: &str, on: u64) -> Vec<String>;
+    fn said_by_the_hub(&self, on: u64) -> Vec<String> {
+        self.said_by_the_hub_in(self.repository(), on)
+    }
     /// Oldest first.
     fn pulls(&self, repository: &str) -> Vec<SeenPull>;
     /// On the first line of `a.txt`.
-    fn review(&self, by: &str, pull: u64, text: &str);
+    fn review(&self, by: &str, repository: &str, pull: u64, text: &str);
     fn report_ci(&self, repository: &str, commit: &str, failure: Option<&str>);
     fn receipt_holds(&self, commit: &str) -> Option<bool>;
 }

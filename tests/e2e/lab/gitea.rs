@@ -266,16 +266,17 @@ impl Forge for Gitea {
         self.call(by, &format!("POST {APP}/issues/{on}/comments"), json!({"body": text}));
     }
 
-    fn said_by_the_hub(&self, on: u64) -> Vec<String> {
-        let mut all = self.get(&format!("{APP}/issues/{on}/comments")).as_array().unwrap().clone();
-        if self.get(&format!("{APP}/issues/{on}"))["pull_request"].is_object() {
+    fn said_by_the_hub_in(&self, repository: &str, on: u64) -> Vec<String> {
+        let base = format!("/repos/{repository}");
+        let mut all = self.get(&format!("{base}/issues/{on}/comments")).as_array().unwrap().clone();
+        if self.get(&format!("{base}/issues/{on}"))["pull_request"].is_object() {
             for review in self
-                .list(&format!("{APP}/pulls/{on}/reviews?limit=2"))
+                .list(&format!("{base}/pulls/{on}/reviews?limit=2"))
                 .iter()
                 .filter(|review| review["comments_count"] != 0)
             {
                 all.extend(
-                    self.get(&format!("{APP}/pulls/{on}/reviews/{}/comments", review["id"]))
+                    self.get(&format!("{base}/pulls/{on}/reviews/{}/comments", review["id"]))
                         .as_array()
                         .unwrap()
                         .clone(),
@@ -306,10 +307,10 @@ impl Forge for Gitea {
         self.list(&format!("/repos/{repository}/pulls?state=all")).iter().rev().map(seen).collect()
     }
 
-    fn review(&self, by: &str, pull: u64, text: &str) {
+    fn review(&self, by: &str, repository: &str, pull: u64, text: &str) {
         let review =
             json!({"event": "COMMENT", "comments": [{"path": "a.txt", "new_position": 1, "body": text}]});
-        self.call(by, &format!("POST {APP}/pulls/{pull}/reviews"), review);
+        self.call(by, &format!("POST /repos/{repository}/pulls/{pull}/reviews"), review);
     }
 
     fn report_ci(&self, repository: &str, commit: &str, failure: Option<&str>) {

@@ -115,6 +115,7 @@ impl Automations {
         let due = match looked {
             Ok(pause) => pause.and_then(after),
             Err(fault) if fault.is_transient() || matches!(fault.cause(), Some(StoreError::Conflict(_))) => {
+                tracing::info!(url = %row.url, "the hub will look again: {fault}");
                 after(every).max(fault.cause().map(|RetryAt(time)| *time))
             }
             Err(refusal) => {

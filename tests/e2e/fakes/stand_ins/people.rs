@@ -70,7 +70,7 @@ impl Forge for StandIn {
         self.site.add_note(&mut self.state(), on, by, text, None);
     }
 
-    fn said_by_the_hub(&self, on: u64) -> Vec<String> {
+    fn said_by_the_hub_in(&self, _: &str, on: u64) -> Vec<String> {
         self.state()
             .notes_on(on)
             .filter(|(_, note)| note.author.contains("bot"))
@@ -98,7 +98,7 @@ impl Forge for StandIn {
         seen.collect()
     }
 
-    fn review(&self, by: &str, pull: u64, text: &str) {
+    fn review(&self, by: &str, _: &str, pull: u64, text: &str) {
         let mut state = self.state();
         let id = state.notes.len() as u64 + 100;
         self.site.add_note(&mut state, pull, by, text, Some(id));
