@@ -159,6 +159,11 @@ impl Client {
         Ok(self.fleet().get_status(muster_proto::v1::GetStatusRequest {}).await?.into_inner())
     }
 
+    pub(crate) async fn all_nodes(&self) -> Result<Vec<muster_proto::v1::Node>> {
+        let nodes = self.fleet().list_nodes(muster_proto::v1::ListNodesRequest {}).await?.into_inner();
+        Ok(tokio_stream::StreamExt::collect::<Result<_, _>>(nodes).await?)
+    }
+
     pub(crate) async fn all_repositories(&self) -> Result<Vec<muster_proto::v1::Repository>> {
         Ok(self
             .policy()

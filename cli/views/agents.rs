@@ -9,9 +9,8 @@ use muster_common::fleet::posture::{AllowHost, Capability};
 use muster_common::fleet::role::Role;
 use muster_common::job::step::Place;
 use muster_common::network::Rule;
-use muster_proto::v1::{Agent, AgentKey, ListNodesRequest, ListSecretsRequest, Node, Secret};
+use muster_proto::v1::{Agent, AgentKey, ListSecretsRequest, Node, Secret};
 use serde::Serialize;
-use tokio_stream::StreamExt;
 
 const NODES_IN_A_CELL: usize = 3;
 
@@ -56,11 +55,10 @@ pub(crate) async fn survey(client: &Client) -> Result<Vec<Readiness>> {
         !status.agents.is_empty(),
         "the hub is too old to list its agents; upgrade it, or see `muster nodes`"
     );
-    let nodes = client.fleet().list_nodes(ListNodesRequest {}).await?.into_inner();
     let facts = Facts {
         person: client.login.name.clone(),
         is_admin: status.caller_role == Role::Admin.to_string(),
-        nodes: nodes.collect::<Result<_, _>>().await?,
+        nodes: client.all_nodes().await?,
         secrets: client.policy().list_secrets(ListSecretsRequest {}).await?.into_inner().secrets,
     };
     let mut agents: Vec<_> = status.agents.iter().map(|agent| facts.judge(agent)).collect();

@@ -8,8 +8,7 @@ use muster_common::base::text::shorten;
 use muster_common::fleet::node::has;
 use muster_common::fleet::posture::Capability;
 use muster_common::json;
-use muster_proto::v1::{ListNodesRequest, Node};
-use tokio_stream::StreamExt;
+use muster_proto::v1::Node;
 
 /// List the nodes
 #[derive(clap::Args)]
@@ -20,8 +19,7 @@ pub(crate) struct Args {}
 
 impl Args {
     pub(crate) async fn run(self, context: Context) -> Result<u8> {
-        let listed = context.hub().await?.fleet().list_nodes(ListNodesRequest {}).await?;
-        let nodes: Vec<Node> = listed.into_inner().collect::<Result<_, _>>().await?;
+        let nodes = context.hub().await?.all_nodes().await?;
         if context.json {
             output::json(&nodes.iter().map(json::Node::value).collect())?;
         } else {

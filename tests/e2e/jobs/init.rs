@@ -178,6 +178,24 @@ fn a_new_user_needs_one_command_and_the_second_run_is_incremental() {
 }
 
 #[test]
+fn without_a_sandbox_nothing_is_run_until_the_person_asks_for_it() {
+    let lab = Lab::new();
+    let mut laptop = lab.machine("laptop");
+    laptop.blocked = Some(crate::lab::Blocked::Landlock);
+    laptop.configure("executor = 'host'");
+    let repo = Repo::new(&laptop, "repo");
+    write_file(&repo, "checks = 'test -f a.txt'");
+    let said =
+        repo.muster(&["init"]).exits(0).says("no node has a sandbox").says("agents that are installed");
+    assert_has(&said.stdout, "muster run --isolation host --check true -- true");
+    assert_eq!(repo.json(&["jobs"]), json!([]));
+    repo.commit(":");
+    repo.muster(&["run", "--isolation", "host", "--check", "true", "--", "true"])
+        .exits(0)
+        .says("2 of 2 passed");
+}
+
+#[test]
 fn an_image_that_is_given_is_written_and_used() {
     let kind = need!(Kind::docker());
     let (Kind::Docker(image), lab) = (kind, Lab::new()) else { return };

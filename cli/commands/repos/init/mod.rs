@@ -27,14 +27,14 @@ use muster_common::base::ids::SecretName;
 use muster_common::base::wire;
 use muster_common::config::job_file::{DEFAULTS_FILE, Options, RepositoryDefaults};
 use muster_common::config::settings::{ExecutorChoice, values};
-use muster_common::fleet::node::NodeState;
+use muster_common::fleet::node::{NodeState, has};
 use muster_common::fleet::posture::Capability;
 use muster_common::fleet::role::Role;
 use muster_common::job::spec::{JobSpec, StepKind};
 use muster_common::job::{EXIT_CANCELLED, JobState};
 use muster_common::network::Selector;
 use muster_common::{Error, require};
-use muster_proto::v1::{ListNodesRequest, Repository};
+use muster_proto::v1::{Node, Repository};
 use report::Report;
 use std::path::Path;
 use std::time::Duration;
@@ -132,20 +132,19 @@ impl Args {
                 None => (trial.dockerfile().is_some(), trial.image.clone()),
             };
             let client = context.hub_for_jobs(node_image).await?;
-            let source = ResolvedSource::Local {
-                checkout: checkout.clone(),
-                commit: commit.clone(),
-                base: None,
-                dirty: None,
-            };
-            self.try_out(
-                &context,
-                (client, source),
-                &defaults,
-                trial.image.filter(|_| needs_build),
-                &mut report,
-            )
-            .await?;
+            let nodes = ready_nodes(&client).await?;
+            report.lacks_sandbox =
+                !nodes.is_empty() && !nodes.iter().any(|node| has(node, Capability::Sandbox));
+            if report.lacks_sandbox {
+                output::say(
+                    "no node has a sandbox, so the file is not tried: that would run its commands unconfined",
+                );
+            } else {
+                let source =
+                    ResolvedSource::Local { checkout: checkout.clone(), commit, base: None, dirty: None };
+                let image_to_build = trial.image.filter(|_| needs_build);
+                self.try_out(&context, (client, source), &defaults, image_to_build, &mut report).await?;
+            }
         }
         if !context.json {
             report.job.iter().for_each(|job| output::say(&summary::closing(job)));
@@ -300,6 +299,12 @@ async fn repository(client: &Client, id: &str) -> Result<Repository> {
     found.with_context(|| format!("you may no longer use the repository {id}; ask an admin"))
 }
 
+async fn ready_nodes(client: &Client) -> Result<Vec<Node>> {
+    let mut nodes = client.all_nodes().await?;
+    nodes.retain(|node| node.state == NodeState::Ready.to_string());
+    Ok(nodes)
+}
+
 /// With no hub yet, whether the node that would be started does, if need be with that image.
 async fn runs_containers(context: &Context, image: Option<String>) -> bool {
     if !context.home.login_file().exists() {
@@ -309,15 +314,8 @@ async fn runs_containers(context: &Context, image: Option<String>) -> bool {
         return choice.is_ok_and(|choice| choice.executor == ExecutorChoice::Docker);
     }
     let ask = async {
-        let mut nodes = context.hub().await?.fleet().list_nodes(ListNodesRequest {}).await?.into_inner();
-        while let Some(node) = nodes.message().await? {
-            if node.state == NodeState::Ready.to_string()
-                && node.capabilities.contains(&Capability::Container.to_string())
-            {
-                return Ok(true);
-            }
-        }
-        anyhow::Ok(false)
+        let nodes = ready_nodes(&context.hub().await?).await?;
+        anyhow::Ok(nodes.iter().any(|node| has(node, Capability::Container)))
     };
     ask.await.unwrap_or_else(|error| {
         output::say(&format!("warning: the file names no image, since {}", failure::describe(&error)));

@@ -20,6 +20,8 @@ pub(super) struct Report {
     pub is_committed: bool,
     pub has_steps: bool,
     pub has_checks: bool,
+    /// No node could try the file but unconfined.
+    pub lacks_sandbox: bool,
     pub projects: Vec<Project>,
     /// What was guessed, or found and left out.
     pub notes: Vec<String>,
@@ -58,6 +60,7 @@ impl Report {
             Vec::from_iter(self.for_admin.clone().map(|command| ("ask an admin to run:", command)));
         let again = match &self.job {
             None if !self.has_steps => Some("write setup and checks into the file, and then:"),
+            None if self.lacks_sandbox => None,
             None => Some("try the file:"),
             Some(job) if job.state != JobState::Succeeded => Some("mend the cause or the file, and then:"),
             Some(_) => None,
@@ -77,6 +80,12 @@ impl Report {
                 true => ("jobs read it once it is pushed:", commit + " && git push"),
                 false => ("jobs read it once it is committed:", commit),
             });
+        }
+        if self.lacks_sandbox {
+            steps.push((
+                "then try it, unconfined:",
+                "muster run --isolation host --check true -- true".to_owned(),
+            ));
         }
         let unready = self.forge.iter().filter(|forge| !forge.ready);
         steps.extend(unready.map(|forge| ("for pull requests:", forge.commands.clone())));
