@@ -52,6 +52,11 @@ impl JobObjects {
         objects::open_repository(self.folder.path())
     }
 
+    pub(crate) async fn has(&self, commit: &CommitId) -> Result<bool, Error> {
+        let (own, commit) = (self.clone(), commit.oid());
+        blocking(move || Ok(objects::contains(&own.open()?.odb()?, commit))).await
+    }
+
     /// A folder with the job's own packs, which borrows from no other.
     pub(super) fn alone(&self) -> anyhow::Result<PathBuf> {
         std::fs::remove_file(self.own().join("info/alternates"))?;
@@ -114,22 +119,17 @@ impl Repositories {
         self.add_private(id, objects, file, vec![commit.oid()], Private::Snapshot(commit)).await
     }
 
+    /// Also returns its objects, since indexing a pack hashes every version of every file in it.
     pub(crate) async fn add_result(
         &self,
         source: &Source,
         file: TempPath,
         work: &Work,
         inherited: Option<&PackId>,
-    ) -> Result<PackId, Error> {
-        let objects = self.job_objects(source, &[]).await?;
-        self.add_private(
-            &source.repository,
-            objects,
-            file,
-            work.tips(),
-            Private::Result(inherited.map(|pack| (source, pack))),
-        )
-        .await
+    ) -> Result<(PackId, JobObjects), Error> {
+        let (objects, kind) =
+            (self.job_objects(source, &[]).await?, Private::Result(inherited.map(|pack| (source, pack))));
+        Ok((self.add_private(&source.repository, objects.clone(), file, work.tips(), kind).await?, objects))
     }
 
     pub(crate) async fn job_objects(&self, source: &Source, results: &[PackId]) -> Result<JobObjects, Error> {

@@ -108,7 +108,7 @@ impl NodeLinks {
         let source = wire::required(record.job.spec.source.as_ref(), "repository for its checkpoint")?;
         let mut upload = Upload { resume_point, work, pack: None, conversation: None };
         if let Some(file) = pack {
-            let pack = self.repositories.add_result(source, file, &upload.work, None).await?;
+            let (pack, _) = self.repositories.add_result(source, file, &upload.work, None).await?;
             upload.pack = Some((pack, self.repositories.manifest(source).await?));
         }
         if let Some(file) = conversation.filter(|_| upload.resume_point.conversation_of.is_some()) {

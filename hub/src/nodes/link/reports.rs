@@ -77,7 +77,8 @@ impl NodeLinks {
                 .receive_within(self.repositories.result_limit(), first.size, first.data, rest)
                 .await?;
             let inherited = record.job.inherited.as_ref().map(|inherited| &inherited.pack);
-            let pack = self.repositories.add_result(source, file, &report.work, inherited).await?;
+            let (pack, mut objects) =
+                self.repositories.add_result(source, file, &report.work, inherited).await?;
             let (spec, packs) = (&record.job.spec, [record.packs(), vec![pack.clone()]].concat());
             let is_judged =
                 spec.steps.iter().any(|step| {
@@ -86,7 +87,10 @@ impl NodeLinks {
             if let Some((base, commit)) =
                 record.job.base().zip(report.work.commit.as_ref()).filter(|_| !is_late)
             {
-                let objects = self.repositories.job_objects(source, &packs).await?;
+                // A follow-up may have rewritten the commit that it started from.
+                if inherited.is_some() && !objects.has(base).await? {
+                    objects = self.repositories.job_objects(source, &packs).await?;
+                }
                 // A change that cannot be measured costs the job only that figure.
                 report.work.size =
                     objects.clone().size_of_change(base.clone(), commit.clone()).await.ok().flatten();
