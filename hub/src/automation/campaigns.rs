@@ -129,12 +129,10 @@ impl Automations {
         };
         let counts = sql("SELECT state, COUNT(*) FROM automation_runs WHERE automation = $1 GROUP BY state")
             .text(&one.id);
-        let mut repositories = Vec::new();
-        if with_repositories {
-            for run in self.runs_of(&one, "ORDER BY position").await? {
-                repositories.push(self.describe_run(run).await?);
-            }
-        }
+        let repositories = match with_repositories {
+            true => self.describe_runs(self.runs_of(&one, "ORDER BY position").await?).await?,
+            false => Vec::new(),
+        };
         let unstarted = sql(
             "SELECT COUNT(*) FROM automation_runs WHERE automation = $1 AND state = 'failed' AND job IS NULL",
         );

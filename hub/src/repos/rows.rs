@@ -3,9 +3,10 @@
 use super::{Defaults, Repositories};
 use crate::access::Resource;
 use crate::storage::db::StoreResult;
-use crate::storage::db::engine::{Row, Statement, sql};
+use crate::storage::db::engine::{MAX_LIST, Row, Statement, sql};
 use muster_common::base::ids::{CommitId, LfsId, Name, PackId, RepositoryId};
 use muster_common::job::spec::Snapshot;
+use std::collections::HashMap;
 
 #[derive(Clone)]
 pub(crate) struct SharedPack {
@@ -68,6 +69,18 @@ pub(crate) fn forget_private_pack(id: &PackId) -> Statement {
 
 pub(super) const REMOVED: &str = "the repository has been removed";
 
+/// It has no users yet.
+fn repository(row: &Row) -> StoreResult<RepositoryRow> {
+    Ok(RepositoryRow {
+        id: row.parsed("id")?,
+        origin: row.get("origin")?,
+        folder: row.get("folder")?,
+        defaults: row.optional_json("defaults")?,
+        users: Vec::new(),
+        team: row.optional("team")?,
+    })
+}
+
 fn shared_pack(row: &Row) -> StoreResult<SharedPack> {
     Ok(SharedPack { id: row.parsed("id")?, position: row.get("position")?, shallow: row.json("shallow")? })
 }
@@ -103,15 +116,36 @@ impl Repositories {
     }
 
     pub(crate) async fn repository(&self, id: &RepositoryId) -> StoreResult<Option<RepositoryRow>> {
-        let query = sql("SELECT origin, defaults, team, folder FROM repositories WHERE id = $1").text(id);
-        let found = self
-            .db
-            .one(query, |row| Ok((row.get(0)?, row.optional_json(1)?, row.optional(2)?, row.get(3)?)))
-            .await?;
-        let Some((origin, defaults, team, folder)) = found else { return Ok(None) };
+        let query = sql("SELECT * FROM repositories WHERE id = $1").text(id);
+        let Some(found) = self.db.one(query, repository).await? else { return Ok(None) };
         let users = sql("SELECT person FROM repository_users WHERE repository = $1 ORDER BY person").text(id);
-        let users = self.db.by_key(users, |row| row.parsed(0)).await?;
-        Ok(Some(RepositoryRow { id: id.clone(), origin, defaults, users, team, folder }))
+        Ok(Some(RepositoryRow { users: self.db.by_key(users, |row| row.parsed(0)).await?, ..found }))
+    }
+
+    /// In the order of their origins.
+    pub(super) async fn all(&self) -> StoreResult<Vec<RepositoryRow>> {
+        let mut users = HashMap::<RepositoryId, Vec<Name>>::new();
+        let query = sql("SELECT repository, person FROM repository_users ORDER BY person");
+        for (id, person) in self.db.all(query, |row| Ok((row.parsed(0)?, row.parsed(1)?))).await? {
+            users.entry(id).or_default().push(person);
+        }
+        let rows = self.db.all(sql("SELECT * FROM repositories ORDER BY origin, id"), repository).await?;
+        let with_users =
+            |row: RepositoryRow| RepositoryRow { users: users.remove(&row.id).unwrap_or_default(), ..row };
+        Ok(rows.into_iter().map(with_users).collect())
+    }
+
+    /// One that has been removed has none.
+    pub(crate) async fn names(&self, ids: &[&RepositoryId]) -> StoreResult<HashMap<RepositoryId, String>> {
+        let mut names = HashMap::new();
+        for some in ids.chunks(MAX_LIST) {
+            let rows = self
+                .db
+                .all(sql("SELECT * FROM repositories WHERE id IN").then_list(some), repository)
+                .await?;
+            names.extend(rows.into_iter().map(|row| (row.id.clone(), row.name())));
+        }
+        Ok(names)
     }
 
     pub(crate) async fn repository_ids(&self) -> StoreResult<Vec<RepositoryId>> {

@@ -82,16 +82,8 @@ fn check_is_for_team_admins(request: &proto::SetRepositoryRequest) -> Result<(),
 impl Repositories {
     pub(crate) async fn list(&self, caller: &Actor) -> Result<Vec<proto::Repository>, Error> {
         authorize(caller, Action::ReadFleet, Resource::Hub)?;
-        let mut repositories = Vec::new();
-        for id in self.repository_ids().await? {
-            repositories.extend(
-                self.repository(&id)
-                    .await?
-                    .filter(|row| caller.may(Action::ReadRepository, row))
-                    .map(Into::into),
-            );
-        }
-        Ok(repositories)
+        let all = self.all().await?.into_iter();
+        Ok(all.filter(|row| caller.may(Action::ReadRepository, row)).map(Into::into).collect())
     }
 
     pub(crate) async fn set_repository(

@@ -43,6 +43,36 @@ const SPENDING: &str = "
     FROM (SELECT *, date('now', -(sequence / 200 % 10) || ' days') AS day FROM job_summaries)
     WHERE id <> $1 AND sequence <= $2";
 
+/// A paused campaign over `$2` repositories, which is the most. It uses the copies of job `$1`, of which a tenth failed.
+const CAMPAIGN: [&str; 4] = [
+    "INSERT INTO repositories (id, origin)
+     SELECT id, 'url:example.com/team/service-' || sequence FROM job_summaries WHERE sequence BETWEEN 11 AND $2 + 10 AND id <> $1",
+    "INSERT INTO repository_users (repository, person)
+     SELECT repositories.id, submitter FROM repositories, job_summaries AS job WHERE job.id = $1 AND origin LIKE 'url:%' LIMIT $2",
+    "INSERT INTO automations (id, name, owner, state, budget, created_at, resumed_at, plan, progress)
+     SELECT 'bump', 'bump', submitter, 'paused', $2 * 1000000, submitted_at - 82800000, submitted_at,
+        json_object('kind', json_object('Campaign', json_object('first', 3, 'pace', 100, 'max_failures', 25)),
+            'specs', json_array(), 'sealed_env', json_array(), 'omit', json_array(), 'companions', json_array(),
+            'queue', json('true'), 'role', 'admin', 'at_once', 5, 'rounds', 5, 'ci_rounds', 2),
+        json_object('is_red', json('false'))
+     FROM job_summaries WHERE id = $1",
+    "INSERT INTO automation_runs (id, automation, position, repository, state, is_open, job, has_failed, decided_at, record)
+     SELECT id, 'bump', sequence, id, iif(state = 'failed', 'failed', 'merged'), FALSE, id, state = 'failed', finished_at,
+        json_object('cause', json_object('kind', 'campaign', 'name', 'bump'), 'start', 'Target', 'variants', json_array(id),
+            'is_stopped', json('false'), 'url', 'https://example.com/team/service-' || sequence || '/pulls/1',
+            'started_at', at, 'opened_at', at, 'settled_at', at)
+     FROM (SELECT *, strftime('%FT%TZ', finished_at / 1000 + sequence * 40, 'unixepoch') AS at FROM job_summaries)
+     WHERE sequence BETWEEN 11 AND $2 + 10 AND id <> $1",
+];
+const CAMPAIGN_REPOSITORIES: u32 = 2000;
+/// Job `$1` awaits approval.
+const HOLD: &str = "
+    INSERT INTO publications (job, record, under_way, due_at, failures, version, awaits_approval)
+    SELECT id, json_object('state', 'held', 'request', json_object('mode', 'pr', 'allow_unpushed', json('false')),
+        'requested_by', submitter, 'holds', json_array('it changes protected files'), 'changed_tests', json_array()),
+        FALSE, 0, 0, 0, TRUE
+    FROM job_summaries WHERE id = $1";
+
 pub(crate) struct Hub {
     binary: PathBuf,
     folder: tempfile::TempDir,
@@ -101,16 +131,24 @@ impl Hub {
 
     pub(crate) fn repository(&self) -> String {
         let repositories: Value = serde_json::from_str(&self.muster(&["repo", "list", "--json"])).unwrap();
+        // Those of the campaign come after it.
         repositories[0]["id"].as_str().unwrap().to_owned()
     }
 
-    /// Running so many jobs would take hours, so this copies a real one's rows while the hub is down.
-    pub(crate) fn multiply(&self, job: &str, total: u32) {
+    /// Running so many jobs would take hours, so this copies a real one's rows while the hub is down. It also writes
+    /// what would need a forge: a campaign, and that `held` awaits approval.
+    pub(crate) fn fill(&self, job: &str, total: u32, held: &str) {
         self.muster(&["down"]);
         let database = rusqlite::Connection::open(self.folder.path().join("state/hub/hub.db")).unwrap();
         for statement in [COPIES, RECORDS, SPENDING] {
             database.execute(statement, rusqlite::named_params! {"$1": job, "$2": total}).unwrap();
         }
+        for statement in CAMPAIGN {
+            database
+                .execute(statement, rusqlite::named_params! {"$1": job, "$2": CAMPAIGN_REPOSITORIES})
+                .unwrap();
+        }
+        database.execute(HOLD, [held]).unwrap();
         drop(database);
         self.muster(&["up", "--executor", "host"]);
         let status: Value = serde_json::from_str(&self.muster(&["status", "--json"])).unwrap();

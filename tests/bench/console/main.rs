@@ -108,7 +108,7 @@ fn main() {
     for id in [&log, &change, &agent] {
         hub.muster(&["wait", id]);
     }
-    hub.multiply(&agent, args.jobs);
+    hub.fill(&agent, args.jobs, &change);
 
     let visitor = Visitor::by_link(&hub.muster(&["console"]));
     let (log, changes, middle) = (
@@ -123,7 +123,9 @@ fn main() {
 
     let pages = [
         ("inbox", "/".to_owned(), "trailing comma"),
-        ("campaigns", "/campaigns".to_owned(), "No campaigns yet"),
+        ("campaigns", "/campaigns".to_owned(), "merged"),
+        ("campaign", "/campaigns/bump".to_owned(), "team/service-200"),
+        ("approval", format!("/jobs/{change}/approval"), "too large to show whole"),
         (
             "jobs_filtered_in_vain",
             "/jobs?repository=nowhere&agent=none&cause=label".to_owned(),

@@ -146,10 +146,11 @@ pub(super) async fn show(session: Session, query: Form) -> Page {
         names.extend(row.map(|row| (id, repository::shown(&row.name()))));
     }
     let bar = |day| vec![("accent", by_day.get(&day).map_or(0.0, |sum| sum.cost.0 as f64))];
+    let jobs = if whole.jobs == 1 { "job" } else { "jobs" };
     let chart = Chart {
         title: "Spend",
         figure: whole.cost(),
-        caption: format!("for {} tokens in {} jobs", summary::rounded(whole.tokens), number(whole.jobs)),
+        caption: format!("for {} tokens in {} {jobs}", summary::rounded(whole.tokens), number(whole.jobs)),
         bars: first.series(1.day()).take(days as usize).map(bar).collect(),
         least_top: 10_000.0,
         words: &|cost| Money(cost as u64).to_string(),

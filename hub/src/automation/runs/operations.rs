@@ -12,10 +12,12 @@ use muster_common::base::ids::{self, JobId, Name, RepositoryId};
 use muster_common::base::text::shorten;
 use muster_common::config::job_file::{DEFAULT_PROMPT, Options};
 use muster_common::git::url;
+use muster_common::job::Job;
 use muster_common::job::publish::PublishMode;
 use muster_common::json::{AutomationState, RunState};
 use muster_common::{Error, Result, refuse_unless, require};
 use muster_proto::v1 as proto;
+use std::collections::HashMap;
 
 const MAX_BUDGET: u64 = 1_000_000_000_000_000;
 
@@ -247,36 +249,54 @@ impl Automations {
         Ok(self.repositories.repository(id).await?.map_or(id.to_string(), |row| row.name()))
     }
 
-    pub(in crate::automation) async fn describe_run(&self, run: Run) -> Result<proto::AutomationRun> {
-        let job = match (run.state, &run.job) {
-            (RunState::Failed | RunState::Held | RunState::Asking, Some(id)) => {
-                self.store.job(id).await?.map(|record| record.job)
-            }
-            _ => None,
+    pub(in crate::automation) async fn describe_runs(
+        &self,
+        runs: Vec<Run>,
+    ) -> Result<Vec<proto::AutomationRun>> {
+        let names = self.repositories.names(&Vec::from_iter(runs.iter().map(|run| &run.repository))).await?;
+        let jobs = self.store.jobs_with(&Vec::from_iter(runs.iter().filter_map(Run::job_to_explain))).await?;
+        let jobs: HashMap<_, _> = jobs.iter().map(|record| (&record.job.id, &record.job)).collect();
+        let describe = |run: Run| {
+            let job = run.job_to_explain().and_then(|id| jobs.get(id).copied());
+            let name = names.get(&run.repository).cloned().unwrap_or_else(|| run.repository.to_string());
+            run.describe(name, job)
         };
+        Ok(runs.into_iter().map(describe).collect())
+    }
+}
+
+impl Run {
+    /// The job that has the reason why it needs a person.
+    fn job_to_explain(&self) -> Option<&JobId> {
+        self.job
+            .as_ref()
+            .filter(|_| matches!(self.state, RunState::Failed | RunState::Held | RunState::Asking))
+    }
+
+    fn describe(self, repository_name: String, job: Option<&Job>) -> proto::AutomationRun {
         let of_job = job.map(|job| match (job.question(), &job.publication) {
             (Some(question), _) => question.sentence(),
-            (_, Some(publication)) if run.state == RunState::Held => publication.holds.join("; "),
+            (_, Some(publication)) if self.state == RunState::Held => publication.holds.join("; "),
             (_, Some(publication)) if job.exit_code == Some(0) => {
                 publication.reason.clone().unwrap_or_default()
             }
             _ => format!("the job {}", job.ending()),
         });
-        let record = run.record;
-        Ok(proto::AutomationRun {
-            repository_name: self.repository_name(&run.repository).await?,
-            repository: run.repository.into(),
-            state: run.state.to_string(),
+        let record = self.record;
+        proto::AutomationRun {
+            repository_name,
+            repository: self.repository.into(),
+            state: self.state.to_string(),
             reason: of_job
                 .map(|reason| shorten(&reason, 300))
-                .or(record.reason.filter(|_| run.state != RunState::Merged)),
-            job: run.job.map(String::from),
+                .or(record.reason.filter(|_| self.state != RunState::Merged)),
+            job: self.job.map(String::from),
             url: record.url,
             cause_url: record.cause.url,
             started_at: record.started_at.map(Timestamp::as_millisecond),
             opened_at: record.opened_at.map(Timestamp::as_millisecond),
             settled_at: record.settled_at.map(Timestamp::as_millisecond),
-        })
+        }
     }
 }
 

@@ -106,10 +106,7 @@ impl Automations {
 
     async fn describe_trigger(&self, one: Automation) -> Result<proto::Trigger> {
         let Kind::Trigger { repository, on } = &one.plan.kind else { return Ok(Default::default()) };
-        let mut runs = Vec::new();
-        for run in self.runs_of(&one, "ORDER BY position DESC LIMIT 10").await? {
-            runs.push(self.describe_run(run).await?);
-        }
+        let runs = self.describe_runs(self.runs_of(&one, "ORDER BY position DESC LIMIT 10").await?).await?;
         Ok(proto::Trigger {
             caps: one.caps(),
             team: one.plan.team.clone().map(String::from),

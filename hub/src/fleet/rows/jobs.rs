@@ -162,6 +162,16 @@ impl JobStore {
         self.db.one(sql("SELECT record, publication FROM whole_jobs WHERE id = $1").text(id), whole_job).await
     }
 
+    /// Those of them that exist, in no order.
+    pub(crate) async fn jobs_with(&self, ids: &[&JobId]) -> StoreResult<Vec<JobRecord>> {
+        let mut found = Vec::new();
+        for some in ids.chunks(crate::storage::db::engine::MAX_LIST) {
+            let query = sql("SELECT record, publication FROM whole_jobs WHERE id IN").then_list(some);
+            found.extend(self.db.all(query, whole_job).await?);
+        }
+        Ok(found)
+    }
+
     /// Oldest first. `first` itself is never among them.
     pub(crate) async fn jobs_on_branch_after(
         &self,

@@ -8,7 +8,7 @@ mod writer;
 
 pub(crate) use postgres::{Postgres, Session, execute};
 pub(crate) use sqlite::Sqlite;
-pub(crate) use statement::{Statement, Value, sql};
+pub(crate) use statement::{MAX_LIST, Statement, Value, sql};
 pub(crate) use writer::Writer;
 
 use super::{StoreError, StoreResult};

@@ -3,6 +3,9 @@
 use std::borrow::Cow;
 use std::fmt::{Display, Write};
 
+/// A longer list is asked for in parts, since a statement takes only so many values.
+pub(crate) const MAX_LIST: usize = 500;
+
 #[derive(Clone)]
 pub(crate) enum Value {
     Integer(Option<i64>),
