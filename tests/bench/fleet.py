@@ -26,6 +26,7 @@ def benches() -> dict[str, str]:
         "cargo",
         "bench",
         "--locked",
+        "--profile=optimized",
         "--no-run",
         "--package=muster-fleet",
         "--bench",
