@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use rustix::net::{AddressFamily, SocketType};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixStream;
 use tokio::net::{TcpSocket, TcpStream};
 
 /// The sockets that a step's proxy serves.
@@ -56,7 +56,8 @@ fn bind_name_server() -> Result<UdpSocket> {
 }
 
 /// Gives one caller a new TCP socket of each address family that the kernel has.
-pub(super) fn answer(listener: &UnixListener) -> Result<()> {
+#[cfg(target_os = "linux")]
+pub(super) fn answer(listener: &std::os::unix::net::UnixListener) -> Result<()> {
     let (caller, _) = listener.accept()?;
     let new = |family| rustix::net::socket(family, SocketType::STREAM, None).ok();
     let sockets: Vec<_> = [AddressFamily::INET, AddressFamily::INET6].into_iter().map_while(new).collect();
