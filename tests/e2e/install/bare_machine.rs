@@ -35,7 +35,8 @@ fn a_machine_with_podman_docker_becomes_a_ready_node_and_stays_one() {
     assert_has(&machine.ok("readlink /run/docker.sock"), "podman");
     machine.ok("systemd-run busybox httpd -f -p 8000 -h /srv/packages");
 
-    let installed = "dpkg-query --show; getent passwd; ls -R /etc /usr/local";
+    // Podman makes that lock in the background, soon after the boot.
+    let installed = "dpkg-query --show; getent passwd; ls -R --ignore=cni.lock /etc /usr/local";
     let before = machine.ok(installed);
     assert_has(&machine.ok(&format!("{BOOTSTRAP} --dry-run 2>&1")), "docker.io ca-certificates");
     assert_eq!(machine.ok(installed), before);
