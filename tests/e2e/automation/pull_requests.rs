@@ -1,7 +1,7 @@
 //! From a label to a merge, and what the hub does for a pull request on the way.
 
 use super::night::Night;
-use crate::fakes::forge::{prompt_of, publication};
+use crate::fakes::forge::{prompt_of, publication, response};
 use crate::fakes::stand_ins::Flavour;
 use crate::lab::{assert_has, text, until};
 use serde_json::{Value, json};
@@ -170,6 +170,12 @@ fn on_github_a_ready_pull_request_is_merged_at_once_but_never_past_a_merge_queue
     night.team.propose(&["--auto-merge"], "echo two > a.txt");
     until("it is merged", || stand_in.state().pulls[0].is_merged);
     stand_in.state().has_merge_queue = true;
+    // This is the answer if CI passes between the hub's look and its request.
+    let refusal = json!({"data": null, "errors": [{"message": "Pull request is in clean status"}]});
+    let refusal = std::sync::Mutex::new(Some(response(200, &[], &refusal)));
+    stand_in.front.interfere(move |request, _| {
+        refusal.lock().unwrap().take_if(|_| String::from_utf8_lossy(&request.body).contains("AutoMerge"))
+    });
     let queued = night.team.propose(&["--auto-merge"], "echo new > b.txt");
     until("it has joined the queue", || stand_in.state().pulls[1].auto_merge);
     assert_eq!(stand_in.front.count("PUT /merge"), 1);

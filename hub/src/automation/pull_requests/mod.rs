@@ -42,6 +42,8 @@ struct Memory {
     /// The head, and when it was first seen.
     head: Option<(CommitId, Timestamp)>,
     merge_asked_for: Option<CommitId>,
+    /// How often in a row the forge has refused that.
+    merge_refusals: u32,
     /// The key of the latest note.
     noted: Option<String>,
 }

@@ -19,6 +19,8 @@ use std::time::Duration;
 
 /// Feedback that never pauses, or CI that never ends, delays a round by this many quiet times.
 const MAX_DELAY: u32 = 20;
+/// A forge also refuses a merge when the pull request has changed since the hub looked, as when its CI has just passed.
+const MAX_MERGE_REFUSALS: u32 = 3;
 
 /// Feedback for which no round has started yet. This is a stored format.
 #[derive(Serialize, Deserialize)]
@@ -271,6 +273,10 @@ impl Look<'_> {
         };
         match asked.await {
             Err(not_yet) if not_yet.is_transient() => return Ok(()),
+            Err(_) if self.memory.merge_refusals + 1 < MAX_MERGE_REFUSALS => {
+                self.memory.merge_refusals += 1;
+                return Ok(());
+            }
             Err(refusal) => {
                 automations
                     .publisher
@@ -281,7 +287,7 @@ impl Look<'_> {
             }
             Ok(()) => {}
         }
-        self.memory.merge_asked_for = Some(head);
+        (self.memory.merge_asked_for, self.memory.merge_refusals) = (Some(head), 0);
         Ok(())
     }
 }

@@ -214,8 +214,14 @@ impl Forge for Gitea {
     async fn merge_when_ready(&self, route: &Route, pull: &Pull, head: &CommitId) -> Result<(), Error> {
         let url = self.url(&route.target.path, &format!("/pulls/{}/merge", pull.number))?;
         let body = json!({"Do": route.target.merge_method, "head_commit_id": head, "merge_when_checks_succeed": true});
-        // It answers 409 if it has been asked already.
-        match unless(&[409], self.0.send::<Value>(Method::POST, &url, body).await) {
+        let ask = async || unless(&[409], self.0.send::<Value>(Method::POST, &url, body.clone()).await);
+        let mut asked = ask().await;
+        // It has been asked already. It overlooks a status that comes while it examines a push, and asking anew makes it look.
+        if let Ok(None) = asked {
+            unless(&[403, 404], self.0.call::<Value>(Method::DELETE, &url, None).await)?;
+            asked = ask().await;
+        }
+        match asked {
             Err(fault) if http_status(&fault) == Some(405) && pull.may_conflict => {
                 Err(fault.with_kind(muster_common::Kind::Upstream))
             }
