@@ -57,11 +57,19 @@ fn cargo_builds_a_working_program_from_a_git_url_and_from_the_packaged_crates() 
         git clone --quiet "$2" source
         cargo install --quiet --locked --debug --git "file://$PWD/source" --root from-git muster-fleet
         rm -f "$3/debug/muster"
-        (cd source; cargo package --quiet --locked --workspace)
+        # Verifying each crate by itself would build the dependencies five times. The program's build uses them all.
+        (cd source; cargo package --quiet --locked --workspace --no-verify)
+        mkdir -p crates/.cargo; cd crates
+        for name in proto common hub node fleet; do
+            mkdir $name; tar -xzf "$3/package/muster-$name-$4.crate" -C $name --strip-components 1
+            [ $name = fleet ] || echo "patch.crates-io.muster-$name.path = '$name'" >> .cargo/config.toml
+        done
+        (cd fleet; cargo build --quiet --offline)
+        cd ..
         install -D "$3/debug/muster" from-crates/bin/muster
-        rm -rf source"#;
+        rm -rf source crates"#;
     let (folder, target) = (lab.path(""), concat!(env!("CARGO_TARGET_TMPDIR"), "/installs"));
-    output_of("sh", &["-ec", script, "sh", folder.to_str().unwrap(), PROJECT, target]).unwrap();
+    output_of("sh", &["-ec", script, "sh", folder.to_str().unwrap(), PROJECT, target, VERSION]).unwrap();
     for way in ["from-git", "from-crates"] {
         runs_a_job(&lab.path(way).join("bin/muster"), kinds);
     }
