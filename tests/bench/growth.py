@@ -11,7 +11,7 @@ from pathlib import Path
 import measure
 from fleet import Fleet, fleet
 from full_hub import verdict
-from measure import disk_mebibytes, file_mebibytes, number, p50, timed
+from measure import disk_mebibytes, number, p50, timed
 
 ALL = ["gc", "--older-than", "1ms"]
 AGENT = """[agents.append]
@@ -119,16 +119,16 @@ def follow_ups(folder: Path) -> Iterator[Line]:
     with fleet(folder, settings=AGENT) as hub:
         top, packs = hub.repository(), hub.state / "hub/blobs/packs"
         job = hub.job("run", "--agent", "append", "begin", cwd=top)
-        first = file_mebibytes(packs)
+        first = disk_mebibytes(packs)
         for _ in range(100):
             job = hub.job("continue", job["id"], "one more line", cwd=top)
         yield Line(
-            "Packs after 100 one-line `continue`s (MiB)", file_mebibytes(packs), "the first result", first, 3
+            "Packs after 100 one-line `continue`s (MiB)", disk_mebibytes(packs), "the first result", first, 3
         )
         hub.muster("pull", job["id"], cwd=top)
         hub.muster(*ALL)
         yield Line(
-            "The same after `pull` and `gc` (MiB)", file_mebibytes(packs), "the first result", first, 0.1
+            "The same after `pull` and `gc` (MiB)", disk_mebibytes(packs), "the first result", first, 0.1
         )
 
 

@@ -114,11 +114,6 @@ def sleepers(seconds: str) -> int:
     return len(processes(lambda words: words[1:] == [seconds] and words[0].endswith("sleep")))
 
 
-def file_mebibytes(folder: Path) -> float:
-    """Without the folders themselves, of which a store of blobs has a fixed number at most."""
-    return sum(file.stat().st_blocks for file in folder.rglob("*") if file.is_file()) / 2048
-
-
 def disk_mebibytes(folder: Path) -> float:
     """Without what is mounted under it, and with each linked file once."""
     # A file that goes while `du` runs makes it fail, and leaves its sum right.
