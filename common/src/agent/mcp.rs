@@ -60,10 +60,12 @@ impl Tools {
         }
     }
 
-    /// Returns when the client has gone.
-    pub async fn serve_standard_streams(self) -> anyhow::Result<()> {
-        self.serve(rmcp::transport::stdio()).await?.waiting().await?;
-        Ok(())
+    /// Returns when the client has gone. It is boxed, or each crate that calls it would compile the whole protocol.
+    pub fn serve_standard_streams(self) -> Pin<Box<dyn Future<Output = anyhow::Result<()>>>> {
+        Box::pin(async {
+            self.serve(rmcp::transport::stdio()).await?.waiting().await?;
+            Ok(())
+        })
     }
 }
 

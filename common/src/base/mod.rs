@@ -1,6 +1,7 @@
 //! Ids, text, files and keys, with no knowledge of jobs or nodes.
 
 pub mod backoff;
+pub mod blocking;
 pub mod cron;
 pub mod disk;
 pub mod error;

@@ -296,7 +296,7 @@ fn check_shared(
 async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
 ) -> Result<T, Error> {
-    tokio::task::spawn_blocking(work).await.map_err(StoreError::failed)?.map_err(blame)
+    muster_common::base::blocking::run(work).await.map_err(StoreError::failed)?.map_err(blame)
 }
 
 /// Whoever asked for some work.

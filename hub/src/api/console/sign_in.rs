@@ -2,6 +2,7 @@
 
 use super::form::{self, Form};
 use super::problem::{Page, Problem};
+use super::route::{get, post};
 use super::session::{self, Cookie, Session};
 use super::view::fields::hidden;
 use super::view::icons::Icon;
@@ -14,7 +15,6 @@ use axum::Router;
 use axum::extract::{DefaultBodyLimit, State};
 use axum::http::{Extensions, HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Redirect, Response};
-use axum::routing::{get, post};
 use maud::{Markup, html};
 use muster_common::Result;
 use muster_common::base::text::quoted;

@@ -9,12 +9,13 @@ use tonic::{Request, Response, Status, Streaming};
 #[tonic::async_trait]
 impl enrolment_server::Enrolment for Grpc {
     async fn enrol(&self, request: Request<EnrolRequest>) -> Result<Response<EnrolResponse>, Status> {
-        let origin = request_info(&request).map_err(to_status)?;
+        let origin = request_info(request.extensions()).map_err(to_status)?;
         self.0.membership.enrol(origin, request.into_inner()).await.map(Response::new).map_err(to_status)
     }
 
     async fn renew(&self, request: Request<RenewRequest>) -> Result<Response<RenewResponse>, Status> {
-        let (origin, request) = (request_info(&request).map_err(to_status)?, request.into_inner());
+        let (origin, request) =
+            (request_info(request.extensions()).map_err(to_status)?, request.into_inner());
         self.0.membership.renew(origin, request.signing_request).await.map(Response::new).map_err(to_status)
     }
 }

@@ -20,7 +20,7 @@ use std::sync::Arc;
 use tokio::net::TcpListener;
 use tokio_stream::{Stream, StreamExt};
 use tonic::service::Routes;
-use tonic::{Request, Status, Streaming};
+use tonic::{Extensions, Status, Streaming};
 
 /// Several for each slot of the largest node.
 const MAX_CALLS_ON_A_CONNECTION: u32 = 8192;
@@ -33,6 +33,7 @@ const MAX_FRAME: u32 = 256 << 10;
 #[derive(Clone)]
 struct Grpc(Arc<Hub>);
 
+type Answer<'a, T> = futures_util::future::BoxFuture<'a, Result<tonic::Response<T>, Status>>;
 type Outgoing<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 
 /// Implements a service, each of whose methods needs a known caller and is one expression.
@@ -41,20 +42,28 @@ macro_rules! service {
         $(type $stream:ident = $item:ty;)*
         $(fn $method:ident($request:tt: $message:ty) -> $answer:ty = $body:expr;)+
     }) => {
-        #[tonic::async_trait]
         impl $service for super::Grpc {
             $(type $stream = super::Outgoing<$item>;)*
 
-            $(async fn $method(
-                &self,
+            $(fn $method<'own: 'call, 'call>(
+                &'own self,
                 request: tonic::Request<$message>,
-            ) -> Result<tonic::Response<$answer>, tonic::Status> {
-                let answer = async {
-                    let ($hub, (caller, $request)) = (&self.0, self.identify(request).await?);
-                    let $caller = &caller;
-                    muster_common::Result::Ok(tonic::Response::new($body))
-                };
-                answer.await.map_err(super::to_status)
+            ) -> super::Answer<'call, $answer>
+            where
+                Self: 'call,
+            {
+                // Under bounds on lifetimes rustc caches no proof of `Send`, which slows the hub's build by a fifth.
+                fn answer(grpc: &super::Grpc, request: tonic::Request<$message>) -> super::Answer<'_, $answer> {
+                    Box::pin(async move {
+                        let answer = async {
+                            let (_, extensions, $request) = request.into_parts();
+                            let ($hub, $caller) = (&grpc.0, &grpc.identify(&extensions).await?);
+                            muster_common::Result::Ok(tonic::Response::new($body))
+                        };
+                        answer.await.map_err(super::to_status)
+                    })
+                }
+                answer(self, request)
             })+
         }
     };
@@ -62,21 +71,18 @@ macro_rules! service {
 use service;
 
 impl Grpc {
-    async fn identify<T>(&self, request: Request<T>) -> Result<(Actor, T)> {
-        let key = request.extensions().get::<tls::Peer>().and_then(|peer| peer.key.clone());
+    async fn identify(&self, extensions: &Extensions) -> Result<Actor> {
+        let key = extensions.get::<tls::Peer>().and_then(|peer| peer.key.clone());
         let key =
             key.ok_or_else(|| Error::unauthenticated("this call needs a client certificate from this hub"))?;
-        let (origin, message) = (request_info(&request)?, request.into_inner());
-        Ok((self.0.access.identify(key, origin).await?, message))
+        self.0.access.identify(key, request_info(extensions)?).await
     }
 }
 
-fn request_info<T>(request: &Request<T>) -> Result<RequestInfo> {
-    let peer = request
-        .extensions()
-        .get::<tls::Peer>()
-        .ok_or_else(|| Error::internal("the call came from no address"))?;
-    Ok(RequestInfo { id: observe::request_id(request.extensions()), via: Via::Grpc, address: peer.address })
+fn request_info(extensions: &Extensions) -> Result<RequestInfo> {
+    let peer =
+        extensions.get::<tls::Peer>().ok_or_else(|| Error::internal("the call came from no address"))?;
+    Ok(RequestInfo { id: observe::request_id(extensions), via: Via::Grpc, address: peer.address })
 }
 
 fn to_status(error: Error) -> Status {

@@ -2,6 +2,7 @@
 //! asking it.
 
 mod devices;
+mod id_token;
 mod provider;
 mod renewal;
 mod rows;

@@ -1,20 +1,18 @@
-//! Talks to the OpenID provider, and checks what it says.
+//! Talks to the OpenID provider: the authorization code flow with PKCE, refreshes and user info.
 
+use super::id_token::{Claims, Expected};
 use crate::repos::forge::Forges;
 use base64::prelude::*;
+use jsonwebtoken::jwk::Jwk;
+use muster_common::base::keys;
 use muster_common::base::text::{one_line, shorten};
 use muster_common::config::settings::{Settings, values};
 use muster_common::{Error, Kind, Result};
-use openidconnect::core::{
-    CoreAuthenticationFlow, CoreClient, CoreErrorResponseType, CoreProviderMetadata, CoreTokenResponse,
-};
-use openidconnect::{
-    AuthorizationCode, ClientId, ClientSecret, CsrfToken, EndpointMaybeSet, EndpointNotSet, EndpointSet,
-    HttpRequest, HttpResponse, IssuerUrl, Nonce, NonceVerifier, OAuth2TokenResponse, PkceCodeChallenge,
-    PkceCodeVerifier, RedirectUrl, RefreshToken, RequestTokenError, Scope, TokenResponse, http,
-};
+use reqwest::header::{ACCEPT, CONTENT_TYPE};
+use reqwest::{Method, RequestBuilder, StatusCode, Url};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::Value;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -25,24 +23,27 @@ const MAX_ANSWER: usize = 1 << 20;
 /// Many providers give no refresh token without it.
 const OFFLINE: &str = "offline_access";
 
-type Client = CoreClient<
-    EndpointSet,
-    EndpointNotSet,
-    EndpointNotSet,
-    EndpointNotSet,
-    EndpointMaybeSet,
-    EndpointMaybeSet,
->;
-type Claims = Map<String, Value>;
-
 pub(super) struct Provider {
-    pub issuer: IssuerUrl,
-    id: ClientId,
-    callback: RedirectUrl,
+    pub issuer: String,
+    id: String,
+    callback: String,
     settings: Arc<Settings>,
     /// Its HTTP client trusts what the hub trusts, and follows no redirect.
     forges: Arc<Forges>,
-    discovered: parking_lot::Mutex<Option<(Instant, CoreProviderMetadata)>>,
+    discovered: parking_lot::Mutex<Option<(Instant, Arc<Metadata>)>>,
+}
+
+#[derive(Deserialize)]
+struct Metadata {
+    issuer: String,
+    authorization_endpoint: String,
+    token_endpoint: String,
+    userinfo_endpoint: Option<String>,
+    jwks_uri: String,
+    id_token_signing_alg_values_supported: Vec<String>,
+    scopes_supported: Option<Vec<String>>,
+    #[serde(skip)]
+    keys: Vec<Jwk>,
 }
 
 /// What ties the provider's answer to the browser that asked.
@@ -54,9 +55,11 @@ pub(super) struct Challenge {
 }
 
 /// The provider's answer to a code or a refresh token.
+#[derive(Deserialize)]
 pub(super) struct Tokens {
-    answer: CoreTokenResponse,
-    client: Client,
+    access_token: String,
+    refresh_token: Option<String>,
+    id_token: Option<String>,
 }
 
 /// Somebody as the provider knows them.
@@ -66,13 +69,20 @@ pub(super) struct Account {
     pub groups: Vec<String>,
 }
 
-fn causes(error: impl std::error::Error + Send + Sync + 'static) -> String {
-    shorten(&one_line(&format!("{:#}", anyhow::Error::from(error))), 400)
+struct Answer {
+    status: StatusCode,
+    is_web_page: bool,
+    body: Vec<u8>,
 }
 
-fn trouble(error: impl std::error::Error + Send + Sync + 'static) -> Error {
-    Error::unavailable(format!("the sign-in provider cannot be used: {}", causes(error)))
+fn trouble(error: impl Into<anyhow::Error>) -> Error {
+    let causes = shorten(&one_line(&format!("{:#}", error.into())), 400);
+    Error::unavailable(format!("the sign-in provider cannot be used: {causes}"))
         .hint("try again, or have an admin check the hub's `oidc_` settings")
+}
+
+fn fault(words: impl Into<String>) -> Error {
+    trouble(anyhow::Error::msg(words.into()))
 }
 
 /// Only this kind of error ends a sign-in at once.
@@ -80,42 +90,52 @@ fn refusal(why: impl std::fmt::Display) -> Error {
     Error::unauthenticated(format!("the sign-in provider refuses: {why}")).hint("sign in again")
 }
 
-async fn send(client: reqwest::Client, request: HttpRequest) -> std::io::Result<HttpResponse> {
-    let failed = |error: reqwest::Error| std::io::Error::other(causes(error.without_url()));
-    if values::secure_url(&request.uri().to_string()).is_err() {
-        return Err(std::io::Error::other("it names an address that is not https"));
-    }
-    let mut response = client.execute(request.try_into().map_err(failed)?).await.map_err(failed)?;
-    let status = response.status();
+fn secure(url: &str) -> Result<Url> {
+    values::secure_url(url)
+        .map_err(|_| fault("it names an address that is not https"))?
+        .parse()
+        .map_err(trouble)
+}
+
+async fn send(request: RequestBuilder) -> Result<Answer> {
+    let failed = |error: reqwest::Error| trouble(error.without_url());
+    let mut response = request.header(ACCEPT, "application/json").send().await.map_err(failed)?;
+    let (status, kind) = (response.status(), response.headers().get(CONTENT_TYPE));
     // Whatever the body of such an answer says, it is no verdict on a person.
-    if status.is_server_error() || status == http::StatusCode::TOO_MANY_REQUESTS {
-        return Err(std::io::Error::other(format!("it answers {status}")));
+    if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS {
+        return Err(fault(format!("it answers {status}")));
     }
-    let mut answer = HttpResponse::default();
-    (*answer.status_mut(), *answer.headers_mut()) = (status, response.headers().clone());
+    let (is_web_page, mut body) =
+        (kind.is_some_and(|kind| kind.as_bytes().starts_with(b"text/html")), Vec::new());
     while let Some(chunk) = response.chunk().await.map_err(failed)? {
-        if answer.body().len() + chunk.len() > MAX_ANSWER {
-            return Err(std::io::Error::other("its answer is larger than 1 MiB"));
+        if body.len() + chunk.len() > MAX_ANSWER {
+            return Err(fault("its answer is larger than 1 MiB"));
         }
-        answer.body_mut().extend(chunk);
+        body.extend(chunk);
     }
-    Ok(answer)
+    Ok(Answer { status, is_web_page, body })
+}
+
+impl Answer {
+    fn json<T: DeserializeOwned>(&self) -> Result<T> {
+        if !self.status.is_success() {
+            let said = ["error", "error_description"].map(|name| self.text(name)).join(" ");
+            return Err(fault(format!("it answers {} {said}", self.status).trim_end()));
+        }
+        serde_json::from_slice(&self.body).map_err(trouble)
+    }
+
+    fn text(&self, name: &str) -> String {
+        serde_json::from_slice::<Value>(&self.body).unwrap_or_default()[name]
+            .as_str()
+            .unwrap_or_default()
+            .to_owned()
+    }
 }
 
 impl Tokens {
     pub(super) fn refresh_token(&self) -> Option<&str> {
-        self.answer.refresh_token().map(|token| token.secret().as_str())
-    }
-
-    /// Those of the ID token, if there is one, once its signature, issuer, audience, time and nonce have passed.
-    fn verified_claims(&self, nonce: impl NonceVerifier) -> Result<Option<Claims>> {
-        let Some(token) = self.answer.id_token() else { return Ok(None) };
-        token.claims(&self.client.id_token_verifier(), nonce).map_err(trouble)?;
-        // The settings name the claims, so no type can.
-        let text = token.to_string();
-        let payload =
-            BASE64_URL_SAFE_NO_PAD.decode(text.split('.').nth(1).unwrap_or_default()).map_err(trouble)?;
-        serde_json::from_slice(&payload).map(Some).map_err(trouble)
+        self.refresh_token.as_deref()
     }
 }
 
@@ -127,7 +147,7 @@ impl Provider {
         console_url: &str,
     ) -> anyhow::Result<Option<Self>> {
         let (issuer, id) = match (&settings.oidc_issuer, &settings.oidc_client_id) {
-            (Some(issuer), Some(id)) => (IssuerUrl::new(issuer.clone())?, ClientId::new(id.clone())),
+            (Some(issuer), Some(id)) => (issuer.clone(), id.clone()),
             (None, None) => return Ok(None),
             _ => anyhow::bail!("set both `oidc_issuer` and `oidc_client_id`, or neither"),
         };
@@ -135,114 +155,134 @@ impl Provider {
             settings.oidc_renew_every < settings.oidc_lifetime,
             "`oidc_renew_every` must be shorter than `oidc_lifetime`, or every sign-in would lapse"
         );
-        let callback = RedirectUrl::new(format!("{console_url}{CALLBACK}"))?;
-        Ok(Some(Self {
-            issuer,
-            id,
-            callback,
-            settings: settings.clone(),
-            forges,
-            discovered: Default::default(),
-        }))
+        let (callback, settings) = (format!("{console_url}{CALLBACK}"), settings.clone());
+        Ok(Some(Self { issuer, id, callback, settings, forges, discovered: Default::default() }))
     }
 
-    async fn metadata(&self) -> Result<CoreProviderMetadata> {
+    fn secret(&self) -> Option<&str> {
+        self.settings.oidc_client_secret.as_ref().map(|secret| secret.0.as_str())
+    }
+
+    async fn request(&self, method: Method, url: &str) -> Result<RequestBuilder> {
+        Ok(self.forges.http_client().await?.request(method, secure(url)?))
+    }
+
+    async fn metadata(&self) -> Result<Arc<Metadata>> {
         let known = self.discovered.lock().clone();
         if let Some((_, metadata)) = known.filter(|(at, _)| at.elapsed() < KEEP_DISCOVERY) {
             return Ok(metadata);
         }
-        let client = self.forges.http_client().await?.clone();
-        let http = move |request| send(client.clone(), request);
-        let metadata =
-            CoreProviderMetadata::discover_async(self.issuer.clone(), &http).await.map_err(trouble)?;
+        let url = format!("{}/.well-known/openid-configuration", self.issuer.trim_end_matches('/'));
+        let mut metadata: Metadata = send(self.request(Method::GET, &url).await?).await?.json()?;
+        if metadata.issuer != self.issuer {
+            return Err(fault(format!(
+                "it calls itself {}, so `oidc_issuer` must be exactly that",
+                metadata.issuer
+            )));
+        }
+        let published: Value = send(self.request(Method::GET, &metadata.jwks_uri).await?).await?.json()?;
+        // A key of an unknown kind must not keep the others from use.
+        let keys = published["keys"].as_array().into_iter().flatten();
+        metadata.keys = keys.filter_map(|key| serde_json::from_value(key.clone()).ok()).collect();
+        let metadata = Arc::new(metadata);
         *self.discovered.lock() = Some((Instant::now(), metadata.clone()));
         Ok(metadata)
     }
 
-    fn client(&self, metadata: CoreProviderMetadata) -> Client {
-        let secret =
-            self.settings.oidc_client_secret.as_ref().map(|secret| ClientSecret::new(secret.0.clone()));
-        CoreClient::from_provider_metadata(metadata, self.id.clone(), secret)
-            .set_redirect_uri(self.callback.clone())
-    }
-
     /// Where to send a browser.
     pub(super) async fn challenge(&self) -> Result<(String, Challenge)> {
-        let (metadata, mut scopes) = (self.metadata().await?, self.settings.oidc_scopes.clone());
-        let is_offered =
-            metadata.scopes_supported().is_some_and(|all| all.iter().any(|scope| scope.as_str() == OFFLINE));
-        scopes.retain(|scope| scope != "openid" && !(is_offered && scope == OFFLINE));
-        scopes.extend(is_offered.then(|| OFFLINE.to_owned()));
-        let (client, (pkce, verifier)) = (self.client(metadata), PkceCodeChallenge::new_random_sha256());
-        let (url, state, nonce) = client
-            .authorize_url(
-                CoreAuthenticationFlow::AuthorizationCode,
-                CsrfToken::new_random,
-                Nonce::new_random,
-            )
-            .add_scopes(scopes.into_iter().map(Scope::new))
-            .set_pkce_challenge(pkce)
-            .url();
-        let (state, nonce, verifier) =
-            (state.secret().clone(), nonce.secret().clone(), verifier.secret().clone());
-        Ok((url.into(), Challenge { state, nonce, verifier }))
+        let metadata = self.metadata().await?;
+        let is_offered = metadata.scopes_supported.iter().flatten().any(|scope| scope == OFFLINE);
+        let own = self.settings.oidc_scopes.iter().map(String::as_str);
+        let own = own.filter(|scope| *scope != "openid" && !(is_offered && *scope == OFFLINE));
+        let scopes = Vec::from_iter(["openid"].into_iter().chain(own).chain(is_offered.then_some(OFFLINE)));
+        let random =
+            || keys::random_secret::<32>().map(|bytes| BASE64_URL_SAFE_NO_PAD.encode(bytes)).map_err(trouble);
+        let challenge = Challenge { state: random()?, nonce: random()?, verifier: random()? };
+        let mut url = secure(&metadata.authorization_endpoint)?;
+        url.query_pairs_mut().extend_pairs([
+            ("response_type", "code"),
+            ("client_id", &self.id),
+            ("redirect_uri", &self.callback),
+            ("scope", &scopes.join(" ")),
+            ("state", &challenge.state),
+            ("nonce", &challenge.nonce),
+            ("code_challenge", &BASE64_URL_SAFE_NO_PAD.encode(keys::sha256(challenge.verifier.as_bytes()))),
+            ("code_challenge_method", "S256"),
+        ]);
+        Ok((url.into(), challenge))
+    }
+
+    async fn ask_for_tokens(&self, grant: &[(&str, &str)]) -> Result<Answer> {
+        let request = self.request(Method::POST, &self.metadata().await?.token_endpoint).await?;
+        let own_id = self.secret().is_none().then_some(("client_id", self.id.as_str()));
+        let form =
+            form_urlencoded::Serializer::new(String::new()).extend_pairs(grant).extend_pairs(own_id).finish();
+        // RFC 6749 has both parts of the login encoded as in a form.
+        let encoded = |text: &str| String::from_iter(form_urlencoded::byte_serialize(text.as_bytes()));
+        let request = match self.secret() {
+            Some(secret) => request.basic_auth(encoded(&self.id), Some(encoded(secret))),
+            None => request,
+        };
+        send(request.header(CONTENT_TYPE, "application/x-www-form-urlencoded").body(form)).await
+    }
+
+    /// Those of the ID token, if there is one.
+    async fn claims(&self, tokens: &Tokens, nonce: Option<&str>) -> Result<Option<Claims>> {
+        let (Some(token), metadata) = (&tokens.id_token, self.metadata().await?) else { return Ok(None) };
+        let expected = Expected {
+            issuer: &self.issuer,
+            client_id: &self.id,
+            client_secret: self.secret(),
+            algorithms: &metadata.id_token_signing_alg_values_supported,
+            keys: &metadata.keys,
+            nonce,
+        };
+        expected.check(token).map(Some).map_err(|error| trouble(error.context("its ID token is not valid")))
     }
 
     /// For the code that a browser has brought back.
     pub(super) async fn redeem(&self, code: &str, challenge: Challenge) -> Result<(Account, Tokens)> {
-        let (client, http) = (self.client(self.metadata().await?), self.forges.http_client().await?.clone());
-        let http = move |request| send(http.clone(), request);
-        let request = client.exchange_code(AuthorizationCode::new(code.to_owned())).map_err(trouble)?;
-        let answer =
-            request.set_pkce_verifier(PkceCodeVerifier::new(challenge.verifier)).request_async(&http).await;
-        let tokens = Tokens { answer: answer.map_err(trouble)?, client };
-        let claims = tokens
-            .verified_claims(&Nonce::new(challenge.nonce))?
-            .ok_or_else(|| refusal("it gave no ID token"))?;
+        let grant = [
+            ("grant_type", "authorization_code"),
+            ("code", code),
+            ("code_verifier", &challenge.verifier),
+            ("redirect_uri", &self.callback),
+        ];
+        let tokens = self.ask_for_tokens(&grant).await?.json()?;
+        let claims = self.claims(&tokens, Some(&challenge.nonce)).await?;
+        let claims = claims.ok_or_else(|| refusal("it gave no ID token"))?;
         let subject = claims.get("sub").and_then(Value::as_str).unwrap_or_default().to_owned();
         Ok((self.account(&tokens, subject, claims).await?, tokens))
     }
 
     pub(super) async fn refresh(&self, token: String) -> Result<Tokens> {
-        use CoreErrorResponseType::{InvalidGrant, UnauthorizedClient};
-        let (client, http) = (self.client(self.metadata().await?), self.forges.http_client().await?.clone());
-        let (http, token) = (move |request| send(http.clone(), request), RefreshToken::new(token));
-        let answer = client.exchange_refresh_token(&token).map_err(trouble)?.request_async(&http).await;
-        match answer {
-            Ok(answer) => Ok(Tokens { answer, client }),
+        let answer =
+            self.ask_for_tokens(&[("grant_type", "refresh_token"), ("refresh_token", &token)]).await?;
+        match answer.text("error").as_str() {
             // Gitea says the second of a token that has expired.
-            Err(RequestTokenError::ServerResponse(said))
-                if matches!(said.error(), InvalidGrant | UnauthorizedClient) =>
-            {
-                Err(refusal(said.error()))
-            }
-            Err(error) => Err(trouble(error)),
+            error @ ("invalid_grant" | "unauthorized_client") => Err(refusal(error)),
+            _ => answer.json(),
         }
     }
 
     /// Who that subject is now, by the tokens of a refresh.
     pub(super) async fn renewed(&self, tokens: &Tokens, subject: String) -> Result<Account> {
-        let claims = tokens.verified_claims(|_: Option<&Nonce>| Ok(()))?;
-        self.account(tokens, subject, claims.unwrap_or_default()).await
+        self.account(tokens, subject, self.claims(tokens, None).await?.unwrap_or_default()).await
     }
 
     /// Some providers give the groups only as user info.
     async fn account(&self, tokens: &Tokens, subject: String, mut claims: Claims) -> Result<Account> {
         let is_theirs = |claims: &Claims| claims.get("sub").and_then(Value::as_str) == Some(&subject);
         let mut is_same = claims.is_empty() || is_theirs(&claims);
-        if let Some(url) = tokens.client.user_info_url() {
-            let bearer = format!("Bearer {}", tokens.answer.access_token().secret());
-            let request = http::Request::get(url.as_str())
-                .header("authorization", bearer)
-                .header("accept", "application/json");
-            let client = self.forges.http_client().await?.clone();
-            let answer = send(client, request.body(Vec::new()).map_err(trouble)?).await.map_err(trouble)?;
+        if let Some(url) = &self.metadata().await?.userinfo_endpoint {
+            let answer =
+                send(self.request(Method::GET, url).await?.bearer_auth(&tokens.access_token)).await?;
             // For a blocked account Gitea gives fresh tokens, and then a web page in place of the user info.
-            let kind = answer.headers().get("content-type").map_or(&[][..], http::HeaderValue::as_bytes);
-            if matches!(answer.status().as_u16(), 401 | 403) || kind.starts_with(b"text/html") {
+            if matches!(answer.status.as_u16(), 401 | 403) || answer.is_web_page {
                 return Err(refusal("it tells nothing of the account"));
             }
-            let info: Claims = serde_json::from_slice(answer.body()).map_err(trouble)?;
+            let info: Claims = answer.json()?;
             is_same &= is_theirs(&info);
             claims.extend(info);
         }

@@ -3,7 +3,7 @@
 use super::Key;
 use crate::storage::db::{StoreError, StoreResult};
 use muster_common::base::files;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -18,6 +18,8 @@ pub(crate) struct Folder {
     folder: PathBuf,
     /// The folders whose own names are known to be on disk.
     lasting_folders: Arc<Mutex<HashSet<PathBuf>>>,
+    /// Whoever moves a blob in shares it, so that its folder is not removed meanwhile.
+    folders_in_use: Arc<RwLock<()>>,
 }
 
 impl Folder {
@@ -29,7 +31,7 @@ impl Folder {
 
     /// For a process other than the hub, which may be running.
     pub(crate) fn at(folder: &Path) -> Self {
-        Self { folder: folder.to_owned(), lasting_folders: Arc::default() }
+        Self { folder: folder.to_owned(), lasting_folders: Arc::default(), folders_in_use: Arc::default() }
     }
 
     pub(super) fn incoming(&self) -> PathBuf {
@@ -59,7 +61,7 @@ impl Folder {
 
     fn move_in(&self, file: TempPath, path: &Path) -> io::Result<()> {
         let folder = path.parent().unwrap_or(&self.folder);
-        let lasting = || self.lasting_folders.lock();
+        let (lasting, _in_use) = (|| self.lasting_folders.lock(), self.folders_in_use.read());
         if !(folder.is_dir() && lasting().contains(folder)) {
             fs::create_dir_all(folder)?;
             let above = folder.ancestors().skip(1);
@@ -99,24 +101,34 @@ impl Folder {
 
     /// Returns false, and removes nothing, while a backup has a [`Self::pin`].
     pub(super) async fn remove_unless_pinned(&self, keys: &[Key]) -> StoreResult<bool> {
-        let (root, paths): (_, Vec<_>) =
-            (self.folder.clone(), keys.iter().map(|key| self.folder.join(&key.0)).collect());
+        let (blobs, paths) = (self.clone(), Vec::from_iter(keys.iter().map(|key| self.path_of(key))));
         blocking(move || {
-            let root = File::open(root)?;
+            let root = File::open(&blobs.folder)?;
             match root.try_lock() {
                 Err(fs::TryLockError::WouldBlock) => return Ok(false),
                 locked => locked?,
             }
-            for path in paths {
+            for path in &paths {
                 match fs::remove_file(path) {
                     Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                     removed => removed?,
                 }
             }
+            blobs.remove_empty_folders_of(&paths);
             // A child that is being started has the descriptor too, for a moment.
             root.unlock().map(|()| true)
         })
         .await
+    }
+
+    fn remove_empty_folders_of(&self, paths: &[PathBuf]) {
+        let folders: HashSet<_> = paths.iter().filter_map(|path| path.parent()).collect();
+        let _unused = self.folders_in_use.write();
+        for folder in folders.into_iter().filter(|folder| *folder != self.folder) {
+            if fs::remove_dir(folder).is_ok() {
+                self.lasting_folders.lock().remove(folder);
+            }
+        }
     }
 
     /// Every blob, of whatever kind.
@@ -128,5 +140,5 @@ impl Folder {
 async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> StoreResult<T> {
-    tokio::task::spawn_blocking(work).await.map_err(io::Error::other)?.map_err(StoreError::from)
+    muster_common::base::blocking::run(work).await?.map_err(StoreError::from)
 }

@@ -51,3 +51,20 @@ async fn a_place_belongs_to_one_hub_and_a_hub_with_work_takes_no_empty_one() {
         assert!(refusal("theirs", false).await.contains("another hub's blobs"));
     }
 }
+
+#[tokio::test]
+async fn a_folder_goes_with_its_last_blob_and_comes_back_with_the_next() {
+    let top = tempfile::tempdir().unwrap();
+    let (blobs, job) = (Blobs::open(top.path(), None).unwrap(), random_id().parse().unwrap());
+    let keys = [(); 3].map(|()| Key::new_log_chunk(&job));
+    let folder = blobs.folder.path_of(&keys[0]).parent().unwrap().to_owned();
+    for key in &keys[..2] {
+        blobs.put(key, "text").await.unwrap();
+    }
+    for (removed, is_left) in [(0, true), (1, false)] {
+        assert!(blobs.remove_unless_pinned(&keys[removed..=removed]).await.unwrap());
+        assert_eq!(folder.exists(), is_left);
+    }
+    blobs.put(&keys[2], "text").await.unwrap();
+    assert_eq!(blobs.read(&keys[2]).await.unwrap(), b"text");
+}

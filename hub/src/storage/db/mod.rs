@@ -89,7 +89,7 @@ impl Db {
     /// Takes what was deleted out of SQLite's files. The database is rewritten only up to that size.
     pub(crate) async fn purge(&self, max_bytes: u64) -> StoreResult<()> {
         let Readers::Sqlite(database) = self.readers.clone() else { return Ok(()) };
-        tokio::task::spawn_blocking(move || database.purge(max_bytes)).await.map_err(StoreError::failed)?
+        muster_common::base::blocking::run(move || database.purge(max_bytes)).await?
     }
 
     /// Returns if nothing can be written any more.

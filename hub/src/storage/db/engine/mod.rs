@@ -112,7 +112,7 @@ impl super::Db {
 
     /// For a few rows that are found by their key. With SQLite that takes microseconds, and handing it to another
     /// thread takes ten times as long.
-    pub(crate) async fn by_key<T>(
+    pub(crate) async fn by_key<T: Send>(
         &self,
         query: Statement,
         read: fn(&Row) -> StoreResult<T>,
@@ -124,7 +124,7 @@ impl super::Db {
     }
 
     /// As [`Self::by_key`].
-    pub(crate) async fn one<T>(
+    pub(crate) async fn one<T: Send>(
         &self,
         query: Statement,
         read: fn(&Row) -> StoreResult<T>,

@@ -7,7 +7,7 @@ use crate::storage::db::{StoreError, StoreResult};
 use anyhow::Context;
 use bytes::BytesMut;
 use deadpool_postgres::{ClientWrapper, Manager, ManagerConfig, Object, Pool, PoolError, Runtime};
-use futures_util::future::try_join_all;
+use futures_util::future::{BoxFuture, try_join_all};
 use std::error::Error;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -91,20 +91,33 @@ impl Postgres {
         Ok(())
     }
 
-    pub(crate) async fn read<T>(
+    pub(crate) async fn read<T: Send>(
         &self,
         query: Statement,
         read: fn(&Row) -> StoreResult<T>,
     ) -> StoreResult<Vec<T>> {
-        let client = self.pool.get().await?;
-        let rows = client.query_raw(&prepare(&client, &query).await?, &query.values).await?;
-        let (mut rows, mut found, mut room) = (std::pin::pin!(rows), Vec::new(), query.max_bytes);
-        while let Some(row) = rows.next().await.transpose()?
-            && super::has_room_for(&Row::Postgres(&row), &mut room)?
-        {
-            found.push(read(&Row::Postgres(&row))?);
-        }
+        let mut found = Vec::new();
+        self.each_row(query, &mut |row| read(row).map(|item| found.push(item))).await?;
         Ok(found)
+    }
+
+    /// It is boxed, since every call that reads the database would otherwise hold room for it, also with SQLite.
+    fn each_row<'a>(
+        &'a self,
+        query: Statement,
+        take: &'a mut (dyn FnMut(&Row) -> StoreResult<()> + Send),
+    ) -> BoxFuture<'a, StoreResult<()>> {
+        Box::pin(async move {
+            let client = self.pool.get().await?;
+            let rows = client.query_raw(&prepare(&client, &query).await?, &query.values).await?;
+            let (mut rows, mut room) = (std::pin::pin!(rows), query.max_bytes);
+            while let Some(row) = rows.next().await.transpose()?
+                && super::has_room_for(&Row::Postgres(&row), &mut room)?
+            {
+                take(&Row::Postgres(&row))?;
+            }
+            Ok(())
+        })
     }
 
     /// Makes the tables of an empty database. Only a hub that leads may change those that exist.

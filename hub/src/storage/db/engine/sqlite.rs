@@ -76,16 +76,15 @@ impl Sqlite {
         read: fn(&Row) -> StoreResult<T>,
     ) -> StoreResult<Vec<T>> {
         let (database, turn) = (self.clone(), self.scans.clone().acquire_owned().await);
-        let scanned = tokio::task::spawn_blocking(move || (database.read(&query, read), turn).0);
-        scanned.await.map_err(StoreError::failed)?
+        muster_common::base::blocking::run(move || (database.read(&query, read), turn).0).await?
     }
 
     pub(super) fn read<T>(&self, query: &Statement, read: fn(&Row) -> StoreResult<T>) -> StoreResult<Vec<T>> {
         let idle = self.idle().pop();
-        let connection = idle.map_or_else(|| self.connect(), Ok)?;
-        let found = read_rows(&connection, query, read);
+        let (connection, mut found) = (idle.map_or_else(|| self.connect(), Ok)?, Vec::new());
+        let outcome = each_row(&connection, query, &mut |row| read(row).map(|item| found.push(item)));
         self.idle().push(connection);
-        found
+        outcome.map(|()| found)
     }
 
     /// Leaves no copy of deleted rows in the write-ahead log, nor in a database of up to that size.
@@ -111,19 +110,19 @@ impl Sqlite {
     }
 }
 
-fn read_rows<T>(
+fn each_row(
     connection: &Connection,
     query: &Statement,
-    read: fn(&Row) -> StoreResult<T>,
-) -> StoreResult<Vec<T>> {
-    let (mut prepared, mut found, mut room) = (bound(connection, query)?, Vec::new(), query.max_bytes);
+    take: &mut dyn FnMut(&Row) -> StoreResult<()>,
+) -> StoreResult<()> {
+    let (mut prepared, mut room) = (bound(connection, query)?, query.max_bytes);
     let mut rows = prepared.raw_query();
     while let Some(row) = rows.next()?.map(Row::Sqlite)
         && super::has_room_for(&row, &mut room)?
     {
-        found.push(read(&row)?);
+        take(&row)?;
     }
-    Ok(found)
+    Ok(())
 }
 
 fn migrate(connection: &Connection) -> anyhow::Result<()> {
