@@ -1,15 +1,17 @@
 //! What a submitter asks for.
 
+mod image;
+mod source;
+
 use crate::agent::context::{self, Attachment};
 use crate::agent::usage::Money;
-use crate::base::ids::{CommitId, JobId, Name, PackId, RepositoryId, SecretName};
+use crate::base::ids::{CommitId, JobId, Name, SecretName};
 use crate::base::text::quoted;
 use crate::base::wire::{self};
 use crate::fleet::posture::Isolation;
 use crate::git::refs::SourceRefs;
 use crate::job::cache::{self, CachePath};
 use crate::job::cause::Issue;
-use crate::job::companion::{self, Companion};
 use crate::job::publish::{Publish, Revision};
 use crate::job::service::{self, Service};
 use crate::job::{artifact, tools};
@@ -21,6 +23,8 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
 pub use crate::job::step::{AgentTask, Step, StepKind};
+pub use image::{check_image, check_job_image, dockerfile_in, is_devcontainer};
+pub use source::{GitIdentity, Snapshot, Source, SourceManifest, omitted_path, omitted_paths};
 
 const MAX_SPEC: usize = 1024 * 1024;
 pub const MAX_RETRIES: u32 = 100;
@@ -89,73 +93,6 @@ pub struct JobSpec {
     /// The job, or one that it follows, starts from this commit of somebody who cannot write to the repository.
     #[serde(default)]
     pub strangers_commit: Option<CommitId>,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Source {
-    pub repository: RepositoryId,
-    pub commit: CommitId,
-    pub snapshot: Option<Snapshot>,
-    pub author: GitIdentity,
-    /// Paths from the top of the tree, or `.`, at and beneath which submodules stay empty and LFS files pointers.
-    #[serde(default)]
-    pub omit: Vec<String>,
-    #[serde(default)]
-    pub refs: SourceRefs,
-    #[serde(default)]
-    pub companions: Vec<Companion>,
-}
-
-/// A commit in a pack that other jobs do not share: uncommitted changes, or an earlier job's result.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Snapshot {
-    pub pack: PackId,
-    pub commit: CommitId,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct GitIdentity {
-    pub name: String,
-    pub email: String,
-}
-
-/// Which of a repository's shared objects a job needs. The hub fixes this at submit.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct SourceManifest {
-    pub pack: PackId,
-    pub shallow: Vec<CommitId>,
-}
-
-impl Source {
-    /// The commit that the first job starts from. Setup steps run on it, for follow-ups too.
-    pub fn base(&self) -> &CommitId {
-        self.snapshot.as_ref().map_or(&self.commit, |snapshot| &snapshot.commit)
-    }
-
-    /// Each of its companions as a source by itself.
-    pub fn of_companions(&self) -> Vec<Self> {
-        let whole = |Companion { repository, commit, .. }: Companion| Self {
-            repository,
-            commit,
-            snapshot: None,
-            author: self.author.clone(),
-            omit: Vec::new(),
-            refs: SourceRefs::default(),
-            companions: Vec::new(),
-        };
-        self.companions.iter().cloned().map(whole).collect()
-    }
-
-    /// Whether the two give a job the same files.
-    pub fn is_same_tree(&self, other: &Self) -> bool {
-        *self
-            == Self {
-                author: self.author.clone(),
-                refs: self.refs.clone(),
-                companions: self.companions.clone(),
-                ..other.clone()
-            }
-    }
 }
 
 impl JobSpec {
@@ -322,24 +259,6 @@ impl JobSpec {
     }
 }
 
-impl GitIdentity {
-    /// For somebody whose own identity in git is not known.
-    pub fn of(person: &Name) -> Self {
-        Self { name: person.to_string(), email: format!("{person}@muster.invalid") }
-    }
-
-    fn checked(proto::GitIdentity { name, email }: proto::GitIdentity) -> Result<Self, Error> {
-        let fits =
-            |text: &str| text.len() <= 256 && !text.contains(|c: char| c.is_control() || "<>".contains(c));
-        require!(
-            fits(&name) && fits(&email) && git2::Signature::now(&name, &email).is_ok(),
-            "{} is not a git identity; mend user.name and user.email with `git config`",
-            quoted(&format!("{name} <{email}>"))
-        );
-        Ok(Self { name, email })
-    }
-}
-
 pub(crate) fn check_variables(env: &BTreeMap<String, String>) -> Result<(), Error> {
     for (name, value) in env {
         let fits = !name.is_empty() && !name.contains(['=', '\0']) && !value.contains('\0');
@@ -367,67 +286,6 @@ pub fn check_labels(labels: &Labels) -> Result<(), Error> {
             quoted(&format!("{key}={value}"))
         );
     }
-    Ok(())
-}
-
-/// One of the paths of [`Source::omit`], in its plain spelling.
-pub fn omitted_path(text: &str) -> Result<String, Error> {
-    let path = text.trim_end_matches('/');
-    let path = path.strip_prefix("./").unwrap_or(path);
-    require!(
-        path == "." || (path.len() <= 4096 && crate::git::gitmodules::is_plain_path(path)),
-        "{} is not a path from the top of the repository; `.` stands for all of it",
-        quoted(text)
-    );
-    Ok(path.to_owned())
-}
-
-pub fn omitted_paths(paths: &[String]) -> Result<Vec<String>, Error> {
-    require!(paths.len() <= 256, [omit], "{omit} takes at most 256 paths; name their folders");
-    paths.iter().map(|path| omitted_path(path)).collect()
-}
-
-pub fn is_devcontainer(path: &str) -> bool {
-    path.ends_with(".json")
-}
-
-pub fn dockerfile_in(image: &str) -> Option<&str> {
-    image.strip_prefix("./")
-}
-
-/// A job's image is a reference, or a Dockerfile in its repository.
-pub fn check_job_image(image: &str) -> Result<(), Error> {
-    let Some(path) = dockerfile_in(image) else {
-        let is_meant_as_file =
-            image.starts_with(['.', '/']) || (image.ends_with("Dockerfile") && !image.contains(':'));
-        require!(
-            !is_meant_as_file,
-            "{} is not an image; name a Dockerfile from the top of the repository, as in `./ci/agent.Dockerfile`",
-            quoted(image)
-        );
-        return check_image(image);
-    };
-    require!(
-        path.len() <= 512
-            && !path.contains(char::is_control)
-            && path.split('/').all(|part| !["", ".", ".."].contains(&part)),
-        "{} is not a plain path to a file in the repository; one looks like `./ci/agent.Dockerfile`",
-        quoted(image)
-    );
-    Ok(())
-}
-
-/// The reference goes into the path of a request to the engine, so it must not be able to name another path.
-pub fn check_image(image: &str) -> Result<(), Error> {
-    require!(
-        image.len() <= 512
-            && image.split('/').all(|part| part.starts_with(|first: char| first.is_ascii_alphanumeric()))
-            && image
-                .chars()
-                .all(|character| character.is_ascii_alphanumeric() || "._-/:@".contains(character)),
-        "{} is not an image reference; one looks like `debian:12` or `example.com/team/tools:1.4`",
-        quoted(image)
-    );
     Ok(())
 }
 
@@ -528,98 +386,5 @@ impl TryFrom<proto::JobSpec> for JobSpec {
         };
         spec.check()?;
         Ok(spec)
-    }
-}
-
-impl TryFrom<proto::Source> for Source {
-    type Error = Error;
-    fn try_from(source: proto::Source) -> Result<Self, Error> {
-        let companions = wire::convert_all(source.companions)?;
-        companion::check_all(&companions)?;
-        Ok(Self {
-            companions,
-            repository: source.repository.try_into()?,
-            commit: source.commit.try_into()?,
-            snapshot: source.snapshot.map(Snapshot::try_from).transpose()?,
-            author: GitIdentity::checked(wire::required(source.author, "author")?)?,
-            omit: omitted_paths(&source.omit)?,
-            refs: SourceRefs::from_wire(source.refs)?,
-        })
-    }
-}
-
-impl From<Snapshot> for proto::Snapshot {
-    fn from(Snapshot { pack, commit }: Snapshot) -> Self {
-        Self { pack: pack.into(), commit: commit.into() }
-    }
-}
-
-impl TryFrom<proto::Snapshot> for Snapshot {
-    type Error = Error;
-
-    fn try_from(proto::Snapshot { pack, commit }: proto::Snapshot) -> Result<Self, Error> {
-        Ok(Self { pack: pack.try_into()?, commit: commit.try_into()? })
-    }
-}
-
-impl From<SourceManifest> for proto::SourceManifest {
-    fn from(manifest: SourceManifest) -> Self {
-        Self { pack: manifest.pack.into(), shallow: wire::strings(manifest.shallow) }
-    }
-}
-
-impl TryFrom<proto::SourceManifest> for SourceManifest {
-    type Error = Error;
-    fn try_from(manifest: proto::SourceManifest) -> Result<Self, Error> {
-        Ok(Self { pack: manifest.pack.try_into()?, shallow: wire::parse_all(&manifest.shallow)? })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_image_reference_cannot_name_another_engine_path() {
-        for good in ["debian", "example.com:5000/a/b_c:1.2", "a@sha256:00ff"] {
-            assert_eq!(check_image(good), Ok(()));
-        }
-        for bad in ["", "../containers/x", "a/../b", "a?b", "a b", "-a", "a//b"] {
-            assert!(check_image(bad).is_err(), "{bad}");
-        }
-    }
-
-    #[test]
-    fn a_dockerfile_is_named_from_the_top_and_stays_inside() {
-        for good in ["./Dockerfile", "./.devcontainer/my tools.Dockerfile", "debian:12"] {
-            assert_eq!(check_job_image(good), Ok(()));
-        }
-        for bad in [
-            "./",
-            "./ci/",
-            "./../x",
-            "./a/../b",
-            ".//etc/x",
-            "../x",
-            "/x",
-            ".",
-            "Dockerfile",
-            "ci/Dockerfile",
-        ] {
-            assert!(
-                check_job_image(bad).unwrap_err().to_string().contains("`./ci/agent.Dockerfile`"),
-                "{bad}"
-            );
-        }
-    }
-
-    #[test]
-    fn an_identity_cannot_add_lines_to_a_commit_or_a_config() {
-        let identity =
-            |name: &str| GitIdentity::checked(proto::GitIdentity { name: name.into(), email: "a@b".into() });
-        assert!(identity("Build \"bot\"").is_ok());
-        for bad in ["", " ", "a\n[core]", "a <b>"] {
-            assert!(identity(bad).is_err(), "{bad}");
-        }
     }
 }
