@@ -3,7 +3,7 @@
 # come from the release's deploy/install. All of them keep to bash 3.2, which macOS has.
 
 # deploy/release fills in the last two.
-VERSION=0.1.0
+VERSION=0.2.0
 RELEASE_URL=''
 RELEASE_SUMS=''
 

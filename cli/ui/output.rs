@@ -54,14 +54,21 @@ pub(crate) fn either(as_json: bool, value: &serde_json::Value, text: &str) -> Re
     if as_json { json(value) } else { line(text) }.map(|()| 0)
 }
 
-/// Aligns columns. No cell can start a new one, or a new line.
 pub(crate) fn table(rows: impl IntoIterator<Item = Vec<String>>) -> Result<()> {
+    bytes(in_columns(rows)?.as_bytes())
+}
+
+/// No cell can start a new column, or a new line.
+fn in_columns(rows: impl IntoIterator<Item = Vec<String>>) -> Result<String> {
     let mut table = tabwriter::TabWriter::new(Vec::new());
     for row in rows {
         let cells: Vec<_> = row.iter().map(|cell| one_line(cell)).collect();
-        writeln!(table, "{}", cells.join("\t").trim_end())?;
+        writeln!(table, "{}", cells.join("\t"))?;
     }
-    bytes(&table.into_inner().map_err(|error| anyhow::anyhow!("{}", error.error()))?)
+    // A row that lacked its last tabs would end their columns, so lines are trimmed only now.
+    let aligned =
+        String::from_utf8(table.into_inner().map_err(|error| anyhow::anyhow!("{}", error.error()))?)?;
+    Ok(aligned.lines().map(|line| format!("{}\n", line.trim_end())).collect())
 }
 
 /// A table under a heading, or a hint if it has no rows.
@@ -142,4 +149,15 @@ pub(crate) fn moment(at: Timestamp) -> String {
 /// A command as one would type it.
 pub(crate) fn command_line(words: &[String]) -> String {
     shlex::try_join(words.iter().map(String::as_str)).unwrap_or_else(|_| words.join(" "))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_row_with_empty_last_cells_keeps_the_columns_of_the_others() {
+        let rows = [["a", "long cell", "x"], ["b", "", ""], ["c", "d\te", "y"]];
+        let aligned = super::in_columns(rows.map(|row| row.map(String::from).to_vec())).unwrap();
+        let lines = Vec::from_iter(aligned.lines());
+        assert_eq!((lines[0].find('x'), lines[1]), (lines[2].find('y'), "b"));
+    }
 }

@@ -162,6 +162,7 @@ impl Command {
             Self::Set(set) => set.request(&client).await?,
             Self::Rm { repo } => {
                 let id = resolve(&client, Some(&repo)).await?;
+                let known = client.all_repositories().await?;
                 let removal = client
                     .policy()
                     .remove_repository(RemoveRepositoryRequest { id: id.clone() })
@@ -171,6 +172,14 @@ impl Command {
                     output::say(&format!(
                         "removed repository {id}, with {}",
                         muster_common::base::text::count(removal.jobs.len(), "job")
+                    ));
+                }
+                // Somebody who is not on a repository's list gets one of their own, with the same commits.
+                let origin = known.iter().find(|one| one.id == id).map(|removed| &removed.origin);
+                for other in known.iter().filter(|other| other.id != id && Some(&other.origin) == origin) {
+                    output::say(&format!(
+                        "warning: repository {0} has the same origin, and stays; `muster repo rm {0}` removes it",
+                        other.id
                     ));
                 }
                 return crate::views::removal::report(&context, &removal);

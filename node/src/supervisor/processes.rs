@@ -151,8 +151,9 @@ fn spawn_confined(
     let ruleset = start.policy.as_ref().map(Ruleset::new).transpose();
     let ruleset = ruleset
         .map_err(|error| Exit::because(Ending::NotRun, format!("the job cannot be confined: {error:#}")))?;
-    let (program, arguments) =
-        words.split_first().ok_or_else(|| Exit::because(Ending::NotRun, "the command is empty"))?;
+    let (program, arguments) = words
+        .split_first()
+        .ok_or_else(|| Exit::because(Ending::NotRun, "its image names no command; give it a `command`"))?;
     let mut command = Command::new(program);
     if ruleset.is_some() {
         command.env_clear();

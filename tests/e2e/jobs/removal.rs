@@ -60,3 +60,18 @@ fn a_node_that_was_away_erases_the_work_and_the_mirror_that_it_kept() {
     until("the node has erased both", || held() == [0, 0] && holding([&hub, &node]).is_empty());
     assert_eq!(repo.changes(&repo.job(&[], "touch again")), ["A again"]);
 }
+
+#[test]
+fn removing_a_repository_names_the_others_with_its_origin() {
+    let lab = Lab::new();
+    let hub = lab.hub();
+    let ids = [&hub, &lab.person(&hub, "dev", "submitter")].map(|person| {
+        let repo = crate::lab::Repo::new(person, "repo");
+        repo.shell("git remote add origin https://example.com/team/app");
+        let id = repo.detach(&["--queue"], "true");
+        repo.ok(&["cancel", &id]);
+        text(&repo.json(&["show", &id])["repository"]).to_owned()
+    });
+    hub.muster(&["repo", "rm", &ids[0]]).exits(0).says(&format!("muster repo rm {}", ids[1]));
+    assert!(!hub.muster(&["repo", "rm", &ids[1]]).exits(0).stderr.contains("same origin"));
+}

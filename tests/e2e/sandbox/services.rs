@@ -99,7 +99,7 @@ fn one_that_dies_or_is_never_ready_is_named(kind: Kind) {
     repo.run(&[], "true")
         .exits(1)
         .says("db: no such socket")
-        .says("the service db did not start: it exited with code 4");
+        .says("the service db did not start: exited with code 4");
     commit_file(&repo, "[services.db]\ncommand = 'sleep 300'\nready = 'false'\nready_timeout = '200ms'");
     repo.run(&[], "true").exits(1).says("the service db never became ready");
 
@@ -109,7 +109,7 @@ fn one_that_dies_or_is_never_ready_is_named(kind: Kind) {
     node.let_go(&id);
     assert_has(
         &hub.ended(&id, "succeeded")["warnings"].to_string(),
-        "the service db died: it exited with code 5",
+        "the service db died: exited with code 5",
     );
     node.await_clean();
 }

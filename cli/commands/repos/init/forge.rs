@@ -6,6 +6,7 @@ use crate::client::Client;
 use crate::ui::{failure, output, terminal};
 use anyhow::Result;
 use muster_common::base::wire;
+use muster_common::config::settings::values;
 use muster_common::fleet::role::Role;
 use muster_common::git::url;
 use muster_common::job::publish::ForgeKind;
@@ -24,7 +25,8 @@ pub(super) struct Forge {
 
 /// The repository's address on the web without its scheme, and whether the hub can tell that from `origin`.
 fn web_address(origin: &str) -> Option<(String, bool)> {
-    let canonical = url::check_fetchable(origin).ok()?;
+    let secured = origin.strip_prefix("http://").map(|rest| format!("https://{rest}"));
+    let canonical = url::check_fetchable(secured.as_deref().unwrap_or(origin)).ok()?;
     let (host, path) = canonical.split_once('/')?;
     // The port of an ssh server is not that of its web pages.
     Some(match host.rsplit_once(':').filter(|_| origin.starts_with("ssh://") && !host.ends_with(']')) {
@@ -44,9 +46,16 @@ pub(super) async fn set_up(client: &Client, checkout: &Checkout, may_ask: bool) 
     let address = known.upstream.map_or(address, |set| set.trim_start_matches("https://").to_owned());
 
     let forges = client.publishing().list_forges(ListForgesRequest {}).await?.into_inner().forges;
-    let found =
-        forges.into_iter().find(|forge| format!("https://{address}").starts_with(&format!("{}/", forge.url)));
-    let site = format!("https://{}", address.split('/').next().unwrap_or_default());
+    let is_on = |forge: &str| {
+        forge.split_once("://").is_some_and(|(_, site)| address.starts_with(&format!("{site}/")))
+    };
+    let (found, host) =
+        (forges.into_iter().find(|forge| is_on(&forge.url)), address.split('/').next().unwrap_or_default());
+    // The hub sends a token over plain http only within its own machine.
+    let plain = format!("http://{host}");
+    let is_local =
+        origin.is_some_and(|origin| origin.starts_with("http://")) && values::secure_url(&plain).is_ok();
+    let site = if is_local { plain } else { format!("https://{host}") };
     let (has_token, url) = (found.is_some(), found.map_or(site, |forge| forge.url));
     let kind = kind_by_name(&url);
     let mut ready = has_token && known.added && upstream.is_none();
@@ -114,7 +123,8 @@ mod tests {
             ("https://me:hush@example.com:3000/team/app", Some(("example.com:3000/team/app", true))),
             ("ssh://git@example.com:2222/team/app.git", Some(("example.com/team/app", false))),
             ("/srv/app.git", None),
-            ("http://example.com/team/app", None),
+            ("http://127.0.0.1:3000/team/app", Some(("127.0.0.1:3000/team/app", true))),
+            ("git://example.com/team/app", None),
         ] {
             assert_eq!(
                 web_address(origin),

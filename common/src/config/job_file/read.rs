@@ -7,7 +7,7 @@ use crate::base::text::quoted;
 use crate::base::wire::{self, check_word, unknown_word};
 use crate::config::settings::values::{self, any_text};
 use crate::fleet::posture::Isolation;
-use crate::job::spec::{JobSpec, Step, StepKind};
+use crate::job::spec::{AgentTask, JobSpec, Step, StepKind};
 use crate::{Error, Result, Wording, require};
 use std::collections::BTreeMap;
 use strum::VariantNames;
@@ -68,7 +68,10 @@ impl Options {
 
     /// Holds what has been read so far to the bounds of a spec, so that the key that breaks one can be named.
     fn check_bounds(&self) -> Result<()> {
-        let stand_in = [Step::shell(StepKind::Command, "true".to_owned())];
+        // It is an agent, since keys such as `review` need one, and a later key or a flag may name that.
+        let task =
+            AgentTask { name: "any".to_owned(), prompt: "any".to_owned(), model: None, endpoint: None };
+        let stand_in = [Step::agent(task)];
         let work = if self.steps.is_empty() { &stand_in[..] } else { &self.steps };
         // These may conflict with other keys, which a flag can still mend.
         let unrelated = JobSpec {

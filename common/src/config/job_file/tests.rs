@@ -89,6 +89,28 @@ fn every_listed_key_is_read() {
 }
 
 #[test]
+fn a_key_for_agents_may_stand_before_or_after_the_agent_and_needs_one() {
+    let (agent, step) = ("agent = 'claude'\nprompt = 'Go'", "[[steps]]\nagent = 'claude'\nprompt = 'Go'");
+    for key in [
+        "review = 'codex'",
+        "answer_timeout = '1h'",
+        "fix = 1",
+        "max_cost = 1",
+        "max_tokens = 1000",
+        "model = 'opus'",
+        "endpoint = 'https://example.com'",
+        "attach = 'note'",
+    ] {
+        let [first, rest @ ..] =
+            [format!("{key}\n{agent}"), format!("{agent}\n{key}"), format!("{key}\n{step}")];
+        assert!(rest.iter().all(|file| spec(file) == spec(&first)), "{key}");
+        let fault = read(&format!("{key}\ncommand = 'true'")).specs().unwrap_err().to_string();
+        assert!(fault.starts_with("job.toml:1: ") && fault.contains("is for an agent"), "{fault}");
+    }
+    assert_eq!(spec(&format!("review = 'codex'\n{agent}")).reviewer().unwrap().1.name, "codex");
+}
+
+#[test]
 fn flags_override_a_file() {
     let flags = Options {
         agent: vec!["codex".to_owned(), "gemini".to_owned()],

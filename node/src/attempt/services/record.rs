@@ -131,8 +131,8 @@ impl AttemptFolder {
                     .death_of(number)
                     .filter(|(exit, was_ready)| *was_ready && !(is_awaited && exit.is_success()));
                 let whose = if group.record.is_for_checks { "the checks' service" } else { "the service" };
-                let message = death
-                    .map(|(exit, _)| format!("{whose} {} died: it {}", service.name, how_it_ended(&exit)));
+                let message =
+                    death.map(|(exit, _)| format!("{whose} {} died: {}", service.name, how_it_ended(&exit)));
                 warnings.extend(
                     message.map(|message| Warning::new(WarningKind::ServiceDied, self.masked(&message))),
                 );

@@ -229,7 +229,7 @@ impl Services<'_> {
                 "the service {name} never became ready: waiting {}; its `ready_timeout` sets that",
                 how_it_ended(&exit)
             ),
-            _ => format!("the service {name} did not start: it {}", how_it_ended(&exit)),
+            _ => format!("the service {name} did not start: {}", how_it_ended(&exit)),
         };
         Err(NotReady(format!(
             "{why}; `muster logs {} --service {name}` has its output",
