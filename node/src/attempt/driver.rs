@@ -39,6 +39,9 @@ pub(super) enum Beginning {
     Recovered,
 }
 
+/// With this file only the cleaning up is left. A later daemon would otherwise take a tree that is gone for a failure.
+const REPORTED: &str = "reported";
+
 struct Attempt<'a> {
     handles: &'a Handles,
     folder: &'a AttemptFolder,
@@ -70,6 +73,11 @@ let runner = Runner { folder, services, control, disk_guard, lease, launcher, in
 
 impl Attempt<'_> {
     async fn run_to_completion(&self, mut uploader: Uploader<'_>, is_recovered: bool) {
+        let reported = self.folder.path.join(REPORTED);
+        if is_recovered && reported.exists() {
+            self.runner.catch_up(self.runner.reattach().await).await;
+            return self.clean_up(false, false).await;
+        }
         let (is_complete, completion) = watch::channel(false);
         let artifacts =
             ArtifactSender { folder: self.folder, hub: &self.handles.hub, sent: Default::default() };
@@ -98,6 +106,9 @@ impl Attempt<'_> {
         // After a loss, processes of the job may still be writing to its tree.
         let is_still = outcome.exit.ending != Ending::Lost;
         let keep_tree = self.report(outcome, uploader).await;
+        if !keep_tree && let Err(error) = std::fs::File::create(&reported) {
+            tracing::debug!(%error, "cannot note that the attempt is reported");
+        }
         self.clean_up(keep_tree, is_still).await;
     }
 

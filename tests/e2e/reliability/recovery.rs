@@ -112,3 +112,21 @@ fn an_empty_record_is_set_aside_and_the_daemon_starts() {
     hub.job(&["--no-repo"], "true");
     assert_eq!(entries(&node.state.join("node/kept")).len(), 1);
 }
+
+/// No kill can be timed between two renames, so the test leaves the folders as such a kill does.
+#[test]
+fn a_daemon_that_died_while_cleaning_up_leaves_nothing_to_keep() {
+    let (kind, lab) = (need!(Kind::host()), Lab::new());
+    let (hub, node, repo) = lab.fleet(kind, &[]);
+    let id = repo.detach(&[], "touch new; echo begun; until [ -e go ]; do sleep 0.05; done");
+    hub.await_log(&id, "begun");
+    let folder = |name: &str| crate::lab::entries(&node.state.join("node").join(name)).remove(0);
+    let attempt = folder("attempts");
+    node.kill(Daemon::Node);
+    node.let_go(&id);
+    until("the step has ended", || std::os::unix::net::UnixStream::connect(attempt.join("control")).is_err());
+    std::fs::write(attempt.join("reported"), "").unwrap();
+    std::fs::rename(folder("sandboxes"), lab.path("gone")).unwrap();
+    node.start_node(&kind.flags());
+    node.await_clean();
+}
