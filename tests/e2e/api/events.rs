@@ -81,12 +81,14 @@ fn a_node_reports_its_containers_and_catches_up_after_a_restart() {
     let id = hub.detach(&["--no-repo"], "echo ready; sleep 600");
     hub.await_log(&id, "ready");
     let listed = || hub.json(&["node", "show", "worker"])["containers"].as_array().unwrap().clone();
-    let is_real =
-        |container: &Value| node.containers().iter().any(|id| text(&container["id"]).starts_with(id));
+    // The hub is told of spares too, and one may start at any moment.
+    let is_real = |container: &Value| {
+        node.all_containers().iter().any(|(id, _)| text(&container["id"]).starts_with(id))
+    };
     let running = eventually("the hub knows as many running containers as there are", || {
         let listed = listed();
         let is_settled = listed.iter().all(|it| it["state"] == "running" && is_real(it));
-        (is_settled && listed.len() == node.containers().len()).then_some(listed)
+        (is_settled && listed.len() == node.all_containers().len()).then_some(listed)
     });
     let first = &running[0];
     assert_eq!(

@@ -180,8 +180,10 @@ fn a_list_of_jobs_is_longer_than_any_message() {
     components::output_of(&python, &["-c", COPY_THE_JOB, database.to_str().unwrap(), &jobs.to_string()])
         .unwrap();
     hub.start_hub();
-    assert_eq!(hub.ok(&["jobs"]).lines().count(), 1 + jobs);
-    let listed = hub.muster(&["jobs", "--json"]).exits(0);
+    // Unoptimised, and with its share of two busy cores, a list of 50,000 takes minutes.
+    let list = |words: &[&str]| hub.begin(words).finish_within(std::time::Duration::from_mins(10)).exits(0);
+    assert_eq!(list(&["jobs"]).stdout.lines().count(), 1 + jobs);
+    let listed = list(&["jobs", "--json"]);
     assert!(listed.bytes.len() > 8 << 20);
     assert_eq!(listed.json().as_array().unwrap().len(), jobs);
 }

@@ -98,10 +98,16 @@ impl Running {
     }
 
     #[track_caller]
-    pub(crate) fn finish(mut self) -> Ran {
+    pub(crate) fn finish(self) -> Ran {
+        self.finish_within(TIMEOUT)
+    }
+
+    /// The limit only keeps a command that hangs from holding up the suite.
+    #[track_caller]
+    pub(crate) fn finish_within(mut self, limit: Duration) -> Ran {
         let began = Instant::now();
         while self.child.try_wait().unwrap().is_none() {
-            if began.elapsed() > TIMEOUT {
+            if began.elapsed() > limit {
                 self.child.kill().unwrap();
             }
             std::thread::sleep(Duration::from_millis(3));
