@@ -68,7 +68,7 @@ mod tests {
     use serde_json::json;
 
     fn key_pair(id: &str) -> (EncodingKey, Jwk) {
-        let pair = rcgen::KeyPair::generate().unwrap();
+        let pair = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
         let [x, y] = [1, 33].map(|at| BASE64_URL_SAFE_NO_PAD.encode(&pair.public_key_raw()[at..at + 32]));
         let public = json!({"kty": "EC", "crv": "P-256", "kid": id, "x": x, "y": y});
         (EncodingKey::from_ec_der(pair.serialized_der()), serde_json::from_value(public).unwrap())
