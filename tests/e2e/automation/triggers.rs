@@ -129,11 +129,17 @@ fn a_trigger_pauses_after_failures_keeps_to_its_budget_and_outlasts_a_rate_limit
 
     forge.front().answer_once("GET /issues", response(429, &["Retry-After: 6"], &Value::Null));
     until("it says so", || trigger()["last_error"].to_string().contains("rate limit"));
+    // While the hub rewrites a job's comment, that job has time to fail.
+    forge.front().interfere(|request, _| {
+        std::thread::sleep(std::time::Duration::from_secs((request.method == "PUT").into()));
+        None
+    });
     hand_over("Confidential", "true");
     let failing = [(); 3].map(|()| hand_over("Fails", "spend 10; exit 1"));
     let (dear, late) = (hand_over("Dear", "spend 80; sleep 600"), hand_over("Late", "true"));
     night.await_said(failing[2], "has failed");
     night.await_said(dear, "the trigger is paused");
+    forge.front().leave_alone();
     assert_has(text(&trigger()["reason"]), "last 3 jobs failed");
     assert_has(&hub.ok(&["inbox"]), "next: muster trigger resume fixer");
     assert_has(&hub.ok(&["events", "--topic", "triggers.status"]), "is paused");

@@ -2,12 +2,13 @@
 
 use super::On;
 use crate::access::Actor;
-use crate::automation::runs::{Automation, Automations, Kind, Run};
+use crate::automation::runs::{Automation, Automations, Kind, NoRoom, Run};
 use crate::fleet::JobRecord;
 use crate::jobs::Messages;
 use crate::repos::Destination;
 use crate::repos::forge::{MARK, Subject, http_status, visible_text};
 use muster_common::base::text::{one_line, shorten};
+use muster_common::job::JobState;
 use muster_common::job::publish::PullState;
 use muster_common::json::{AutomationState, RunState};
 use muster_common::{Error, Result};
@@ -24,6 +25,8 @@ pub(super) struct Turn<'a> {
     changed: Option<Vec<Subject>>,
     /// A turn that has nothing to tell the forge does not call it.
     destination: OnceCell<Destination>,
+    /// The jobs that this turn has seen at work.
+    working: u32,
 }
 
 fn request_key(comment: u64) -> String {
@@ -58,6 +61,7 @@ impl Automations {
                 on: &on,
                 changed,
                 destination: OnceCell::new_with(destination),
+                working: 0,
             },
             self.open_runs(trigger).await?,
         );
@@ -73,9 +77,9 @@ impl Automations {
             (runs[place], fault) = (read, fault.or(stepped.err()));
             // The pause must come before the next run starts.
             if run.state == RunState::Failed && turn.trigger.state == AutomationState::Active {
-                let Turn { changed, destination, .. } = turn;
+                let Turn { changed, destination, working, .. } = turn;
                 self.pause_if_failing(trigger).await?;
-                turn = Turn { automations: self, trigger, on: &on, changed, destination };
+                turn = Turn { automations: self, trigger, on: &on, changed, destination, working };
             }
         }
         let error = fault.map(|fault| shorten(&fault.to_string(), 2000));
@@ -106,7 +110,7 @@ impl Turn<'_> {
     }
 
     /// `read` is the run as it is on disk.
-    async fn step(&self, run: &mut Run, later: &[Run], read: &mut Run) -> Result<()> {
+    async fn step(&mut self, run: &mut Run, later: &[Run], read: &mut Run) -> Result<()> {
         let (automations, trigger) = (self.automations, self.trigger);
         let subject = run.record.on_forge.as_ref().map(|own| own.subject);
         if !run.record.is_stopped
@@ -122,6 +126,8 @@ impl Turn<'_> {
             self.start(run, &earlier).await?;
         }
         let job = automations.follow(run).await?;
+        let state = job.as_ref().map(|record| record.job.state);
+        self.working += u32::from(state.is_some_and(|state| !state.has_ended() && state != JobState::Paused));
         if subject.is_some() && run.is_open {
             let is_behind = earlier.iter().any(|other| other.is_open && !other.state.is_settled());
             if run.job.is_some() {
@@ -242,6 +248,13 @@ impl Turn<'_> {
             let has_agent = trigger.plan.specs.iter().all(|spec| spec.tasks().next().is_some());
             after = last.job.filter(|_| (pull.is_some() || last.state == RunState::Held) && has_agent);
             run.record.url = pull.filter(|_| after.is_some()).map(|pull| pull.url);
+        }
+        // One of them may have failed since, and only the next turn would pause the trigger for that.
+        if is_begun.is_none() && self.working >= trigger.plan.at_once {
+            let no_room =
+                automations.room(trigger).await?.err().unwrap_or(NoRoom::AtOnce(trigger.plan.at_once));
+            run.record.reason = Some(format!("the trigger {no_room}"));
+            return Ok(());
         }
         automations.start_run(trigger, run, after.as_ref()).await.map(drop)
     }
