@@ -62,7 +62,8 @@ impl Automations {
             let from = before.cursor.unwrap_or(began) - OVERLAP;
             let mut issues =
                 destination.connection.forge.changed_issues(&destination.route.target, from).await?;
-            issues.sort_by_key(|issue| issue.updated_at);
+            // Of those that changed in the same second, the older issue goes first.
+            issues.sort_by_key(|issue| (issue.updated_at, issue.subject.number));
             let mut poll = Poll {
                 automations: self,
                 trigger,
