@@ -7,7 +7,6 @@ use super::{MAX_VARIANTS, Model, services, steps};
 use crate::Result;
 use crate::agent::usage::Money;
 use crate::base::ids::{BranchName, Name, SecretName};
-use crate::base::wire;
 use crate::config::settings::values::{self, any_text, whole_number};
 use crate::fleet::posture::Isolation;
 use crate::job::cache::CachePath;
@@ -152,7 +151,7 @@ keys! {
     }
     Some("Agent") => {
         /// claude, codex, gemini, opencode, copilot, cursor, or one of the hub's own. Each one named gets a job
-        agent: Vec<String> = List(some_text), "NAME";
+        agent: Vec<String> = List(read::agent), "NAME";
         /// Take the task from this issue and its comments. A pull request then closes it
         issue: Option<Issue> = One(str::parse), "N|URL";
         /// The model that the agent uses [default: the agent's own]
@@ -162,7 +161,7 @@ keys! {
         /// Give the agent this image or file with its prompt
         attach: Vec<String> = List(some_text), "FILE";
         /// Have this agent review the change once the checks pass. With variants, only the best is published
-        review: Option<String> = One(some_text), "AGENT";
+        review: Option<String> = One(read::agent), "AGENT";
         /// How long a question of the agent's waits for an answer [default: 12h]
         answer_timeout: Option<Duration> = One(values::duration), "DURATION";
         /// Give the output of a failed check, or a reviewer's findings, back to the agent, up to N times
@@ -214,7 +213,7 @@ keys! {
     Some("Publishing") => {
         /// Push the result to the repository's forge, and with `pr` open a pull request. The job then starts from the
         /// target branch as the forge has it, unless --ref or --allow-unpushed is given
-        publish: Option<PublishMode> = One(|text| wire::word(text, "way to publish")), "branch|pr";
+        publish: Option<PublishMode> = One(|text| values::word(text, "way to publish")), "branch|pr";
         /// The target branch [default: the repository's]
         base: Option<BranchName> = One(str::parse), "BRANCH";
         /// Start from this checkout, and publish its unpushed commits and, with --dirty, its uncommitted changes too

@@ -35,7 +35,10 @@ impl Model {
     fn of(&self, agent: &str) -> Option<String> {
         match self {
             Self::ForAll(model) => Some(model.clone()),
-            Self::ByAgent(models) => models.get(agent).cloned(),
+            Self::ByAgent(models) => models
+                .iter()
+                .find(|(name, _)| name.eq_ignore_ascii_case(agent))
+                .map(|(_, model)| model.clone()),
         }
     }
 }

@@ -4,7 +4,7 @@ use super::entry::{Content, Entry};
 use super::{KEYS, Key, MAX_VARIANTS, Model, Options, Shape, document};
 use crate::agent::Endpoint;
 use crate::base::text::quoted;
-use crate::base::wire::{self, check_word, unknown_word};
+use crate::base::wire::unknown_word;
 use crate::config::settings::values::{self, any_text};
 use crate::fleet::posture::Isolation;
 use crate::job::spec::{AgentTask, JobSpec, Step, StepKind};
@@ -61,7 +61,7 @@ impl Options {
         let keys = steps.iter().filter_map(Entry::entries).flatten().chain([entry]);
         let names = keys.filter(|key| key.key == "agent").flat_map(Entry::items);
         for name in names.take(MAX_VARIANTS as usize + 64) {
-            self.agents_at.entry(name.one(any_text)?).or_insert_with(|| name.place());
+            self.agents_at.entry(name.one(agent)?).or_insert_with(|| name.place());
         }
         Ok(())
     }
@@ -132,12 +132,17 @@ pub(super) fn some_text(text: &str) -> Result<String> {
     any_text(text)
 }
 
+/// No agent's name has a capital.
+pub(super) fn agent(text: &str) -> Result<String> {
+    some_text(&text.to_ascii_lowercase())
+}
+
 pub(super) fn endpoint(text: &str) -> Result<String> {
     text.parse::<Endpoint>().and_then(|_| any_text(text))
 }
 
 pub(super) fn isolation(text: &str) -> Result<Isolation> {
-    check_word(text, Isolation::VARIANTS, "isolation").and_then(|()| wire::word(text, "isolation"))
+    values::word(text, "isolation").map_err(|_| unknown_word(text, Isolation::VARIANTS, "isolation"))
 }
 
 pub(super) fn integer(text: &str) -> Result<i32> {
@@ -167,6 +172,17 @@ mod tests {
             flags.set_typed(Key::named(key).unwrap(), &[text.to_owned()]).unwrap();
         }
         assert_eq!(flags.specs(), expected);
+    }
+
+    #[test]
+    fn the_case_of_an_agents_name_or_of_a_known_word_makes_no_difference() {
+        let specs = |file: &str| Options::read("job.toml", file.as_bytes()).unwrap().specs().unwrap();
+        for file in [
+            "agent = 'Claude'\nprompt = 'go'\nreview = 'CODEX'\nmodel = { Codex = 'large' }\npublish = 'PR'",
+            "isolation = 'Sandbox'\n[[steps]]\nagent = 'Claude'\nprompt = 'go'\non = 'Host'",
+        ] {
+            assert_eq!(specs(file), specs(&file.to_lowercase()));
+        }
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use super::Key;
 use super::entry::Entry;
-use super::read::{endpoint, some_text};
+use super::read::{self, endpoint, some_text};
 use crate::Error;
 use crate::base::wire::{check_word, unknown_word};
 use crate::config::settings::values::{any_text, model};
@@ -74,7 +74,7 @@ fn read_one(table: &Entry) -> Result<(Step, &Entry), Error> {
     let step = if kind == StepKind::Agent {
         let prompt = find("prompt").ok_or_else(|| named_by.mistake("an agent step needs a `prompt`"))?;
         Step::agent(AgentTask {
-            name: named_by.one(some_text)?,
+            name: named_by.one(read::agent)?,
             prompt: prompt.one(some_text)?,
             model: find("model").map(|entry| entry.one(model)).transpose()?,
             endpoint: find("endpoint").map(|entry| entry.one(endpoint)).transpose()?,
@@ -89,7 +89,7 @@ fn read_one(table: &Entry) -> Result<(Step, &Entry), Error> {
 }
 
 fn is_host(place: &str) -> Result<bool, Error> {
-    check_word(place, &["host"], "place for a step")
+    check_word(&place.to_ascii_lowercase(), &["host"], "place for a step")
         .map_err(|fault| Error::invalid(format!("{fault} (without `on`, a step runs where its job does)")))?;
     Ok(true)
 }

@@ -65,8 +65,8 @@ macro_rules! settings {
 }
 
 settings! {
-    log_level: LogLevel = LogLevel::Info, scalar(|text| crate::base::wire::word::<LogLevel>(text, "log level"));
-    log_format: LogFormat = LogFormat::Text, scalar(|text| crate::base::wire::word::<LogFormat>(text, "log format"));
+    log_level: LogLevel = LogLevel::Info, scalar(|text| values::word::<LogLevel>(text, "log level"));
+    log_format: LogFormat = LogFormat::Text, scalar(|text| values::word::<LogFormat>(text, "log format"));
     max_daemon_log_size: u64 = 64 << 20, scalar(values::size);
     min_free_disk: u64 = 1 << 30, scalar(values::size);
 
@@ -149,7 +149,7 @@ settings! {
     upstream_proxy: Option<values::Proxy> = None, scalar(values::proxy);
     /// Files of certificates to trust beside the system's.
     extra_ca: Vec<PathBuf> = Vec::new(), list(values::path);
-    when: When = When::Always, scalar(|text| crate::base::wire::word::<When>(text, "time to work"));
+    when: When = When::Always, scalar(|text| values::word::<When>(text, "time to work"));
     idle_after: Duration = Duration::from_secs(600), scalar(values::duration);
     idle_hours: Vec<hours::Hours> = Vec::new(), list(str::parse::<hours::Hours>);
     idle_on_battery: bool = false, scalar(values::switch);

@@ -183,7 +183,12 @@ pub fn executor(text: &str) -> Result<ExecutorChoice, Error> {
         !text.eq_ignore_ascii_case("podman"),
         "Podman is not supported: the only container runtime is Docker Engine; use auto, docker or host"
     );
-    wire::word(text, "executor")
+    word(text, "executor")
+}
+
+/// One of the words of `T`, in either case.
+pub(crate) fn word<T: std::str::FromStr + strum::VariantNames>(text: &str, what: &str) -> Result<T, Error> {
+    wire::word(&text.to_ascii_lowercase(), what)
 }
 
 pub fn job_image(text: &str) -> Result<String, Error> {
