@@ -9,6 +9,7 @@ use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
 };
 use serde_json::Value;
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{Read, Seek, Write};
 use std::os::unix::fs::MetadataExt;
@@ -175,30 +176,36 @@ impl Machine {
     }
 
     /// Any program, as this user, with nothing of the tests' own environment but the way to find programs.
-    pub(crate) fn program(&self, program: impl AsRef<std::ffi::OsStr>, arguments: &[&str]) -> Command {
-        let mut command = Command::new(program);
+    pub(crate) fn program(&self, program: impl AsRef<OsStr>, arguments: &[&str]) -> Command {
+        let mut command = self.launcher(program.as_ref());
         command.args(arguments).current_dir(&self.folder).stdin(Stdio::null()).env_clear();
         command.envs(std::env::vars().filter(|(name, _)| ["PATH", "DOCKER_HOST"].contains(&name.as_str())));
         command.env("HOME", &self.user_home).env("MUSTER_HOME", &self.state).env("GIT_CONFIG_NOSYSTEM", "1");
         // Each fetch would otherwise read all of the system's authorities, of which the lab's servers use none.
         command.env("GIT_SSL_CAPATH", "/var/empty");
         command.env("GIT_CEILING_DIRECTORIES", "/tmp").envs(self.env.clone());
-        let (uid, filter) = (self.uid, self.blocked.map(filter));
-        let docker_group = fs::metadata("/var/run/docker.sock").map_or(65_534, |socket| socket.gid());
-        // SAFETY: the closure only makes system calls, with pointers to its own values.
-        unsafe {
-            command.pre_exec(move || {
-                if uid.is_some_and(|uid| {
-                    libc::setgroups(1, &docker_group) | libc::setgid(uid) | libc::setuid(uid) != 0
-                }) {
-                    return Err(std::io::Error::last_os_error());
-                }
-                filter
-                    .iter()
-                    .try_for_each(|filter| seccompiler::apply_filter(filter))
-                    .map_err(|_| std::io::ErrorKind::Other.into())
-            })
-        };
+        if let Some(filter) = self.blocked.map(filter) {
+            let apply =
+                move || seccompiler::apply_filter(&filter).map_err(|_| std::io::ErrorKind::Other.into());
+            // SAFETY: the closure only makes system calls, with pointers to its own values.
+            unsafe { command.pre_exec(apply) };
+        }
+        command
+    }
+
+    /// To change the user or to search another `PATH` itself, `Command` would fork, and so copy the memory of all tests.
+    fn launcher(&self, program: &OsStr) -> Command {
+        let mut command;
+        if let Some(uid) = self.uid {
+            let docker = fs::metadata("/var/run/docker.sock").map_or(65_534, |socket| socket.gid());
+            command = Command::new("/usr/bin/setpriv");
+            command.args([format!("--reuid={uid}"), format!("--regid={uid}"), format!("--groups={docker}")]);
+        } else if Path::new(program).is_absolute() {
+            return Command::new(program);
+        } else {
+            command = Command::new("/usr/bin/env");
+        }
+        command.arg(program);
         command
     }
 
@@ -238,7 +245,7 @@ impl Machine {
 
     #[track_caller]
     pub(crate) fn shell(&self, script: &str) -> String {
-        Running::start(self.program("sh", &["-ec", script])).finish().exits(0).stdout.trim().to_owned()
+        Running::start(self.program("/bin/sh", &["-ec", script])).finish().exits(0).stdout.trim().to_owned()
     }
 
     /// Runs a shell script as a job.

@@ -339,8 +339,9 @@ impl Site {
     }
 
     fn git(&self, request: &Request) -> Vec<u8> {
-        let mut backend = Command::new("git");
-        backend.arg("http-backend").env_clear().env("PATH", std::env::var("PATH").unwrap());
+        // With a path, `Command` need not fork.
+        let mut backend = Command::new("/usr/bin/env");
+        backend.args(["git", "http-backend"]).env_clear().env("PATH", std::env::var("PATH").unwrap());
         backend.env("GIT_PROJECT_ROOT", &self.folder).envs([
             ("GIT_HTTP_EXPORT_ALL", "1"),
             ("REMOTE_USER", "bot"),
