@@ -17,3 +17,8 @@ pub mod user_text;
 pub mod warning;
 pub mod wire;
 pub mod wording;
+
+/// For serde's `skip_serializing_if`.
+pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

@@ -19,7 +19,12 @@ pub fn parse_all<T: FromStr>(texts: &[String]) -> Result<Vec<T>, T::Err> {
 }
 
 pub fn convert_all<T: TryFrom<W>, W>(messages: Vec<W>) -> Result<Vec<T>, T::Error> {
-    messages.into_iter().map(T::try_from).collect()
+    // Collecting would make room for at least four, and a hub holds the steps of every job that waits.
+    let mut all = Vec::with_capacity(messages.len());
+    for message in messages {
+        all.push(message.try_into()?);
+    }
+    Ok(all)
 }
 
 pub fn strings<T: ToString>(values: impl IntoIterator<Item = T>) -> Vec<String> {

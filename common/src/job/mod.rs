@@ -32,7 +32,7 @@ pub use steps::Check;
 use crate::Error;
 use crate::agent::usage::{Money, Usage};
 use crate::base::ids::{CommitId, JobId, Name};
-use crate::base::wire::{self};
+use crate::base::{is_default, wire};
 use crate::fleet::posture::Posture;
 use crate::job::checkpoint::Checkpoint;
 use crate::job::progress::Progress;
@@ -59,14 +59,17 @@ impl JobState {
     }
 }
 
+/// A hub holds each job that waits, so the large parts that only come later are boxed.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Job {
     pub id: JobId,
     pub submitter: Name,
     pub spec: JobSpec,
     pub spec_sha256: String,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub retry_of: Option<JobId>,
     pub state: JobState,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub reason: Option<String>,
     /// What `muster run` exits with. Set once the job has ended.
     pub exit_code: Option<i32>,
@@ -75,39 +78,44 @@ pub struct Job {
     pub node: Option<Name>,
     pub posture: Option<Posture>,
     /// The result of the job that `spec.after` names, once it is known, unless that is the source's own base.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub inherited: Option<Snapshot>,
     /// Itself, or the first of the jobs that it continues.
     pub branch_of: JobId,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub work: Work,
     /// The latest, unless the job ran to its end and its work came back.
-    #[serde(default)]
-    pub checkpoint: Option<Checkpoint>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub checkpoint: Option<Box<Checkpoint>>,
     /// With the logs of its services.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub artifacts: Vec<artifact::Artifact>,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub messages: Vec<message::Message>,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub brief: Option<String>,
     /// `None` if a person submitted it.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub cause: Option<cause::Cause>,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub repository_name: Option<String>,
     /// It is settled when the job is submitted.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub team: Option<Name>,
     /// Of the latest attempt.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub progress: Progress,
     /// These two are of all attempts.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub usage: Usage,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub cost: Option<Money>,
     pub submitted_at: Timestamp,
     pub started_at: Option<Timestamp>,
     pub finished_at: Option<Timestamp>,
     /// The hub keeps it apart, since it changes after the job has ended.
     #[serde(skip)]
-    pub publication: Option<Publication>,
+    pub publication: Option<Box<Publication>>,
 }
 
 impl Job {
@@ -177,7 +185,7 @@ impl Job {
 
     /// The checkpoint, if it holds work and the job has no result.
     pub fn unfinished_work(&self) -> Option<&Checkpoint> {
-        let checkpoint = self.checkpoint.as_ref()?;
+        let checkpoint = self.checkpoint.as_deref()?;
         (self.work.commit.is_none() && !checkpoint.work.is_empty()).then_some(checkpoint)
     }
 
@@ -311,9 +319,9 @@ impl From<Job> for proto::Job {
             progress: Some(job.progress.into()),
             usage: Some((&job.usage).into()),
             cost: job.cost.map(|cost| cost.0),
-            checkpoint: job.checkpoint.map(Into::into),
+            checkpoint: job.checkpoint.map(|checkpoint| (*checkpoint).into()),
             artifacts: job.artifacts.into_iter().map(Into::into).collect(),
-            publication: job.publication.map(Into::into),
+            publication: job.publication.map(|publication| (*publication).into()),
             messages: job.messages.into_iter().map(Into::into).collect(),
             cause: job.cause.map(Into::into),
             repository_name: job.repository_name,
@@ -337,10 +345,10 @@ impl TryFrom<proto::Job> for Job {
             progress: job.progress.unwrap_or_default().try_into()?,
             usage: job.usage.unwrap_or_default().into(),
             cost: job.cost.map(Money),
-            checkpoint: job.checkpoint.map(Checkpoint::try_from).transpose()?,
+            checkpoint: job.checkpoint.map(Checkpoint::try_from).transpose()?.map(Box::new),
             // One of a kind that this version does not know is left out.
             artifacts: job.artifacts.into_iter().filter_map(|artifact| artifact.try_into().ok()).collect(),
-            publication: job.publication.map(Publication::try_from).transpose()?,
+            publication: job.publication.map(Publication::try_from).transpose()?.map(Box::new),
             messages: wire::convert_all(job.messages)?,
             cause: job.cause.and_then(|cause| cause.try_into().ok()),
             repository_name: job.repository_name,

@@ -91,7 +91,7 @@ impl JobRecord {
         let resumption = resumption.map(|resumption| Resumption { time_spent: Duration::ZERO, ..resumption });
         self.checkpoints = Checkpoints { resumption, pack, conversation, ..Checkpoints::default() };
         self.job.checkpoint =
-            lost.job.checkpoint.clone().map(|checkpoint| Checkpoint { attempt: 0, ..checkpoint });
+            lost.job.checkpoint.clone().map(|checkpoint| Box::new(Checkpoint { attempt: 0, ..*checkpoint }));
         self.manifest.clone_from(&lost.manifest);
         self.share_blobs();
     }
@@ -103,7 +103,7 @@ impl JobRecord {
         checkpoints.is_leaving = false;
         checkpoints.earlier = checkpoints.resumption.iter().flat_map(|from| from.earlier.clone()).collect();
         self.conversation = self.last_agents_conversation();
-        if let Some(Checkpoint { attempt, work, .. }) = self.job.checkpoint.clone()
+        if let Some(Checkpoint { attempt, work, .. }) = self.job.checkpoint.as_deref().cloned()
             && !work.side_branches.is_empty()
             // What that attempt has sent since is newer.
             && !self.job.work.side_branches.iter().any(|side| side.name.starts_with(&format!("attempt{attempt}-")))
@@ -155,7 +155,7 @@ impl JobRecord {
         let earlier = checkpoints.earlier.iter().cloned().chain([own]).collect();
         checkpoints.resumption =
             Some(Resumption { commit, position, time_spent, conversation_of: known_of, earlier });
-        job.checkpoint = Some(Checkpoint { attempt, taken_at: now, work });
+        job.checkpoint = Some(Box::new(Checkpoint { attempt, taken_at: now, work }));
         true
     }
 }

@@ -10,6 +10,7 @@ use muster_common::Error;
 use muster_common::agent::Agent;
 use muster_common::agent::events::Format;
 use muster_common::base::ids::RepositoryId;
+use muster_common::base::is_default;
 use muster_common::fleet::feature::{Feature, Features};
 
 use jiff::Timestamp;
@@ -37,6 +38,7 @@ pub(crate) enum AssignmentState {
     Reported,
 }
 
+/// It is written whole at each change, so the parts that a job does not use are left out.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct JobRecord {
     pub job: Job,
@@ -44,54 +46,67 @@ pub(crate) struct JobRecord {
     pub sequence: i64,
     pub submitter_is_admin: bool,
     /// It covers the latest result too, once there is one.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub manifest: Option<SourceManifest>,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub grant: Grant,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub secret_needs: SecretNeeds,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub agent_needs: AgentNeeds,
     /// By `muster egress allow`.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub added_rules: Vec<Rule>,
     /// Of the questions that were answered with no.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub declined_rules: Vec<Rule>,
     #[serde(rename = "custody")]
     pub assignment: AssignmentState,
     /// Whether it was unfinished in a backup from which the hub was restored.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub is_restored: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub retries_used: u32,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub cancelled_by: Option<Name>,
     /// Of its result, which comes last, and of its side branches.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub result_packs: Vec<PackId>,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub spending: Spending,
     /// Whether it has yet to inherit from the job that it follows. This stays set if it ends before then.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub is_waiting: bool,
     /// The blobs of the conversation that it continues, and of the one that its latest attempt left.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub continued: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub conversation: Option<String>,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub checkpoints: Checkpoints,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub leases: Leases,
     /// Whether commits from a forge were merged into what it starts from.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub has_merges: bool,
     /// Whether its node has paused it for the machine's owner.
-    #[serde(default)]
-    #[serde(rename = "is_yielding")]
+    #[serde(rename = "is_yielding", default, skip_serializing_if = "is_default")]
     pub is_paused_for_owner: bool,
     /// The values of `job.spec.env`, which has only the names.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub sealed_env: Option<String>,
     /// Of the request that made it, to tell a repeat from another request with the same key.
     #[serde(default)]
     pub request_sha256: Option<String>,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub default_limits: DefaultLimits,
     /// The id of the request that submitted it, by which the logs of hub and node can be searched.
     #[serde(default)]
     pub request_id: Option<String>,
     /// The blob of each of `job.artifacts`, by its digest.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub artifact_blobs: BTreeMap<String, String>,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub team_needs: TeamNeeds,
 }
 

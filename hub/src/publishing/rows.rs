@@ -71,7 +71,7 @@ impl Publisher {
         let conflict = format!("the publication of job {} has just changed; try again", row.job);
         let (mut statements, mut events) = (vec![upsert.or_conflict(conflict)], Vec::new());
         if let Some(JobRecord { mut job, sequence, .. }) = self.store.job(&row.job).await? {
-            let before = job.publication.replace(row.publication.clone());
+            let before = job.publication.replace(Box::new(row.publication.clone()));
             let is_new_state = before.as_ref().is_none_or(|before| before.state != *state);
             if is_new_state
                 || before.is_some_and(|before| before.pull_request != row.publication.pull_request)

@@ -27,8 +27,13 @@ pub(crate) fn whole_job(row: &Row) -> StoreResult<JobRecord> {
 fn save_links(record: &JobRecord) -> Vec<Statement> {
     let (id, followed) = (&record.job.id, record.job.spec.after.iter().map(ToString::to_string));
     let insert = "INSERT INTO job_links (job, target) VALUES ($1, $2) ON CONFLICT DO NOTHING";
-    let targets = // No other job has a job's artifacts.
-record.blobs().into_iter().filter(|(_, kind)| *kind != "artifacts").map(|(key, _)| key.0).chain(followed);
+    // No other job has a job's artifacts.
+    let targets = record
+        .blobs()
+        .into_iter()
+        .filter(|(_, kind)| *kind != "artifacts")
+        .map(|(key, _)| key.0)
+        .chain(followed);
     let mut statements: Vec<_> = targets.map(|target| sql(insert).text(id).text(target)).collect();
     // Only a checkpoint is ever replaced, and the hub deletes the blobs of the earlier one.
     if record.checkpoints.pack.is_some() {

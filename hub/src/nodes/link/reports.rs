@@ -2,17 +2,19 @@
 
 use super::{NodeLinks, checkpoints};
 use crate::access::{Actor, Items};
-use crate::fleet::Late;
 use crate::fleet::rows::outcomes::{EgressRow, LastRows};
+use crate::fleet::{JobRecord, Late};
 use crate::nodes::link::receipts::ReceiptCheck;
 use bytes::Bytes;
-use muster_common::base::ids::AttemptId;
+use muster_common::base::ids::{AttemptId, PackId};
 use muster_common::base::wire::{self};
 use muster_common::job::progress::Progress;
-use muster_common::job::report::Report;
+use muster_common::job::report::{Report, Work};
+use muster_common::job::spec::{Source, SourceManifest, StepKind};
 use muster_common::job::{Warning, WarningKind, log};
 use muster_common::{Error, network, require};
 use muster_proto::v1 as proto;
+use tempfile::TempPath;
 use tokio_stream::StreamExt;
 
 pub(crate) fn frames(frames: Bytes) -> Result<Bytes, Error> {
@@ -70,38 +72,15 @@ impl NodeLinks {
         }
         let mut result = None;
         if !report.work.is_empty() {
-            let source = wire::required(record.job.spec.source.as_ref(), "repository for its result")?;
             let rest = messages.map(|message| Ok(message?.data));
-            let file = self
-                .repositories
-                .receive_within(self.repositories.result_limit(), first.size, first.data, rest)
-                .await?;
-            let inherited = record.job.inherited.as_ref().map(|inherited| &inherited.pack);
-            let (pack, mut objects) =
-                self.repositories.add_result(source, file, &report.work, inherited).await?;
-            let (spec, packs) = (&record.job.spec, [record.packs(), vec![pack.clone()]].concat());
-            let is_judged =
-                spec.steps.iter().any(|step| {
-                    step.agent.is_some() || step.kind == muster_common::job::spec::StepKind::Check
-                }) || spec.publish.is_some();
-            if let Some((base, commit)) =
-                record.job.base().zip(report.work.commit.as_ref()).filter(|_| !is_late)
-            {
-                // A follow-up may have rewritten the commit that it started from.
-                if inherited.is_some() && !objects.has(base).await? {
-                    objects = self.repositories.job_objects(source, &packs).await?;
-                }
-                // A change that cannot be measured costs the job only that figure.
-                report.work.size =
-                    objects.clone().size_of_change(base.clone(), commit.clone()).await.ok().flatten();
-                // A branch's whole change counts, unless the hub has merged other people's commits into it.
-                let base = if record.has_merges { base } else { source.base() };
-                let edits =
-                    if is_judged { objects.edited_checks(spec, base, commit).await? } else { Vec::new() };
-                let warning = |(_, what)| Warning::new(WarningKind::ChecksEdited, format!("it {what}"));
-                report.work.warnings.extend(edits.into_iter().take(10).map(warning));
-            }
-            result = Some((pack, self.repositories.manifest(source).await?));
+            let limit = self.repositories.result_limit();
+            let take = async {
+                let source = wire::required(record.job.spec.source.as_ref(), "repository for its result")?;
+                let file = self.repositories.receive_within(limit, first.size, first.data, rest).await?;
+                self.take_work(&record, source, file, &mut report.work, is_late).await
+            };
+            // Thousands of reports may wait for one write, and none should keep room for this meanwhile.
+            result = Some(Box::pin(take).await?);
         }
         if !statement.is_empty() && !is_late {
             // A receipt that cannot be vouched for costs the job its receipt, and not its result.
@@ -129,6 +108,36 @@ impl NodeLinks {
             }
         }
         Ok(())
+    }
+
+    /// Stores the pack, and adds to `work` what the hub finds in it. Returns it with the shared objects that it builds on.
+    async fn take_work(
+        &self,
+        record: &JobRecord,
+        source: &Source,
+        file: TempPath,
+        work: &mut Work,
+        is_late: bool,
+    ) -> Result<(PackId, SourceManifest), Error> {
+        let inherited = record.job.inherited.as_ref().map(|inherited| &inherited.pack);
+        let (pack, mut objects) = self.repositories.add_result(source, file, work, inherited).await?;
+        let (spec, packs) = (&record.job.spec, [record.packs(), vec![pack.clone()]].concat());
+        let is_judged = spec.steps.iter().any(|step| step.agent.is_some() || step.kind == StepKind::Check)
+            || spec.publish.is_some();
+        if let Some((base, commit)) = record.job.base().zip(work.commit.as_ref()).filter(|_| !is_late) {
+            // A follow-up may have rewritten the commit that it started from.
+            if inherited.is_some() && !objects.has(base).await? {
+                objects = self.repositories.job_objects(source, &packs).await?;
+            }
+            // A change that cannot be measured costs the job only that figure.
+            work.size = objects.clone().size_of_change(base.clone(), commit.clone()).await.ok().flatten();
+            // A branch's whole change counts, unless the hub has merged other people's commits into it.
+            let base = if record.has_merges { base } else { source.base() };
+            let edits = if is_judged { objects.edited_checks(spec, base, commit).await? } else { Vec::new() };
+            let warning = |(_, what)| Warning::new(WarningKind::ChecksEdited, format!("it {what}"));
+            work.warnings.extend(edits.into_iter().take(10).map(warning));
+        }
+        Ok((pack, self.repositories.manifest(source).await?))
     }
 
     /// Returns the length of the whole log.

@@ -12,7 +12,7 @@ use muster_common::job::Job;
 use muster_common::job::publish::{Publication, PublicationState, PublishMode};
 
 pub(super) fn held(job: &Job) -> Option<&Publication> {
-    job.publication.as_ref().filter(|publication| publication.state == PublicationState::AwaitingApproval)
+    job.publication.as_deref().filter(|publication| publication.state == PublicationState::AwaitingApproval)
 }
 
 pub(super) async fn tab(session: &Session, job: &Job) -> Result<Markup, Problem> {
