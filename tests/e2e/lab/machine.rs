@@ -32,8 +32,8 @@ pub(crate) struct Machine {
     pub folder: PathBuf,
     pub env: Vec<(String, String)>,
     pub blocked: Option<Blocked>,
+    pub binary: PathBuf,
     uid: Option<u32>,
-    binary: PathBuf,
 }
 
 pub(crate) struct Ran {

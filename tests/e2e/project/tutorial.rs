@@ -86,7 +86,7 @@ fn its_commands_lead_from_an_empty_home_to_pull_requests() {
         "mkdir -p {bin:?}; ln -s {:?} {bin:?}/muster; echo {} > .git-credentials
          git config --global user.name Reader; git config --global user.email reader@example.com
          git config --global credential.helper store; git config --global http.sslCAInfo {authority:?}",
-        machine.command(&[]).get_program(),
+        &machine.binary,
         url.replace("://", &format!("://owner:{token}@")),
     ));
     let (claude, installed) = (programs.join("claude"), bin.join("claude"));
