@@ -54,6 +54,9 @@ impl Shop {
             Place::Container => Kind::Docker(agents::image()?),
             _ => components::host_sandbox().map(|()| Kind::Host)?,
         };
+        if place == Place::PlainHost {
+            components::leave_other_tests_mounts();
+        }
         let (programs, lab, tls) = (agents::programs()?, Lab::new(), Tls::new());
         std::fs::write(lab.path("authority.pem"), &tls.authority_pem).unwrap();
         let hub = lab.machine("hub");

@@ -40,9 +40,11 @@ fn landlock() -> Result<(), String> {
 }
 
 pub(crate) fn host_sandbox() -> Result<(), String> {
+    static TRIED: OnceLock<Result<String, String>> = OnceLock::new();
     landlock()?;
     let flags = ["--user", "--map-root-user", "--mount", "--net", "--pid", "--fork", "--mount-proc", "true"];
-    output_of("unshare", &flags).map(drop).map_err(|why| format!("no user namespaces: {why}"))
+    let tried = TRIED.get_or_init(|| output_of("unshare", &flags));
+    tried.as_ref().map(drop).map_err(|why| format!("no user namespaces: {why}"))
 }
 
 pub(crate) fn root() -> Result<(), String> {
@@ -128,8 +130,23 @@ pub(crate) fn resolve_to_loopback(lab: &super::Lab, names: &[&str]) -> Result<()
     root()?;
     let hosts: String = names.iter().map(|name| format!("127.0.0.1 {name}.example.com\n")).collect();
     std::fs::write(lab.path("hosts"), format!("127.0.0.1 localhost\n{hosts}")).unwrap();
-    // SAFETY: the call takes no pointer. A namespace is a thread's own, and each test has a thread.
-    assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNS) }, 0);
+    own_mount_namespace();
     let mount = r#"mount --make-rslave / && mount --bind "$0" /etc/hosts"#;
     output_of("sh", &["-c", mount, lab.path("hosts").to_str().unwrap()]).map(drop)
+}
+
+/// An agent's own sandbox goes through every mount, and fails if one goes away meanwhile, as those of other tests do.
+/// The programs that this thread starts from now on see none of them. Only root can arrange that.
+pub(crate) fn leave_other_tests_mounts() {
+    if root().is_ok() {
+        own_mount_namespace();
+        let unmount = "mount --make-rprivate /; findmnt --raw --noheadings --output TARGET |
+            grep -E '^/(tmp/muster-|var/lib/docker|run/(containerd|docker|netns)/)' | xargs -r umount --lazy || true";
+        output_of("sh", &["-ec", unmount]).unwrap();
+    }
+}
+
+fn own_mount_namespace() {
+    // SAFETY: the call takes no pointer. A namespace is a thread's own, and each test has a thread.
+    assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNS) }, 0);
 }
