@@ -178,6 +178,8 @@ impl DockerExecutor {
                 service_user
                     .map_or_else(|| format!("{}:{}", sandbox.user.uid, sandbox.user.gid), str::to_owned),
             ),
+            // The container still gets a namespace with loopback, and the engine starts two programs fewer to make it.
+            network_disabled: Some(network.is_none()),
             // A shared network comes with its name.
             hostname: network.is_none().then(|| HOST_NAME.to_owned()),
             working_dir: Some("/".to_owned()),
