@@ -20,7 +20,7 @@ use tempfile::{NamedTempFile, TempDir};
 const ANONYMOUS_SSH: &str = "ssh -F none -o BatchMode=yes -o PubkeyAuthentication=no -o GSSAPIAuthentication=no \
     -o HostbasedAuthentication=no -o ConnectTimeout=20";
 /// What an anonymous fetch keeps of the hub's environment: how to find git, a proxy and trusted roots.
-const KEPT_VARIABLES: [&str; 8] = [
+const KEPT_VARIABLES: [&str; 9] = [
     "PATH",
     "HTTPS_PROXY",
     "https_proxy",
@@ -29,6 +29,7 @@ const KEPT_VARIABLES: [&str; 8] = [
     "SSL_CERT_FILE",
     "SSL_CERT_DIR",
     "GIT_SSL_CAINFO",
+    "GIT_SSL_CAPATH",
 ];
 /// The option that gives a command of [`git_for`] its remote.
 pub(super) const ORIGIN: &str = "--config-env=remote.origin.url=MUSTER_REMOTE_URL";
