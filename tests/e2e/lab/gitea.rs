@@ -59,7 +59,8 @@ fn settings(socket: &Path, url: &str) -> String {
 impl Gitea {
     pub(crate) fn start(lab: &Lab, program: &str) -> Self {
         // Gitea does not run as root, and the build folder may be closed to another user.
-        let machine: Machine = lab.machine_of("gitea", ordinary_user());
+        // Its start, and that of each of its git hooks, is mostly spent collecting garbage.
+        let machine: Machine = lab.machine_of("gitea", ordinary_user()).with_env("GOGC", "800");
         let (socket, copy) = (machine.user_home.join("socket"), machine.user_home.join("gitea"));
         if std::fs::hard_link(program, &copy).is_err() {
             output_of("install", &[program, copy.to_str().unwrap()]).unwrap();

@@ -1,10 +1,11 @@
 //! One user on one machine: a home, a `MUSTER_HOME`, and the programs that run from them.
 
-use crate::lab::components::output_of;
-use crate::lab::{TIMEOUT, assert_has, entries, eventually, text, until};
+use crate::lab::components::{is_full_run, output_of};
+use crate::lab::{TIMEOUT, assert_has, engine, entries, eventually, text, until};
 use muster_common::base::home::{Daemon, Home};
 use muster_common::base::keys::{PrivateKey, sha256_hex};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
 };
@@ -16,7 +17,8 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
+use std::sync::LazyLock;
+use std::time::Duration;
 
 /// What a seccomp filter denies to a machine's programs.
 #[derive(Clone, Copy)]
@@ -106,12 +108,13 @@ impl Running {
     /// The limit only keeps a command that hangs from holding up the suite.
     #[track_caller]
     pub(crate) fn finish_within(mut self, limit: Duration) -> Ran {
-        let began = Instant::now();
-        while self.child.try_wait().unwrap().is_none() {
-            if began.elapsed() > limit {
-                self.child.kill().unwrap();
-            }
-            std::thread::sleep(Duration::from_millis(3));
+        let (process, limit) = (
+            pidfd_open(Pid::from_child(&self.child), PidfdFlags::empty()).unwrap(),
+            limit.try_into().unwrap(),
+        );
+        let has_ended = || poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&limit));
+        if rustix::io::retry_on_intr(has_ended).unwrap() == 0 {
+            self.child.kill().unwrap();
         }
         let (bytes, stderr) = (self.read(0), String::from_utf8_lossy(&self.read(1)).into_owned());
         assert!(!stderr.contains("panicked"), "{stderr}");
@@ -140,7 +143,7 @@ impl Machine {
             folder: user_home.clone(),
             user_home,
             state: root.join("state"),
-            env: Vec::new(),
+            env: Vec::from_iter((!is_full_run()).then(|| few_authorities(root))),
             blocked: None,
             uid,
             binary,
@@ -293,6 +296,12 @@ impl Machine {
         })
     }
 
+    /// For a node's first start. Reading its log is much cheaper than asking the hub again and again.
+    pub(super) fn await_attested(&self) {
+        let log = self.home().log_file(Daemon::Node);
+        until("the node has attested", || fs::read_to_string(&log).unwrap().contains("attestation"));
+    }
+
     pub(crate) fn token(&self, flags: &[&str]) -> String {
         self.ok(&[&["token", "create"], flags].concat())
     }
@@ -306,12 +315,19 @@ impl Machine {
     }
 
     pub(crate) fn configure(&self, toml: &str) {
-        self.shell("mkdir -p \"$MUSTER_HOME\"");
+        self.make_state();
         fs::write(self.state.join("muster.toml"), toml).unwrap();
     }
 
+    fn make_state(&self) {
+        if !self.state.exists() {
+            fs::create_dir_all(&self.state).unwrap();
+            std::os::unix::fs::chown(&self.state, self.uid, self.uid).unwrap();
+        }
+    }
+
     fn start_daemon(&self, daemon: Daemon, flags: &[&str]) -> u32 {
-        self.shell("mkdir -p \"$MUSTER_HOME\"");
+        self.make_state();
         let log = File::options().create(true).append(true).open(self.home().log_file(daemon)).unwrap();
         let mut command = self.command(&[&[&daemon.to_string(), "serve"], flags].concat());
         let mut child = command.stdout(Stdio::null()).stderr(log).spawn().unwrap();
@@ -382,21 +398,18 @@ impl Machine {
         fs::write(self.tree_of(id).join("go"), "").unwrap();
     }
 
-    /// What a `docker` command lists of the things that have this node's label.
-    fn labelled(&self, listing: &[&str]) -> Vec<String> {
-        let Some(label) = self.container_label() else { return Vec::new() };
-        let listed = output_of("docker", &[listing, &["--filter", &format!("label={label}")]].concat());
-        listed.unwrap_or_default().lines().map(str::to_owned).collect()
+    /// Those of the engine's containers or images that have this node's label.
+    fn labelled(&self, list: fn(&str) -> Vec<Value>) -> Vec<Value> {
+        self.container_label().map(|label| list(&label)).unwrap_or_default()
     }
 
     /// Each container that has this node's label, with its sandbox, if any.
     pub(crate) fn all_containers(&self) -> Vec<(String, String)> {
-        let listed = self.labelled(&["ps", "--all", "--format", r#"{{.ID}} {{.Label "muster.sandbox"}}"#]);
-        listed
-            .iter()
-            .map(|line| line.split_once(' ').unwrap_or((line, "")))
-            .map(|(id, sandbox)| (id.into(), sandbox.into()))
-            .collect()
+        let with_sandbox = |container: &Value| {
+            let sandbox = container["Labels"]["muster.sandbox"].as_str().unwrap_or_default();
+            (text(&container["Id"])[..12].to_owned(), sandbox.to_owned())
+        };
+        self.labelled(engine::containers).iter().map(with_sandbox).collect()
     }
 
     /// The folders of the sandboxes and trees that are ready for a job, or being made.
@@ -412,7 +425,9 @@ impl Machine {
     }
 
     pub(crate) fn built_images(&self) -> Vec<String> {
-        self.labelled(&["images", "--filter", "dangling=false", "--format", "{{.Repository}}:{{.Tag}}"])
+        let images = self.labelled(engine::images);
+        let tags = images.iter().filter_map(|image| image["RepoTags"].as_array()).flatten().map(text);
+        tags.filter(|tag| *tag != "<none>:<none>").map(str::to_owned).collect()
     }
 
     #[track_caller]
@@ -454,8 +469,8 @@ impl Machine {
         {
             let _ = output_of("umount", &["--lazy", sandbox.join("job").to_str().unwrap()]);
         }
-        for image in self.labelled(&["images", "--quiet"]) {
-            let _ = output_of("docker", &["image", "rm", &image]);
+        for image in self.labelled(engine::images) {
+            let _ = output_of("docker", &["image", "rm", text(&image["Id"])]);
         }
         for log in [Daemon::Hub, Daemon::Node].map(|daemon| self.home().log_file(daemon)) {
             let lines = fs::read_to_string(&log).unwrap_or_default();
@@ -467,6 +482,16 @@ impl Machine {
             }
         }
     }
+}
+
+/// A hub hands git all of the system's authorities for each fetch, and reading them takes longer than the fetch. The
+/// lab's servers use none of them, so one stands for all, except in a full run.
+fn few_authorities(root: &Path) -> (String, String) {
+    static AUTHORITY: LazyLock<String> =
+        LazyLock::new(|| rcgen::generate_simple_self_signed(["example.com".to_owned()]).unwrap().cert.pem());
+    let file = root.join("system-authorities.pem");
+    fs::write(&file, &*AUTHORITY).unwrap();
+    ("SSL_CERT_FILE".to_owned(), file.display().to_string())
 }
 
 fn filter(blocked: Blocked) -> BpfProgram {

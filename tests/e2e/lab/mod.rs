@@ -6,6 +6,7 @@ pub(crate) mod booted;
 pub(crate) mod chromium;
 pub(crate) mod components;
 pub(crate) mod disk;
+mod engine;
 pub(crate) mod fetch;
 pub(crate) mod gitea;
 pub(crate) mod grpc;
@@ -148,6 +149,7 @@ impl Lab {
     pub(crate) fn node(&self, hub: &Machine, name: &str, kind: Kind, flags: &[&str]) -> Machine {
         let node = self.joined(hub, name);
         node.start_node(&[&kind.flags(), flags].concat());
+        node.await_attested();
         hub.await_node(name, "ready");
         node
     }
@@ -233,8 +235,7 @@ pub(crate) fn files_under(folder: &Path) -> Vec<PathBuf> {
 pub(crate) fn files_containing(folder: &Path, needle: &[u8]) -> Vec<PathBuf> {
     let holds = |file: &PathBuf| {
         file.is_file()
-            && std::fs::read(file)
-                .is_ok_and(|bytes| bytes.windows(needle.len()).any(|window| window == needle))
+            && std::fs::read(file).is_ok_and(|bytes| memchr::memmem::find(&bytes, needle).is_some())
     };
     files_under(folder)
         .into_iter()

@@ -42,7 +42,10 @@ impl Repo {
     /// The repository that a script makes at `name`, in the user's home.
     pub(crate) fn made_by(machine: &Machine, name: &str, script: &str) -> Self {
         let at_home = machine.in_folder(&machine.user_home);
-        at_home.shell("git config --global user.name 'Test Submitter'; git config --global user.email submitter@example.com");
+        at_home.shell(
+            "git config --global user.name 'Test Submitter'; git config --global user.email submitter@example.com
+             git config --global maintenance.auto false",
+        );
         at_home.shell(script);
         Self(machine.in_folder(&machine.user_home.join(name)))
     }
