@@ -89,9 +89,12 @@ pub fn client_config(
 
 pub fn certificate_pem(der: &[u8]) -> String {
     use base64::Engine;
-    let lines: Vec<_> =
-        der.chunks(48).map(|line| base64::engine::general_purpose::STANDARD.encode(line)).collect();
-    format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", lines.join("\n"))
+    let mut pem = String::with_capacity(2 * der.len()) + "-----BEGIN CERTIFICATE-----\n";
+    for line in der.chunks(48) {
+        base64::engine::general_purpose::STANDARD.encode_string(line, &mut pem);
+        pem.push('\n');
+    }
+    pem + "-----END CERTIFICATE-----\n"
 }
 
 /// The one provider behind every TLS connection.

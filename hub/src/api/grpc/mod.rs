@@ -166,7 +166,8 @@ pub(crate) async fn serve(hub: Arc<Hub>, listener: TcpListener) -> anyhow::Resul
         .max_concurrent_streams(MAX_CALLS_ON_A_CONNECTION)
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
-        .max_frame_size(MAX_FRAME)
-        .add_routes(routes.into_axum_router().layer(axum::middleware::from_fn(observe::grpc)).into());
-    Ok(server.serve_with_incoming(connections).await?)
+        .max_frame_size(MAX_FRAME);
+    let routes = routes.prepare();
+    let observed = tower::service_fn(move |request| observe::grpc(request, routes.clone()));
+    Ok(server.serve_with_incoming(observed, connections).await?)
 }

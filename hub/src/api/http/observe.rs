@@ -5,7 +5,9 @@ use axum::extract::{MatchedPath, Request};
 use axum::http::{Extensions, HeaderValue};
 use axum::middleware::Next;
 use axum::response::Response;
+use std::convert::Infallible;
 use std::time::Instant;
+use tower::{Service, ServiceExt};
 use tracing::Instrument;
 use tracing::field::Empty;
 
@@ -28,9 +30,13 @@ pub(in crate::api) async fn http(request: Request, next: Next) -> Response {
     response
 }
 
-pub(in crate::api) async fn grpc(request: Request, next: Next) -> Response {
+/// It wraps the routes itself, since a middleware of axum's would box each call several times more.
+pub(in crate::api) async fn grpc(
+    request: Request<tonic::body::Body>,
+    routes: tonic::service::Routes,
+) -> Result<Response<tonic::body::Body>, Infallible> {
     let (uri, began) = (request.uri().clone(), Instant::now());
-    let response = in_span(&muster_common::base::text::shorten(uri.path(), 80), request, next).await;
+    let response = in_span(&muster_common::base::text::shorten(uri.path(), 80), request, routes).await;
     // An error that comes before any message has its code among the headers.
     match response
         .headers()
@@ -42,15 +48,21 @@ pub(in crate::api) async fn grpc(request: Request, next: Next) -> Response {
         tonic::Code::Unavailable | tonic::Code::Internal => record(uri.path(), 500, began),
         _ => record(uri.path(), 400, began),
     }
-    response
+    Ok(response)
 }
 
-async fn in_span(route: &str, mut request: Request, next: Next) -> Response {
+async fn in_span<B>(
+    route: &str,
+    mut request: Request<B>,
+    next: impl Service<Request<B>, Response = Response<B>, Error = Infallible>,
+) -> Response<B> {
     let id = muster_common::base::ids::random_id();
     let span = tracing::info_span!("request", request = id, route, job = Empty, attempt = Empty);
-    let header = HeaderValue::from_str(&id);
+    let mut header = HeaderValue::from_str(&id);
+    // HTTP/2 would otherwise keep each id in its connection's table of headers, though none comes twice.
+    header.iter_mut().for_each(|id| id.set_sensitive(true));
     request.extensions_mut().insert(RequestId(id));
-    let mut response = next.run(request).instrument(span).await;
+    let Ok(mut response) = next.oneshot(request).instrument(span).await;
     response.headers_mut().extend(header.map(|id| (axum::http::HeaderName::from_static("x-request-id"), id)));
     response
 }

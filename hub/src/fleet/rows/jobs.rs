@@ -8,8 +8,8 @@ use crate::storage::db::engine::Statement;
 use muster_common::agent::usage::Money;
 use muster_common::base::ids::PackId;
 
-use crate::storage::db::StoreResult;
 use crate::storage::db::engine::{Row, Value, sql};
+use crate::storage::db::{StoreError, StoreResult};
 use muster_common::base::ids::{JobId, Name};
 use muster_common::job::JobState;
 use std::collections::BTreeMap;
@@ -81,7 +81,11 @@ impl JobStore {
         // Even with nothing to write: the answers that wait for this may renew nodes' leases.
         self.db.check_leading()?;
         let mut statements: Vec<_> = last_rows.into_iter().flat_map(|rows| rows.0).collect();
+        // Each record then takes one allocation, of its own size.
+        let mut json = Vec::new();
         for record in jobs {
+            json.clear();
+            serde_json::to_writer(&mut json, &**record)?;
             let upsert = sql(
                 "INSERT INTO jobs (id, sequence, state, active, branch_of, job_group, record)
                  VALUES ($1, $2, $3, $4, $5, $6, $7)
@@ -93,7 +97,7 @@ impl JobStore {
             .value(Value::Boolean(record.is_active()))
             .text(&record.job.branch_of)
             .optional_text(record.job.spec.group.as_ref())
-            .value(Value::Text(Some(serde_json::to_string(&**record)?)));
+            .text(str::from_utf8(&json).map_err(StoreError::failed)?);
             statements.push(upsert);
             statements.extend(spending::upserts(record)?);
             statements.push(crate::fleet::rows::summaries::upsert(record));

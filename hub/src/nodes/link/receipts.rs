@@ -11,6 +11,9 @@ use muster_common::job::report::{Ending, Report};
 use muster_common::job::spec::JobSpec;
 use muster_common::job::step::Place;
 
+/// Two of them, and the node's certificate.
+const ROOM_FOR_SIGNATURES: usize = 1536;
+
 pub(crate) struct ReceiptCheck<'a> {
     pub record: &'a JobRecord,
     pub report: &'a Report,
@@ -43,7 +46,10 @@ impl ReceiptCheck<'_> {
         );
         let (key, countersignature) = authority.sign(&message)?;
         envelope.add_signature(key, &countersignature, None);
-        Ok(serde_json::to_string_pretty(&envelope)?)
+        // Thousands wait for one write, so none should have twice the room that it needs.
+        let mut json = Vec::with_capacity(statement.len() * 4 / 3 + ROOM_FOR_SIGNATURES);
+        serde_json::to_writer_pretty(&mut json, &envelope)?;
+        Ok(String::from_utf8(json)?)
     }
 
     fn disagreement(&self, receipt: &Receipt) -> Option<&'static str> {

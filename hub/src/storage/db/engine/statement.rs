@@ -25,7 +25,9 @@ pub(crate) struct Statement {
 
 /// Its values are `$1`, `$2` and so on, in the order in which they are added.
 pub(crate) fn sql(sql: impl Into<Cow<'static, str>>) -> Statement {
-    Statement { sql: sql.into(), values: Vec::new(), conflict: None, max_bytes: None }
+    let sql = sql.into();
+    let values = Vec::with_capacity(sql.matches('$').count());
+    Statement { sql, values, conflict: None, max_bytes: None }
 }
 
 impl Statement {
