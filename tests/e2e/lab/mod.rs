@@ -13,11 +13,13 @@ pub(crate) mod grpc;
 mod machine;
 pub(crate) mod release;
 mod repo;
+mod running;
 pub(crate) mod shared;
 pub(crate) mod terminal;
 
-pub(crate) use machine::{Blocked, Machine, Ran, Running};
+pub(crate) use machine::{Blocked, Machine};
 pub(crate) use repo::Repo;
+pub(crate) use running::{Ran, Running};
 
 use serde_json::Value;
 use std::cell::RefCell;
