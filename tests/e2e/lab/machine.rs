@@ -1,7 +1,7 @@
 //! One user on one machine: a home, a `MUSTER_HOME`, and the programs that run from them.
 
 use crate::lab::components::{is_full_run, output_of};
-use crate::lab::{Ran, Running, engine, entries, eventually, text, until};
+use crate::lab::{Ran, Running, cgroups, engine, entries, eventually, text, until};
 use muster_common::base::home::{Daemon, Home};
 use muster_common::base::keys::{PrivateKey, sha256_hex};
 use rustix::process::{Pid, Signal, kill_process};
@@ -296,9 +296,13 @@ impl Machine {
 
     /// What marks a container as this node's.
     pub(crate) fn container_label(&self) -> Option<String> {
+        self.node_label().map(|label| format!("muster.node={label}"))
+    }
+
+    fn node_label(&self) -> Option<String> {
         let identity = muster_node::Identity::load(&self.home()).ok()??;
         let key = sha256_hex(PrivateKey::from_pem(&identity.credentials.key_pem).unwrap().public_key());
-        Some(format!("muster.node={}", &key[..16]))
+        Some(key[..16].to_owned())
     }
 
     /// Ends a running job's wait for the file `go`.
@@ -380,6 +384,7 @@ impl Machine {
         for image in self.labelled(engine::images) {
             let _ = output_of("docker", &["image", "rm", text(&image["Id"])]);
         }
+        self.node_label().iter().for_each(|label| cgroups::remove(label));
         for log in [Daemon::Hub, Daemon::Node].map(|daemon| self.home().log_file(daemon)) {
             let lines = fs::read_to_string(&log).unwrap_or_default();
             if std::thread::panicking() && !lines.is_empty() {

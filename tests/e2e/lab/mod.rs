@@ -3,6 +3,7 @@
 pub(crate) mod agents;
 pub(crate) mod api;
 pub(crate) mod booted;
+mod cgroups;
 pub(crate) mod chromium;
 pub(crate) mod components;
 pub(crate) mod disk;
