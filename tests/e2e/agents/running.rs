@@ -60,6 +60,7 @@ fn edits_a_repository_and_its_usage_is_recorded(shop: Shop) {
     );
 
     let job = shop.latest_job();
+    assert!(job["result_commit"].is_string(), "the agent's command changed nothing: {}", ran.stdout);
     assert_eq!((shop.repo.file(&job, "NOTE.md").as_str(), &job["summary"]), ("hello", &json!("All done.")));
     assert_paid_for(&job, 2);
     assert_has(&shop.hub.ok(&["logs", "--raw", text(&job["id"])]), "\"type\"");
