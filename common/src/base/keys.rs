@@ -103,5 +103,8 @@ pub fn certificate_pem(der: &[u8]) -> String {
     reason = "ring has no post-quantum key exchange, but it builds wherever there is a C compiler"
 )]
 pub fn crypto_provider() -> std::sync::Arc<rustls::crypto::CryptoProvider> {
-    rustls::crypto::ring::default_provider().into()
+    use rustls::crypto::ring::{default_provider, kx_group};
+    // A client makes a key for the first group alone. P-384 would cost each side a millisecond of every handshake.
+    let kx_groups = vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
+    rustls::crypto::CryptoProvider { kx_groups, ..default_provider() }.into()
 }
