@@ -55,12 +55,13 @@ pub(crate) struct Tls {
 
 impl Tls {
     pub(crate) fn new() -> Self {
+        // The default curve is P-384, which is many times slower.
+        let new_key = || rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
         let mut params = rcgen::CertificateParams::default();
         params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
         params.distinguished_name.push(rcgen::DnType::CommonName, "Test authority");
-        let authority =
-            rcgen::CertifiedIssuer::self_signed(params, rcgen::KeyPair::generate().unwrap()).unwrap();
-        let key = rcgen::KeyPair::generate().unwrap();
+        let authority = rcgen::CertifiedIssuer::self_signed(params, new_key()).unwrap();
+        let key = new_key();
         let params = rcgen::CertificateParams::new(
             ["127.0.0.1", "127.0.0.2", "127.0.0.3", "localhost", "*.example.com"].map(str::to_owned),
         )
