@@ -62,9 +62,7 @@ impl Gitea {
         // Its start, and that of each of its git hooks, is mostly spent collecting garbage.
         let machine: Machine = lab.machine_of("gitea", ordinary_user()).with_env("GOGC", "800");
         let (socket, copy) = (machine.user_home.join("socket"), machine.user_home.join("gitea"));
-        if std::fs::hard_link(program, &copy).is_err() {
-            output_of("install", &[program, copy.to_str().unwrap()]).unwrap();
-        }
+        super::install_program(program.as_ref(), &copy);
         let behind = socket.clone();
         let front = Front::new(std::sync::Arc::new(move |request| {
             forward(&behind, request).unwrap_or_else(|_| response(502, &[], &Value::Null))

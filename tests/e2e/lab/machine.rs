@@ -44,7 +44,7 @@ impl Machine {
             [root, &user_home].iter().for_each(|folder| std::os::unix::fs::chown(folder, uid, uid).unwrap());
             // The build folder may be closed to that user.
             let copy = root.join("muster");
-            output_of("install", &[binary.to_str().unwrap(), copy.to_str().unwrap()]).unwrap();
+            super::install_program(&binary, &copy);
             binary = copy;
         }
         Self {

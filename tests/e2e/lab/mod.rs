@@ -184,6 +184,14 @@ impl Drop for Lab {
     }
 }
 
+/// Puts a program where any user can run it. A link saves copying a hundred megabytes.
+pub(crate) fn install_program(from: &Path, to: &Path) {
+    let is_open = from.symlink_metadata().unwrap().permissions().mode() & 0o777 == 0o755;
+    if !is_open || std::fs::hard_link(from, to).is_err() {
+        components::output_of("install", &[from.to_str().unwrap(), to.to_str().unwrap()]).unwrap();
+    }
+}
+
 /// Waits for a condition, never for a time.
 #[track_caller]
 pub(crate) fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {

@@ -3,7 +3,7 @@
 
 use crate::fakes::forge::Forge;
 use crate::fakes::model::{Asked, Model, Reply};
-use crate::lab::components::{ordinary_user, output_of, system_program};
+use crate::lab::components::{ordinary_user, system_program};
 use crate::lab::gitea::{self, APP, Gitea, SCOPES};
 use crate::lab::release::PROJECT;
 use crate::lab::terminal::Terminal;
@@ -89,10 +89,7 @@ fn its_commands_lead_from_an_empty_home_to_pull_requests() {
         &machine.binary,
         url.replace("://", &format!("://owner:{token}@")),
     ));
-    let (claude, installed) = (programs.join("claude"), bin.join("claude"));
-    if std::fs::hard_link(&claude, &installed).is_err() {
-        output_of("install", &[claude.to_str().unwrap(), installed.to_str().unwrap()]).unwrap();
-    }
+    crate::lab::install_program(&programs.join("claude"), &bin.join("claude"));
     // These only lead to the lab's servers, and shorten the wait for a poll.
     machine.configure(&format!(
         "extra_ca = [{authority:?}]\npoll_every = '500ms'\n[agents.claude]\nhosts = [{:?}]\ndefault_endpoint = {:?}",
