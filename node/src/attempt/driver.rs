@@ -19,6 +19,7 @@ use crate::attempt::outcome::{Outcome, StepsOutcome};
 use crate::attempt::runner::Runner;
 use crate::attempt::trees::Trees;
 use crate::attempt::uploader::Uploader;
+use crate::base::folders::RECORD;
 use crate::base::sandbox_dir::SandboxDir;
 use crate::sandbox::spares::Started;
 use jiff::Timestamp;
@@ -106,7 +107,8 @@ impl Attempt<'_> {
         // After a loss, processes of the job may still be writing to its tree.
         let is_still = outcome.exit.ending != Ending::Lost;
         let keep_tree = self.report(outcome, uploader).await;
-        if !keep_tree && let Err(error) = std::fs::File::create(&reported) {
+        // A link needs no new inode, which is among the costliest things that a short job makes.
+        if !keep_tree && let Err(error) = std::fs::hard_link(self.folder.path.join(RECORD), &reported) {
             tracing::debug!(%error, "cannot note that the attempt is reported");
         }
         self.clean_up(keep_tree, is_still).await;
