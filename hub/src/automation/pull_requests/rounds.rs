@@ -232,7 +232,7 @@ impl Look<'_> {
             ContinueRequest { id: earlier.job.id.to_string(), from_pr: true, update, ..Default::default() };
         let spec = Box::pin(automations.submitter.continuation(&owner, request, Some(feedback))).await?;
         let prepared =
-            Box::pin(automations.submitter.prepare_job(&owner, id, spec, true, None)).await?.caused_by(cause);
+            Box::pin(automations.submitter.prepare_job(&owner, id, spec, true)).await?.caused_by(cause);
         match automation {
             Some(one) => {
                 if let Err(no_room) = automations.admit(one, &owner, vec![prepared]).await? {

@@ -121,7 +121,7 @@ impl Automations {
         for spec in self.specs_for(new, sample, caller).await? {
             let id = JobId::for_request(&caller.name, &ids::random_id());
             self.submitter
-                .check_job(self.submitter.prepare_job(caller, id, spec, new.plan.queue, None).await?)
+                .check_job(self.submitter.prepare_job(caller, id, spec, new.plan.queue).await?)
                 .await?;
         }
         self.insert(new, runs).await.map_err(|taken| match taken {

@@ -159,7 +159,7 @@ impl Automations {
         };
         let mut jobs = Vec::new();
         for (id, spec) in ids.iter().zip(specs).filter(|(id, _)| missing.contains(id)) {
-            let prepared = self.submitter.prepare_job(&owner, id.clone(), spec, one.plan.queue, None).await?;
+            let prepared = self.submitter.prepare_job(&owner, id.clone(), spec, one.plan.queue).await?;
             jobs.push(prepared.caused_by(run.record.cause.clone()));
         }
         if is_begun {

@@ -131,7 +131,7 @@ impl Schedules {
                     for spec in self.fresh_specs(caller, &plan).await? {
                         let id = JobId::for_request(&caller.name, &ids::random_id());
                         self.submitter
-                            .check_job(self.submitter.prepare_job(caller, id, spec, plan.queue, None).await?)
+                            .check_job(self.submitter.prepare_job(caller, id, spec, plan.queue).await?)
                             .await?;
                     }
                     let (first, owner) = (timetable.first_after(crate::clock::now())?, caller.name.clone());

@@ -122,7 +122,7 @@ impl Schedules {
                 ..spec.clone()
             };
             if self.store.ownership(&id).await?.is_none() {
-                let prepared = self.submitter.prepare_job(owner, id.clone(), spec, false, None).await?;
+                let prepared = self.submitter.prepare_job(owner, id.clone(), spec, false).await?;
                 owner
                     .audited(Action::SubmitJob, AuditTarget::named(&id), self.submitter.store_job(prepared))
                     .await?;

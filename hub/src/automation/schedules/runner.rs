@@ -181,7 +181,7 @@ impl Schedules {
         id: &JobId,
         spec: JobSpec,
     ) -> Result<Job, Error> {
-        let prepared = self.submitter.prepare_job(owner, id.clone(), spec, row.plan.queue, None).await;
+        let prepared = self.submitter.prepare_job(owner, id.clone(), spec, row.plan.queue).await;
         // Once `schedule rm` has answered, the schedule submits nothing more.
         let _submitting = self.submitting.lock(&row.name).await;
         if self.schedule(&row.name).await?.is_none_or(|now| now.id != row.id || now.next_at.is_none()) {

@@ -40,6 +40,13 @@ impl Retention {
         self.storage.events.write(statements, news).await
     }
 
+    /// Whether a job has this id, or had it and was removed. Every submit asks, so it is one query.
+    pub(crate) async fn is_id_taken(&self, id: &JobId) -> StoreResult<bool> {
+        let query =
+            sql("SELECT 1 FROM jobs WHERE id = $1 UNION ALL SELECT 1 FROM removed_jobs WHERE id = $1");
+        Ok(self.storage.db.one(query.text(id), |_| Ok(())).await?.is_some())
+    }
+
     pub(crate) async fn is_job_removed(&self, id: &JobId) -> StoreResult<bool> {
         Ok(self
             .storage

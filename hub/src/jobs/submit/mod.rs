@@ -134,7 +134,8 @@ impl Submitter {
     ) -> Result<Job, Error> {
         crate::telemetry::note_job(&id);
         let submitting = self.requests.lock(&id).await;
-        if let Some(same) = self.store.job(&id).await? {
+        if self.retention.is_id_taken(&id).await? {
+            let same = self.store.job(&id).await?.ok_or_else(|| removed(&id))?;
             let is_same = same.request_sha256.is_none_or(|first| first == request_sha256);
             require!(
                 is_same && caller.may(crate::access::Action::ReadJob, &same.job),
@@ -146,7 +147,7 @@ impl Submitter {
         let (submitter, caller) = (self.clone(), caller.clone());
         to_completion(Box::pin(async move {
             let _submitting = submitting;
-            let mut prepared = submitter.prepare_job(&caller, id, spec, queue, retry).await?;
+            let mut prepared = submitter.prepare_new_job(&caller, id, spec, queue, retry).await?;
             prepared.submission.request_sha256 = Some(request_sha256);
             submitter.store_job(prepared).await.inspect(|_| tracing::debug!("submitted"))
         }))
@@ -157,14 +158,25 @@ impl Submitter {
         &self,
         caller: &Actor,
         id: JobId,
+        spec: JobSpec,
+        queue: bool,
+    ) -> Result<Prepared, Error> {
+        if self.retention.is_job_removed(&id).await? {
+            return Err(removed(&id));
+        }
+        self.prepare_new_job(caller, id, spec, queue, None).await
+    }
+
+    /// No job that was removed has had this id.
+    async fn prepare_new_job(
+        &self,
+        caller: &Actor,
+        id: JobId,
         mut spec: JobSpec,
         queue: bool,
         retry: Option<Retry>,
     ) -> Result<Prepared, Error> {
         self.repositories.check_room_for_new_work()?;
-        if self.retention.is_job_removed(&id).await? {
-            return Err(Error::refused(format!("this request made job {id}, which has been removed")));
-        }
         let earlier = self.earlier_job(caller, &mut spec).await?;
         self.retention.check_start_is_kept(&spec, earlier.as_ref()).await?;
         require_source(&spec, spec.issue.is_some(), "an issue belongs to a repository")?;
@@ -299,6 +311,10 @@ impl Submitter {
         tracing::debug!(job = %job.id, "submitted");
         Ok(job)
     }
+}
+
+fn removed(id: &JobId) -> Error {
+    Error::refused(format!("this request made job {id}, which has been removed"))
 }
 
 fn require_source(spec: &JobSpec, is_needed: bool, why: &str) -> Result<(), Error> {
