@@ -1,6 +1,7 @@
 //! What the JSON API answers.
 
 use super::{TestHub, text};
+use muster_proto::v1 as proto;
 use serde_json::{Value, json};
 
 #[tokio::test]
@@ -67,6 +68,22 @@ async fn variants_are_one_request_and_one_group() {
     let jobs = api.ok("POST /jobs", json!({"command": "true", "variants": 2, "queue": true})).await;
     let [first, second] = &jobs.as_array().unwrap()[..] else { panic!("{jobs}") };
     assert!(first["id"] != second["id"] && first["group"] == second["group"] && first["group"].is_string());
+}
+
+#[tokio::test]
+async fn a_repeated_request_gets_its_job_and_makes_no_other_once_that_is_removed() {
+    let (hub, admin, api) = TestHub::with_admin().await;
+    let step = proto::Step { command: vec!["true".to_owned()], ..Default::default() };
+    let spec = Some(proto::JobSpec { steps: vec![step], ..Default::default() });
+    let request = proto::SubmitRequest { spec, request_key: "once".to_owned(), queue: true };
+    let submit = || hub.wired.hub.submitter.submit(&admin, request.clone());
+    let id = submit().await.unwrap().id;
+    assert_eq!(submit().await.unwrap().id, id);
+    api.ok(&format!("POST /jobs/{id}/cancel"), "").await;
+    api.ok(&format!("DELETE /jobs/{id}"), "").await;
+    let refusal = submit().await.unwrap_err().to_string();
+    assert_eq!(refusal, format!("this request made job {id}, which has been removed"));
+    assert_eq!(api.get("/jobs").await, json!([]));
 }
 
 #[tokio::test]
