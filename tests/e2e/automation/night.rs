@@ -117,7 +117,9 @@ impl Night {
         what: &str,
         is_so: impl Fn(&SeenPull) -> bool,
     ) -> SeenPull {
-        eventually(what, || self.forge.pulls(repository).into_iter().find(&is_so))
+        eventually(&format!("{what} in {repository}"), || {
+            self.forge.pulls(repository).into_iter().find(&is_so)
+        })
     }
 
     /// Waits until each trigger has begun and ended a poll from now on. It relies on there being that many triggers.

@@ -11,6 +11,7 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
 
+const LOG: &str = "gitea.log";
 const PASSWORD: &str = "not-a-secret";
 pub(crate) const APP: &str = "/repos/owner/app";
 pub(crate) const SCOPES: &[&str] = &["write:repository", "write:issue", "read:user"];
@@ -39,6 +40,7 @@ fn forward(socket: &Path, request: &Request) -> std::io::Result<Vec<u8>> {
     stream.read_to_end(&mut answer).map(|_| answer)
 }
 
+/// The queues stay of the default type. Under load, those of the type `channel` can ignore a pull request for ever.
 fn settings(socket: &Path, url: &str) -> String {
     format!(
         "[server]\nPROTOCOL = http+unix\nHTTP_ADDR = {}\nROOT_URL = {url}/\nOFFLINE_MODE = true\nDISABLE_SSH = true\nLFS_START_SERVER = true
@@ -50,8 +52,7 @@ fn settings(socket: &Path, url: &str) -> String {
 [picture]\nDISABLE_GRAVATAR = true
 [actions]\nENABLED = false
 [indexer]\nISSUE_INDEXER_TYPE = db
-[queue]\nTYPE = channel
-[log]\nLEVEL = Warn\n",
+[log]\nLEVEL = Info\nlogger.router.MODE =\n",
         socket.display()
     )
 }
@@ -82,8 +83,8 @@ impl Gitea {
         });
         std::fs::write(machine.user_home.join("data.txt"), database).unwrap();
         machine.shell("base64 -d data.txt | tar -xz");
-        let process =
-            machine.program(&copy, &["web"]).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+        let log = std::fs::File::create(socket.with_file_name(LOG)).unwrap();
+        let process = machine.program(&copy, &["web"]).stdout(log).stderr(Stdio::null()).spawn().unwrap();
         let mut gitea = Self { front, socket, process };
         until("Gitea listens", || {
             assert_eq!(gitea.process.try_wait().unwrap(), None, "Gitea has ended");
@@ -328,5 +329,11 @@ impl Forge for Gitea {
 impl Drop for Gitea {
     fn drop(&mut self) {
         let _ = self.process.kill().and_then(|()| self.process.wait());
+        let log = self.socket.with_file_name(LOG);
+        if std::thread::panicking() {
+            #[allow(clippy::print_stderr, reason = "the test runner shows this beside the failure")]
+            let () =
+                eprintln!("--- {}\n{}", log.display(), std::fs::read_to_string(&log).unwrap_or_default());
+        }
     }
 }
