@@ -60,6 +60,8 @@ pub(crate) struct Started {
     log_start: u64,
     /// The log's length, and since when it has had it.
     heard: (u64, Instant),
+    /// Its flags, until it has been started a second time.
+    retry: Option<Vec<String>>,
 }
 
 impl Started {
@@ -84,7 +86,8 @@ impl Started {
         unsafe { command.pre_exec(|| Ok(process::setsid().map(drop)?)) };
         let log_start = log.metadata()?.len();
         let child = command.spawn().with_context(|| format!("cannot start the {daemon}"))?;
-        Ok(Self { daemon, child, home: home.clone(), log, log_start, heard: (log_start, Instant::now()) })
+        let (heard, retry) = ((log_start, Instant::now()), Some(flags.to_vec()));
+        Ok(Self { daemon, child, home: home.clone(), log, log_start, heard, retry })
     }
 
     pub(crate) fn pid(&self) -> u32 {
@@ -95,6 +98,14 @@ impl Started {
     pub(crate) async fn pause(&mut self) -> Result<Option<String>> {
         tokio::time::sleep(POLL).await;
         let (ended, length, daemon) = (self.child.try_wait()?, self.log.metadata()?.len(), self.daemon);
+        // An interrupted command may have left a daemon that took the lock only after this one had looked.
+        if ended.is_some()
+            && let Some(flags) = self.retry.take()
+            && stop(&self.home, daemon).await?
+        {
+            *self = Self { retry: None, ..Self::spawn(&self.home, daemon, &flags)? };
+            return Ok(None);
+        }
         if length != self.heard.0 {
             self.heard = (length, Instant::now());
         }

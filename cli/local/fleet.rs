@@ -79,7 +79,7 @@ impl UpFlags {
         let earlier = Listening::of(home);
         if let (Some(earlier), Ok(client)) = (&earlier, Client::of_login(home))
             && !is_stale
-            && home.running(Daemon::Hub) == Some(earlier.pid)
+            && earlier.is_ready(home)
             && self.listen.as_ref().is_none_or(|listen| *listen == earlier.requested)
             && self
                 .console
@@ -182,7 +182,7 @@ fn report(client: &Client, node: &Node) -> Result<()> {
 async fn restart_hub(home: &Home, flags: &[String]) -> Result<Client> {
     daemons::stop(home, Daemon::Hub).await?;
     let mut hub = Started::spawn(home, Daemon::Hub, flags)?;
-    while Listening::of(home).is_none_or(|listening| listening.pid != hub.pid()) {
+    while Listening::of(home).is_none_or(|listening| listening.pid != Some(hub.pid())) {
         hub.pause().await?;
     }
     Client::of_login(home)

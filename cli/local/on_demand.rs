@@ -34,7 +34,8 @@ impl Context {
     pub(crate) async fn hub_for_jobs(&self, image: Option<String>) -> Result<Client> {
         let home = &self.home;
         // Another command may be half way through that, with a hub but no node yet.
-        let turn = if Listening::of(home).is_some() || !home.login_file().exists() {
+        // The login is looked at first, since a hub writes it last.
+        let turn = if !home.login_file().exists() || Listening::of(home).is_some() {
             Some(daemons::take_turn(home)?)
         } else {
             None
@@ -55,7 +56,7 @@ impl Context {
     /// Starts what `muster up` last ran here, if the hub is not running and the login is to that hub.
     pub(crate) async fn resume(&self) -> Result<()> {
         let home = &self.home;
-        let listens = Listening::of(home).is_none_or(|hub| home.running(Daemon::Hub) == Some(hub.pid));
+        let listens = Listening::of(home).is_none_or(|hub| hub.is_ready(home));
         // Under sudo the daemons would leave files that their owner cannot open.
         let is_mine =
             || home.path().metadata().is_ok_and(|it| it.uid() == rustix::process::geteuid().as_raw());

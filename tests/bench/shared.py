@@ -45,7 +45,7 @@ def takeover(folder: Path) -> Iterator[str]:
         def start_hub() -> tuple[Fleet, int]:
             hub = machine()
             pid = daemons.enter_context(daemon(MUSTER, *serve, env=hub.env | variables))
-            until("the hub is up", Path(hub.env["MUSTER_HOME"], "hub/listening.json").exists)
+            until("the hub is up", Path(hub.env["MUSTER_HOME"], "login.json").exists)
             return hub, pid
 
         (first, leader), user, is_over = start_hub(), machine(), threading.Event()

@@ -13,10 +13,11 @@ use tokio::net::TcpListener;
 
 const DEFAULT_ADDRESS: &str = "0.0.0.0:7411";
 
-/// Where the hub of a home listens or last listened. It is written once the hub is ready.
-#[derive(Serialize, Deserialize)]
+/// Where the hub of a home listens or last listened.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Listening {
-    pub pid: u32,
+    /// Of the last hub that got ready.
+    pub pid: Option<u32>,
     /// As it was given, so perhaps with port 0.
     pub requested: String,
     pub bound: SocketAddr,
@@ -38,6 +39,11 @@ impl Listening {
 
     pub fn of(home: &Home) -> Option<Self> {
         Self::load(&Self::path(home)).ok().flatten()
+    }
+
+    /// Whether the hub that runs now has got ready.
+    pub fn is_ready(&self, home: &Home) -> bool {
+        self.pid.is_some() && self.pid == home.running(Daemon::Hub)
     }
 }
 
@@ -71,7 +77,7 @@ pub(crate) async fn bind(home: &Home, settings: &Settings) -> Result<(TcpListene
     );
     let local = connect::Hub { addresses: vec![local], authority_sha256: String::new() };
     let console = earlier.and_then(|earlier| earlier.console);
-    Ok((listener, Listening { pid: std::process::id(), requested, bound, advertised, local, console }))
+    Ok((listener, Listening { pid: Some(std::process::id()), requested, bound, advertised, local, console }))
 }
 
 fn own_ip(bound: IpAddr) -> IpAddr {

@@ -105,6 +105,10 @@ impl Start<'_> {
         storage_check::ExternalStorage::note(&self.home.folder(Daemon::Hub), self.settings)?;
         self.listening.local.authority_sha256 = authority.sha256();
         self.listening.console = Some(self.console.clone());
+        // Commands tell by this file that a login is to the home's own hub, so it must be there before the login is.
+        if Listening::of(self.home).is_none() {
+            Listening { pid: None, ..self.listening.clone() }.save(&Listening::path(self.home))?;
+        }
         let admin =
             bootstrap_admin::ensure(self.home, &wiring::people(db), authority, &self.listening.local).await?;
         self.listening.save(&Listening::path(self.home))?;

@@ -41,7 +41,7 @@ impl Hub {
         let child = command.stdout(Stdio::null()).stderr(File::create(&log)?).spawn();
         let mut process =
             Process(child.with_context(|| format!("cannot start {}", options.muster.display()))?);
-        while Listening::of(&home).is_none() {
+        while Listening::of(&home).is_none_or(|hub| hub.pid.is_none()) {
             if process.0.try_wait()?.is_some() {
                 bail!("the hub did not start: {}", fs::read_to_string(log)?);
             }

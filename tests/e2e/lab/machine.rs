@@ -248,7 +248,7 @@ impl Machine {
     pub(crate) fn start_hub(&self) {
         let pid = self.start_daemon(Daemon::Hub, &["--listen", "127.0.0.1:0"]);
         until("the hub listens", || {
-            muster_hub::Listening::of(&self.home()).is_some_and(|hub| hub.pid == pid)
+            muster_hub::Listening::of(&self.home()).is_some_and(|hub| hub.pid == Some(pid))
         });
     }
 

@@ -1,7 +1,7 @@
 //! What a job and a command make of signals, restarts and broken settings.
 
 use crate::fakes::engine;
-use crate::lab::{Kind, Lab, Repo, Running, until};
+use crate::lab::{Kind, Lab, Repo, Running, components, until};
 use muster_common::base::home::Daemon;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -68,8 +68,35 @@ fn a_first_run_that_is_interrupted_is_finished_by_the_next() {
     while !machine.home().login_file().exists() && first.try_wait().unwrap().is_none() {
         std::thread::yield_now();
     }
+    // A command that comes at this moment must know the login for one to its own hub.
+    let listening = muster_hub::Listening::of(&machine.home());
     first.kill().and_then(|()| first.wait()).unwrap();
+    assert!(listening.is_some());
     Running::start(machine.command(&["run", "--no-repo", "--", "true"])).finish().exits(0);
+}
+
+#[test]
+fn a_hub_that_an_interrupted_command_left_starting_is_replaced() {
+    let (_, python, lab) = (need!(Kind::host()), need!(components::system_program("python3")), Lab::new());
+    let machine = lab.machine("laptop");
+    // It takes the hub's locks when the command reads the last launch, which is after it has looked for a running hub.
+    let slow_hub = "import fcntl, os, signal, sys, time
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+os.makedirs(sys.argv[1] + '/hub', 0o700)
+os.chdir(sys.argv[1])
+os.mkfifo('hub-launch.json')
+print('starting', flush=True)
+with open('hub-launch.json', 'w'):
+    lock = open('hub/lock', 'a')
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    fcntl.lockf(lock, fcntl.LOCK_EX)
+    os.remove('hub-launch.json')
+time.sleep(300)";
+    let left =
+        Running::start(machine.program(python, &["-c", slow_hub, machine.home().path().to_str().unwrap()]));
+    left.await_output("starting");
+    machine.run(&["--no-repo"], "true").exits(0);
+    left.finish().exits(0);
 }
 
 #[test]
