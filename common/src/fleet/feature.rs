@@ -2,10 +2,11 @@
 
 use crate::string_enum;
 use std::collections::BTreeSet;
-use strum::VariantNames;
+use strum::IntoEnumIterator;
 
 string_enum! {
     /// Add one with each key or message that an older node would ignore.
+    #[derive(strum::EnumIter)]
     pub enum Feature {
         /// It binds an agent's key to its maker's hosts in every step.
         BoundAgentKeys,
@@ -33,7 +34,7 @@ pub type Features = BTreeSet<Feature>;
 impl Feature {
     /// Those of this version.
     pub fn all() -> Features {
-        Self::known(Self::VARIANTS)
+        Self::iter().collect()
     }
 
     /// A newer node may name features that this hub has no use for.

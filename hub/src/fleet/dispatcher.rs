@@ -224,15 +224,15 @@ impl FleetTask {
         let changes = self.fleet.schedule(now);
         let last_rows = std::mem::take(&mut self.last_rows);
         self.store.save_fleet(&changes.jobs, &changes.nodes, last_rows, changes.pending_events).await?;
-        changes.jobs.iter().for_each(|record| self.assigned.update(record));
+        changes.jobs.iter().for_each(|changed| self.assigned.update(&changed.record));
         for (name, desired) in changes.desired {
             match (desired, self.links.get(&name)) {
                 (Some(desired), Some(link)) => drop(link.send_replace(Arc::new(desired))),
                 _ => drop(self.links.remove(&name)),
             }
         }
-        for record in changes.jobs {
-            let job = &record.job;
+        for changed in changes.jobs {
+            let job = &changed.record.job;
             tracing::debug!(job = %job.id, state = %job.state, attempt = job.attempt, "a job changed");
             self.watchers.wake(&job.id);
         }

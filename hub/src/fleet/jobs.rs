@@ -1,6 +1,6 @@
 //! Everything that can happen to a job.
 
-use super::{AssignmentState, Fleet, JobRecord};
+use super::{AssignmentState, ChangedJob, Fleet, JobRecord};
 use crate::fleet::DefaultLimits;
 use crate::fleet::scheduler::{AgentNeeds, Placement, SecretNeeds, Waiting};
 use muster_common::Error;
@@ -55,7 +55,7 @@ impl Fleet {
         earlier: Option<&JobRecord>,
         now: Timestamp,
     ) -> Result<Job, Error> {
-        if let Some(same) = self.jobs.get(&submission.id).or(self.changed_jobs.get(&submission.id)) {
+        if let Some(same) = self.current(&submission.id) {
             return Ok(same.job.clone());
         }
         self.check_room_in_queue(&submission.submitter).map_err(Error::refused)?;
@@ -339,14 +339,10 @@ impl Fleet {
         }
     }
 
+    /// `record` must be as it is on disk.
     pub(super) fn restore_job(&mut self, mut record: JobRecord) {
         match record.assigned_node() {
-            Some(name) => {
-                if !record.is_parked() {
-                    self.scheduler.occupy(name, record.needs().demand);
-                }
-                self.nodes.entry(name.clone()).or_default().jobs.insert(record.job.id.clone());
-            }
+            Some(name) => self.count_on_node(name, &record),
             None if record.is_restored => {
                 record.mark_lost_after_restore(self.settled_at);
                 return self.save_job(record);
@@ -354,6 +350,14 @@ impl Fleet {
             None => self.enqueue(&record),
         }
         self.track(Arc::new(record));
+    }
+
+    /// For a job that the scheduler has not placed.
+    pub(super) fn count_on_node(&mut self, name: &Name, record: &JobRecord) {
+        if !record.is_parked() {
+            self.scheduler.occupy(name, record.needs().demand);
+        }
+        self.nodes.entry(name.clone()).or_default().jobs.insert(record.job.id.clone());
     }
 
     fn give_up(&mut self, mut record: JobRecord, reason: String, now: Timestamp) {
@@ -444,8 +448,12 @@ impl Fleet {
         if record.job.state.has_ended() {
             self.endings.extend(self.followers.remove(&id).map(|followers| (record.clone(), followers)));
         }
+        let stored = match self.changed_jobs.get(&id) {
+            Some(changed) => changed.stored,
+            None => self.jobs.get(&id).map(|before| before.stage()),
+        };
         self.track(record.clone());
-        self.changed_jobs.insert(id, record);
+        self.changed_jobs.insert(id, ChangedJob { record, stored });
     }
 
     fn track(&mut self, record: Arc<JobRecord>) {

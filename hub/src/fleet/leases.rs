@@ -82,8 +82,8 @@ impl Fleet {
     /// job's state or result. Returns false if `stored` is out of date, and must be read again.
     pub(crate) fn take_late(&mut self, stored: JobRecord, attempt: u32, late: Late, now: Timestamp) -> bool {
         let id = &stored.job.id;
-        let mut record = match self.jobs.get(id).or(self.changed_jobs.get(id)) {
-            Some(current) => (**current).clone(),
+        let mut record = match self.current(id) {
+            Some(current) => current.clone(),
             None if stored.is_active() => return false,
             None => stored,
         };

@@ -50,7 +50,8 @@ impl Fleet {
 
     /// Gives the job's queued messages their follow-up, or the reason why they have none.
     pub(crate) fn settle_messages(&mut self, stored: JobRecord, outcome: Result<JobId, String>) {
-        let mut record = self.changed_jobs.get(&stored.job.id).map_or(stored, |current| (**current).clone());
+        let mut record =
+            self.changed_jobs.get(&stored.job.id).map_or(stored, |changed| (*changed.record).clone());
         let late = record.job.messages.iter_mut().skip(record.job.progress.delivered as usize);
         for message in late.filter(|message| message.follow_up.is_none() && message.why_undelivered.is_none())
         {

@@ -37,7 +37,7 @@ pub(crate) use leases::Late;
 
 pub(crate) use metrics::Figures;
 pub(crate) use nodes::{NodeHello, Session};
-pub(crate) use records::{AssignmentState, DefaultLimits, JobRecord, NodeRecord, TeamNeeds};
+pub(crate) use records::{AssignmentState, DefaultLimits, JobRecord, NodeRecord, Stage, TeamNeeds};
 pub(crate) use rows::{JobStore, SaveHook, VisibleJobs};
 pub(crate) use spending::{UsageEntry, day_of};
 pub(crate) use teams::TeamLimits;
@@ -73,9 +73,16 @@ pub(crate) struct Desired {
     pub jobs: Vec<Arc<JobRecord>>,
 }
 
+/// A job that has changed since the last write.
+pub(crate) struct ChangedJob {
+    pub record: Arc<JobRecord>,
+    /// As it is on disk, if the job was active then.
+    pub stored: Option<Stage>,
+}
+
 #[derive(Default)]
 struct Changes {
-    jobs: Vec<Arc<JobRecord>>,
+    jobs: Vec<ChangedJob>,
     nodes: Vec<(Name, NodeRecord)>,
     /// `None` for a node whose stream must be closed.
     desired: Vec<(Name, Option<Desired>)>,
@@ -127,7 +134,7 @@ pub(crate) struct Fleet {
     long_in_use: BTreeSet<Name>,
     last_sequence: i64,
     generation: u64,
-    changed_jobs: BTreeMap<JobId, Arc<JobRecord>>,
+    changed_jobs: BTreeMap<JobId, ChangedJob>,
     changed_nodes: BTreeSet<Name>,
     nodes_to_tell: BTreeSet<Name>,
     garbage: Vec<Blob>,
@@ -215,6 +222,11 @@ impl Fleet {
             garbage: std::mem::take(&mut self.garbage),
             pending_events: std::mem::take(&mut self.pending_events),
         }
+    }
+
+    /// The job if it is active, or has changed since the last write.
+    fn current(&self, id: &JobId) -> Option<&JobRecord> {
+        self.jobs.get(id).or_else(|| Some(&self.changed_jobs.get(id)?.record)).map(|record| &**record)
     }
 
     fn desired(&self, name: &Name) -> Option<Desired> {

@@ -23,6 +23,7 @@ use muster_common::job::{Job, JobState};
 use muster_common::network::Rule;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
+use strum::IntoEnumIterator;
 
 /// Where a job's latest attempt is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -110,6 +111,15 @@ pub(crate) struct JobRecord {
     pub team_needs: TeamNeeds,
 }
 
+/// How far a job has got. Until the job ends, no column beside its record changes unless this does.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Stage {
+    state: JobState,
+    attempt: u32,
+    started_at: Option<Timestamp>,
+    is_active: bool,
+}
+
 /// What was settled for a team's job when it was submitted.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -150,6 +160,11 @@ impl JobRecord {
     /// Whether it can still change. A lost job can, for as long as its node may come back with it.
     pub(crate) fn is_active(&self) -> bool {
         self.job.state == JobState::Queued || self.assigned_node().is_some()
+    }
+
+    pub(crate) fn stage(&self) -> Stage {
+        let Job { state, attempt, started_at, .. } = self.job;
+        Stage { state, attempt, started_at, is_active: self.is_active() }
     }
 
     /// The packs that hold what it inherited and what it made.
@@ -227,7 +242,7 @@ impl JobRecord {
             Feature::Review => spec.has(StepKind::Review),
             Feature::ConfinedShells | Feature::Removal | Feature::Forwarding => false,
         };
-        Feature::all().into_iter().filter(uses).collect()
+        Feature::iter().filter(uses).collect()
     }
 
     pub(super) fn is_agents(&self, run: &Run) -> bool {

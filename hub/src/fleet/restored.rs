@@ -34,7 +34,7 @@ impl JobRecord {
 impl Fleet {
     /// Makes the attempt that node's, if the job could have been placed there. It stays lost until the node connects.
     pub(crate) fn adopt(&mut self, node: &Name, attempt: &AttemptId, mut record: JobRecord, now: Timestamp) {
-        let is_stale = self.jobs.contains_key(&attempt.job) || self.changed_jobs.contains_key(&attempt.job);
+        let is_stale = self.current(&attempt.job).is_some();
         if is_stale || !record.may_have_begun(attempt) {
             return;
         }
@@ -52,7 +52,7 @@ impl Fleet {
         let job = &mut record.job;
         (job.attempt, job.node, job.started_at) = (attempt.number, Some(node.clone()), Some(now));
         job.posture = Some(if needs.isolation == Isolation::Host { posture.unconfined() } else { posture });
-        self.restore_job(record.clone());
-        self.save_job(record);
+        self.count_on_node(node, &record);
+        self.keep_unannounced(record);
     }
 }

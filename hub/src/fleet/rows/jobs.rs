@@ -2,8 +2,8 @@
 
 use super::{JobStore, VisibleJobs};
 use crate::fleet::rows::outcomes::LastRows;
-use crate::fleet::rows::spending;
-use crate::fleet::{JobRecord, NodeRecord, Saved, TeamLimits, day_of};
+use crate::fleet::rows::{spending, summaries};
+use crate::fleet::{ChangedJob, JobRecord, NodeRecord, Saved, TeamLimits, day_of};
 use crate::storage::db::engine::Statement;
 use muster_common::agent::usage::Money;
 use muster_common::base::ids::PackId;
@@ -13,7 +13,6 @@ use crate::storage::db::{StoreError, StoreResult};
 use muster_common::base::ids::{JobId, Name};
 use muster_common::job::JobState;
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 /// A page of jobs ends early at this size, since a slow reader keeps its page in memory.
 const MAX_PAGE_BYTES: usize = 256 * 1024;
@@ -22,6 +21,32 @@ pub(crate) fn whole_job(row: &Row) -> StoreResult<JobRecord> {
     let mut record: JobRecord = row.json(0)?;
     record.job.publication = row.optional_json(1)?;
     Ok(record)
+}
+
+/// Its row and its summary. Setting a column rewrites that column's indexes, so only those that can differ are set.
+fn save_job(ChangedJob { record, stored }: &ChangedJob, json: &str) -> impl Iterator<Item = Statement> {
+    let job = &record.job;
+    let with_record = |text| sql(text).integer(record.sequence).text(json);
+    let with_state = |text| with_record(text).text(job.state).value(Value::Boolean(record.is_active()));
+    let (row, summary) = match stored {
+        Some(stored) if *stored == record.stage() && !job.state.has_ended() => {
+            (with_record("UPDATE jobs SET record = $2 WHERE sequence = $1"), None)
+        }
+        Some(_) => (
+            with_state("UPDATE jobs SET record = $2, state = $3, active = $4 WHERE sequence = $1"),
+            Some(summaries::update(record)),
+        ),
+        None => {
+            let upsert = with_state(
+                "INSERT INTO jobs (sequence, record, state, active, id, branch_of, job_group)
+                 VALUES ($1, $2, $3, $4, $5, $6, $7)
+                 ON CONFLICT (id) DO UPDATE SET record = $2, state = $3, active = $4",
+            );
+            let upsert = upsert.text(&job.id).text(&job.branch_of).optional_text(job.spec.group.as_ref());
+            (upsert, Some(summaries::upsert(record)))
+        }
+    };
+    std::iter::once(row).chain(summary)
 }
 
 fn save_links(record: &JobRecord) -> Vec<Statement> {
@@ -73,7 +98,7 @@ impl JobStore {
 
     pub(crate) async fn save_fleet(
         &self,
-        jobs: &[Arc<JobRecord>],
+        jobs: &[ChangedJob],
         nodes: &[(Name, NodeRecord)],
         last_rows: Vec<LastRows>,
         pending_events: Vec<muster_proto::v1::event::Status>,
@@ -83,24 +108,11 @@ impl JobStore {
         let mut statements: Vec<_> = last_rows.into_iter().flat_map(|rows| rows.0).collect();
         // Each record then takes one allocation, of its own size.
         let mut json = Vec::new();
-        for record in jobs {
+        for changed @ ChangedJob { record, .. } in jobs {
             json.clear();
             serde_json::to_writer(&mut json, &**record)?;
-            let upsert = sql(
-                "INSERT INTO jobs (id, sequence, state, active, branch_of, job_group, record)
-                 VALUES ($1, $2, $3, $4, $5, $6, $7)
-                 ON CONFLICT (id) DO UPDATE SET state = excluded.state, active = excluded.active, record = excluded.record",
-            )
-            .text(&record.job.id)
-            .integer(record.sequence)
-            .text(record.job.state)
-            .value(Value::Boolean(record.is_active()))
-            .text(&record.job.branch_of)
-            .optional_text(record.job.spec.group.as_ref())
-            .text(str::from_utf8(&json).map_err(StoreError::failed)?);
-            statements.push(upsert);
+            statements.extend(save_job(changed, str::from_utf8(&json).map_err(StoreError::failed)?));
             statements.extend(spending::upserts(record)?);
-            statements.push(crate::fleet::rows::summaries::upsert(record));
             statements.extend(super::needs::supersede(&record.job));
             statements.extend(save_links(record));
         }
@@ -114,11 +126,12 @@ impl JobStore {
                     .push(sql("DELETE FROM dismissals WHERE subject = $1").text(format!("node:{name}")));
             }
         }
-        let late = Vec::from_iter(jobs.iter().filter(|record| record.has_late_messages()));
+        let records = || jobs.iter().map(|changed| &changed.record);
+        let late = Vec::from_iter(records().filter(|record| record.has_late_messages()));
         let insert = "INSERT INTO late_messages (job) VALUES ($1) ON CONFLICT DO NOTHING";
         statements.extend(late.iter().map(|record| sql(insert).text(&record.job.id)));
         let own = statements.len();
-        for record in jobs {
+        for record in records() {
             statements.extend((self.hook.statement)(record)?);
         }
         let has_hooked = statements.len() > own;
@@ -149,7 +162,7 @@ impl JobStore {
                 statements.push(save.text(serde_json::to_string(&record)?));
                 statements.push(sql("DELETE FROM outdated_jobs WHERE id = $1").text(&record.job.id));
                 statements.extend(save_links(&record));
-                statements.push(super::summaries::fill_in(&record));
+                statements.push(summaries::fill_in(&record));
             }
             self.db.write(statements).await?;
         }

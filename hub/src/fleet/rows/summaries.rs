@@ -81,39 +81,53 @@ fn words(record: &JobRecord) -> String {
     characters.take(SEARCHED_CHARACTERS).flat_map(char::to_lowercase).collect()
 }
 
-pub(crate) fn upsert(record: &JobRecord) -> Statement {
-    let job = &record.job;
+/// A job that was dealt with needs a person again only if it has come to another end, or has gained a result.
+macro_rules! changes {
+    () => {
+        "SET state = $2, node = $3, has_result = $4, cost = $5, dequeued_at = $6, finished_at = $7,
+         need = CASE WHEN job_summaries.state = $2 AND job_summaries.has_result = $4 THEN job_summaries.need ELSE $8 END"
+    };
+}
+
+/// Adds the values of `changes!`, after the job's sequence number.
+fn with_changes(statement: Statement, JobRecord { job, sequence, .. }: &JobRecord) -> Statement {
     let time = |known: Option<Timestamp>, is_set: bool| {
         Value::Integer(is_set.then(|| known.unwrap_or(job.submitted_at).as_millisecond()))
     };
-    // A job that was dealt with needs a person again only if it has come to another end, or has gained a result.
-    let upsert = sql("INSERT INTO job_summaries (sequence, id, state, submitter, node, repository, has_result, cost,
-             submitted_at, dequeued_at, finished_at, words, cause, cause_name, team, need, agent, job_group, repository_name)
+    statement
+        .integer(*sequence)
+        .text(job.state)
+        .optional_text(job.node.as_ref())
+        .value(Value::Boolean(job.work.commit.is_some()))
+        // Small enough for the sum of any number of them.
+        .integer(job.cost.map_or(0, |cost| cost.0.min(1 << 40)) as i64)
+        .value(time(job.started_at.or(job.finished_at), job.state != JobState::Queued))
+        .value(time(job.finished_at, job.state.has_ended()))
+        .optional_text(job.need().map(|(need, _)| need))
+}
+
+pub(super) fn update(record: &JobRecord) -> Statement {
+    with_changes(sql(concat!("UPDATE job_summaries ", changes!(), " WHERE sequence = $1")), record)
+}
+
+pub(super) fn upsert(record: &JobRecord) -> Statement {
+    let job = &record.job;
+    let upsert = sql(concat!(
+        "INSERT INTO job_summaries (sequence, state, node, has_result, cost, dequeued_at, finished_at, need,
+             id, submitter, repository, submitted_at, words, cause, cause_name, team, agent, job_group, repository_name)
          VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19)
-         ON CONFLICT (sequence) DO UPDATE SET state = excluded.state, node = excluded.node,
-             has_result = excluded.has_result, cost = excluded.cost, dequeued_at = excluded.dequeued_at,
-             finished_at = excluded.finished_at,
-             need = CASE WHEN job_summaries.state = excluded.state AND job_summaries.has_result = excluded.has_result
-                 THEN job_summaries.need ELSE excluded.need END
-         WHERE job_summaries.state <> excluded.state OR excluded.finished_at IS NOT NULL
-             OR job_summaries.dequeued_at <> excluded.dequeued_at OR job_summaries.node <> excluded.node")
-    .integer(record.sequence)
-    .text(&job.id)
-    .text(job.state)
-    .text(&job.submitter)
-    .optional_text(job.node.as_ref())
-    .optional_text(job.spec.source.as_ref().map(|source| &source.repository))
-    .value(Value::Boolean(job.work.commit.is_some()))
-    // Small enough for the sum of any number of them.
-    .integer(job.cost.map_or(0, |cost| cost.0.min(1 << 40)) as i64)
-    .integer(job.submitted_at.as_millisecond())
-    .value(time(job.started_at.or(job.finished_at), job.state != JobState::Queued))
-    .value(time(job.finished_at, job.state.has_ended()))
-    .text(words(record))
-    .optional_text(job.cause.as_ref().map(|cause| cause.kind))
-    .optional_text(job.cause.as_ref().and_then(|cause| cause.name.as_ref()))
-    .optional_text(job.team.as_ref())
-    .optional_text(job.need().map(|(need, _)| need));
+         ON CONFLICT (sequence) DO UPDATE ",
+        changes!()
+    ));
+    let upsert = with_changes(upsert, record)
+        .text(&job.id)
+        .text(&job.submitter)
+        .optional_text(job.spec.source.as_ref().map(|source| &source.repository))
+        .integer(job.submitted_at.as_millisecond())
+        .text(words(record))
+        .optional_text(job.cause.as_ref().map(|cause| cause.kind))
+        .optional_text(job.cause.as_ref().and_then(|cause| cause.name.as_ref()))
+        .optional_text(job.team.as_ref());
     with_names(upsert, job)
 }
 

@@ -463,8 +463,9 @@ impl World {
         let changes = self.fleet.schedule(self.now);
         self.saved_nodes.extend(changes.nodes);
         let (mut placed, mut woken) = (Vec::new(), Vec::new());
-        for record in changes.jobs {
+        for super::ChangedJob { record, stored } in changes.jobs {
             let before = self.saved_jobs.insert(record.job.id.clone(), (*record).clone());
+            check_stored(stored, before.as_ref(), &record);
             assert!(before.as_ref().is_none_or(JobRecord::is_active), "a job changed after its end");
             if record.job.attempt > before.as_ref().map_or(0, |before| before.job.attempt) {
                 placed.push(record);
@@ -533,4 +534,12 @@ proptest! {
         events.into_iter().for_each(|event| world.apply(event));
         world.run_to_the_end();
     }
+}
+
+/// The store leaves columns as they are on the word of `stored`.
+fn check_stored(stored: Option<super::Stage>, before: Option<&JobRecord>, record: &JobRecord) {
+    assert!(stored.is_none() || stored == before.map(JobRecord::stage), "{stored:?} is not on disk");
+    assert!(
+        stored != Some(record.stage()) || before.is_some_and(|before| before.job.node == record.job.node)
+    );
 }

@@ -173,8 +173,9 @@ impl Simulation {
             return self.kill_hub();
         }
         self.saved_nodes.extend(changes.nodes);
-        for record in changes.jobs {
+        for crate::fleet::ChangedJob { record, stored } in changes.jobs {
             let before = self.saved_jobs.insert(record.job.id.clone(), record.clone());
+            super::check_stored(stored, before.as_deref(), &record);
             self.referee.judge_change(before.as_deref(), &record);
         }
         self.referee.judge_garbage(changes.garbage, &self.saved_jobs);
