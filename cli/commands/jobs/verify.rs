@@ -127,8 +127,8 @@ fn summarise(receipt: &Receipt, verdict: &str) -> Result<()> {
         ("job", Some(format!("{}, attempt {}, by {}", receipt.job, receipt.attempt, receipt.submitter))),
         ("ending", Some(format!("{ending}, at {:.0}", receipt.finished_at))),
         ("posture", Some(receipt.posture.explained())),
-        ("image", receipt.setting.image_digest.clone()),
-        ("built", receipt.setting.image_build.as_ref().map(built)),
+        ("image", receipt.image_digest.clone()),
+        ("built", receipt.image_build.as_ref().map(built)),
     ];
     let steps = receipt.steps.iter().map(|step| {
         ("step", Some(format!("{} ({}): {}", step.kind, step.ran_in, output::command_line(&step.command))))

@@ -14,11 +14,11 @@ use muster_common::base::ids::{AttemptId, CommitId, JobId, Name, SandboxId};
 use muster_common::base::sealing::SealingKey;
 use muster_common::base::wire::{self};
 use muster_common::config::settings::Settings;
-use muster_common::fleet::attestation::Probes;
+use muster_common::fleet::attestation::{Evidence, Probes};
 use muster_common::fleet::posture::Posture;
 use muster_common::job::checkpoint::Resumption;
 use muster_common::job::grant::{Grant, GrantedAgent};
-use muster_common::job::receipt::RunEnvironment;
+use muster_common::job::receipt::ImageBuild;
 use muster_common::job::spec::{JobSpec, SourceManifest, StepKind};
 use muster_common::network::{Destination, Rule};
 use muster_proto::v1 as proto;
@@ -224,6 +224,18 @@ impl Record {
             user: user(posture),
         })
     }
+}
+
+/// What was known when the job started.
+#[derive(Serialize, Deserialize)]
+pub(super) struct RunEnvironment {
+    /// The node's attestation that was in force.
+    pub evidence: Evidence,
+    pub image_digest: Option<String>,
+    /// Set if the node built the image.
+    pub image_build: Option<ImageBuild>,
+    pub policy_digest: Option<String>,
+    pub started_at: Timestamp,
 }
 
 /// Written before the first step starts. Every step runs on this same platform, and is held to this same evidence.

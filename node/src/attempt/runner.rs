@@ -1,7 +1,7 @@
 //! One run of a step. Each gets a new supervisor, sandbox and proxy around the same folders, so that nothing which a
 //! setup step was given is still there for the next.
 
-use super::record::{PREPARED, Prepared};
+use super::record::{PREPARED, Park, Prepared, RunEnvironment};
 use super::sequence::{Asked, Resume};
 use super::services::{NotReady, Services};
 use super::step_config::{self, Conversation, StepInputs};
@@ -13,7 +13,6 @@ use crate::attempt::inputs::Inputs;
 use crate::attempt::launcher::{Launcher, Ready};
 use crate::attempt::lease::LeaseKeeper;
 use crate::attempt::low_disk::DiskGuard;
-use crate::attempt::record::Park;
 use crate::attempt::sequence::{RunPlan, RunResult};
 use crate::attempt::trees::Trees;
 use crate::base::folders;
@@ -35,7 +34,6 @@ use std::sync::Arc;
 use muster_common::base::files::StateFile;
 use muster_common::job::log::LogStream;
 use muster_common::job::progress::Heading;
-use muster_common::job::receipt::RunEnvironment;
 use muster_common::job::report::{Ending, Exit};
 use muster_common::job::step::Place;
 use serde::{Deserialize, Serialize};

@@ -67,8 +67,13 @@ pub struct Receipt {
     /// Only if the job exited by itself.
     pub exit_code: Option<i32>,
     pub posture: Posture,
-    #[serde(flatten)]
-    pub setting: RunEnvironment,
+    /// The node's attestation that was in force.
+    pub evidence: Evidence,
+    pub image_digest: Option<String>,
+    /// Set if the node built the image.
+    pub image_build: Option<ImageBuild>,
+    pub policy_digest: Option<String>,
+    pub started_at: Timestamp,
     /// What the probes showed in this job's own sandbox, just before its first step.
     #[serde(default, deserialize_with = "crate::fleet::attestation::known_optional_probes")]
     pub enforcement: Option<Probes>,
@@ -100,18 +105,6 @@ pub struct Receipt {
     pub review: Option<crate::job::review::Review>,
     pub log: LogDigest,
     pub finished_at: Timestamp,
-}
-
-/// What was known when the job started.
-#[derive(Serialize, Deserialize)]
-pub struct RunEnvironment {
-    /// The node's attestation that was in force.
-    pub evidence: Evidence,
-    pub image_digest: Option<String>,
-    /// Set if the node built the image.
-    pub image_build: Option<ImageBuild>,
-    pub policy_digest: Option<String>,
-    pub started_at: Timestamp,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]

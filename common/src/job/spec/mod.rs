@@ -6,6 +6,7 @@ mod source;
 use crate::agent::context::{self, Attachment};
 use crate::agent::usage::Money;
 use crate::base::ids::{CommitId, JobId, Name, SecretName};
+use crate::base::is_default;
 use crate::base::text::quoted;
 use crate::base::wire::{self};
 use crate::fleet::posture::Isolation;
@@ -38,60 +39,84 @@ const MAX_ASK_TIMEOUT_MS: u64 = 3600 * 1000;
 
 pub type Labels = BTreeMap<String, String>;
 
+/// The hub writes it at each change to its job, so the keys that a job does not use are left out.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct JobSpec {
     pub steps: Vec<Step>,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub source: Option<Source>,
     pub isolation: Isolation,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub image: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub node: Option<Name>,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub labels: Labels,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub millicpus: Option<u64>,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub memory_bytes: Option<u64>,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub timeout_ms: Option<u64>,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub priority: i32,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub retries: u32,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub env: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub allow: Vec<Selector>,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub secrets: Vec<SecretName>,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub caches: Vec<CachePath>,
     /// How often the output of failed checks goes back to the last agent.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub fix: Option<u32>,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub max_cost: Option<Money>,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub max_tokens: Option<u64>,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub stall_ms: Option<u64>,
     /// The job from whose result this one starts. `source` is then that job's.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub after: Option<JobId>,
     /// Whether the first agent goes on with that job's conversation, on its branch.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub continues: bool,
     /// An id that all variants of one task share.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub group: Option<Name>,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub group_size: Option<u32>,
     /// Whether the repository's `.muster.toml` is left unread.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub no_defaults: bool,
     /// How long a connection that no rule allows waits for an admin's answer.
-    #[serde(rename = "hold_ms")]
+    #[serde(rename = "hold_ms", default, skip_serializing_if = "is_default")]
     pub ask_timeout_ms: Option<u64>,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub publish: Option<Publish>,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub revision: Option<Revision>,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub services: Vec<Service>,
     /// Patterns of the files to bring back from each step.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub artifacts: Vec<String>,
     /// The programs that its node must have.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub tools: Vec<String>,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub attachments: Vec<Attachment>,
     /// How long an agent's question waits.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub answer_timeout_ms: Option<u64>,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub issue: Option<Issue>,
     /// The job, or one that it follows, starts from this commit of somebody who cannot write to the repository.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub strangers_commit: Option<CommitId>,
 }
 
@@ -142,19 +167,18 @@ impl JobSpec {
     }
 
     fn check_agent_options(&self) -> Result<(), Error> {
-        for (is_given, what) in [
-            (self.fix > Some(0), wording!([fix], "{fix}")),
-            (self.max_cost.is_some(), wording!([max_cost], "{max_cost}")),
-            (self.max_tokens.is_some(), wording!([max_tokens], "{max_tokens}")),
-            (self.continues, "a conversation".into()),
-            (self.has(StepKind::Review), wording!([review], "{review}")),
-            (!self.attachments.is_empty(), wording!([attach], "{attach}")),
-            (self.answer_timeout_ms.is_some(), wording!([answer_timeout], "{answer_timeout}")),
-        ] {
-            if is_given && !self.has(StepKind::Agent) {
-                let fault = Error::invalid(what.map(|what| format!("{what} is for an agent")));
-                return Err(fault.hint(wording!([agent], "give one with {agent}")));
-            }
+        let options = [
+            (self.fix > Some(0)).then(|| wording!([fix], "{fix}")),
+            self.max_cost.map(|_| wording!([max_cost], "{max_cost}")),
+            self.max_tokens.map(|_| wording!([max_tokens], "{max_tokens}")),
+            self.continues.then(|| "a conversation".into()),
+            self.has(StepKind::Review).then(|| wording!([review], "{review}")),
+            self.attachments.first().map(|_| wording!([attach], "{attach}")),
+            self.answer_timeout_ms.map(|_| wording!([answer_timeout], "{answer_timeout}")),
+        ];
+        if let Some(what) = options.into_iter().flatten().next().filter(|_| !self.has(StepKind::Agent)) {
+            let fault = Error::invalid(what.map(|what| format!("{what} is for an agent")));
+            return Err(fault.hint(wording!([agent], "give one with {agent}")));
         }
         let reviews = Vec::from_iter(self.steps.iter().filter(|step| step.kind == StepKind::Review));
         require!(reviews.len() <= 1, "a job has at most one review");

@@ -53,8 +53,7 @@ impl ReceiptCheck<'_> {
     }
 
     fn disagreement(&self, receipt: &Receipt) -> Option<&'static str> {
-        let (job, Report { exit, work, .. }, evidence) =
-            (&self.record.job, self.report, &receipt.setting.evidence);
+        let (job, Report { exit, work, .. }, evidence) = (&self.record.job, self.report, &receipt.evidence);
         let (source, place) = (job.spec.source.as_ref(), Place::of(receipt.posture));
         let granted = self.record.grant.secrets.iter().map(|secret| &secret.name);
         let steps_agree = steps_agree(&job.spec, receipt.posture, &receipt.steps);

@@ -8,9 +8,7 @@ use muster_common::fleet::attestation::{EVIDENCE_FORMAT, Evidence, Outcome, Prob
 use muster_common::fleet::posture::{AllowHost, Posture};
 use muster_common::job::log::{self, LogStream};
 use muster_common::job::progress::{self, Heading, Progress};
-use muster_common::job::receipt::{
-    Egress, LogDigest, Receipt, RunEnvironment, Statement, StepRun, signed_bytes,
-};
+use muster_common::job::receipt::{Egress, LogDigest, Receipt, Statement, StepRun, signed_bytes};
 use muster_common::job::report::{Ending, Exit, Report, Work};
 use muster_common::job::spec::JobSpec;
 use muster_common::job::step::{Place, Step};
@@ -134,13 +132,11 @@ impl Run {
             ending: Ending::Exited,
             exit_code: Some(0),
             posture: POSTURE,
-            setting: RunEnvironment {
-                image_digest: evidence.image_digest.clone(),
-                image_build: None,
-                policy_digest: evidence.policy_digest.clone(),
-                started_at: self.started_at,
-                evidence,
-            },
+            image_digest: evidence.image_digest.clone(),
+            image_build: None,
+            policy_digest: evidence.policy_digest.clone(),
+            started_at: self.started_at,
+            evidence,
             enforcement: Some(probes()),
             steps: vec![StepRun {
                 step: 0,

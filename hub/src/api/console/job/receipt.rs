@@ -105,8 +105,8 @@ fn statement(receipt: &Receipt) -> Markup {
         ("Held", receipt.secret_found.as_deref().map(view::sentence)),
         ("Base", receipt.base_commit.as_ref().map(code)),
         ("Result", receipt.result_commit.as_ref().map(code)),
-        ("Image", receipt.setting.image_digest.as_ref().map(code)),
-        ("Built", receipt.setting.image_build.as_ref().map(built)),
+        ("Image", receipt.image_digest.as_ref().map(code)),
+        ("Built", receipt.image_build.as_ref().map(built)),
         ("Log's SHA-256", Some(code(&receipt.log.sha256))),
     ])
 }
