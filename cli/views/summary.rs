@@ -107,7 +107,7 @@ mod tests {
             cost: None,
             checkpoint: None,
             submitter: "dev".parse().unwrap(),
-            spec: JobSpec::default(),
+            spec: std::sync::Arc::new(JobSpec::default()),
             spec_sha256: String::new(),
             retry_of: None,
             state: JobState::Succeeded,

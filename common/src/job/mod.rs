@@ -42,6 +42,7 @@ use crate::job::spec::{JobSpec, Snapshot, Source};
 use jiff::Timestamp;
 use muster_proto::v1 as proto;
 use serde::{Deserialize, Serialize};
+use std::sync::Arc;
 
 pub const EXIT_USAGE: u8 = 2;
 pub const EXIT_OVER_BUDGET: u8 = 123;
@@ -64,7 +65,8 @@ impl JobState {
 pub struct Job {
     pub id: JobId,
     pub submitter: Name,
-    pub spec: JobSpec,
+    /// It is shared, since the hub copies a job at each change.
+    pub spec: Arc<JobSpec>,
     pub spec_sha256: String,
     #[serde(default, skip_serializing_if = "is_default")]
     pub retry_of: Option<JobId>,
@@ -285,11 +287,12 @@ impl Job {
 }
 
 impl From<Job> for proto::Job {
-    fn from(mut job: Job) -> Self {
-        // Teammates can read a job, and people do put keys in --env.
-        job.spec.env.values_mut().for_each(String::clear);
-        job.spec.services.iter_mut().flat_map(|service| service.env.values_mut()).for_each(String::clear);
+    fn from(job: Job) -> Self {
         let warnings = Warning::into_wire(job.warnings());
+        let mut spec = Arc::unwrap_or_clone(job.spec);
+        // Teammates can read a job, and people do put keys in --env.
+        spec.env.values_mut().for_each(String::clear);
+        spec.services.iter_mut().flat_map(|service| service.env.values_mut()).for_each(String::clear);
         let change_size = job.work.size.map(|summary::DiffSize { files, additions, deletions }| {
             proto::ChangeSize { files: files as u64, additions, deletions }
         });
@@ -312,7 +315,7 @@ impl From<Job> for proto::Job {
             submitted_at: job.submitted_at.as_millisecond(),
             started_at: job.started_at.map(Timestamp::as_millisecond),
             finished_at: job.finished_at.map(Timestamp::as_millisecond),
-            spec: Some(job.spec.into()),
+            spec: Some(spec.into()),
             retry_of: job.retry_of.map(String::from),
             inherited: job.inherited.map(Into::into),
             branch_of: job.branch_of.into(),
@@ -338,7 +341,7 @@ impl TryFrom<proto::Job> for Job {
         Ok(Self {
             id: job.id.try_into()?,
             submitter: job.submitter.try_into()?,
-            spec: wire::required(job.spec, "spec")?.try_into()?,
+            spec: Arc::new(wire::required(job.spec, "spec")?.try_into()?),
             retry_of: wire::parse_optional(job.retry_of)?,
             inherited: job.inherited.map(Snapshot::try_from).transpose()?,
             branch_of: job.branch_of.try_into()?,

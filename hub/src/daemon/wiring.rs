@@ -161,7 +161,7 @@ async fn upgrade_jobs(store: &JobStore, secrets: &Secrets, repositories: &Reposi
         }
         if record.sealed_env.is_none() {
             record.sealed_env = secrets.seal_variables(&record.job.spec)?;
-            record.job.spec.env.values_mut().for_each(String::clear);
+            Arc::make_mut(&mut record.job.spec).env.values_mut().for_each(String::clear);
             had_plain_variables |= record.sealed_env.is_some();
         }
         Ok(())

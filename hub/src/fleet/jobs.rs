@@ -112,7 +112,7 @@ impl Fleet {
             id,
             submitter,
             spec_sha256: spec.sha256(),
-            spec,
+            spec: Arc::new(spec),
             retry_of,
             state: JobState::Queued,
             reason: earlier.map(|earlier| format!("it waits for job {}", earlier.job.id)),
@@ -159,7 +159,7 @@ impl Fleet {
             team_needs,
         };
         if record.sealed_env.is_some() {
-            record.job.spec.env.values_mut().for_each(String::clear);
+            Arc::make_mut(&mut record.job.spec).env.values_mut().for_each(String::clear);
         }
         if let Some(earlier) = earlier.filter(|earlier| earlier.job.state.has_ended()) {
             record.inherit(earlier)?;

@@ -211,7 +211,7 @@ impl Publisher {
             if submitter == *person {
                 return Ok(true);
             }
-            for id in retry_of.into_iter().chain(spec.after).filter(|id| seen.insert(id.clone())) {
+            for id in retry_of.into_iter().chain(spec.after.clone()).filter(|id| seen.insert(id.clone())) {
                 pending.extend(self.store.job(&id).await?.map(|record| record.job));
             }
         }

@@ -17,7 +17,7 @@ impl Submitter {
         &self,
         caller: &Principal,
         spec: &mut JobSpec,
-    ) -> Result<Option<JobRecord>, Error> {
+    ) -> Result<Option<Box<JobRecord>>, Error> {
         let Some(id) = &spec.after else { return Ok(None) };
         let action = if spec.stays_on_branch() { Action::ContinueJob } else { Action::ReadJob };
         let earlier = self.store.job_for(caller, action, id.as_str()).await?;
@@ -34,7 +34,7 @@ impl Submitter {
         if spec.source.is_none() {
             spec.source = source_for(caller, &earlier.job);
         }
-        Ok(Some(earlier))
+        Ok(Some(Box::new(earlier)))
     }
 
     /// What a job that retries or continues this one starts from. A teammate gets nothing that is the submitter's own.

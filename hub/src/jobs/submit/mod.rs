@@ -71,10 +71,10 @@ impl RequestKey {
     }
 }
 
-/// A job that has passed every check, and is not stored yet.
+/// A job that has passed every check, and is not stored yet. Its large parts are boxed, since each call copies it.
 pub(crate) struct Prepared {
-    submission: Submission,
-    earlier: Option<JobRecord>,
+    submission: Box<Submission>,
+    earlier: Option<Box<JobRecord>>,
     filled: AppliedDefaults,
 }
 
@@ -178,7 +178,7 @@ impl Submitter {
     ) -> Result<Prepared, Error> {
         self.repositories.check_room_for_new_work()?;
         let earlier = self.earlier_job(caller, &mut spec).await?;
-        self.retention.check_start_is_kept(&spec, earlier.as_ref()).await?;
+        self.retention.check_start_is_kept(&spec, earlier.as_deref()).await?;
         require_source(&spec, spec.issue.is_some(), "an issue belongs to a repository")?;
         let (mut manifest, mut defaults, mut repository_name) = (None, None, None);
         if let Some(source) = &spec.source.clone() {
@@ -218,12 +218,12 @@ impl Submitter {
         self.context.check_uploaded(&spec.attachments, &caller.name, known).await?;
         require_source(&spec, !spec.caches.is_empty(), "a cache belongs to a repository")?;
         require_source(&spec, spec.publish.is_some(), "a job without a repository has nothing to publish")?;
-        let merged = match earlier.as_ref().zip(spec.revision.as_ref()) {
+        let merged = match earlier.as_deref().zip(spec.revision.as_ref()) {
             Some((earlier, revision)) => self.publisher.merged_start(earlier, &revision.merges).await?,
             None => self.strangers_start(&spec).await?,
         };
         let belonging = self
-            .belonging(caller, &spec, retry.as_ref().map(|retry| &*retry.of).or(earlier.as_ref()))
+            .belonging(caller, &spec, retry.as_ref().map(|retry| &*retry.of).or(earlier.as_deref()))
             .await?;
         let granted = grant::grant(self, caller, &spec, &belonging, defaults.unwrap_or_default()).await;
         let (mut grant, secret_needs, agent_needs, team_secrets) =
@@ -231,7 +231,7 @@ impl Submitter {
         grant.warnings.extend(filled.warnings.clone());
         grant.companions = self.manifests_of_companions(caller, &spec).await?;
         let origin =
-            retry.as_ref().map(|retry| &*retry.of).or(earlier.as_ref().filter(|_| spec.stays_on_branch()));
+            retry.as_ref().map(|retry| &*retry.of).or(earlier.as_deref().filter(|_| spec.stays_on_branch()));
         if let Some(job) = origin
             .map(|record| &record.job)
             .filter(|job| job.spec.env.keys().any(|name| !spec.env.contains_key(name)))
@@ -268,7 +268,7 @@ impl Submitter {
             merged,
             queue,
         };
-        Ok(Prepared { submission, earlier, filled })
+        Ok(Prepared { submission: Box::new(submission), earlier, filled })
     }
 
     /// The caller must be one who may use each of those repositories.
@@ -289,7 +289,7 @@ impl Submitter {
     /// Refuses what [`Self::store_job`] would, and stores nothing.
     pub(crate) async fn check_job(&self, Prepared { submission, filled, .. }: Prepared) -> Result<(), Error> {
         let checked =
-            self.fleet.apply(|fleet, now| fleet.record_for(submission, None, now).map(drop)).await?;
+            self.fleet.apply(|fleet, now| fleet.record_for(*submission, None, now).map(drop)).await?;
         checked.map_err(|why| explain_refusal(&filled, why))
     }
 
@@ -299,13 +299,13 @@ impl Submitter {
     ) -> Result<Job, Error> {
         // What the job starts from may have been freed or removed while it was prepared.
         let _kept = self.retention.pin().await;
-        self.retention.check_start_is_kept(&submission.spec, earlier.as_ref()).await?;
+        self.retention.check_start_is_kept(&submission.spec, earlier.as_deref()).await?;
         for id in submission.spec.after.iter().chain(&submission.retry_of) {
             self.store.get(id).await?;
         }
         let job = match earlier {
-            Some(earlier) => Box::pin(self.submit_follow_up(submission, earlier)).await?,
-            None => self.fleet.apply(|fleet, now| fleet.submit(submission, None, now)).await?,
+            Some(earlier) => Box::pin(self.submit_follow_up(*submission, *earlier)).await?,
+            None => self.fleet.apply(|fleet, now| fleet.submit(*submission, None, now)).await?,
         };
         let job = job.map_err(|why| explain_refusal(&filled, why))?;
         tracing::debug!(job = %job.id, "submitted");

@@ -193,7 +193,9 @@ impl Submitter {
     async fn earlier_source(&self, caller: &Actor, task: &Task, id: &JobId) -> Result<Option<Source>> {
         authorize(caller, Action::ReadJob, Resource::Hub)?;
         let earlier = self.store.job(id).await?.filter(|earlier| caller.may(Action::ReadJob, &earlier.job));
-        let Some(source) = earlier.and_then(|earlier| earlier.job.spec.source) else { return Ok(None) };
+        let Some(source) = earlier.and_then(|earlier| earlier.job.spec.source.clone()) else {
+            return Ok(None);
+        };
         let is_same_repository = match &task.start {
             Start::Nothing | Start::Commit(..) | Start::Like(_) => false,
             Start::TargetOf(id) => *id == source.repository,
