@@ -15,7 +15,8 @@ fn vibe_is_steered_asks_and_resumes_with_no_code_of_its_own() {
     let (kind, programs, lab) = (need!(Kind::host()), need!(vibe()), Lab::new());
     let model = Model::start(|asked| match asked.number {
         0 => Reply::run("touch begun; until [ -e go ]; do sleep 0.05; done"),
-        _ if !asked.whole.contains("Make it teal") => Reply::Hang,
+        // If vibe is cancelled just as it asks its model, it may wait for the answer before it ends the turn.
+        _ if !asked.whole.contains("Make it teal") => Reply::RunLate("sleep 600"),
         _ if !asked.whole.contains("answers:") => Reply::run(r#""$MUSTER_TOOL" ask 'Which shade?'"#),
         _ if asked.results.is_empty() => Reply::run(asked.prompts.last().unwrap().lines().last().unwrap()),
         _ => Reply::say("Painted."),

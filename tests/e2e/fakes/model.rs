@@ -27,6 +27,8 @@ pub(crate) struct Asked {
 pub(crate) enum Reply {
     /// Has the agent run this shell command.
     Run(String),
+    /// The same after a few seconds, and for no tokens, since the agent may have hung up by then.
+    RunLate(&'static str),
     /// Has the agent call the tool of that name with that input.
     Call(&'static str, Value),
     /// Says this and stops.
@@ -91,6 +93,10 @@ impl Model {
             match script(&asked) {
                 Reply::Run(command) => {
                     send(stream, events(&asked, Some(shell_call(&asked, &command)), "", TOKENS))
+                }
+                Reply::RunLate(command) => {
+                    std::thread::sleep(std::time::Duration::from_secs(5));
+                    send(stream, events(&asked, Some(shell_call(&asked, command)), "", Tokens::default()))
                 }
                 Reply::Call(tool, input) => send(stream, events(&asked, Some((tool, input)), "", TOKENS)),
                 Reply::Say(text) => send(stream, events(&asked, None, &text, TOKENS)),
